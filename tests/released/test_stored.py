@@ -1,0 +1,75 @@
+"""Vocabularies, prepared folders, states and pickles that 66caf8d wrote, with what it then read."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import tpuinput
+from tests.released.objects import HERE
+
+WORDS, STATES = HERE / "words", HERE / "states"
+ROWS = json.loads((WORDS / "rows.json").read_text())  # Three features, dense and label, by request.
+FEATURES = ("colour", "user", "town")
+
+
+def rows_in(config, files):
+    found = {}
+    for batch in tpuinput.read(config, files, per_host_batch_size=len(ROWS)):
+        ids = tpuinput.to_ids(config.features, batch["features"])
+        columns = [ids[name] for name in FEATURES] + [batch["dense"], batch["label"]]
+        found |= zip(
+            batch["keep"]["request"],
+            zip(*(one.tolist() for one in columns), strict=True),
+            strict=True,
+        )
+    return [list(found[request]) for request in sorted(found)]
+
+
+def test_a_vocabulary_keeps_its_ids_with_spaces_around_its_values():
+    assert {" red", "red", "blue ", "True"} < set((WORDS / "colours.txt").read_text().split("\n"))
+    found = rows_in(tpuinput.load_config(WORDS / "job.toml"), WORDS / "rows.parquet")
+    assert [row[:2] for row in found] == [row[:2] for row in ROWS]
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet", "tfrecord"])
+def test_a_prepared_folder_gives_its_rows_and_its_limits(tmp_path, format):
+    folder = shutil.copytree(WORDS / f"prepared_{format}_v1", tmp_path / "moved")
+    config = tpuinput.load_config(folder / "config.toml")
+    assert rows_in(config, folder / "data") == ROWS
+    plan = tpuinput.load_limits(config.plan(), folder / "limits.json")
+    assert sum(batch["mask"].sum() for batch in tpuinput.feed(config, folder / "data", plan)) == 96
+    stored = config.prepared_from.vocabularies["colours"].lines()
+    assert stored == (WORDS / "colours.txt").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:shuffle=True can draw")
+@pytest.mark.parametrize(
+    "case",
+    json.loads((STATES / "states.json").read_text()),
+    ids=lambda case: f"{case['call']} {case['options']}",
+)
+def test_a_state_in_mid_epoch_gives_each_host_the_rest_of_its_batches(case):
+    config = tpuinput.load_config(STATES / "job.toml")
+    plan = [config.plan(topology=tpuinput.Topology(2, 1))] * (case["call"] == "feed")
+    for host, expected in enumerate(case["rest"]):
+        call = getattr(tpuinput, case["call"])
+        batches = call(config, STATES / "data", *plan, host_index=host, **case["options"])
+        batches.set_state(case["state"])
+        features = [batch["features"] for batch in batches]
+        assert [one["row"].values.tolist() for one in features] == expected
+        for one in features:  # The words are thé, café and an unknown one, in turn.
+            np.testing.assert_array_equal(one["word"].values, (one["row"].values + 1) % 3)
+
+
+def test_pickled_configs_with_vocabularies(monkeypatch):
+    monkeypatch.chdir(HERE)  # Their paths start there.
+    stored = pickle.loads((HERE / "objects_v2.pickle").read_bytes())
+    assert stored["config"] == tpuinput.load_config(WORDS / "job.toml")
+    assert stored["prepared"] == tpuinput.load_config(WORDS / "prepared_arrow_v1/config.toml")
+    assert rows_in(stored["prepared"], WORDS / "prepared_arrow_v1/data") == ROWS
+    batch = next(tpuinput.read(stored["config"], WORDS / "rows.parquet", per_host_batch_size=16))
+    assert batch["features"]["colour"] == stored["batch"]["features"]["colour"]
+    assert tpuinput.pack(stored["plan"], stored["batch"]["features"]).stats
