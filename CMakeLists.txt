@@ -8,7 +8,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-add_subdirectory(tpuinput/_files/cells)
+add_subdirectory(tpuinput/_config/words)
+add_subdirectory(tpuinput/_sources/decoders)
+add_subdirectory(tpuinput/_parse/cells)
 add_subdirectory(tpuinput/_batch/rows)
 add_subdirectory(tpuinput/_pack/kernel)
 add_subdirectory(tpuinput/tf/_sparsecore/op)

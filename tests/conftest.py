@@ -29,3 +29,14 @@ def data_dir():
     if not folder.is_dir():
         pytest.skip(f"needs the public data files; set TPUINPUT_TEST_DATA (not found: {folder})")
     return folder
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes small files span many blocks, as large ones do."""
+    from tpuinput._sources import blocks, parquet
+
+    monkeypatch.setattr(blocks, "PIECE_BYTES", 37)
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", 5)
+    monkeypatch.setattr(blocks, "MARK_ROWS", 2)
+    monkeypatch.setattr(parquet, "_WHOLE_GROUP_BYTES", 100)

@@ -11,10 +11,10 @@ from tpuinput._analysis.profile import profile
 from tpuinput._batch.id_batch import IdBatch
 from tpuinput._batch.ids import to_ids
 from tpuinput._batch.split import pad, shard, unshard
+from tpuinput._config.limits_file import load_limits, save_limits
+from tpuinput._config.loading import load_config
 from tpuinput._feed.feed import feed
-from tpuinput._files.config import load_config
-from tpuinput._files.limits_file import load_limits, save_limits
-from tpuinput._files.reader import read
+from tpuinput._feed.reader import read
 from tpuinput._pack.fit import fit_limits
 from tpuinput._pack.lookup import lookup
 from tpuinput._pack.pack import pack

@@ -39,7 +39,7 @@ def settings_of(job: Job, task: str) -> dict[str, Any]:
 def rules_of(job: Job) -> dict[str, dict[str, Any]]:
     """Returns what turns the files into ids and numbers: for `[data]`, and for each feature."""
     data, sources = job.origin.data, job.origin.sources
-    hashes = any(source.parser.reads_words for source in sources.values())
+    hashes = any(source.reads_words for source in sources.values())
     rules: dict[str, dict[str, Any]] = {
         _DATA: {
             "label": _stored(data.label),
@@ -97,7 +97,7 @@ def grown(saved: Record, job: Job, now: Record) -> Record:
             alike = then.get("oov_buckets") == words.oov_buckets
             keeps_rows = alike and words.starts_with(then["size"], then["digest"])
         else:
-            keeps_rows = not source.parser.reads_words and old["on_invalid"] != "mod"
+            keeps_rows = not source.reads_words and old["on_invalid"] != "mod"
         if keeps_rows:
             new = now.rules[place]
             rules[place] = old | {key: new[key] for key in new.keys() & _SIZE_KEYS}

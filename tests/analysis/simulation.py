@@ -5,7 +5,7 @@ import pyarrow as pa
 from pyarrow import feather
 
 import tpuinput
-from tests.files.samples import config_of
+from tests.samples import config_of
 from tpuinput._plan.stack import members_of
 
 KEYS = ("max_ids_per_partition", "max_unique_ids_per_partition", "buffer_size_per_core")

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import tpuinput
-from tests.files.samples import CONFIGS, written
+from tests.samples import CONFIGS, written
 
 CONFIG = tpuinput.load_config(CONFIGS / "movielens.toml")
 

@@ -20,7 +20,7 @@ from tests.analysis.simulation import (
     needs_of_run,
     synthetic_log,
 )
-from tests.files.samples import CONFIGS, one_feature, written
+from tests.samples import CONFIGS, one_feature, written
 from tpuinput._analysis import _window, run_needs
 from tpuinput._analysis.tails import Tail, growth_of
 

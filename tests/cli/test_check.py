@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.files.samples import CONFIGS, written
+from tests.samples import CONFIGS, written
 from tpuinput import CapacityError
 
 CRITEO, MOVIELENS = CONFIGS / "criteo.toml", CONFIGS / "movielens.toml"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
-from tests.files.samples import CONFIGS
+from tests.samples import CONFIGS
 
 CRITEO = CONFIGS / "criteo.toml"
 

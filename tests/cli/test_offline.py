@@ -1,7 +1,7 @@
 import shlex
 
 from tests.analysis.offline.logs import one_table, shop_rows, write_shop
-from tests.files.samples import written
+from tests.samples import written
 
 
 def test_from_a_log_to_a_job_that_is_fit_to_launch(cli, tmp_path):

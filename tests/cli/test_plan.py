@@ -1,6 +1,6 @@
 import pytest
 
-from tests.files.samples import CONFIGS, written
+from tests.samples import CONFIGS, written
 
 STACKED = """
 global_batch_size = 64

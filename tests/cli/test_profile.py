@@ -9,9 +9,9 @@ import pytest
 
 import tpuinput
 from tests.conftest import ROOT
-from tests.files.samples import config_of, one_feature, written
+from tests.samples import config_of, one_feature, written
 from tpuinput._analysis import packing_tally
-from tpuinput._files import blocks
+from tpuinput._sources import blocks
 
 CONFIG = """
 global_batch_size = 32

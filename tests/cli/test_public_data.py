@@ -7,7 +7,7 @@ import farmhash
 import pytest
 from pyarrow import parquet
 
-from tests.files.samples import CONFIGS, written
+from tests.samples import CONFIGS, written
 from tpuinput import load_config
 
 CRITEO_IDS = [f"C{i}" for i in range(1, 27)]

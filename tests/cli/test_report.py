@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.files.samples import config_of, written
+from tests.samples import config_of, written
 
 NAME = "<script>$x^$&amp;</svg>名"
 CONFIG = f"""

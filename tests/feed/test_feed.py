@@ -14,7 +14,7 @@ import pytest
 from pyarrow import parquet
 
 import tpuinput
-from tests.files.samples import example, in_a_fork, on_hosts, one_feature, tfrecord, written
+from tests.samples import example, in_a_fork, on_hosts, one_feature, tfrecord, written
 from tpuinput import BatchError, CapacityError, Limits, SpecError, Topology, feed, pack, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:shuffle=True can draw")

@@ -12,9 +12,9 @@ import tpuinput.jax
 import tpuinput.keras
 import tpuinput.tf
 from tests import tf_devices
-from tests.files.samples import config_of, written
 from tests.keras.cases import plain_lookup
 from tests.keras.tpus import on_sparsecores, program_of, scope_of
+from tests.samples import config_of, written
 from tpuinput import FeatureSpec, Plan, TableSpec, Topology
 from tpuinput._cli.main import main
 

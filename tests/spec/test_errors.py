@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tpuinput
-from tests.files.samples import one_feature, rows_of, written
+from tests.samples import one_feature, rows_of, written
 from tpuinput import BatchError, FeatureSpec, Limits, Plan, ShapeError, TableSpec, Topology
 
 FEATURES = {"a": {"b": FeatureSpec(TableSpec("t", 10, 8), max_length=2)}}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tpuinput._analysis.words import count_of, percent, size_of
-from tpuinput._files.config import Config, sources_of
+from tpuinput._config.model import Config, sources_of
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import members_of
 from tpuinput._spec.checks import quoted
@@ -140,7 +140,7 @@ def _on_table_sizes(
     folded = set()  # A hashed or wrapped id changes with the table's size.
     for source in sources_of(config):
         feature = result["features"][source.path]
-        if source.parser.reads_words or feature["invalid_ids"] or feature["wrapped_ids"]:
+        if source.reads_words or feature["invalid_ids"] or feature["wrapped_ids"]:
             folded.add(feature["table"])
         if feature["ids"]:
             largest[feature["table"]] = max(feature["max_id"], largest.get(feature["table"], 0))

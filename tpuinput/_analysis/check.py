@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tpuinput._analysis.words import count_of, percent, size_of
-from tpuinput._files.config import Config
-from tpuinput._files.documents import PathLike
-from tpuinput._files.limits_file import load_limits
+from tpuinput._config.limits_file import load_limits
+from tpuinput._config.model import Config
 from tpuinput._pack.pack import check_packable
 from tpuinput._plan.limits import ORDERS
 from tpuinput._plan.memory import OPTIMIZER_SLOTS, memory_of
@@ -15,6 +14,7 @@ from tpuinput._spec.checks import one_of
 from tpuinput._spec.errors import CapacityError, Error
 from tpuinput._spec.rules import REFIT
 from tpuinput._spec.topology import Topology, parse_tpu
+from tpuinput._storage.documents import PathLike
 
 _LARGEST_SLICE = 16384  # The number in a TPU's name.
 

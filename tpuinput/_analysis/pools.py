@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, IdBatch
-from tpuinput._files.rows import Deck, Rows
+from tpuinput._parse.rows import Deck, Rows
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.topology import num_sparsecores

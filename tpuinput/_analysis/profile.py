@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpuinput._files.config import Config, as_config, check_plan_of
-from tpuinput._files.documents import PathLike
+from tpuinput._config.loading import as_config
+from tpuinput._config.model import Config, check_plan_of
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage.documents import PathLike
 
 STEPS = 1_000_000
 
@@ -62,7 +63,7 @@ def profile(
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline.runner import beam_runner
     from tpuinput._analysis.survey import survey
-    from tpuinput._files.corpus import Corpus
+    from tpuinput._order.corpus import Corpus
 
     config = as_config(config)
     check_plan_of(config, plan)

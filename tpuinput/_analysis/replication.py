@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._files.config import Config
+from tpuinput._config.model import Config
 from tpuinput._plan.memory import table_bytes
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import members_of

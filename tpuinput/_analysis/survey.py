@@ -14,14 +14,14 @@ from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._analysis.replication import worth_replicating
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
-from tpuinput._files.chunks import Chunk, parse_block
-from tpuinput._files.config import Config, sources_of
-from tpuinput._files.corpus import Corpus
-from tpuinput._files.epoch import MAX_BATCH_SIZE
-from tpuinput._files.rows import Rows, regroup
-from tpuinput._files.workers import thread_pool
+from tpuinput._config.model import Config, sources_of
+from tpuinput._order.corpus import Corpus
+from tpuinput._order.epoch import MAX_BATCH_SIZE
+from tpuinput._order.workers import thread_pool
 from tpuinput._pack.fit import check_headroom
 from tpuinput._pack.results import Stats
+from tpuinput._parse.chunks import Chunk, parse_block
+from tpuinput._parse.rows import Rows, regroup
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.checks import whole_number

@@ -11,8 +11,8 @@ from tpuinput._analysis.replication import MOST_BYTES
 from tpuinput._analysis.words import count_of
 from tpuinput._batch.cleaning import clean, first_fault
 from tpuinput._batch.id_batch import Array, IdBatch, width_of
-from tpuinput._files.chunks import Chunk
-from tpuinput._files.config import FeatureSource
+from tpuinput._config.model import FeatureSource
+from tpuinput._parse.chunks import Chunk
 from tpuinput._plan.memory import table_bytes
 from tpuinput._spec.checks import INT32_MAX
 

@@ -8,7 +8,7 @@ from tpuinput._analysis.check import attempt, check_config
 from tpuinput._analysis.words import count_of, size_of
 from tpuinput._cli import output
 from tpuinput._cli.target import define_memory_flags
-from tpuinput._files.config import load_config
+from tpuinput._config.loading import load_config
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError
 

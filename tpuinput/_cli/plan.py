@@ -7,7 +7,7 @@ from tpuinput._analysis.words import count_of, in_natural_order, percent, size_o
 from tpuinput._cli import output
 from tpuinput._cli.output import Table
 from tpuinput._cli.target import Target, define_memory_flags, load_target
-from tpuinput._files.limits_file import load_limits
+from tpuinput._config.limits_file import load_limits
 from tpuinput._plan.memory import (
     buffer_bytes,
     memory_of,

@@ -16,11 +16,11 @@ from tpuinput._analysis.words import count_of, percent
 from tpuinput._cli import output
 from tpuinput._cli.output import Table
 from tpuinput._cli.target import define_limit_flags, define_runner_flags, load_target
-from tpuinput._files.corpus import Corpus
-from tpuinput._files.documents import check_writable, write_document
-from tpuinput._files.limits_file import save_limits
+from tpuinput._config.limits_file import save_limits
+from tpuinput._order.corpus import Corpus
 from tpuinput._pack.pack import check_packable
 from tpuinput._spec.errors import SpecError
+from tpuinput._storage.documents import check_writable, write_document
 
 
 def define_flags(options: flags.FlagValues) -> None:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from tpuinput._analysis.profile import STEPS
-from tpuinput._files.config import Config, load_config
+from tpuinput._config.loading import load_config
+from tpuinput._config.model import Config
 from tpuinput._plan.memory import OPTIMIZER_SLOTS
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError

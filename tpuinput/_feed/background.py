@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from tpuinput._files.workers import THREAD_PREFIX, on_our_thread, thread_pool
+from tpuinput._order.workers import THREAD_PREFIX, on_our_thread, thread_pool
 
 _T = TypeVar("_T")
 

@@ -8,20 +8,21 @@ from concurrent.futures import CancelledError, Executor, Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from tpuinput._config.loading import as_config
+from tpuinput._config.model import Config, check_plan_of
 from tpuinput._feed.background import Background, InSpan
 from tpuinput._feed.packing import Packer, Prepared, Span, Where
 from tpuinput._feed.stats import FeedStats, Tally
-from tpuinput._files.config import Config, as_config, check_plan_of
-from tpuinput._files.documents import PathLike, check_version
-from tpuinput._files.workers import after_fork
+from tpuinput._order.workers import after_fork
 from tpuinput._pack.minibatches import Agree
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import SpecError
+from tpuinput._storage.documents import PathLike, check_version
 
 if TYPE_CHECKING:  # Arrow comes with these modules, and `import tpuinput` must not load it.
-    from tpuinput._files.epoch import Epoch
-    from tpuinput._files.order.steps import Step
+    from tpuinput._order.epoch import Epoch
+    from tpuinput._order.steps import Step
 
 STATE_VERSION = 1
 _MAX_EPOCHS = 2**53
@@ -70,7 +71,7 @@ def feed(
         An iterator of the dicts of `read`. Where the plan has SparseCores, `"packed"` holds the
         result of `pack`, in place of `"features"`.
     """
-    from tpuinput._files.epoch import Epoch
+    from tpuinput._order.epoch import Epoch
 
     config = as_config(config)
     check_plan_of(config, plan)
@@ -173,7 +174,7 @@ class Feed(Iterator[dict[str, Any]]):
         self.close()
 
     def _take(self) -> _Result:
-        from tpuinput._files.order.sharing import raise_on_all_hosts
+        from tpuinput._order.sharing import raise_on_all_hosts
 
         background, result, failure = self._start(), None, None
         try:

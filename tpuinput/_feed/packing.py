@@ -13,7 +13,7 @@ from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import BatchError, SpecError, within
 
 if TYPE_CHECKING:  # Arrow comes with this module, and `import tpuinput` must not load it.
-    from tpuinput._files.order.steps import Step
+    from tpuinput._order.steps import Step
 
 Span = Callable[[str], AbstractContextManager[Any]]
 Where = Callable[[dict[str, Any]], Any]

@@ -10,15 +10,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpuinput._config.model import Config
 from tpuinput._feed.feed import feed as host_feed
-from tpuinput._files.config import Config
-from tpuinput._files.documents import PathLike
 from tpuinput._pack.minibatches import Agree
 from tpuinput._pack.replicated import dense_ids
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import Replicated
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import SpecError
+from tpuinput._storage.documents import PathLike
 from tpuinput.jax._agreement import agree
 from tpuinput.jax._converters import to_input
 

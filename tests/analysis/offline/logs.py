@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from tests.files.samples import written
+from tests.samples import written
 
 SHOP = """
 global_batch_size = 64

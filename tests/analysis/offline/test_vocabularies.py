@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 import tpuinput
 from tests.analysis.offline.logs import lines_of, one_table, shop_rows, write_shop
-from tests.files.samples import CONFIGS, rows_of, written
+from tests.samples import CONFIGS, rows_of, written
 from tpuinput import BatchError, SpecError, build_vocabularies
 
 ROWS = shop_rows(3000)

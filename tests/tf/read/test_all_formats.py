@@ -13,7 +13,7 @@ from pyarrow import feather, parquet
 
 import tpuinput
 import tpuinput.tf
-from tests.files.samples import config_of, example, tfrecord
+from tests.samples import config_of, example, tfrecord
 
 CONFIG = """
 global_batch_size = 32

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tpuinput
 from tests import tf_devices
-from tests.files.samples import config_of, example, one_feature, rows_of, tfrecord, written, xs_of
+from tests.samples import config_of, example, one_feature, rows_of, tfrecord, written, xs_of
 from tpuinput import BatchError
 from tpuinput.tf import clean, distribute, read_dataset
 

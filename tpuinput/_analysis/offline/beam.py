@@ -15,8 +15,7 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
 
 from tpuinput._analysis.offline.runner import Gather, Scatter
-from tpuinput._files.config import Config, sources_of
-from tpuinput._files.config.model import vocabularies_of, with_sources
+from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sources
 from tpuinput._spec.errors import Error, SpecError
 
 _FAILED = -1  # The key of tasks' errors. Raised on a worker, one would only be tried again.

@@ -10,16 +10,15 @@ import pyarrow as pa
 from tpuinput._analysis.offline.pieces import Piece, count_rows, pieces_of
 from tpuinput._analysis.offline.runner import Runner
 from tpuinput._batch.id_batch import Array
-from tpuinput._files import _cells
-from tpuinput._files.blocks import Block
-from tpuinput._files.chunks import columns_of, locating, origin_of
-from tpuinput._files.columns.arrays import Column, buffers_of, words_array
-from tpuinput._files.columns.features import without_nulls
-from tpuinput._files.columns.parsers import WordParser
-from tpuinput._files.config import Config, sources_of
-from tpuinput._files.config.model import vocabularies_of
-from tpuinput._files.corpus import Corpus
-from tpuinput._files.workers import ahead, thread_pool
+from tpuinput._config import _words
+from tpuinput._config.model import Config, sources_of, vocabularies_of
+from tpuinput._order.corpus import Corpus
+from tpuinput._order.workers import ahead, thread_pool
+from tpuinput._parse.chunks import columns_of, locating, origin_of
+from tpuinput._parse.columns import Column, buffers_of, words_array
+from tpuinput._parse.features import without_nulls
+from tpuinput._parse.parsers import PARSERS, WordParser
+from tpuinput._sources.blocks import Block
 
 HOLD_OUT_EVERY = 5  # By a row's number in its file.
 _KEYS = 16  # That each table's values are spread over on a cluster.
@@ -35,13 +34,13 @@ class Counts:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._tables = {name: _cells.WordTable() for name in vocabularies_of(config)}
+        self._tables = {name: _words.WordTable() for name in vocabularies_of(config)}
 
     def add(self, block: Block) -> None:
         config, columns = self._config, columns_of(self._config, block)
         held_out = _held_out(block.numbers)
         for source in sources_of(config):
-            if not source.vocabulary or not isinstance(parser := source.parser, WordParser):
+            if not source.vocabulary or not isinstance(parser := PARSERS[source.parse], WordParser):
                 continue
             for name in source.columns:
                 with locating(block, columns, [name], source.path):
@@ -50,7 +49,7 @@ class Counts:
                     if words.items.num_bad:
                         parser.checked(words.items, source)
                 numbers, offsets, size = *words.items[:2], len(words.distinct)
-                counts = _cells.count_numbers(numbers, offsets, held_out, size).reshape(-1, 2)
+                counts = _words.count_numbers(numbers, offsets, held_out, size).reshape(-1, 2)
                 if padding := parser.padding_of(source):
                     counts[words.equal(padding)] = 0
                 self.merge(source.spec.table.name, Counted(words.distinct, counts))

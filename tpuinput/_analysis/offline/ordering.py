@@ -6,10 +6,10 @@ import numpy as np
 
 from tpuinput._analysis.offline.counting import Counted
 from tpuinput._batch.id_batch import Array
-from tpuinput._files import _cells
-from tpuinput._files.columns.arrays import buffers_of
-from tpuinput._files.columns.parsers import buckets_of
-from tpuinput._files.config.vocabulary import Vocabulary, find
+from tpuinput._config import _words
+from tpuinput._config.vocabulary import Vocabulary, find
+from tpuinput._parse.columns import buffers_of
+from tpuinput._parse.parsers import buckets_of
 from tpuinput._spec.checks import whole_number
 
 _HASHED_AT_ONCE = 2**20
@@ -25,7 +25,7 @@ def order(old: Vocabulary, counted: Counted, shards: int) -> tuple[Any, dict[str
     """Returns the words to add after those of `old`, and the figures to report."""
     words, (uses, held_out) = counted.words, counted.counts.T
     known = find(old, *buffers_of(words)) if old.size else np.full(len(words), -1, np.int32)
-    ranked = _cells.rank_words(*buffers_of(words), uses * (known < 0), old.min_count)
+    ranked = _words.rank_words(*buffers_of(words), uses * (known < 0), old.min_count)
     uses, held_out = np.ascontiguousarray(uses), np.ascontiguousarray(held_out)
 
     def try_out() -> dict[str, Any]:
@@ -57,7 +57,7 @@ def _choose(
         part = unknown[start : start + _HASHED_AT_ONCE]
         others[part] = buckets_of(words.take(part), old.oov_buckets)
     loads = _loads(others, uses, shards).tolist()
-    return _Choice(new, _cells.balance_ids(uses[new], first, loads), others)
+    return _Choice(new, _words.balance_ids(uses[new], first, loads), others)
 
 
 def _loads(ids: Array, uses: Array, shards: int) -> Array:

@@ -8,12 +8,12 @@ import numpy as np
 
 from tpuinput._analysis.offline.runner import Runner
 from tpuinput._batch.id_batch import Array, offsets_of
-from tpuinput._files.blocks import Block, Index
-from tpuinput._files.config import Config
-from tpuinput._files.corpus import Corpus
-from tpuinput._files.finding.formats import open_source
-from tpuinput._files.storage import File
+from tpuinput._config.model import Config
+from tpuinput._order.corpus import Corpus
+from tpuinput._sources.blocks import Block, Index
+from tpuinput._sources.formats import open_source
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage.files import File
 
 _MOST_MARKS = 4096  # Of one file.
 _PIECES = 16  # At least, where the rows and the formats allow.

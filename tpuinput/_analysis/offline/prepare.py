@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from tpuinput._analysis.profile import STEPS
-from tpuinput._files.config import Config, as_config, load_config
-from tpuinput._files.documents import PathLike
-from tpuinput._files.limits_file import save_limits
+from tpuinput._config.limits_file import save_limits
+from tpuinput._config.loading import as_config, load_config
+from tpuinput._config.model import Config
 from tpuinput._pack.fit import check_headroom
 from tpuinput._spec.checks import one_of, whole_number
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage.documents import PathLike
 
 FORMATS = ("arrow", "parquet", "tfrecord")
 _MAX_SHARDS = 99_999
@@ -65,7 +66,7 @@ def prepare(
     from tpuinput._analysis.offline.runner import LocalRunner, beam_runner
     from tpuinput._analysis.offline.shards import SHARD_BYTES, Sharding, table_of
     from tpuinput._analysis.survey import check_steps, survey
-    from tpuinput._files.corpus import Corpus
+    from tpuinput._order.corpus import Corpus
 
     one_of("format", format, FORMATS)
     seed = whole_number("seed", seed, minimum=0, maximum=2**63 - 1)

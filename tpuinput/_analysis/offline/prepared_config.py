@@ -6,9 +6,9 @@ from typing import Any
 import tomli_w
 
 from tpuinput._analysis.offline import shards
-from tpuinput._files.config import Config, dense_widths, sources_of, structure_of
-from tpuinput._files.config.loading import ORIGIN, SOURCE_KEYS, VERSION
-from tpuinput._files.config.vocabulary import Vocabulary
+from tpuinput._config.loading import ORIGIN, SOURCE_KEYS, VERSION
+from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
+from tpuinput._config.vocabulary import Vocabulary
 
 VOCABULARIES = "vocabularies"
 

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from tpuinput._files.config import Config
-from tpuinput._files.workers import ahead, thread_pool
+from tpuinput._config.model import Config
+from tpuinput._order.workers import ahead, thread_pool
 from tpuinput._spec.errors import SpecError
 
 # From a task to its parts, each with a key. The same task must always give the same parts.

@@ -11,12 +11,12 @@ from pyarrow import parquet
 from tpuinput._analysis.offline.pieces import Piece
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, offsets_of
-from tpuinput._files import _cells
-from tpuinput._files.blocks import Block
-from tpuinput._files.chunks import parse_block
-from tpuinput._files.columns.arrays import buffers_of, list_offsets
-from tpuinput._files.config import Config, FeatureSource, dense_widths, sources_of
-from tpuinput._files.order.shuffle import permuted
+from tpuinput._config.model import Config, FeatureSource, dense_widths, sources_of
+from tpuinput._order.shuffle import permuted
+from tpuinput._parse.chunks import parse_block
+from tpuinput._parse.columns import buffers_of, list_offsets
+from tpuinput._sources import _decoders
+from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import BatchError, SpecError
 
 SHARD_BYTES = 2**26  # In memory. A thread holds about three times as much.
@@ -161,15 +161,15 @@ def _write_parquet(table: Any, stream: Any) -> None:
 def _write_records(table: Any, stream: Any) -> None:
     for batch in table.to_batches(_GROUP_ROWS):
         columns = list(map(_as_lists, batch.schema.names, batch.columns))
-        stream.write(_cells.write_records(columns, len(batch)))
+        stream.write(_decoders.write_records(columns, len(batch)))
 
 
-def _as_lists(name: str, column: Any) -> tuple[str, _cells.ListKind, Array, Array, Array]:
+def _as_lists(name: str, column: Any) -> tuple[str, _decoders.ListKind, Array, Array, Array]:
     if hasattr(column, "value_lengths"):
         offsets, values = list_offsets(column), column.flatten()
     else:
         offsets, values = offsets_of(column.is_valid().to_numpy(False)), column.drop_null()
-    kind, kinds = values.type, _cells.ListKind
+    kind, kinds = values.type, _decoders.ListKind
     try:
         if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or kind == pa.float32():
             is_float = kind == pa.float32()

@@ -5,13 +5,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from tpuinput._files.config.loading import load_with
-from tpuinput._files.config.model import vocabularies_of
-from tpuinput._files.config.vocabulary import Vocabulary, with_contents
-from tpuinput._files.documents import PathLike, check_writable, write_together
-from tpuinput._files.text.encodings import is_utf8
+from tpuinput._config.loading import load_with
+from tpuinput._config.model import vocabularies_of
+from tpuinput._config.vocabulary import Vocabulary, with_contents
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._spec.topology import Topology, num_sparsecores
+from tpuinput._storage.documents import PathLike, check_writable, write_together
+from tpuinput._storage.encodings import is_utf8
 
 
 def build_vocabularies(
@@ -46,7 +46,7 @@ def build_vocabularies(
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline import counting, ordering
     from tpuinput._analysis.offline.runner import LocalRunner, beam_runner
-    from tpuinput._files.corpus import Corpus
+    from tpuinput._order.corpus import Corpus
 
     if extend and overwrite:
         raise SpecError("extend keeps the ids, and overwrite replaces them. Give one.")
@@ -101,7 +101,7 @@ def _lines_of(table: str, words: Any) -> bytes:
     import pyarrow as pa
     from pyarrow import compute
 
-    from tpuinput._files.columns.arrays import buffers_of
+    from tpuinput._parse.columns import buffers_of
 
     end, nothing = (pa.scalar(text, words.type) for text in (b"\n", b""))
     data, offsets = buffers_of(compute.binary_join_element_wise(words, end, nothing))

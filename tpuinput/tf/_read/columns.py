@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpuinput._files.columns.parsers import PADDING
-from tpuinput._files.config import Config, FeatureSource, dense_widths, sources_of, structure_of
+from tpuinput._config.model import Config, FeatureSource, dense_widths, sources_of, structure_of
+from tpuinput._parse.parsers import PADDING
 from tpuinput._spec import rules
 from tpuinput.tf._assertions import first_true, require
 from tpuinput.tf._ids import graph_rules
@@ -75,7 +75,7 @@ class Columns:
             given = self._numbers_in(name, columns[name], source.separator)
             weights = self._weights(name, ids, given)
         rows = graph_rules.Rows(ids.values, ids.row_splits, weights)
-        if source.parser.reads_words:
+        if source.reads_words:
             rows = rows.select(rows.values != PADDING)
         if rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
             place, stored = self._place(source.columns[0]), graph_rules.Rows(*rows[:2])
@@ -83,7 +83,7 @@ class Columns:
         return rows
 
     def _ids(self, source: FeatureSource, column: str, rows: Any) -> Any:
-        if source.parser.reads_words:
+        if source.reads_words:
             return spelling.ids_of_words(source, rows)
         if rows.dtype != tf.string:
             return rows

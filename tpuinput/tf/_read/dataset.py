@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from tpuinput._batch.id_batch import Array, IdBatch, ragged, select
-from tpuinput._files.config import Config, sources_of, structure_of
-from tpuinput._files.documents import PathLike
-from tpuinput._files.epoch import Epoch
-from tpuinput._files.rows import no_rows
+from tpuinput._config.model import Config, sources_of, structure_of
+from tpuinput._order.epoch import Epoch
+from tpuinput._parse.rows import no_rows
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import FeatureSpec
+from tpuinput._storage.documents import PathLike
 from tpuinput.tf._read.columns import element_of
 from tpuinput.tf._read.records import records_dataset
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tpuinput._files.blocks import marks_around
-from tpuinput._files.epoch import Epoch
-from tpuinput._files.order import shuffle
-from tpuinput._files.order.shuffle import Span
+from tpuinput._order import shuffle
+from tpuinput._order.epoch import Epoch
+from tpuinput._order.shuffle import Span
+from tpuinput._sources.blocks import marks_around
 
 _BUFFER_BYTES = 2**20  # For each open file.
 _RUN_RECORDS = 256  # Numbering records one by one would take longer than reading them.

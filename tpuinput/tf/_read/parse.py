@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuinput._files.columns.parsers import PADDING
-from tpuinput._files.config import Config, FeatureSource, as_config, sources_of
-from tpuinput._files.config.model import vocabularies_of
-from tpuinput._files.documents import PathLike
+from tpuinput._config.loading import as_config
+from tpuinput._config.model import Config, FeatureSource, sources_of, vocabularies_of
+from tpuinput._parse.parsers import PADDING
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import BatchError, ShapeError
+from tpuinput._storage.documents import PathLike
 from tpuinput.tf._assertions import first_true, plain_python, require
 from tpuinput.tf._elements import static_rows
 from tpuinput.tf._ids import graph_rules
@@ -145,7 +145,7 @@ class _Raw(Columns):
         cells = self._cells(column, rows)
         if cells.dtype != tf.string and not cells.dtype.is_integer:
             raise BatchError(f'column "{column}" holds {cells.dtype.name}. Give integers or text.')
-        if source.parser.reads_words:
+        if source.reads_words:
             return self._ids_of_words(source, column, cells)
         if cells.dtype == tf.uint64:
             values = tf.bitcast(cells.values, tf.int64)

@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from tpuinput._files.chunks import origin_of
-from tpuinput._files.columns.features import ids_in
-from tpuinput._files.config import Config, FeatureSource, needed_columns, sources_of
-from tpuinput._files.epoch import Epoch
-from tpuinput._files.finding.formats import open_source
-from tpuinput._files.records.tfrecord import TfrecordSource
-from tpuinput._files.storage import File, cached_by_file
-from tpuinput._files.workers import thread_pool
+from tpuinput._config.model import Config, FeatureSource, needed_columns, sources_of
+from tpuinput._order.epoch import Epoch
+from tpuinput._order.workers import thread_pool
+from tpuinput._parse.chunks import origin_of
+from tpuinput._parse.features import ids_in
+from tpuinput._sources.formats import open_source
+from tpuinput._sources.tfrecord import TfrecordSource
 from tpuinput._spec import rules
+from tpuinput._storage.files import File, cached_by_file
 from tpuinput.tf._read.columns import Parser, element_of
 from tpuinput.tf._read.order import Stored, batches_of_records
 
@@ -93,7 +93,7 @@ def _schema_of(file: File, config: Config) -> _Schema:
         return ()
     try:  # Only Python finds lists and floats among words.
         for one in sources_of(config):
-            for name in one.columns if one.parser.reads_words or one.parse == "int64_bytes" else ():
+            for name in one.columns if one.reads_words or one.parse == "int64_bytes" else ():
                 ids_in(columns[name], one, origin_of(config, block, name))
     except rules.Fault:
         return ()
@@ -117,7 +117,7 @@ def _needs_no_parsing(config: Config, dtypes: Mapping[str, Any]) -> bool:
             return False
         if dtype is not tf.string or source.parse == "int64_bytes":
             return dtype is (tf.string if source.parse == "int64_bytes" else tf.int64)
-        return source.parser.hashes and not source.separator and data.hash_floats != "as_integers"
+        return source.parse == "hash" and not source.separator and data.hash_floats != "as_integers"
 
     return (
         all(dtypes[name] in (tf.int64, tf.float32) for name in numeric if name)
@@ -142,7 +142,7 @@ def _merged(parts: Sequence[Any], is_hashed: bool) -> Any:
 def _columns(
     config: Config, serialized: Any, schemas: Sequence[_Schema], schema_of_row: Any
 ) -> dict[str, Any]:
-    words = {name for one in sources_of(config) if one.parser.reads_words for name in one.columns}
+    words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
     found: dict[str, list[Any]] = {}
     for number, schema in enumerate(schemas):
         # Each schema sees the records of the others as empty.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuinput._files.columns.parsers import PADDING, WordParser, invalid_id
-from tpuinput._files.config import Data, FeatureSource
+from tpuinput._config.model import Data, FeatureSource
+from tpuinput._parse.parsers import PADDING, PARSERS, WordParser, invalid_id
 
 
 def ids_of_words(source: FeatureSource, rows: Any, lines: Any = None) -> Any:
@@ -15,7 +15,7 @@ def ids_of_words(source: FeatureSource, rows: Any, lines: Any = None) -> Any:
 
     A padding word gives `PADDING`, and an unknown one with no bucket an invalid id.
     """
-    assert isinstance(source.parser, WordParser)
+    assert isinstance(PARSERS[source.parse], WordParser)
     if rows.dtype == tf.string:
         rows = tf.ragged.boolean_mask(rows, rows.with_values(rows.values != ""))
     words = rows.values if rows.dtype == tf.string else tf.strings.as_string(rows.values)
@@ -26,7 +26,7 @@ def ids_of_words(source: FeatureSource, rows: Any, lines: Any = None) -> Any:
     if source.vocabulary:
         found = tf.fill(tf.shape(words), np.int64(-1)) if lines is None else lines.lookup(words)
         ids = tf.where(found < 0, ids, found + buckets)
-    if padding := source.parser.padding_of(source):
+    if padding := PARSERS[source.parse].padding_of(source):
         ids = tf.where(words == padding, tf.constant(PADDING, tf.int64), ids)
     return rows.with_values(ids)
 

@@ -1,0 +1,95 @@
+"""Reading through a vocabulary file, against Keras's `StringLookup`."""
+
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+import tpuinput
+from tests.analysis.offline.logs import one_table
+from tests.samples import rows_of, written
+from tpuinput import SpecError
+
+WORDS = ["café", "a b", " a", "7", "007", "Drama", "drama", "日本", "a,b", "x" * 300]
+
+
+@pytest.mark.parametrize("buckets", [1, 2, 7])
+def test_equals_string_lookup(tmp_path, buckets):
+    import keras
+
+    from tests import tf_devices  # noqa: F401
+
+    random = np.random.default_rng(buckets)
+    known = [*WORDS, *(f"w{n}" for n in random.permutation(2000))]
+    path = written(tmp_path, "\n".join(known) + "\n", "t.txt")
+    values = [*WORDS, "cafe", "a", "DRAMA", *(f"w{n}" for n in random.integers(4000, size=3000))]
+    parquet.write_table(pa.table({"x": values}), data := tmp_path / "a.parquet")
+    config = tpuinput.load_config(one_table(tmp_path, f"oov_buckets = {buckets}"))
+    peer = keras.layers.StringLookup(vocabulary=str(path), num_oov_indices=buckets)
+    assert [row["x"][0] for row in rows_of(config, data, 512)] == peer(values).numpy().tolist()
+    assert config.features["x"].table.vocabulary_size == peer.vocabulary_size()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["thé\ncafé", "thé\r\ncafé\r\n", "thé\ncafé\n\n"])
+def test_a_file_as_editors_save_it(tmp_path, text, encoding):
+    written(tmp_path, text.encode(encoding), "t.txt")
+    rows = rows_of(one_table(tmp_path), written(tmp_path, "x\ncafé\nthé\ntea\n"))
+    assert [row["x"] for row in rows] == [[2], [1], [0]]
+
+
+@pytest.mark.parametrize(
+    ("text", "table", "feature", "message"),
+    [
+        ("a\nb\na\n", "", "", "line 3: 'a' is also on line 1"),
+        ("a\n\nb\n", "", "", "line 2 is empty"),
+        (None, "", "", "`tpuinput vocabulary CONFIG FILE...` writes it"),
+        ("a\nb\n", "vocabulary_size = 2", "", "needs 3 rows"),
+        ("a\n", "", 'parse = "hash"', "Hashes would fall on"),
+    ],
+)
+def test_refusals(tmp_path, text, table, feature, message):
+    if text:
+        written(tmp_path, text, "t.txt")
+    with pytest.raises(SpecError, match=message):
+        tpuinput.load_config(one_table(tmp_path, table, feature))
+
+
+def test_with_no_buckets_an_unknown_value_names_its_line(tmp_path):
+    written(tmp_path, "a\nb\n", "t.txt")
+    config = one_table(tmp_path, "oov_buckets = 0")
+    assert [row["x"] for row in rows_of(config, written(tmp_path, "x\nb\na\n"))] == [[1], [0]]
+    with pytest.raises(tpuinput.Error, match=r"(?s)line 3.*zebra"):
+        rows_of(config, written(tmp_path, "x\nb\nzebra\n"))
+
+
+def test_limits_and_states_notice_a_change_of_order_alone(tmp_path):
+    written(tmp_path, "a\nb\n", "t.txt")
+    path, data = one_table(tmp_path), written(tmp_path, "x\n" + "a\nb\n" * 40)
+    config = pickle.loads(pickle.dumps(tpuinput.load_config(path)))
+    plan = tpuinput.profile(config, data, config.plan()).plan
+    tpuinput.save_limits(plan, limits := tmp_path / "limits.json")
+
+    def readers(config):
+        yield tpuinput.read(config, data, per_host_batch_size=16)
+        yield tpuinput.feed(config, data, tpuinput.profile(config, data, config.plan()).plan)
+
+    states = [reader.get_state() for reader in readers(config)]
+    written(tmp_path, "a\r\nb", "t.txt")  # The same values, saved otherwise.
+    assert tpuinput.load_limits(tpuinput.load_config(path).plan(), limits).limits == plan.limits
+    written(tmp_path, "b\na\n", "t.txt")
+    changed = tpuinput.load_config(path)
+    with pytest.raises(SpecError, match="vocabulary"):
+        tpuinput.load_limits(changed.plan(), limits)
+    for reader, state in zip(readers(changed), states, strict=True):
+        with pytest.raises(SpecError, match="vocabulary has changed"):
+            reader.set_state(state)
+
+
+@pytest.mark.parametrize(("text", "doubt"), [("", "it is empty"), ("a \nb \n", "ends in a space")])
+def test_a_file_that_would_make_all_values_unknown_gets_a_warning(tmp_path, text, doubt):
+    written(tmp_path, text, "t.txt")
+    with pytest.warns(UserWarning, match=doubt):
+        tpuinput.load_config(one_table(tmp_path))

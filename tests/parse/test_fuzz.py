@@ -1,0 +1,87 @@
+import io
+import os
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from tests.conftest import ROOT
+from tests.samples import SHOP, config_of, example, rows_of, tfrecord, written
+from tpuinput import Error
+
+FOLDERS = [
+    ROOT / "tpuinput" / name for name in ("_config/words", "_sources/decoders", "_parse/cells")
+]
+SEEDS = [
+    b'a,b\r\n1,"x\n""y"\n\n,\n 2 , "z" \n',
+    b"1::2\t3\n",
+    b'{a,"b\\"c"}\xfearray([1., 2.], dtype=f)',
+    b"[np.str_('\\u00e9'), b'\\xff']\xfe[\"\\ud83d\\ude00\"]\xfe(1,)",
+    b"80000000\xfe12345678\xfe0x1F\xfe-9223372036854775808\xfe260.0\xfe1e-3\xfetrue\xfe18446744073709551615",
+    b"[10, 20]\xfe['a', \"b\"]\xfe1|2||3",
+    example(a=[1, -1], b=[0.5]) + b"\xfe" + example(a=[b"word"], c=[]),
+]
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("clang++"), reason="libFuzzer comes with clang")
+def test_libfuzzer_finds_nothing(tmp_path):
+    fuzzer = tmp_path / "fuzz"
+    sources = [path for one in FOLDERS for path in one.glob("*.cc") if path.name != "binding.cc"]
+    sources += [ROOT / "tests/parse/fuzz.cc", *(f"-I{folder}" for folder in FOLDERS)]
+    options = ["-std=c++17", "-O1", "-g", "-D_GLIBCXX_ASSERTIONS", "-fno-sanitize-recover=all"]
+    build = ["clang++", *options, "-fsanitize=fuzzer,address,undefined", *sources, "-o", fuzzer]
+    subprocess.run(build, check=True, timeout=600)
+    (tmp_path / "seeds").mkdir()
+    for number, seed in enumerate(SEEDS):
+        written(tmp_path / "seeds", b"\x34\x41" + seed, str(number))
+    seconds = int(os.environ.get("TPUINPUT_FUZZ_SECONDS", 30))
+    command = [fuzzer, "seeds", "-seed=1", "-max_len=256", f"-max_total_time={seconds}"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=seconds + 300)
+    print(run.stderr[-3000:].decode(errors="replace"))
+    assert run.returncode == 0
+
+
+def sample(kind):
+    if kind == "text":
+        return b'title\nlabel,user id,tags,age\n1,7,"a|b",3.5\n0,[8],c,\n1,,,2\n'
+    if kind == "json":
+        return b'{"label": 1, "user id": [7], "tags": "a|b", "age": 3.5}\n' * 3
+    row = {"label": [1.0], "user id": [7, 8], "tags": [b"a|b"], "age": [3]}
+    if kind in ("example", "batched"):
+        return example(**row)
+    if kind == "npz":
+        np.savez(sink := io.BytesIO(), **{name: [values] for name, values in row.items()})
+        return sink.getvalue()
+    sink = pa.BufferOutputStream()
+    parquet.write_table(pa.Table.from_pylist([row] * 3), sink, store_schema=False)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize("kind", ["text", "json", "example", "batched", "parquet", "npz"])
+def test_a_mangled_file_gives_rows_or_our_error(tmp_path, kind):
+    rng, config, refused = (
+        random.Random(0),
+        config_of(tmp_path, SHOP + "batched_records = true" * (kind == "batched")),
+        0,
+    )
+    trials = int(os.environ.get("TPUINPUT_FUZZ_FILES", 200))
+    for _ in range(trials):
+        content = bytearray(sample(kind))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(content))
+            new = rng.choice([rng.randrange(256), *b'",\t\r\n\0 ']).to_bytes()
+            content[at : at + (1 if kind != "text" else rng.randrange(9))] = new
+        path = written(
+            tmp_path,
+            tfrecord([bytes(content)]) if kind in ("example", "batched") else bytes(content),
+        )
+        try:
+            rows_of(config, path, num_threads=1)
+        except Error:
+            refused += 1
+    assert 0 < refused < trials

@@ -1,0 +1,1 @@
+"""Configs, vocabulary files and limits files: plain data, which imports no parser."""

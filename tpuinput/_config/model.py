@@ -1,0 +1,247 @@
+"""A loaded config: a job's features, and where in the data each one is."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tpuinput._config.vocabulary import Vocabulary
+from tpuinput._plan.plan import Plan, view_of
+from tpuinput._spec.errors import SpecError
+from tpuinput._spec.nest import Structure
+from tpuinput._spec.specs import FeatureSpec
+from tpuinput._spec.topology import Topology
+
+PARSES = ("int", "hex", "hash", "vocabulary", "int64_bytes")
+
+
+@dataclass(frozen=True)
+class Data:
+    """The `[data]` section. None leaves a setting to be worked out from each file."""
+
+    columns: tuple[str, ...] | None = None
+    label: str | tuple[str, ...] | None = None
+    dense: tuple[str, ...] = ()
+    dense_transform: str = "none"
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: str = "."
+    missing: tuple[str, ...] = ()
+    skip_lines: int = 0
+    quoting: bool | None = None
+    strip_spaces: bool | None = None
+    short_lines: str | None = None
+    empty_lines: str | None = None
+    hash_floats: str | None = None
+    sample_weight: str | None = None
+    keep: tuple[str, ...] = ()
+    batched_records: bool | None = None
+    backslash_escapes: bool | None = None
+    header: bool | None = None
+    partitions: tuple[str, ...] = ()
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The label's columns, whether there is none, one or a list."""
+        return _names(self.label)
+
+
+def _names(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value or ()
+
+
+@dataclass(frozen=True)
+class FeatureSource:
+    """Where one feature's ids are, and how they are written."""
+
+    path: str
+    spec: FeatureSpec
+    column: str | tuple[str, ...]
+    parse: str
+    separator: str  # Empty for one id a cell.
+    weights: str | None
+    padding: str | None = None
+    lists: bool = True
+    vocabulary: Vocabulary | None = None  # That of its table.
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The ids' columns, whether there is one or a list."""
+        return _names(self.column)
+
+    @property
+    def is_multivalent(self) -> bool:
+        """Whether the config itself says that a row may have several ids."""
+        return bool(self.separator or self.columns[1:]) or self.parse == "int64_bytes"
+
+    @property
+    def reads_words(self) -> bool:
+        """Whether ids come from words, by a hash or a vocabulary."""
+        return self.parse in ("hash", "vocabulary")
+
+
+@dataclass(frozen=True)
+class Config:
+    """A loaded config file. It is frozen, hashable and picklable.
+
+    Attributes:
+        tpu: The TPU that the file names, or None.
+        num_hosts: That TPU's hosts, if the file gives them.
+        global_batch_size: The file's batch size, or None.
+        stacking: As for `Plan`.
+        on_overflow: As for `Plan`.
+        layout: As for `Plan`.
+        replicate_below: As for `Plan`.
+        data: The `[data]` section, with an attribute for each key, such as `label` and `dense`.
+        prepared_from: For a config that `prepare` wrote, the one that reads the raw rows.
+    """
+
+    tpu: str | None
+    num_hosts: int | None
+    global_batch_size: int | None
+    stacking: str | Mapping[str, Sequence[str]] | None
+    on_overflow: str
+    layout: str
+    data: Data
+    _structure: Structure
+    _sources: tuple[FeatureSource, ...]
+    replicate_below: int = 0
+    _dense_widths: tuple[int, ...] | None = None  # Only the files tell them.
+    _vocabularies: tuple[tuple[str, Vocabulary], ...] = ()
+    prepared_from: "Config | None" = None
+
+    @property
+    def dense_widths(self) -> tuple[int, ...] | None:
+        """The numbers in each dense column, for a `prepared_from`. Elsewhere only files tell."""
+        return self._dense_widths
+
+    @property
+    def features(self) -> dict[str, Any]:
+        """A `FeatureSpec` for each feature by name, in dicts nested as the file nests them."""
+        features: dict[str, Any] = self._structure.unflatten(s.spec for s in self._sources)
+        return features
+
+    @property
+    def sources(self) -> dict[str, FeatureSource]:
+        """By path: each `spec`, `column`, `parse`, `separator`, `weights` and `vocabulary`."""
+        return {source.path: source for source in self._sources}
+
+    @property
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        """By table, each vocabulary's `name`, `path`, `oov_buckets`, `size` and `digest`."""
+        return dict(self._vocabularies)
+
+    def plan(
+        self,
+        tpu: str | None = None,
+        *,
+        num_hosts: int | None = None,
+        topology: Topology | None = None,
+        global_batch_size: int | None = None,
+        **options: Any,
+    ) -> Plan:
+        """Returns the job's plan. Each argument takes the place of the file's setting.
+
+        Args:
+            tpu: A TPU name, such as `v5p-32`.
+            num_hosts: Its hosts, where the name does not settle them.
+            topology: Any topology, in place of a TPU name.
+            global_batch_size: The rows of one step, over all hosts.
+            **options: `limits`, `stacking`, `on_overflow`, `layout` and `replicate_below`, as
+                for `Plan`.
+        """
+        if topology is None:
+            if tpu is None and self.tpu is None:
+                raise SpecError('No TPU is named. Put tpu = "v5p-8" in the config, or pass tpu.')
+            if num_hosts is None and tpu in (None, self.tpu):
+                num_hosts = self.num_hosts
+            name = self.tpu if tpu is None else tpu
+            topology = Topology.from_name(name or "", num_hosts=num_hosts)
+        elif tpu is not None or num_hosts is not None:
+            raise SpecError("Pass a tpu name or a topology, not both.")
+        if global_batch_size is None:
+            global_batch_size = self.global_batch_size
+        if global_batch_size is None:
+            raise SpecError("There is no global_batch_size. Put one in the config, or pass it.")
+        keys = ("stacking", "on_overflow", "layout", "replicate_below")
+        own = {key: getattr(self, key) for key in keys} | options
+        plan = Plan(self.features, topology, global_batch_size=global_batch_size, **own)
+        for leaf, path, _ in view_of(plan).replicated:
+            if self._sources[leaf].is_multivalent and not self._sources[leaf].spec.max_length:
+                raise SpecError(
+                    f'feature "{path}" has rows of any length, and a table under replicate_below '
+                    "needs a fixed width. Give it a max_length, or lower replicate_below.",
+                    path=path,
+                )
+        return plan
+
+
+def sources_of(config: Config) -> tuple[FeatureSource, ...]:
+    """Returns each feature's source, in leaf order."""
+    return config._sources  # noqa: SLF001
+
+
+def vocabularies_of(config: Config) -> dict[str, Vocabulary]:
+    """Returns by table the vocabularies that features look their words up in."""
+    return {one.spec.table.name: one.vocabulary for one in sources_of(config) if one.vocabulary}
+
+
+def with_sources(config: Config, sources: Iterable[FeatureSource]) -> Config:
+    return replace(config, _sources=tuple(sources))
+
+
+def dense_widths(config: Config) -> tuple[int, ...]:
+    """Returns the numbers that each dense column has in a row."""
+    return config._dense_widths or (1,) * len(config.data.dense)  # noqa: SLF001
+
+
+def with_dense_widths(config: Config, widths: tuple[int, ...]) -> Config:
+    return replace(config, _dense_widths=widths)
+
+
+def warn_of_lost_words(config: Config) -> None:
+    for source in sources_of(config):
+        padding_id, size = source.spec.padding_id, source.spec.table.vocabulary_size
+        if source.parse == "hash" and padding_id is not None and 0 <= padding_id < size:
+            warnings.warn(
+                f'feature "{source.path}": one word in {size} hashes to padding_id={padding_id}, '
+                "and is removed as padding. In [features], put the padding's own text in its "
+                f'place, as in padding = "{padding_id}".',
+                stacklevel=1,
+            )
+
+
+def structure_of(config: Config) -> Structure:
+    return config._structure  # noqa: SLF001
+
+
+def check_plan_of(config: Config, plan: Plan) -> None:
+    """Refuses a plan whose features are not the config's."""
+    planned = dict(zip(view_of(plan).paths, view_of(plan).specs, strict=True))
+    configured = {source.path: source.spec for source in sources_of(config)}
+    for path in configured | planned:
+        if planned.get(path) != configured.get(path):
+            raise SpecError(
+                f'feature "{path}" is not the same in the plan as in the config. Make the plan '
+                "with config.plan().",
+                path=path,
+            )
+
+
+def needed_columns(config: Config) -> dict[str, str]:
+    """Returns each column that the config reads, with its first user in words."""
+    needed: dict[str, str] = {}
+    for source in sources_of(config):
+        for name in source.columns:
+            needed.setdefault(name, f'feature "{source.path}"')
+        if source.weights:
+            needed.setdefault(source.weights, f'the weights of feature "{source.path}"')
+    data = config.data
+    for user, names in (
+        ("the label", data.labels),
+        ("the dense input", data.dense),
+        ("the sample weight", _names(data.sample_weight)),
+        ("keep", data.keep),
+    ):
+        needed |= {name: user for name in names if name not in needed}
+    return needed

@@ -1,0 +1,138 @@
+"""A vocabulary file: UTF-8 with one value a line, where line `i` is id `oov_buckets + i`."""
+
+import hashlib
+import os
+import threading
+import warnings
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tpuinput._batch.id_batch import Array
+from tpuinput._config import _words
+from tpuinput._spec.errors import SpecError
+from tpuinput._storage.documents import as_text, read_document
+
+MAX_VOCABULARY_BYTES = 16 * 2**30
+_KEPT_FILES = 1024
+_lock = threading.Lock()  # So that threads do not each read the same large file.
+
+
+class _Loaded(NamedTuple):
+    table: _words.WordTable
+    size: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A table's vocabulary file, as it was when the config was loaded.
+
+    Attributes:
+        name: The file, as the config gives it.
+        path: Its full path.
+        oov_buckets: The first ids, into which unknown values hash.
+        min_count: For `build_vocabularies`, the uses that a value needs.
+        max_size: Likewise, the most values, or None.
+        size: The values in the file.
+        digest: Tells its content from any other's, however it is encoded.
+    """
+
+    name: str = field(compare=False)
+    path: str = field(compare=False)
+    oov_buckets: int
+    min_count: int
+    max_size: int | None
+    size: int = 0
+    digest: str = ""
+
+    def lines(self) -> bytes:
+        """Returns the file as plain UTF-8, with a line feed after each value."""
+        lines = _read(self.path)
+        self._check_unchanged(_digest(lines))
+        return lines
+
+    def starts_with(self, size: int, digest: str) -> bool:
+        """Tells whether its first `size` values are the vocabulary that had this digest."""
+        lines = self.lines()
+        ends = np.flatnonzero(np.frombuffer(b"\n" + lines, np.uint8) == ord("\n"))
+        return size < len(ends) and _digest(lines[: ends[size]]) == digest
+
+    def _check_unchanged(self, digest: str) -> None:
+        if digest != self.digest:
+            raise SpecError(f"{self.path} has changed since the config was loaded. Load it again.")
+
+
+def with_contents(vocabulary: Vocabulary) -> Vocabulary:
+    if not os.path.exists(vocabulary.path):
+        raise SpecError(
+            f"{vocabulary.path} does not exist. `tpuinput vocabulary CONFIG FILE...` writes it."
+        )
+    about = os.stat(vocabulary.path)
+    version = about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
+    with _lock:
+        _, size, digest = _loaded(vocabulary.path, version)
+        _versions[vocabulary.path, digest] = version
+    return replace(vocabulary, size=size, digest=digest)
+
+
+def find(vocabulary: Vocabulary, data: Array, offsets: Array) -> Array:
+    """Returns each word's line from 0, or -1."""
+    with _lock:
+        key = vocabulary.path, vocabulary.digest
+        table, _, digest = _loaded(vocabulary.path, _versions.get(key, key))
+    vocabulary._check_unchanged(digest)  # noqa: SLF001
+    return table.find(data, offsets)
+
+
+def words_in(lines: bytes) -> tuple[Array, Array]:
+    """Returns the lines' bytes without their ends, and the offsets that cut them."""
+    ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+    offsets = np.append(0, ends - np.arange(len(ends)))
+    return np.frombuffer(lines.replace(b"\n", b""), np.uint8), offsets
+
+
+_versions: dict[tuple[str, str], object] = {}
+
+
+@lru_cache(_KEPT_FILES)
+def _loaded(path: str, version: object) -> _Loaded:
+    lines, table = _read(path), _words.WordTable()
+    data, offsets = words_in(lines)
+    if len(blank := np.flatnonzero(offsets[1:] == offsets[:-1])):
+        raise SpecError(
+            f"{path}, line {blank[0] + 1} is empty, and an empty cell is never looked up. Remove "
+            "the line; or, to keep the ids below it, write a word there that no row has."
+        )
+    if not lines or lines.count(b" \n") + lines.count(b"\t\n") == len(offsets) - 1:
+        doubt = "every line ends in a space, which is part of its value" if lines else "it is empty"
+        warnings.warn(f"{path}: {doubt}, so every plain value is unknown.", stacklevel=1)
+    numbers = table.add(data, offsets)
+    if len(again := np.flatnonzero(numbers != np.arange(len(numbers), dtype=np.int32))):
+        word = data[offsets[again[0]] : offsets[again[0] + 1]].tobytes().decode()
+        raise SpecError(
+            f"{path}, line {again[0] + 1}: {word[:60]!r} is also on line {numbers[again[0]] + 1}, "
+            "and a value has one id. Remove one.",
+            row=int(again[0]) + 1,
+            value=word,
+        )
+    return _Loaded(table, len(numbers), _digest(lines))
+
+
+def _read(path: str) -> bytes:
+    if "://" in path:  # A copy for the workers of a cluster.
+        from pyarrow import fs
+
+        system, own = fs.FileSystem.from_uri(path)
+        with system.open_input_stream(own, compression=None) as stream:
+            text = as_text(stream.read())
+    else:
+        text = read_document(path, "vocabulary", MAX_VOCABULARY_BYTES)
+    lines = text.rstrip("\n").encode()
+    return lines and lines + b"\n"
+
+
+def _digest(lines: bytes) -> str:
+    return hashlib.sha256(lines).hexdigest()[:32]

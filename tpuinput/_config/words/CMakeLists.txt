@@ -1,0 +1,6 @@
+add_library(words STATIC word_table.cc)
+set_target_properties(words PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_include_directories(words PUBLIC .)
+nanobind_add_module(_words NB_STATIC NOMINSIZE binding.cc)
+target_link_libraries(_words PRIVATE words)
+install(TARGETS _words LIBRARY DESTINATION tpuinput/_config)

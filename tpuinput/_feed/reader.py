@@ -1,0 +1,135 @@
+"""`read`: one host's batches, from files, with a position that can be saved."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tpuinput._batch.id_batch import Array
+from tpuinput._config.model import Config
+from tpuinput._order.workers import after_fork
+from tpuinput._storage.documents import PathLike
+
+if TYPE_CHECKING:  # Arrow comes with this module, and `import tpuinput` must not load it.
+    from tpuinput._order.epoch import Epoch
+
+
+def read(
+    config: Config | PathLike,
+    files: Any,
+    *,
+    per_host_batch_size: int,
+    host_index: int = 0,
+    num_hosts: int = 1,
+    remainder: str = "pad",
+    shuffle: bool = False,
+    shuffle_buffer_size: int = 0,
+    seed: int = 0,
+    agree: Callable[[Array], Array] | None = None,
+    filesystem: Any = None,
+    num_threads: int | None = None,
+) -> "Reader":
+    """Reads one epoch of this host's batches from text, Parquet, Arrow or TFRecord files.
+
+    Each host takes one equal run of the files' rows, so every row is read once and all hosts take
+    the same steps. For that, several hosts first count the rows, which parses no cell.
+
+    Args:
+        config: A config from `load_config`, or its path.
+        files: A path, glob, folder or URI, or a list of them. The same on every host.
+        per_host_batch_size: The rows of each batch.
+        host_index: This host, from 0.
+        num_hosts: The hosts that share the rows.
+        remainder: What to do with rows that do not fill a last step: `"pad"` it, `"drop"` them,
+            or raise an `"error"`.
+        shuffle: Whether to mix all the files. The seed deals runs of rows to the hosts, and each
+            host draws its batches from 32 of them at a time. The rows are counted first.
+        shuffle_buffer_size: The rows that this host shuffles at a time. Without `shuffle`, no row
+            leaves its buffer, and 0 keeps their order. With it, 0 picks a size.
+        seed: Decides the shuffle. Pass another for each epoch.
+        agree: The function that `pack` takes. With it, each host counts only its share of the
+            files, and all must call `read` together.
+        filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.
+        num_threads: The threads that parse. By default one for each CPU, up to 64.
+
+    Returns:
+        An iterator of dicts. `"features"` has an `IdBatch` for each feature, with its weights. The
+        ids are checked but left as the file has them, for `pack` or `to_ids` to clean. `"dense"` is
+        float32 `[batch, columns]`, `"label"` is float32 `[batch]` or None, and `"mask"` is True
+        on real rows.
+    """
+    from tpuinput._order.epoch import Epoch
+
+    epoch = Epoch(
+        config,
+        files,
+        per_host_batch_size=per_host_batch_size,
+        host_index=host_index,
+        num_hosts=num_hosts,
+        remainder=remainder,
+        shuffle=shuffle,
+        shuffle_buffer_size=shuffle_buffer_size,
+        seed=seed,
+        agree=agree,
+        filesystem=filesystem,
+        num_threads=num_threads,
+    )
+    return Reader(epoch)
+
+
+class Reader(Iterator[dict[str, Any]]):
+    """One epoch of one host's batches. `read` makes it.
+
+    Threads may share it, and each batch goes to one of them. A forked child goes on by itself.
+    """
+
+    def __init__(self, epoch: "Epoch") -> None:
+        self._epoch = epoch
+        self._step = 0
+        self._batches: Generator[dict[str, Any], None, None] | None = None
+        self._lock = threading.Lock()
+        after_fork(self, Reader._restart)
+
+    def _restart(self) -> object:
+        inherited, self._batches, self._lock = self._batches, None, threading.Lock()
+        return inherited
+
+    @property
+    def num_rows(self) -> int:
+        """The rows in the files, for all hosts together. The first use counts them."""
+        return self._epoch.num_rows
+
+    @property
+    def num_steps(self) -> int:
+        """The batches in the epoch, which is the same on every host."""
+        return self._epoch.num_steps
+
+    def __next__(self) -> dict[str, Any]:
+        with self._lock:
+            # It is put back only after a success, so a retry meets the same error and not an end.
+            batches, self._batches = self._batches or self._epoch.batches_from(self._step), None
+            batch = next(batches, None)
+            self._batches = batches
+            if batch is None:
+                raise StopIteration
+            self._step += 1
+            return batch
+
+    def get_state(self, step: int | None = None) -> dict[str, Any]:
+        """Returns the position as a small JSON value. One host's state serves all of them.
+
+        It has `"shuffle": True` if, and only if, the reader has `shuffle=True`.
+
+        Args:
+            step: The batches consumed since the epoch began. By default all that were yielded;
+                pass fewer if some wait in a prefetch queue.
+        """
+        return self._epoch.state_at(self._step if step is None else step)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Moves to a position from `get_state`.
+
+        Raises:
+            SpecError: The files have changed, or the state is for other arguments.
+        """
+        with self._lock:
+            self._step, self._batches = self._epoch.step_of(state), None

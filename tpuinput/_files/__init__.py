@@ -1,1 +1,0 @@
-"""Configs, limits files, and the readers of text, Parquet and TFRecord files."""

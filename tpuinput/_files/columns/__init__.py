@@ -1,1 +1,0 @@
-"""From an Arrow column to ids or numbers."""

@@ -1,1 +1,0 @@
-"""From paths to files, and from a file to the reader of its format."""

@@ -1,1 +1,0 @@
-"""Which rows make each step: the shuffle, the lanes that read them, and their assembly."""

@@ -1,1 +1,0 @@
-"""Delimited text: its encoding, its dialect and its rows."""

@@ -1,0 +1,1 @@
+"""Which host gets which rows at which step, and the states that record it."""

@@ -1,0 +1,127 @@
+"""Reads runs of blocks into steps: one run in order, or many side by side."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from functools import partial
+from itertools import count
+
+from tpuinput._order import shuffle
+from tpuinput._order.corpus import Corpus
+from tpuinput._order.steps import Piece, Step, Window
+from tpuinput._order.workers import ahead
+from tpuinput._parse.chunks import parse_block
+from tpuinput._parse.rows import Rows
+from tpuinput._sources.blocks import Block
+from tpuinput._spec.errors import Error
+
+
+class _Lane:
+    """Hands out the rows of its blocks, so many at a time. One thread uses it at a time."""
+
+    def __init__(self, blocks: Iterator[Piece]) -> None:
+        self._blocks = blocks
+        self._rest: Piece | None = None
+
+    def holds(self, rows: int) -> bool:
+        """Tells whether so many can be taken with no reading."""
+        return self._rest is not None and rows <= self._rest.stop - self._rest.start
+
+    def take(self, rows: int, *, fill: bool = False) -> list[Piece]:
+        """Returns fewer only at the end. With `fill`, an error stands in for the rows it hides."""
+        pieces = []
+        while rows:
+            try:
+                piece = self._rest or next(self._blocks, None)
+            except Error as error:
+                if not fill:
+                    raise
+                piece = Piece(None, Future(), 0, 2**62)
+                piece.parsed.set_exception(error)
+            if piece is None:
+                break
+            stop = min(piece.start + rows, piece.stop)
+            pieces.append(piece._replace(stop=stop))
+            rows -= stop - piece.start
+            self._rest = piece._replace(start=stop) if stop < piece.stop else None
+        return pieces
+
+
+class Reading:
+    """One pass of one host over a corpus, on a pool of threads.
+
+    A task waits only for tasks that were submitted before it, so the pool cannot deadlock.
+
+    Args:
+        corpus: The files.
+        pool: It must start tasks in the order that they are submitted.
+        batch_size: The rows of a step. The last may have fewer.
+        for_kernel: Whether the kernel will pack the ids. They are then not widened to int64, and
+            not checked against their tables; `Step.check` can do that later.
+    """
+
+    def __init__(self, corpus: Corpus, pool: Executor, batch_size: int, for_kernel: bool) -> None:
+        self._corpus, self._pool = corpus, pool
+        self._size, self._wide, self._check_ids = batch_size, not for_kernel, not for_kernel
+
+    def in_order(self, start: int, stop: int) -> Iterator[Step]:
+        lane = self._only_lane(start, stop)
+        while pieces := lane.take(self._size, fill=True):
+            yield Step(
+                self._corpus.config, pieces, sum(p.stop - p.start for p in pieces), self._wide
+            )
+
+    def in_windows(
+        self, start: int, stop: int, done: int, window: int, seeds: Sequence[int]
+    ) -> Iterator[Step]:
+        """Shuffles each `window` rows among themselves, and leaves out the first `done`."""
+        first, done = divmod(done, window)
+        lane = self._only_lane(start + first * window, stop)
+        for number in count(first):
+            if not (pieces := lane.take(window)):
+                return
+            own = Window(
+                pieces, partial(shuffle.random_order, [*seeds, number]), self._pool, self._wide
+            )
+            yield from own.steps(self._corpus.config, done, self._size)
+            done = 0
+
+    def shuffled(
+        self, spans: Sequence[Sequence[shuffle.Span]], done: int, window: int, salt: int
+    ) -> Iterator[Step]:
+        """Mixes lanes as `shuffle.py` lays out, and leaves out the first `done` rows."""
+        lengths = list(map(shuffle.length, spans))
+        if done >= sum(lengths):
+            return
+        first, done = divmod(done, window)
+        rests = map(shuffle.after, spans, shuffle.taken(lengths, first * window))
+        lanes = [_Lane(map(self._parsing, self._corpus.blocks_of(rest))) for rest in rests]
+
+        def begin(number: int) -> list[Callable[[], list[Piece]]]:
+            before, then = (shuffle.taken(lengths, n * window) for n in (number, number + 1))
+            return [
+                partial(lane.take, stop - start)
+                if lane.holds(stop - start)
+                else self._pool.submit(lane.take, stop - start, fill=True).result
+                for lane, start, stop in zip(lanes, before, then, strict=True)
+                if start < stop
+            ]
+
+        coming, number, most_rows = begin(first), first, min(window, sum(lengths))
+        while coming:
+            pieces = [piece for part in coming for piece in part()]
+            order_of = partial(shuffle.mixed, most_rows=most_rows, number=number, salt=salt)
+            own = Window(pieces, order_of, self._pool, self._wide)
+            steps = own.steps(self._corpus.config, done, self._size)
+            yield next(steps)  # It goes ahead of the next window's reading.
+            coming, number, done = begin(number + 1), number + 1, 0
+            yield from steps
+
+    def _only_lane(self, start: int, stop: int) -> _Lane:
+        pieces = map(self._parsing, self._corpus.blocks(start, stop))
+        return _Lane(ahead(pieces, self._corpus.num_threads))
+
+    def _parsing(self, block: Block) -> Piece:
+        return Piece(block, self._pool.submit(self._parse, block), 0, len(block.numbers))
+
+    def _parse(self, block: Block) -> Rows:
+        return parse_block(self._corpus.config, block, strict=True, check_ids=self._check_ids).rows

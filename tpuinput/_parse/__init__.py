@@ -1,0 +1,1 @@
+"""The one parser: from Arrow columns to ids and numbers."""

@@ -1,0 +1,138 @@
+"""Arrow's IPC formats, the file (Feather) and the stream. Local ones are mapped, and not copied."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tpuinput._batch.id_batch import Array, offsets_of
+from tpuinput._config.model import Config
+from tpuinput._sources import blocks
+from tpuinput._sources.blocks import NO_MARKS, Block, Index, thinned
+from tpuinput._sources.fields import Fields
+from tpuinput._storage.files import File
+
+_LARGER_BLOCKS = 4
+_FILE_MAGIC = b"ARROW1"
+# A stream opens with a marker, and the size of its schema, which is under 16 MiB.
+_STREAM_START = re.compile(rb"\xff{4}...\0", re.DOTALL)
+
+
+def is_arrow(head: bytes) -> bool:
+    return head.startswith(_FILE_MAGIC + b"\0") or bool(_STREAM_START.match(head))
+
+
+class ArrowSource:
+    def __init__(self, file: File, config: Config, head: bytes) -> None:
+        self._file, self._config = file, config
+        self._is_stream = not head.startswith(_FILE_MAGIC)
+
+    def index(self, most_marks: int) -> Index:
+        """A mark is a row, the number of its record batch, and that batch's first row."""
+        with self._file.reading():
+            counts = list(map(len, self._batches(self._open(), 0)))
+        firsts = offsets_of(counts)
+        total = int(firsts[-1])
+        # Reading can begin anywhere in a batch that needs no decoding.
+        stride = max(-(-total // most_marks), blocks.MARK_ROWS)
+        rows = np.arange(0, total, stride) if self._is_mapped else np.unique(firsts[firsts < total])
+        numbers = np.searchsorted(firsts, rows, side="right") - 1
+        marks = np.stack([rows, numbers, firsts[numbers]], axis=1)
+        can_seek = self._is_mapped or not self._is_stream
+        return Index(total, thinned(marks, most_marks) if can_seek else NO_MARKS)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        with self._file.reading():
+            batch = next(filter(len, self._batches(self._open(), 0)))
+        return _bytes_of(batch) // len(batch)
+
+    def blocks(
+        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+    ) -> Iterator[Block]:
+        (_, number, row), _ = blocks.marks_around(marks, start, stop)
+        with self._file.reading():
+            stored = self._open()
+            for batch in self._batches(stored, number):
+                # Each block costs time in Python, and none of these costs memory.
+                size = blocks.block_rows(len(batch), _bytes_of(batch) // _LARGER_BLOCKS)
+                for first in range(max(start, row), min(stop, row + len(batch)), size):
+                    last = min(first + size, stop, row + len(batch))
+                    load = partial(self._load, batch.slice(first - row, last - first), first)
+                    yield Block(self._file, "row", range(first + 1, last + 1), load)
+                row += len(batch)
+                self._file.bytes_read = stored.tell()
+                if row >= stop:
+                    return
+
+    @cached_property
+    def _fields(self) -> tuple[Fields, list[int]]:
+        """The config's columns, and the places of those at the file's top."""
+        schema = self._reader(self._open(), []).schema
+        fields = Fields(self._file, self._config, schema)
+        return fields, sorted(map(schema.names.index, fields.tops))
+
+    def _open(self) -> Any:
+        if not self._file.is_local:
+            return self._file.open()
+        # The mapping lasts while any array of it does, so memory does not grow with the file.
+        with pa.memory_map(self._file.path) as mapped:
+            self._file.check_size(mapped.size())
+            return pa.BufferReader(mapped.read_buffer())
+
+    def _reader(self, stored: Any, places: list[int]) -> Any:
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=places)
+        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(
+            stored, options=options
+        )
+
+    def _batches(self, stored: Any, first: int) -> Iterator[Any]:
+        places = self._fields[1]
+        # Arrow copies the fields that are asked for by name, so a mapped file is asked for all.
+        is_whole = self._is_mapped
+        reader = self._reader(stored, [] if is_whole else places)
+        if self._is_stream:
+            batches = (batch for number, batch in enumerate(reader) if number >= first)
+        else:
+            batches = (reader.get_batch(n) for n in range(first, reader.num_record_batches))
+        self._check_size()
+        for batch in batches:
+            batch = batch.select(places) if is_whole else batch
+            batch.validate()
+            yield batch
+            self._check_size()
+
+    @cached_property
+    def _is_mapped(self) -> bool:
+        """Whether the record batches are used where they lie, as local, uncompressed ones are."""
+        if not self._file.is_local:
+            return False
+        stored = self._open()
+        reader = self._reader(stored, [])
+        numbers = () if self._is_stream else range(reader.num_record_batches)
+        batch = next(
+            filter(len, reader if self._is_stream else map(reader.get_batch, numbers)), None
+        )
+        stored.seek(0)
+        whole = stored.read_buffer()
+        buffers = (one for column in batch.columns for one in column.buffers()) if batch else ()
+        return all(0 <= one.address - whole.address < whole.size for one in buffers if one)
+
+    def _check_size(self) -> None:
+        """Touching a mapped page that a file has lost would end the process."""
+        if self._file.is_local:
+            self._file.check_size(os.stat(self._file.path).st_size)
+
+    def _load(self, batch: Any, first: int, rows: Array | None = None) -> dict[str, Any]:
+        with self._file.reading():
+            self._check_size()
+            batch.validate(full=True)  # Nothing else has looked at the offsets.
+            return self._fields[0].pick(batch, first, rows)
+
+
+def _bytes_of(batch: Any) -> int:
+    return int(batch.get_total_buffer_size())

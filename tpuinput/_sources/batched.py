@@ -1,0 +1,97 @@
+"""TFRecord files whose records hold many rows each, as MLPerf's Criteo does."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tpuinput._batch.id_batch import Array, offsets_of
+from tpuinput._config.model import Config
+from tpuinput._sources import _decoders, blocks
+from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._sources.tfrecord import Run, TfrecordSource
+from tpuinput._spec.errors import BatchError
+from tpuinput._storage.files import File
+
+_FRAME = np.array([12, -4])  # From a record's ends to its message's.
+
+
+class BatchedSource(TfrecordSource):
+    """A record has as many rows as its label has values; with no label, as its first column."""
+
+    def __init__(self, file: File, config: Config, compression: str | None) -> None:
+        super().__init__(file, config, compression)
+        self._labels = config.data.labels
+
+    def index(self, most_marks: int) -> Index:
+        """A mark is a row, the byte that its record starts at, and the records before it."""
+        marks, rows, size = [NO_MARKS], 0, 0
+        for run in self._runs():
+            firsts = rows + offsets_of(self._counts(run))
+            own = np.stack([firsts[:-1], size + run.offsets[:-1], run.numbers - 1], axis=1)
+            marks.append(own[np.diff(firsts) > 0])
+            rows, size = int(firsts[-1]), size + int(run.offsets[-1])
+        found = blocks.thinned(np.concatenate(marks), most_marks).copy()
+        return Index(rows, NO_MARKS if self.compression else found)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """The records are held beside their ids, which are as large."""
+        sizes = ((int(run.offsets[-1]), int(self._counts(run).sum())) for run in self._runs())
+        return next(2 * size // rows for size, rows in sizes if rows)
+
+    def blocks(
+        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+    ) -> Iterator[Block]:
+        (row, byte, record), last_byte = blocks.marks_around(marks, start, stop)
+        for data, offsets, numbers in self._runs(record, byte, last_byte):
+            firsts = row + offsets_of(self._counts(Run(data, offsets, numbers)))
+            begin, end = max(start, row), min(stop, row := int(firsts[-1]))
+            if begin < end:
+                a, b = np.searchsorted(firsts, [begin + 1, end]) - [1, 0]
+                run, counts = (
+                    Run(data, offsets[a : b + 1], numbers[a:b]),
+                    np.diff(firsts[a : b + 1]),
+                )
+                part = slice(begin - firsts[a], end - firsts[a])
+                load = partial(self._rows, run, counts, part)
+                yield Block(self.file, "record", np.repeat(run.numbers, counts)[part], load)
+            if row >= stop:
+                return
+
+    @cached_property
+    def _counted(self) -> str:
+        names = self.stored_names
+        return next(names[name] for name in (*self._labels, *names) if name in names)
+
+    def _counts(self, run: Run) -> Array:
+        counts = np.empty(len(run.numbers), np.int64)
+        for index, number in enumerate(run.numbers.tolist()):
+            ends = run.offsets[index : index + 2] + _FRAME
+            ((_, cuts, *_),), bad, _ = _decoders.parse_examples(run.data, ends, [self._counted])
+            if bad >= 0:
+                self._messages(run)  # If it is damaged, say that.
+                raise self._no_example(number)
+            counts[index] = cuts[-1]
+        return counts
+
+    def _rows(self, run: Run, counts: Array, part: slice, rows: Array | None = None) -> Any:
+        columns = {}
+        for name, lists in self._load(self.stored_names, run).items():
+            sizes = np.diff(lists.offsets.to_numpy())
+            widths = sizes // np.maximum(counts, 1)
+            if (wrong := widths * counts != sizes).any():
+                at = int(wrong.argmax())
+                raise BatchError(
+                    f'{self.file.name}, record {run.numbers[at]}: "{name}" has {sizes[at]} values, '
+                    f'and "{self._counted}" has {counts[at]}. Under batched_records, every column '
+                    "needs the same number of values for each row.",
+                    row=int(run.numbers[at]),
+                )
+            column = lists.values
+            if (widths != 1).any():
+                column = pa.LargeListArray.from_arrays(offsets_of(widths.repeat(counts)), column)
+            columns[name] = column[part] if rows is None else column[part].take(rows)
+        return columns

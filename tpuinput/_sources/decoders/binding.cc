@@ -1,0 +1,126 @@
+#include "binding.h"
+
+#include <nanobind/stl/tuple.h>
+
+#include <algorithm>
+#include <set>
+
+#include "records.h"
+#include "rows.h"
+#include "split.h"
+#include "writing.h"
+
+using namespace tpuinput::cells;
+
+namespace {
+
+// Returns a buffer from `allocate`, whose pool spares us fresh pages, and its items.
+template <typename T>
+std::pair<nb::object, T*> Allocated(const nb::callable& allocate, size_t count) {
+  nb::object buffer = allocate(count * sizeof(T));
+  Py_buffer view;
+  if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_WRITABLE) < 0) throw nb::python_error();
+  T* const items = static_cast<T*>(view.buf);
+  PyBuffer_Release(&view);
+  return {buffer, items};
+}
+
+}  // namespace
+
+NB_MODULE(_decoders, m) {
+  nb::enum_<RowFault>(m, "RowFault")
+      .value("NONE", RowFault::kNone)
+      .value("CELL_COUNT", RowFault::kCellCount)
+      .value("OPEN_QUOTE", RowFault::kOpenQuote)
+      .value("TOO_LONG", RowFault::kTooLong);
+  nb::enum_<RecordFault>(m, "RecordFault")
+      .value("NONE", RecordFault::kNone)
+      .value("CHECKSUM", RecordFault::kChecksum)
+      .value("TOO_LONG", RecordFault::kTooLong);
+  nb::enum_<ListKind>(m, "ListKind")
+      .value("NONE", ListKind::kNone)
+      .value("BYTES", ListKind::kBytes)
+      .value("FLOAT", ListKind::kFloat)
+      .value("INT64", ListKind::kInt64);
+
+  m.def("find_rows", [](Input<uint8_t> text, bool at_end, int64_t max_rows, bool tidy,
+                        const std::string& delimiter, char tidy_delimiter, int64_t num_cells,
+                        bool quoting, bool strip, bool pad, bool skip_blank, bool skip_empty,
+                        size_t max_row_bytes, bool escapes) {
+    if (delimiter.empty() || num_cells < 1) throw nb::value_error("The dialect has no cells.");
+    const Dialect dialect{delimiter, tidy_delimiter, num_cells,  quoting,       strip,
+                          pad,       skip_blank,     skip_empty, max_row_bytes, escapes};
+    Rows rows = WithoutGil([&] { return FindRows(View(text), at_end, dialect, max_rows, tidy); });
+    return nb::make_tuple(ToNumpy(rows.tidy), ToNumpy(rows.lines), ToNumpy(rows.starts),
+                          rows.bytes_used, rows.lines_used, rows.fault, rows.cells_found);
+  });
+
+  m.def(
+      "split_plain",
+      [](Input<uint8_t> text, char delimiter, int64_t num_rows, int64_t num_cells,
+         const std::vector<int64_t>& places, const nb::callable& allocate) -> nb::object {
+        const auto outside = [&](int64_t place) { return place < 0 || place >= num_cells; };
+        const std::set<int64_t> distinct(places.begin(), places.end());
+        if (num_rows < 0 || num_cells < 1 || distinct.size() < places.size() ||
+            std::any_of(places.begin(), places.end(), outside)) {
+          throw nb::value_error("The places must be distinct cells.");
+        }
+        if (static_cast<size_t>(num_rows) > text.size() / num_cells || text.size() > UINT32_MAX)
+          return nb::none();
+        const size_t cuts = places.size() * (num_rows + 1), cells = num_rows * num_cells;
+        auto data = Allocated<uint8_t>(allocate, text.size() + kSplitSlack);
+        auto offsets = Allocated<int64_t>(allocate, cuts);
+        auto ends = Allocated<uint32_t>(allocate, cells + kSplitSlack);
+        const SplitOutput split{reinterpret_cast<char*>(data.second), offsets.second, ends.second};
+        const bool done = WithoutGil(
+            [&] { return SplitPlain(View(text), delimiter, num_rows, num_cells, places, split); });
+        return done ? nb::object(nb::make_tuple(data.first, offsets.first)) : nb::none();
+      });
+
+  m.def("find_records", [](Input<uint8_t> data, uint64_t max_bytes) {
+    Records records = WithoutGil([&] { return FindRecords(View(data), max_bytes); });
+    return nb::make_tuple(ToNumpy(records.offsets), records.fault, records.size);
+  });
+
+  m.def("open_records", [](Input<uint8_t> data, Input<int64_t> offsets) {
+    Messages messages = WithoutGil([&] { return OpenRecords(ToColumn(data, offsets)); });
+    return nb::make_tuple(ToNumpy(messages.data), ToNumpy(messages.offsets));
+  });
+
+  m.def("parse_examples", [](Input<uint8_t> data, Input<int64_t> offsets,
+                             const std::vector<std::string>& names) {
+    Examples examples = WithoutGil([&] { return ParseExamples(ToColumn(data, offsets), names); });
+    nb::list columns;
+    for (ExampleColumn& column : examples.columns) {
+      columns.append(nb::make_tuple(column.kind, ToNumpy(column.offsets), ToNumpy(column.integers),
+                                    ToNumpy(column.floats), ToNumpy(column.bytes)));
+    }
+    return nb::make_tuple(columns, examples.bad_record, examples.bad_column);
+  });
+
+  using Listing = std::tuple<std::string, ListKind, Input<int64_t>, Input<uint8_t>, Input<int64_t>>;
+  m.def("write_records", [](const std::vector<Listing>& given, int64_t num_rows) {
+    std::vector<ListColumn> columns;
+    for (const auto& [name, kind, offsets, data, cuts] : given) {
+      const size_t values = kind == ListKind::kBytes
+                                ? ToColumn(data, cuts).num_cells
+                                : data.size() / (kind == ListKind::kFloat ? 4 : 8);
+      CheckOffsets(offsets, values);
+      if (static_cast<int64_t>(offsets.size()) != num_rows + 1)
+        throw nb::value_error("Wrong rows.");
+      columns.push_back({name, kind, offsets.data(), View(data), cuts.data()});
+    }
+    auto file = WithoutGil([&] { return WriteRecords(columns, num_rows); });
+    return ToNumpy(file);
+  });
+
+  m.def("feature_names", [](Input<uint8_t> data, Input<int64_t> offsets) {
+    int64_t bad_record;
+    nb::list names;
+    bool has_lists;
+    for (auto name : FeatureNames(ToColumn(data, offsets), bad_record, has_lists)) {
+      names.append(ToBytes(name));
+    }
+    return nb::make_tuple(names, bad_record, has_lists);
+  });
+}

@@ -1,0 +1,38 @@
+// Turns serialised tf.train.Example and SequenceExample messages into columns.
+
+#ifndef TPUINPUT_SOURCES_DECODERS_EXAMPLES_H_
+#define TPUINPUT_SOURCES_DECODERS_EXAMPLES_H_
+
+#include "column.h"
+
+namespace tpuinput::cells {
+
+// The field numbers of tf.train.Feature.
+enum class ListKind { kNone = 0, kBytes = 1, kFloat = 2, kInt64 = 3 };
+
+struct ExampleColumn {
+  ListKind kind = ListKind::kNone;  // Of its values; kNone while it has none.
+  std::vector<int64_t> offsets{0};  // Record i has the values from offsets[i] to offsets[i + 1].
+  std::vector<int64_t> integers;    // For kBytes, where each value ends in `bytes`.
+  std::vector<float> floats;
+  std::vector<char> bytes;
+};
+
+struct Examples {
+  std::vector<ExampleColumn> columns;
+  int64_t bad_record = -1;  // Parsing stops at the first.
+  int64_t bad_column = -1;  // It changes kind there. With -1, the record is no Example.
+};
+
+// Gives a column for each of `names`, which are distinct. A feature that a record lacks is an
+// empty list. The steps of a feature list are joined.
+Examples ParseExamples(const Column& records, const std::vector<std::string>& names);
+
+// Returns the names of the records' features, each once. Stops at a record that is no Example.
+// `has_lists` tells whether any is a feature list.
+std::vector<std::string_view> FeatureNames(const Column& records, int64_t& bad_record,
+                                           bool& has_lists);
+
+}  // namespace tpuinput::cells
+
+#endif  // TPUINPUT_SOURCES_DECODERS_EXAMPLES_H_

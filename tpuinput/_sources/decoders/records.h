@@ -1,0 +1,34 @@
+// The framing of TFRecord files. A record is its length (8 bytes), that length's checksum (4), the
+// message, and the message's checksum (4).
+
+#ifndef TPUINPUT_SOURCES_DECODERS_RECORDS_H_
+#define TPUINPUT_SOURCES_DECODERS_RECORDS_H_
+
+#include "column.h"
+
+namespace tpuinput::cells {
+
+enum class RecordFault { kNone, kChecksum, kTooLong };
+
+struct Records {
+  std::vector<int64_t> offsets{0};         // They cut the data into whole records.
+  RecordFault fault = RecordFault::kNone;  // It lies in the length of the record after them.
+  uint64_t size = 0;                       // That length.
+};
+
+// Finds the whole records at the start of `data`. It reads only their lengths.
+Records FindRecords(std::string_view data, uint64_t max_bytes);
+
+struct Messages {
+  std::vector<char> data;
+  std::vector<int64_t> offsets{0};
+};
+
+// Returns the records' messages, up to the first that fails its checksum.
+Messages OpenRecords(const Column& records);
+
+void AppendRecord(std::vector<char>& file, std::string_view message);
+
+}  // namespace tpuinput::cells
+
+#endif  // TPUINPUT_SOURCES_DECODERS_RECORDS_H_

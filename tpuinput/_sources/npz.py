@@ -1,0 +1,140 @@
+"""NumPy's .npz, whose arrays are columns. They are streamed, and never loaded whole."""
+
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+
+from tpuinput._batch.id_batch import Array
+from tpuinput._config.model import Config, needed_columns
+from tpuinput._sources import blocks
+from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._spec.errors import BatchError, Error
+from tpuinput._storage.files import File
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends in the sizes of two fields that follow it.
+
+
+class _Member(NamedTuple):
+    entry: zipfile.ZipInfo
+    shape: tuple[int, ...]
+    by_columns: bool  # Fortran's order, as pandas' `values` has.
+    dtype: Any
+    start: int  # Of its values, within the member.
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+
+class NpzSource:
+    def __init__(self, file: File, config: Config) -> None:
+        self._file = file
+        with self._open() as (_, archive):
+            names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+            stored = blocks.stored_names(file, needed_columns(config), names)
+            self._members = {name: self._member(archive, key) for name, key in stored.items()}
+        lengths = {name: member.shape[0] for name, member in self._members.items()}
+        if len(set(lengths.values())) != 1:
+            raise BatchError(f"{file.name}: its arrays must have the same rows, not {lengths}.")
+        self._rows = max(lengths.values())
+        self.row_bytes = sum(one.width * one.dtype.itemsize for one in self._members.values())
+
+    def index(self, most_marks: int) -> Index:
+        """A mark is a row."""
+        if any(member.entry.compress_type for member in self._members.values()):
+            return Index(self._rows, NO_MARKS)
+        rows = np.arange(0, self._rows, max(-(-self._rows // most_marks), blocks.MARK_ROWS))
+        return Index(self._rows, np.pad(rows[:, None], ((0, 0), (0, 2))))
+
+    def blocks(
+        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+    ) -> Iterator[Block]:
+        stop, size = (
+            min(stop, self._rows),
+            blocks.block_rows(self._rows, self._rows * self.row_bytes),
+        )
+        with self._open() as (stored, archive), ExitStack() as stack:
+            streams: dict[tuple[str, int], Any] = {}
+
+            def values(member: _Member, lane: int, first: int, count: int) -> Array:
+                entry, item = member.entry, member.dtype.itemsize
+                at, key = member.start + first * item, (entry.filename, lane)
+                if not entry.compress_type:
+                    header = stored.read_at(_LOCAL_HEADER.size, entry.header_offset)
+                    at += entry.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
+                    return np.frombuffer(stored.read_at(count * item, at), member.dtype, count)
+                if key not in streams:
+                    streams[key] = stack.enter_context(archive.open(entry))
+                streams[key].seek(at)
+                return np.frombuffer(streams[key].read(count * item), member.dtype, count)
+
+            def rows_of(member: _Member, first: int, count: int) -> Array:
+                if not member.by_columns or not member.width:
+                    return values(member, 0, first * member.width, count * member.width)
+                lanes = range(member.width)
+                parts = [values(member, n, n * self._rows + first, count) for n in lanes]
+                return np.stack(parts, axis=1).ravel()
+
+            for first in range(start, stop, size):
+                count = min(size, stop - first)
+                read = {one: rows_of(one, first, count) for one in set(self._members.values())}
+                self._file.bytes_read = self._file.size * (first + count) // self._rows
+                numbers = range(first + 1, first + count + 1)
+                yield Block(self._file, "row", numbers, partial(self._load, read, count))
+
+    def _load(self, read: dict[_Member, Array], count: int, rows: Array | None = None) -> Any:
+        columns = {}
+        for name, member in self._members.items():
+            with self._file.reading():
+                native = np.require(read[member], member.dtype.newbyteorder("="), "A")
+                column = pa.array(native)
+            if len(member.shape) > 1:
+                column = pa.LargeListArray.from_arrays(np.arange(count + 1) * member.width, column)
+            columns[name] = column if rows is None else column.take(rows)
+        return columns
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[Any, zipfile.ZipFile]]:
+        try:
+            with (
+                self._file.reading(),
+                self._file.open() as stored,
+                zipfile.ZipFile(stored) as whole,
+            ):
+                yield stored, whole
+        except Error:
+            raise
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            struct.error,
+            EOFError,
+            ValueError,
+            RuntimeError,
+        ) as error:
+            raise self._file.damaged(str(error)) from None
+
+    def _member(self, archive: zipfile.ZipFile, key: str) -> _Member:
+        entry = archive.getinfo(f"{key}.npy")
+        with archive.open(entry) as stream:
+            is_old = npy.read_magic(stream) == (1, 0)
+            header = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(stream)
+            member = _Member(entry, *header, stream.tell())
+        if member.dtype.kind not in "biufSUM" or len(member.shape) not in (1, 2):
+            raise BatchError(
+                f'{self._file.name}: "{key}" holds {member.dtype} of shape {member.shape}, and a '
+                "column is numbers or text of 1 or 2 dimensions. Pad rows of unequal length, or "
+                "save them as Parquet. Pickled objects are never loaded."
+            )
+        if member.start + math.prod(member.shape) * member.dtype.itemsize > entry.file_size:
+            raise self._file.damaged(f'"{key}" is shorter than its shape')
+        return member

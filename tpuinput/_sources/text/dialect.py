@@ -1,0 +1,262 @@
+"""Works out from a text file's first lines where its header is and what parts its cells."""
+
+import csv
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tpuinput._config.model import Config, needed_columns, sources_of
+from tpuinput._parse import faults
+from tpuinput._parse.parsers import PARSERS
+from tpuinput._sources.blocks import TYPE_NAME, find_columns, partitions_of, plain_name
+from tpuinput._spec.errors import BatchError
+from tpuinput._storage.files import File
+
+MAX_TITLE_LINES = 50
+SAMPLE_LINES = MAX_TITLE_LINES + 30
+MAX_COLUMNS = 100_000
+UNIT_SEPARATOR = "\x1f"  # Stands in where there is no delimiter, or none that Arrow can take.
+_SUBHEADING = rf"(?i){TYPE_NAME}|:?-{{3,}}:?"  # A row of types, or a rule, under the header.
+_DELIMITERS = (",", "\t", ";", "|", "::", "\x01", " ")
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    num_cells: int
+    places: dict[str, int]  # Of the config's columns among the cells.
+    header_lines: int  # All lines above the first row.
+    has_header: bool
+    strip_spaces: bool
+    integer_columns: frozenset[str] = frozenset()  # By the first lines.
+    # The plain names, where a second header would be hashed as a row and so must be looked for.
+    risky_header: tuple[str, ...] = ()
+
+
+class _Reading(NamedTuple):
+    """The sample, split by one delimiter."""
+
+    delimiter: str
+    lines: list[list[str]]
+
+    def fit(self, num_cells: int, first: int) -> float:
+        """Returns the share of the lines from `first` on that could be rows of `num_cells`."""
+        rows = [cells for cells in self.lines[first:] if any(cells)]
+        shortest = min(num_cells, 2) if self.delimiter == "\t" else num_cells
+        fits = sum(len(cells) >= shortest and not any(cells[num_cells:]) for cells in rows)
+        return fits / len(rows) if rows else 1.0
+
+
+def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> Dialect:
+    """Returns the dialect of a file that starts with `lines`, not counting `skip_lines`."""
+    data, needed = config.data, needed_columns(config)
+    if data.backslash_escapes:  # Here only the cells' ends matter.
+        lines = [re.sub(r"\\.", "_", line) for line in lines]
+    delimiters = [data.delimiter] if data.delimiter else _DELIMITERS
+    readings = [
+        _Reading(delimiter, [_split(line, delimiter, data.quoting is not False) for line in lines])
+        for delimiter in [*delimiters, UNIT_SEPARATOR]
+        if delimiter in (data.delimiter, UNIT_SEPARATOR) or any(delimiter in x for x in lines)
+    ]
+    hint = ""
+    own = {name for name in needed if plain_name(name) not in partitions_of(file)} or set(needed)
+    header = None if data.columns and data.header is False else _find_header(config, own, readings)
+    if header:
+        reading, at = header
+    elif data.columns:
+        reading = _choose_delimiter(file, config, data.columns, readings)
+        at = _title_lines(file, config, data.columns, reading, lines) - 1
+        if _starts_with_header(file, config, reading.lines[at + 1 :]):
+            at += 1
+    else:
+        reading, at = _likeliest_header(needed, readings)
+        hint = (
+            "If the file has no header, name its columns with columns = [...] under [data]; if "
+            "its cells are parted some other way, set delimiter there."
+        )
+    names: Sequence[str] = reading.lines[at] if header or not data.columns else []
+    if data.columns and not set(map(plain_name, own)) <= set(map(plain_name, names)):
+        names = data.columns
+    if len(names) > MAX_COLUMNS:
+        raise BatchError(f"{file.name} has {len(names)} columns; at most {MAX_COLUMNS} are read.")
+    places = find_columns(file, needed, names, hint)
+
+    below = reading.lines[at + 1 : at + 2]
+    if (
+        header
+        and below
+        and len(names) > 1
+        and all(re.fullmatch(_SUBHEADING, c) for c in below[0] if c)
+    ):
+        at += any(below[0])
+
+    # A header that ends in a delimiter has no further column, unless the rows fill one.
+    num_cells = len(names)
+    while not names[num_cells - 1] and reading.fit(num_cells - 1, at + 1) == 1:
+        num_cells -= 1
+    strip = data.strip_spaces
+    if strip is None:
+        strip = _is_spaced(lines[at + 1 :], reading.delimiter)
+    integers = _integer_columns(file, config, places, reading.lines[at + 1 :])
+    sources = sources_of(config)
+    is_all_words = not (data.label or data.dense or data.sample_weight) and all(
+        source.reads_words and not source.weights for source in sources
+    )
+    risky = tuple(map(plain_name, names[:num_cells])) if is_all_words and num_cells > 1 else ()
+    found = (at + 1, bool(header), strip, integers, risky)
+    return Dialect(reading.delimiter, num_cells, places, *found)
+
+
+def is_header(line: str, dialect: Dialect) -> bool:
+    cells = _split(line.removeprefix("\ufeff"), dialect.delimiter, True)[: dialect.num_cells]
+    return tuple(map(plain_name, cells)) == dialect.risky_header
+
+
+def _starts_with_header(file: File, config: Config, rows: Sequence[list[str]]) -> bool:
+    """Tells a header whose names are not those under `columns`."""
+    if config.data.header is not None or not rows:
+        return bool(config.data.header)
+    first, rest = rows[0], [row for row in rows[1:] if any(row)]
+    if all(re.fullmatch(rf".+:{TYPE_NAME}", cell) for cell in first):
+        return True
+    is_names = len(first) > 1 and all(re.fullmatch(r"[^\W\d][\w .-]*", cell) for cell in first)
+    if is_names and len(rest) > 1:
+        for name, *cells in zip(first, *rest, strict=False):
+            is_name = not re.fullmatch(f"{faults.MISSING_WORD}|[0-9a-fA-F]+", name)
+            if is_name and name not in config.data.missing and all(map(str.isdecimal, cells)):
+                raise BatchError(
+                    f"{file.name} starts with {name[:40]!r} above a column of numbers, so its "
+                    "first line may be a header. Under [data], set header = true (or skip_lines) "
+                    "if it is, or header = false."
+                )
+    return False
+
+
+def _split(line: str, delimiter: str, quoting: bool) -> list[str]:
+    if quoting and '"' in line:
+        try:
+            tidy = line.strip(" ").replace(delimiter, UNIT_SEPARATOR)
+            cells = next(csv.reader([tidy], delimiter=UNIT_SEPARATOR, skipinitialspace=True))
+            cells = [cell.replace(UNIT_SEPARATOR, delimiter).strip() for cell in cells]
+            return [cell for cell in cells if cell or delimiter != " "]
+        except csv.Error:  # A cell is longer than that module takes.
+            pass
+    if delimiter == " ":
+        return re.split(" +", line.strip(" "), maxsplit=MAX_COLUMNS)
+    return [cell.strip() for cell in line.split(delimiter, MAX_COLUMNS)]
+
+
+def _find_header(
+    config: Config, needed: set[str], readings: Sequence[_Reading]
+) -> tuple[_Reading, int] | None:
+    listed = config.data.columns
+    wanted = set(map(plain_name, listed or needed))
+    enough = len(wanted) // 2 + 1 if listed else len(wanted)
+    options = []
+    for reading in readings:
+        delimiter = reading.delimiter
+        for at, cells in enumerate(reading.lines[: MAX_TITLE_LINES + 1]):
+            named = len(wanted.intersection(map(plain_name, cells))) >= enough
+            if named and (len(cells) > 1 or delimiter in (UNIT_SEPARATOR, config.data.delimiter)):
+                # A title can hold a column's name too, but the lines below do not follow it.
+                fits = len(cells) > 1 and reading.fit(len(cells), at + 1) >= 0.5
+                options.append(((not fits, delimiter == " ", at, -len(cells)), reading, at))
+                if fits:
+                    break
+            is_title = delimiter == " " and re.search("[A-Za-z]{3}", " ".join(cells))
+            if listed and not is_title and sum(map(bool, cells)) >= enough:
+                break  # This is a row, so what follows is no header.
+    return min(options, key=lambda option: option[0])[1:] if options else None
+
+
+def _likeliest_header(needed: dict[str, str], readings: Sequence[_Reading]) -> tuple[_Reading, int]:
+    """Returns the line to quote when none names every column."""
+    wanted = set(map(plain_name, needed))
+
+    def rank(option: tuple[_Reading, int]) -> tuple[int, bool, bool, int]:
+        reading, at = option
+        cells = reading.lines[at]
+        fits = len(cells) > 1 and reading.fit(len(cells), at + 1) >= 0.5
+        return len(wanted.intersection(map(plain_name, cells))), fits, reading.delimiter != " ", -at
+
+    places = range(min(len(readings[0].lines), MAX_TITLE_LINES + 1))
+    return max(((r, at) for r in readings for at in places if any(r.lines[at])), key=rank)
+
+
+def _choose_delimiter(
+    file: File, config: Config, columns: Sequence[str], readings: Sequence[_Reading]
+) -> _Reading:
+    """Returns the reading of a file with no header."""
+    if config.data.delimiter:
+        chosen = readings[0]
+    elif len(columns) == 1 or len(readings) == 1:
+        chosen = readings[-1]
+    else:
+        # What stands inside cells is a delimiter only if nothing else is.
+        inner = {" ", config.data.decimal, *(source.separator for source in sources_of(config))}
+        ranks = [
+            (fit >= 0.5, reading.delimiter not in inner, fit)
+            for reading in readings[:-1]
+            for fit in [reading.fit(len(columns), 0)]
+        ]
+        best = [one for one, rank in zip(readings, ranks, strict=False) if rank == max(ranks)]
+        if len(best) > 1 and max(ranks)[0]:
+            raise BatchError(
+                f"{file.name}: both {best[0].delimiter!r} and {best[1].delimiter!r} part its "
+                f"lines into {len(columns)} cells. Set delimiter under [data] to the right one."
+            )
+        chosen = max(best, key=lambda reading: sum(map(len, reading.lines)))
+    return chosen
+
+
+def _title_lines(
+    file: File, config: Config, columns: Sequence[str], reading: _Reading, lines: Sequence[str]
+) -> int:
+    """Counts the lines above the first row of a file with no header."""
+    count = 0
+    for at, cells in enumerate(reading.lines[:MAX_TITLE_LINES]):
+        if re.fullmatch("sep=.", lines[at]):
+            count = at + 1
+        elif any(cells):
+            is_words = re.search(r"[^\d.+-]", cells[0]) and cells[0].lower() not in (
+                "true",
+                "false",
+            )
+            if len(columns) == 1 or any(cells[1:]) or not is_words:
+                break
+            if config.data.label and not re.fullmatch(r"\w*\d\w*", cells[0]):
+                count = at + 1  # With no label and no id, it is no row.
+            elif len(cells) == 1 and reading.delimiter == "\t" and not config.data.short_lines:
+                raise BatchError(
+                    f"{file.name} starts with {cells[0][:60]!r}, which could be a title or a row "
+                    "with one cell. Under [data], set skip_lines for a title, or "
+                    'short_lines = "pad" for a row.'
+                )
+            else:
+                break
+    return count if any(map(any, reading.lines[count:])) else 0
+
+
+def _integer_columns(
+    file: File, config: Config, places: dict[str, int], rows: Sequence[list[str]]
+) -> frozenset[str]:
+    """Returns the columns of ids that start with integers alone, and refuses doubtful ones."""
+    found = set()
+    for source in sources_of(config):
+        for name in places.keys() & source.columns:
+            words = [row[places[name]] for row in rows if any(row[places[name] :][:1])]
+            if source.separator:
+                words = [word for cell in words for word in cell.split(source.separator) if word]
+            if doubt := PARSERS[source.parse].doubt_about(words, config.data):
+                raise BatchError(f'{file.name}, column "{name}": {doubt}', path=source.path)
+            if words and all(re.fullmatch(faults.INTEGER, word) for word in words):
+                found.add(name)
+    return frozenset(found)
+
+
+def _is_spaced(lines: Sequence[str], delimiter: str) -> bool:
+    """Tells spaces that lay the file out from spaces that belong to a few of its values."""
+    rows = [line.split(delimiter, 50) for line in lines if line.strip(" \t" + delimiter)]
+    if delimiter in (" ", UNIT_SEPARATOR) or len(rows) < 2:
+        return False
+    columns = zip(*rows, strict=False)
+    return any(sum(c != c.strip(" ") for c in cells) > 0.75 * len(rows) for cells in columns)

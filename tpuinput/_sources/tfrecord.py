@@ -1,0 +1,160 @@
+"""TFRecord files of `tf.train.Example` or `SequenceExample`, read without TensorFlow."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tpuinput._batch.id_batch import Array
+from tpuinput._config.model import Config, needed_columns
+from tpuinput._parse.columns import words_array
+from tpuinput._sources import _decoders, blocks
+from tpuinput._sources.blocks import (
+    MAX_ROW_BYTES,
+    NO_MARKS,
+    SAMPLE_ROWS,
+    Block,
+    Index,
+    Marker,
+    partitions_of,
+    plain_name,
+)
+from tpuinput._spec.errors import BatchError
+from tpuinput._storage.files import File
+
+_HEADER_BYTES = 12
+_MAX_SEARCH_BYTES = 64 * 2**20  # How far to look for a feature that the first records lack.
+
+
+def is_tfrecord(head: bytes) -> bool:
+    _, fault, _ = _decoders.find_records(
+        np.frombuffer(head[:_HEADER_BYTES], np.uint8), MAX_ROW_BYTES
+    )
+    return len(head) >= _HEADER_BYTES and fault != _decoders.RecordFault.CHECKSUM
+
+
+class Run(NamedTuple):
+    """Whole records, with their framing."""
+
+    data: Array
+    offsets: Array
+    numbers: Array  # From 1.
+
+
+class TfrecordSource:
+    def __init__(self, file: File, config: Config, compression: str | None) -> None:
+        self.file, self.compression, self._needed = file, compression, needed_columns(config)
+        self.has_feature_lists = False  # Known once `stored_names` is.
+
+    def index(self, most_marks: int) -> Index:
+        """A mark is a record, and the byte that it starts at."""
+        marker, size = Marker(most_marks), 0
+        for run in self._runs():
+            marker.add(size + run.offsets[:-1], np.zeros_like(run.numbers))
+            size += int(run.offsets[-1])
+        return Index(marker.rows, NO_MARKS if self.compression else marker.marks)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """The records are held beside their ids, which take about twice as much."""
+        sizes = (size for run in self._runs() for size in np.diff(run.offsets[: SAMPLE_ROWS + 1]))
+        return 3 * int(np.mean(list(islice(sizes, SAMPLE_ROWS))))
+
+    def blocks(
+        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+    ) -> Iterator[Block]:
+        (first, byte, _), last_byte = blocks.marks_around(marks, start, stop)
+        for data, offsets, numbers in self._runs(first, byte, last_byte):
+            begin, end = max(start - first, 0), min(stop - first, len(numbers))
+            if begin < end:
+                run = Run(data, offsets[begin : end + 1], numbers[begin:end])
+                load = partial(self._load, self.stored_names, run)
+                yield Block(self.file, "record", run.numbers, load)
+            first += len(numbers)
+            if first >= stop:
+                return
+
+    @cached_property
+    def stored_names(self) -> dict[str, str]:
+        """The file's name for each of the config's columns."""
+        names: dict[str, None] = {}
+        wanted, searched = set(map(plain_name, self._needed)) - set(partitions_of(self.file)), 0
+        for run in self._runs():
+            found, bad, has_lists = _decoders.feature_names(
+                *_decoders.open_records(run.data, run.offsets)
+            )
+            self.has_feature_lists |= has_lists
+            names |= dict.fromkeys(name.decode(errors="replace") for name in found)
+            if wanted <= set(map(plain_name, names)):
+                break  # A bad record after these is for its own step to refuse.
+            self._messages(run)
+            if bad >= 0:
+                raise self._no_example(int(run.numbers[bad]))
+            searched += int(run.offsets[-1])
+            if searched > _MAX_SEARCH_BYTES:
+                break
+        return blocks.stored_names(self.file, self._needed, sorted(names))
+
+    def _runs(self, count: int = 0, start: int = 0, stop: int | None = None) -> Iterator[Run]:
+        """Yields the records in a range of bytes, which `count` records lie before."""
+        pending = b""
+        for piece in self.file.pieces(self.compression, blocks.PIECE_BYTES, start, stop):
+            pending += piece
+            data = np.frombuffer(pending, np.uint8)
+            offsets, fault, size = _decoders.find_records(data, MAX_ROW_BYTES)
+            if len(offsets) > 1:
+                yield Run(data, offsets, np.arange(count + 1, count + len(offsets)))
+            count, pending = count + len(offsets) - 1, pending[offsets[-1] :]
+            if fault == _decoders.RecordFault.CHECKSUM:
+                raise self.file.damaged(f"the length of record {count + 1} fails its checksum")
+            if fault == _decoders.RecordFault.TOO_LONG:
+                raise BatchError(
+                    f"{self.file.name}, record {count + 1}: a record may be at most "
+                    f"{MAX_ROW_BYTES >> 20} MiB, and this one has {size} bytes.",
+                    row=count + 1,
+                )
+        if pending:
+            raise self.file.damaged(f"it ends inside record {count + 1}")
+
+    def _messages(self, run: Run) -> tuple[Array, Array]:
+        data, offsets = _decoders.open_records(run.data, run.offsets)
+        if len(offsets) < len(run.offsets):
+            raise self.file.damaged(f"record {run.numbers[len(offsets) - 1]} fails its checksum")
+        return data, offsets
+
+    def _load(self, stored: dict[str, str], run: Run, rows: Array | None = None) -> dict[str, Any]:
+        if rows is not None:
+            run = Run(*blocks.joined_rows(run.data, run.offsets, rows), run.numbers[rows])
+        names = sorted(set(stored.values()))
+        columns, bad_record, bad_column = _decoders.parse_examples(*self._messages(run), names)
+        number = int(run.numbers[bad_record])
+        if bad_column >= 0:
+            raise BatchError(
+                f'{self.file.name}, record {number}: "{names[bad_column]}" is '
+                "another kind of list than in the records before it. Write it as one kind.",
+                row=number,
+            )
+        if bad_record >= 0:
+            raise self._no_example(number)
+        arrays = {name: _to_arrow(*column) for name, column in zip(names, columns, strict=True)}
+        return {name: arrays[key] for name, key in stored.items()}
+
+    def _no_example(self, number: int) -> BatchError:
+        return BatchError(
+            f"{self.file.name}, record {number} is not a tf.train.Example.", row=number
+        )
+
+
+def _to_arrow(
+    kind: _decoders.ListKind, offsets: Array, integers: Array, floats: Array, data: Array
+) -> Any:
+    if kind == _decoders.ListKind.BYTES:
+        values = words_array(data, np.append(0, integers))
+    elif kind in (_decoders.ListKind.FLOAT, _decoders.ListKind.INT64):
+        values = pa.array(floats if kind == _decoders.ListKind.FLOAT else integers)
+    else:
+        values = pa.nulls(0)
+    return pa.LargeListArray.from_arrays(offsets, values)
