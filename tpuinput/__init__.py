@@ -14,6 +14,7 @@ from tpuinput._batch.split import pad, shard, unshard
 from tpuinput._config.limits_file import load_limits, save_limits
 from tpuinput._config.loading import load_config
 from tpuinput._feed.feed import feed
+from tpuinput._feed.parse import parse
 from tpuinput._feed.reader import read
 from tpuinput._pack.fit import fit_limits
 from tpuinput._pack.lookup import lookup
@@ -48,6 +49,7 @@ __all__ = [
     "lookup",
     "pack",
     "pad",
+    "parse",
     "per_core_batch_size",
     "prepare",
     "profile",

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainer.calls import uses_jax
+from trainer.checkpoint.record import Record
 from trainer.job import Job
 from trainer.metrics import Totals
-from trainer.record import Record
 from trainer.rows import Rows
 
 

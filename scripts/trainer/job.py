@@ -12,6 +12,7 @@ import numpy as np
 
 import tpuinput
 from trainer.calls import check_call, is_for_tpu, uses_jax
+from trainer.holdout import Holdout
 from trainer.options import FLAGS, say, wrong_call
 
 DEFAULT_CPU_REPLICAS = 2
@@ -39,9 +40,11 @@ _NOT_TFRECORD = re.compile(
 class Job:
     """A job that has passed its checks. The plan is for the topology that the flags promise."""
 
-    config: Any  # From tpuinput.load_config.
+    config: Any  # From tpuinput.load_config, less `split_by`, which only a holdout reads.
     plan: tpuinput.Plan
     files: list[str]
+    holdout: Holdout
+    names_split: bool = False  # Whether the config has `split_by`.
     tpu: str | None = None  # The slice that it runs on, or is rehearsed for.
     dense_widths: tuple[int, ...] | None = None  # Of `origin`'s columns, once a file has told.
     mixes_files: bool = True  # False for a run whose checkpoint is of format 1.
@@ -51,6 +54,11 @@ class Job:
     def origin(self) -> Any:
         """The config that reads the raw rows, which gives the ids their meaning."""
         return self.config.prepared_from or self.config
+
+    @property
+    def config_with_split(self) -> Any:
+        """The config whose batches have each row's place, unless the holdout goes by ids."""
+        return with_data(self.config, split_by=self.holdout.columns)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -90,6 +98,11 @@ class Job:
         return {"shuffle_buffer_size": 0 if self.drives_remote_hosts else _OLD_BUFFER_SIZE}
 
 
+def with_data(config: Any, **changes: Any) -> Any:
+    """Returns the config with other settings under `[data]`."""
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **changes))
+
+
 def prepare_framework(*, with_tpu: bool, way_out: str = "") -> None:
     """Checks that the framework is installed, and sets what it reads when it loads."""
     extra, package = _PACKAGES[FLAGS.framework]
@@ -124,7 +137,14 @@ def load(arguments: list[str], num_workers: int | None = None) -> Job:
         where["topology"] = tpuinput.Topology(num_workers or _workers_in_cluster(), 1)
     else:
         where["topology"] = tpuinput.Topology(1, FLAGS.replicas or 1)
-    job = Job(config, with_limits(config.plan(**where)), arguments[1:])
+    plan = with_limits(config.plan(**where))
+    job = Job(
+        with_data(config, split_by=()),
+        plan,
+        arguments[1:],
+        Holdout.of(config),
+        bool(config.data.split_by),
+    )
     if is_for_tpu():
         job = dataclasses.replace(job, tpu=(FLAGS.tpu or config.tpu).strip().lower())
         findings = tpuinput.check(job.plan, job.tpu, optimizer="adagrad")
@@ -202,13 +222,34 @@ def check_files(job: Job) -> str:
     """Reads the first rows of the files, and returns the task that the flags and labels imply."""
     if FLAGS.eval_files:
         next(tpuinput.read(job.config, FLAGS.eval_files, per_host_batch_size=1))
-    batch = next(tpuinput.read(job.config, job.files, per_host_batch_size=_LABELS_SEEN))
-    tpuinput.to_ids(job.plan.features, batch["features"])  # The plan's may be narrower.
+    config = job.config_with_split if FLAGS.holdout else job.config
+    batch = next(tpuinput.read(config, job.files, per_host_batch_size=_LABELS_SEEN))
+    ids = tpuinput.to_ids(job.plan.features, batch["features"])  # The plan's may be narrower.
+    if not FLAGS.eval_only and _doubts_a_vocabulary(job, leaves_of(ids)):
+        # It refuses one that knows no value, by rows from all over the files.
+        one_core = {"topology": tpuinput.Topology(1, 1), "global_batch_size": _LABELS_SEEN}
+        plan = job.config.plan(**one_core, stacking=None, replicate_below=0)
+        tpuinput.profile(job.config, job.files, plan, sample=_SAMPLED_ROWS)
     if FLAGS.task != "auto":
         return FLAGS.task
     labels = batch["label"].reshape(_LABELS_SEEN, -1)
     kinds = ["binary" if own else "regression" for own in np.isin(labels, (0, 1)).all(axis=0)]
     return ",".join(kinds) if len(set(kinds)) > 1 else kinds[0]
+
+
+def _doubts_a_vocabulary(job: Job, ids: list[tpuinput.IdBatch]) -> bool:
+    """Tells whether some table has no known value among these, or starts as Keras's assets do."""
+    known: dict[Any, bool] = {}
+    for source, own in zip(job.origin.sources.values(), ids, strict=True):
+        if words := source.vocabulary:
+            known[words] = known.get(words, False) or (own.values >= words.oov_buckets).any()
+
+    def starts_with_token(path: str) -> bool:
+        with open(path, "rb") as file:
+            return b"[UNK]" in file.read(8)
+
+    paths = () if job.config.prepared_from else (words.path for words in known)
+    return not all(known.values()) or any(map(starts_with_token, paths))
 
 
 def with_dense_widths(job: Job) -> Job:
@@ -220,9 +261,11 @@ def with_dense_widths(job: Job) -> Job:
 
 def widths_in(config: Any, files: list[str]) -> tuple[int, ...]:
     """Returns the numbers that each dense column has in these files."""
+    if config.dense_widths:
+        return config.dense_widths
 
     def width(*names: str) -> int:
-        own = dataclasses.replace(config, data=dataclasses.replace(config.data, dense=names))
+        own = with_data(config, dense=names)
         return next(tpuinput.read(own, files, per_host_batch_size=1))["dense"].shape[1]
 
     names = config.data.dense

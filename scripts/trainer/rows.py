@@ -5,15 +5,13 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import farmhash
-import ml_dtypes
 import numpy as np
 
 import tpuinput
+from trainer.holdout import OldIds, place_by_ids
 from trainer.job import Job, leaves_of
 from trainer.options import FLAGS
 
-BUCKETS = 2**16
 LABEL_RULE = "Binary labels lie from 0 to 1. Use --task=regression for these:"
 
 
@@ -25,7 +23,7 @@ class Rows:
         job: The job.
         files: The files.
         binary: For each label, whether it must lie from 0 to 1.
-        share: The part of the rows that counts, as a range within 0 to 1; see `place_of_rows`.
+        share: The part of the rows that counts, as a range within 0 to 1; see `holdout.py`.
         shuffle_seed: Decides the order of the rows. None keeps the files' order.
     """
 
@@ -48,6 +46,16 @@ class Rows:
         return cls(job, FLAGS.eval_files or job.files, binary, (0, FLAGS.holdout or 1), seed)
 
     @property
+    def config(self) -> Any:
+        """The config to read with. Its batches have a place for each row, if one is needed."""
+        return self.job.config if self.share == (0, 1) else self.job.config_with_split
+
+    @functools.cached_property
+    def old_ids(self) -> list[OldIds | None]:
+        """For a place by ids."""
+        return self.job.holdout.old_ids(self.job.origin)
+
+    @property
     def order(self) -> dict[str, Any]:
         """The keywords of `tpuinput.read` and `tpuinput.feed` that give the order."""
         if self.shuffle_seed is None:
@@ -58,7 +66,7 @@ class Rows:
         """Returns `tpuinput.read`, or a function like it, with the arguments of this pass."""
         hosts = self.job.reading_hosts
         options |= {"per_host_batch_size": self.job.plan.global_batch_size // hosts, **self.order}
-        return functools.partial(read, self.job.config, self.files, num_hosts=hosts, **options)
+        return functools.partial(read, self.config, self.files, num_hosts=hosts, **options)
 
     def counted(self, batch: Mapping[str, Any]) -> np.ndarray:
         """Checks the labels of a batch from `tpuinput.read`, and tells which rows count."""
@@ -67,21 +75,6 @@ class Rows:
             raise tpuinput.BatchError(f"{LABEL_RULE} {wrong[:3]}", value=float(wrong[0]))
         if self.share == (0, 1):
             return batch["mask"]
-        place = place_of_rows(batch)
+        if (place := batch.get("split")) is None:
+            place = place_by_ids(leaves_of(batch["features"]), batch, self.old_ids)
         return batch["mask"] & (self.share[0] <= place) & (place < self.share[1])
-
-
-def place_of_rows(batch: Mapping[str, Any]) -> np.ndarray:
-    """Returns a number from 0 to under 1 for each row, as a hash of its ids and dense values.
-
-    It depends on nothing else, so a row is held out whatever the batch, shuffle, seed or host.
-    """
-
-    def sums(ids: tpuinput.IdBatch) -> np.ndarray:
-        return np.diff(np.append(0, ids.values.astype(np.int64).cumsum())[ids.offsets])
-
-    # Rounded, since machines may differ in the last bit of a logarithm.
-    dense = batch["dense"].astype(ml_dtypes.bfloat16).view(np.int16)
-    content = np.column_stack([*map(sums, leaves_of(batch["features"])), dense])
-    hashes = np.fromiter((farmhash.fingerprint64(row.tobytes()) for row in content), np.uint64)
-    return np.float32(hashes % BUCKETS) / BUCKETS

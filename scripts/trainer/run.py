@@ -6,11 +6,12 @@ import time
 from typing import Any
 
 import tpuinput
-from trainer import meaning, metrics, progress
+from trainer import metrics, progress
 from trainer.backend import Backend, module_of
+from trainer.checkpoint import meaning
+from trainer.checkpoint.record import Record
 from trainer.job import Job, binary_labels, with_dense_widths
 from trainer.options import FLAGS, say
-from trainer.record import Record
 from trainer.rows import Rows
 from trainer.scalars import Scalars
 
@@ -52,6 +53,7 @@ class _Run:
             raise tpuinput.SpecError(f'"{FLAGS.warm_start}" holds no checkpoint to start from.')
         if found:
             backend.job, task = meaning.adopted(backend.job, task, found[1])
+            backend.job = meaning.with_holdout_of(backend.job, found[1], warm=warm)
         self.binary, self.record = (
             binary_labels(backend.job, task),
             meaning.record_of(backend.job, task),
@@ -60,7 +62,8 @@ class _Run:
             self._check_warm_start(*found)
         elif found:
             self._check_resuming(*found)
-            self.record = dataclasses.replace(found[1], rules=self.record.rules)
+            own = {key: getattr(self.record, key) for key in ("rules", "holdout")}
+            self.record = dataclasses.replace(found[1], **own)
         self.job = dataclasses.replace(backend.job, mixes_files=self.record.mixes_files)
         if len(set(steps := backend.gathered(found[1].step if found else 0))) > 1:
             raise tpuinput.SpecError(

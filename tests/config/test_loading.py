@@ -120,7 +120,7 @@ def test_a_version_1_config_with_every_key_loads(tmp_path):
         (FEATURE + "[data]\ndelimiter = '\\t'", "tab in double quotes"),
         (FEATURE + "[stacking]\ns = ['u']", 'no feature uses a table named "u"'),
         ("tpu = 'v5p-7'\n" + FEATURE, "nearest sizes"),
-        ("version = 2\nnew_key = 1\n" + FEATURE, "version 2.*Upgrade"),
+        ("version = 3\nnew_key = 1\n" + FEATURE, "version 3.*Upgrade"),
         (TABLE + "[[features]]\ntable = 't'", "must be a section"),
         (TABLE, "no features"),
         ("a = " + "[" * 5000, "levels deep"),

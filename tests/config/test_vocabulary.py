@@ -26,7 +26,9 @@ def test_equals_string_lookup(tmp_path, buckets):
     path = written(tmp_path, "\n".join(known) + "\n", "t.txt")
     values = [*WORDS, "cafe", "a", "DRAMA", *(f"w{n}" for n in random.integers(4000, size=3000))]
     parquet.write_table(pa.table({"x": values}), data := tmp_path / "a.parquet")
-    config = tpuinput.load_config(one_table(tmp_path, f"oov_buckets = {buckets}"))
+    config = tpuinput.load_config(
+        one_table(tmp_path, f"oov_buckets = {buckets}", "[data]\nstrip_spaces=false")
+    )
     peer = keras.layers.StringLookup(vocabulary=str(path), num_oov_indices=buckets)
     assert [row["x"][0] for row in rows_of(config, data, 512)] == peer(values).numpy().tolist()
     assert config.features["x"].table.vocabulary_size == peer.vocabulary_size()
@@ -86,10 +88,3 @@ def test_limits_and_states_notice_a_change_of_order_alone(tmp_path):
     for reader, state in zip(readers(changed), states, strict=True):
         with pytest.raises(SpecError, match="vocabulary has changed"):
             reader.set_state(state)
-
-
-@pytest.mark.parametrize(("text", "doubt"), [("", "it is empty"), ("a \nb \n", "ends in a space")])
-def test_a_file_that_would_make_all_values_unknown_gets_a_warning(tmp_path, text, doubt):
-    written(tmp_path, text, "t.txt")
-    with pytest.warns(UserWarning, match=doubt):
-        tpuinput.load_config(one_table(tmp_path))

@@ -11,10 +11,10 @@ from pyarrow import parquet
 from tests.samples import one_feature, rows_of, written, xs_of
 from tpuinput import BatchError, FeatureSpec, TableSpec, read, to_ids
 from tpuinput._config.model import Data, FeatureSource
-from tpuinput._parse.columns import Column
 from tpuinput._parse.faults import Unreadable
-from tpuinput._parse.numbers import numbers_of
-from tpuinput._parse.parsers import PARSERS, Origin
+from tpuinput._parse.ids import integers_in
+from tpuinput._parse.numbers import fixed_numbers
+from tpuinput._parse.words import ids_of_words, words_in
 
 MOD = "on_invalid='mod'\n"
 
@@ -28,13 +28,13 @@ def column(folder, values, kind=None):
     return folder / "data.parquet"
 
 
-def parsed(texts, parse, separator=""):
+def parsed(texts, parse, separator="", data=Data()):  # noqa: B008
     source = FeatureSource("x", FeatureSpec(TableSpec("t", 99, 8)), "x", parse, separator, None)
-    return (
-        PARSERS[source.parse]
-        .ids_of(Column.of(pa.array(texts)), source, Origin(Data(), "row"))
-        .tolist()
-    )
+    if parse != "hash":
+        return integers_in(pa.array(texts), Data(), source).tolist()
+    words = words_in(pa.array(texts), data, source)
+    assert not words.unreadable
+    return ids_of_words(words, data, source).tolist()
 
 
 def test_hex_is_unsigned_and_never_guessed(tmp_path):
@@ -113,7 +113,7 @@ def test_ids_parse_as_python_parses_them(texts, is_hex):
 
 @given(st.lists(st.floats(-(2.0**100), 2.0**100) | st.integers(-(10**9), 10**9), min_size=1))
 def test_numbers_parse_as_python_parses_them(numbers):
-    values = numbers_of(Column.of(pa.array(map(str, numbers))), "", ".").values
+    values = fixed_numbers(pa.array(map(str, numbers)), Data(), 1)
     assert values.tolist() == np.array(numbers, np.float32).tolist()
 
 
@@ -180,7 +180,7 @@ def test_every_parquet_type_gives_the_same_ids(tmp_path, values, kind):
         ([1.0, 16777216.0], pa.float32(), "row 2.*under 16777216"),
         ([[1], [2, None]], None, "row 2.*holds a null"),
         ([[[1]]], None, "row 1.*holds list"),
-        ([{"a": 1}], None, "row 1.*holds struct"),
+        ([{"a": 1}], None, 'row 1.*column = "x.a"'),
         ([5], pa.timestamp("ms"), "row 1.*holds timestamp"),
     ],
 )
@@ -202,5 +202,5 @@ def test_ids_in_a_file_with_decimal_commas(tmp_path):
 
 @pytest.mark.parametrize("texts", [["260", "261", "260.0"], ["260.0|261.0", "7"], ["260.0", ""]])
 def test_one_whole_float_among_hashed_integers_is_asked_about(tmp_path, texts):
-    with pytest.raises(BatchError, match=r"'260\.0'.*hash_floats"):
+    with pytest.raises(BatchError, match=r"'260\.0.*hash_floats"):
         xs_of(one_feature(tmp_path, "parse='hash'\nseparator='|'"), cells(tmp_path, *texts))

@@ -16,6 +16,7 @@ import tpuinput
 from tests.parse.test_ids import column, parsed
 from tests.samples import one_feature, written, xs_of
 from tpuinput import BatchError
+from tpuinput._config.model import Data
 
 SIZE = 1_000_003
 
@@ -48,12 +49,19 @@ def test_a_list_of_numbers_has_the_same_items_hashed_or_not(cell, separator):
     assert parsed([cell], "hash", separator) == [hashed(*map(str, NUMBERS), size=99)]
 
 
-@given(st.lists(st.text(min_size=1).filter(lambda word: "\0" not in word), min_size=2, max_size=4))
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\0|.+:="), min_size=1),
+        min_size=2,
+        max_size=4,
+    )
+)
 def test_words_come_back_as_python_numpy_and_json_wrote_them(words):
     writers = (str, json.dumps, lambda x: str(tuple(x)), lambda x: str([w.encode() for w in x]))
     numpy = (str, repr, lambda x: str(list(x)))
     cells = [write(words) for write in writers] + [write(np.array(words)) for write in numpy]
-    assert parsed(cells, "hash", "|") == [hashed(*words, size=99)] * len(cells)
+    as_written = Data(strip_spaces=False, hash_booleans="as_written")
+    assert parsed(cells, "hash", "|", as_written) == [hashed(*words, size=99)] * len(cells)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +82,6 @@ def test_spark_and_postgres_lists_are_read_once_the_advice_is_followed(tmp_path,
         (str(np.array(["a"] * 1500)), "NumPy shortened"),
         ("['a', None]", "holds a null"),
         ("{a,NULL}", "holds a null"),
-        ("[1.0, nan]", "holds a null"),
         ("[[1, 2], [3]]", "nested list"),
         ("[('a', 1), ('b', 2)]", "nested list"),
         ("[Row(a=1), Row(a=2)]", "nested list"),
@@ -124,7 +131,9 @@ def test_a_float_anywhere_among_hashed_integers_is_asked_about(tmp_path, text, s
 
 def test_ratings_are_no_integers_and_a_rounded_id_is_no_id(tmp_path, small_blocks):
     cells = ["3.5"] + ["4.0"] * 300
-    assert words_in(tmp_path, cells) == [hashed(cell) for cell in cells]
+    with pytest.raises(BatchError, match='line 3.*"as_written"'):
+        words_in(tmp_path, cells)
+    assert words_in(tmp_path, cells, data="hash_floats='as_written'") == list(map(hashed, cells))
     with pytest.raises(BatchError, match="has lost digits"):
         words_in(tmp_path, ["1.23457E+11"], data="hash_floats='as_integers'")
 
@@ -151,7 +160,7 @@ def test_headers_are_no_rows(tmp_path):
     for again in ("x,y", "X:token,Y:token", '\ufeff"x","y"'):
         with pytest.raises(BatchError, match="line 3: this is a second header"):
             xs_of(config, written(tmp_path, f"x,y\na,b\n{again}\nc,d\n"))
-    assert xs_of(config, written(tmp_path, "x,y\nstring,int\nx,b\n")) == [hashed("x")]
+    assert xs_of(config, written(tmp_path, "x | y\n--- | ---\nx | b\n")) == [hashed("x")]
     path = written(tmp_path, "user,item\n1,a\n2,b\n")
 
     def named(more=""):

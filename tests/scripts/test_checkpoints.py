@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
-from trainer.record import FORMAT_VERSION, Record
+from trainer.checkpoint.record import FORMAT_VERSION, Record
 from trainer.tf.checkpoints import Folder
 
 import tpuinput

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import grain  # noqa: F401 (flagsaver would remove the flags that it defines)
 import jax
@@ -57,7 +58,10 @@ def assert_same(found, expected, tolerance):
 @pytest.fixture(scope="module")
 def plain_weights(job_files):
     """The job in plain JAX and Optax, from `read`. It takes only its first weights from ours."""
-    from trainer.rows import place_of_rows
+    config = Path(job_files[0]).with_name("split.toml")
+    config.write_text(
+        CONFIG.replace("[data]", '[data]\nsplit_by = ["age", "seen", "tags", "user"]')
+    )
 
     def loss(weights, means, dense, label, mask):
         (items, users), layers = weights["tables"], list(weights["tower"]["params"].values())
@@ -93,10 +97,10 @@ def plain_weights(job_files):
     state = optimizer.init(weights)
     for epoch in range(2):
         for batch in tpuinput.read(
-            *job_files, per_host_batch_size=32, shuffle=True, seed=3 << 32 | epoch
+            config, job_files[1], per_host_batch_size=32, shuffle=True, seed=3 << 32 | epoch
         ):
             means = means_of(tpuinput.to_ids(model.settings.plan.features, batch["features"]))
-            mask = batch["mask"] & (place_of_rows(batch) >= 0.25)
+            mask = batch["mask"] & (batch["split"] >= 0.25)
             weights, state = step(weights, state, means, batch["dense"], batch["label"], mask)
     return weights
 

@@ -139,7 +139,7 @@ def test_a_title_above_labelled_rows_needs_no_header(tmp_path, title):
 
 def test_integers_saved_as_floats_are_not_hashed_unasked(tmp_path):
     path = written(tmp_path, "x,y\n260.0,a\n,b\n7.0,c\n")
-    with pytest.raises(BatchError, match=r"such as '260\.0'.*hash_floats"):
+    with pytest.raises(BatchError, match=r"line 2.*'260\.0'.*hash_floats"):
         rows_of(one_feature(tmp_path, "parse='hash'"), path)
     for choice, word in [("as_integers", "260"), ("as_written", "260.0")]:
         config = one_feature(tmp_path, "parse='hash'", f"hash_floats='{choice}'")
@@ -217,7 +217,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, rows, delimiter, 
     rows = [["1", "z", "z", "z"]] * 170 + [["1", *row] for row in rows]
     text = saved(list("yaxb"), rows, delimiter=delimiter, lineterminator="\r\n")
     text = text.replace("z\r\n", "z" + line_end)
-    config = one_feature(tmp_path, "parse='hash'", size=2**31 - 1)
+    config = one_feature(tmp_path, "parse='hash'", "strip_spaces=false", size=2**31 - 1)
     expected = [[bucket(row[2], 2**31 - 1)] if row[2] else [] for row in rows]
     assert xs_of(config, written(tmp_path, text), size=256) == expected
 

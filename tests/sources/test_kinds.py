@@ -97,7 +97,7 @@ def test_it_is_read(tmp_path, name):
         (of([decimal.Decimal("1.00"), decimal.Decimal("1.50")]), "row 2.*not whole"),
         ('{"x": 1}\n\n{"x": 2,}\n', "line 3: this is not a JSON object"),
         ('{"x": 1}\n{"x": 2} {"x": 3}\n', "line 2: this is not a JSON object"),
-        ('{"x": 1}\n{"x": {"a": 1}}\n', "line 2.*a mapping"),
+        ('{"x": 1}\n{"x": {"a": 1}}\n', 'line 2.*column = "x.a"'),
         ('{"x": 1}\n{"x": 1.5}\n', "line 2.*Store ids as integers"),
         ('{"y": 1}\n', 'has no column "x"'),
     ],
@@ -137,34 +137,20 @@ def test_columns_from_the_folders_names(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cells", "feature", "advice"),
+    ("cells", "data", "advice", "mended"),
     [
-        (["Bars, Pizza", "Pizza, Bars"], "separator=','", 'set separator = ", "'),
-        (["\\N", "acme"], "", "missing = ['\\N']"),
-        (["acme ", "a", "b", "c"], "", "strip_spaces = true"),
+        (["\\N", "acme"], "", "missing = ['\\N']", "missing = ['\\N']"),
+        (["acme ", "a", "b", "c"], "strip_spaces = false", "leave strip_spaces out", ""),
     ],
 )
-def test_profile_points_out_what_may_be_no_word(tmp_path, cells, feature, advice):
+def test_profile_points_out_what_may_be_no_word(tmp_path, cells, data, advice, mended):
     path = written(tmp_path, "y\tx\n" + "".join(f"1\t{cell}\n" for cell in cells))
 
     def advised(config):
-        return [
-            a
-            for a in tpuinput.profile(config, path, config.plan()).results["advice"]
-            if "word" in a
-        ]
+        return [a for a in tpuinput.profile(config, path, config.plan()).advice if "word" in a]
 
-    assert advice in advised(one_feature(tmp_path, HASH + feature))[0]
-    setting = advice.removeprefix("set ")
-    assert not advised(
-        one_feature(tmp_path, HASH + setting * bool(feature), setting * (not feature))
-    )
-
-
-def test_a_padding_id_that_words_hash_to_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match='hashes to padding_id=0.*padding = "0"'):
-        config = one_feature(tmp_path, HASH + "padding_id=0", size=64)
-        assert xs_of(config, written(tmp_path, "x\ntag21\n")) == [[0]]
+    assert advice in advised(one_feature(tmp_path, HASH, data))[0]
+    assert not advised(one_feature(tmp_path, HASH, mended))
 
 
 def test_mlperfs_records(tmp_path):
@@ -188,7 +174,7 @@ def test_mlperfs_records(tmp_path):
 @pytest.mark.parametrize(
     ("data", "text", "message"),
     [
-        ("dense=['d']", "x,d\n1,[1 2]\n1,[3]\n", "line 3.*1 numbers, and the first rows have 2"),
+        ("dense=['d']", "x,d\n1,[1 2]\n1,[3]\n", "line 3.*holds 2 numbers, not 1"),
         ("sample_weight='d'", "x,d\n1,1\n1,-1\n", "line 3.*cannot be negative"),
         ("sample_weight='d'", "x,d\n1,1\n1,\n", "line 3.*sample weight is missing"),
     ],

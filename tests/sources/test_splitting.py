@@ -1,13 +1,9 @@
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.samples import one_feature, written, xs_of
-from tpuinput import BatchError
-from tpuinput._config.model import Data
-from tpuinput._sources.text.dialect import Dialect
-from tpuinput._sources.text.splitting import Lines, Splitter
+from tpuinput import BatchError, read
 
 
 @given(
@@ -15,14 +11,14 @@ from tpuinput._sources.text.splitting import Lines, Splitter
         st.lists(st.text("a0 é", max_size=20), min_size=3, max_size=3), min_size=1, max_size=150
     )
 )
-def test_plain_text_gives_the_cells_that_python_splits(rows):
-    text = np.frombuffer("".join(",".join(row) + "\n" for row in rows).encode(), np.uint8)
-    splitter = Splitter(
-        None, Data(empty_lines="keep"), Dialect(",", 3, {"a": 2, "b": 0}, 0, False, False)
+def test_plain_text_gives_the_cells_that_python_splits(tmp_path_factory, rows):
+    config = one_feature(
+        folder := tmp_path_factory.mktemp("plain"), data="keep=['a', 'b']\nstrip_spaces=false"
     )
-    columns = splitter.columns(Lines(text, np.array([0, len(text)]), np.arange(len(rows)), True))
-    assert columns["a"].to_pylist() == [row[2].encode() for row in rows]
-    assert columns["b"].to_pylist() == [row[0].encode() for row in rows]
+    path = written(folder, "b,c,a,x\n" + "".join(",".join(row) + ",1\n" for row in rows))
+    (batch,) = read(config, path, per_host_batch_size=len(rows))
+    assert batch["keep"]["a"].tolist() == [row[2] for row in rows]
+    assert batch["keep"]["b"].tolist() == [row[0] for row in rows]
 
 
 def test_a_long_line_and_a_short_one_do_not_cancel(tmp_path):

@@ -89,23 +89,13 @@ def _on_odd_words(
         path, odd = source.path, result["features"][source.path]["odd_words"]
         spaced = [word for word in odd if word != word.strip()]
         if nulls := [word for word in odd if word not in spaced]:
-            way_out = (
-                f"for the feature, set padding = '{nulls[0]}'"
-                if source.separator
-                else f"in a text file, list it under [data] as missing = ['{nulls[0]}']; in any "
-                f"other, set padding = '{nulls[0]}' for the feature"
-            )
+            way_out = f"set missing = ['{nulls[0]}'] under [data]"
             text = f"{path} reads {nulls[0]} as a word. If it stands for no value, then {way_out}."
             yield odd[nulls[0]], text
         if spaced:
-            way_out = "remove them; in a text file, strip_spaces = true under [data] does"
-            if source.separator and all(word[0] == " " and word[-1] != " " for word in spaced):
-                way_out = f'set separator = "{source.separator} "'
-            elif source.separator:
-                way_out = "remove them, or make them part of the separator"
             text = (
                 f"{path} has words with spaces at an end, such as {spaced[0][:40]!r}, and spaces "
-                f"count. If they are only layout, {way_out}."
+                "count. If they are only layout, leave strip_spaces out of [data]."
             )
             yield odd[spaced[0]], text
 
@@ -164,7 +154,9 @@ def _on_losses(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[t
         total = feature["ids"] + dropped + cut
         if not total and not feature["invalid_ids"]:
             yield 1, f"{path} has no id in any row. Is {quoted(source.columns)} the right column?"
-        if (unknown := feature.get("unknown_share", 0)) >= _NOTABLE_UNKNOWN:
+        if (unknown := feature.get("unknown_share", 0)) >= _NOTABLE_UNKNOWN and not result[
+            "problems"
+        ]:
             text = (
                 f"{percent(unknown)} of {path}'s values are not in its vocabulary. Unless they are "
                 "meant to be left out, `tpuinput vocabulary --extend` adds them."

@@ -38,6 +38,7 @@ def profile(
     sample: int | None = None,
     runner: str | None = None,
     beam_flags: Sequence[str] = (),
+    filesystem: Any = None,
 ) -> Profile:
     """Reads, checks and packs every row of the files, and fits limits for a whole run.
 
@@ -46,19 +47,21 @@ def profile(
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder or URI, or a list of them.
+        files: A path, glob, folder, URI or table in memory, or a list of them.
         plan: A plan of the config's features, such as `config.plan()`.
         steps: The steps of the run.
         headroom: The fraction to add to each limit, as room for data that drifts.
         sample: The rows to read, in runs from all over the files. None reads them all.
         runner: The name of an Apache Beam runner. None reads in this process.
         beam_flags: The flags of its pipelines.
+        filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.
 
     Returns:
         A record with `plan`, which has the limits, `advice` and `results`.
 
     Raises:
-        BatchError: Some ids are bad. The message has each feature's count and first example.
+        BatchError: Some ids are bad, or a vocabulary knows none of its table's values. The message
+            has each feature's count and first example.
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline.runner import beam_runner
@@ -68,7 +71,7 @@ def profile(
     config = as_config(config)
     check_plan_of(config, plan)
     results, plan, _ = survey(
-        Corpus(config, files),
+        Corpus(config, files, filesystem),
         plan,
         steps=steps,
         headroom=headroom,

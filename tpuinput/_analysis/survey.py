@@ -7,6 +7,7 @@ from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from tpuinput._analysis import unknown
 from tpuinput._analysis.advice import advise
 from tpuinput._analysis.offline.pieces import Piece, count_rows, pieces_at, pieces_of
 from tpuinput._analysis.offline.runner import Runner
@@ -14,13 +15,13 @@ from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._analysis.replication import worth_replicating
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
-from tpuinput._config.model import Config, sources_of
-from tpuinput._order.corpus import Corpus
+from tpuinput._config.model import Config, sources_of, vocabularies_of
+from tpuinput._order.corpus import Corpus, leniently
 from tpuinput._order.epoch import MAX_BATCH_SIZE
 from tpuinput._order.workers import thread_pool
 from tpuinput._pack.fit import check_headroom
 from tpuinput._pack.results import Stats
-from tpuinput._parse.chunks import Chunk, parse_block
+from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.rows import Rows, regroup
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
 from tpuinput._plan.plan import Plan, view_of
@@ -36,7 +37,7 @@ _BATCHES_IN_A_PIECE = 16  # At least.
 class Survey(NamedTuple):
     results: dict[str, Any]  # Plain data.
     plan: Plan  # With the limits, if there is `packing`.
-    packing: PackingTally | None  # None with no SparseCores, or with bad ids.
+    packing: PackingTally | None  # None with no SparseCores, or with a problem.
 
 
 @dataclasses.dataclass
@@ -62,7 +63,7 @@ def _tally(
     config: Config,
     plan: Plan,
     packing: PackingTally | None,
-    chunks: Iterable[Chunk],
+    chunks: Iterable[tuple[Chunk, Rows]],
     show_progress: Callable[[int], None] = lambda rows: None,
 ) -> _Tallies:
     narrowed = {feature.path: feature.spec for feature in view_of(plan).replicated}
@@ -70,18 +71,20 @@ def _tally(
         dataclasses.replace(s, spec=narrowed.get(s.path, s.spec)) for s in sources_of(config)
     )
     shards = num_sparsecores(plan.topology)
-    found = _Tallies(0, {source.path: FeatureTally(source, shards) for source in sources}, packing)
+    raw = (config.prepared_from or config).sources
+    features = {one.path: FeatureTally(one, shards, raw[one.path].vocabulary) for one in sources}
+    found = _Tallies(0, features, packing)
 
     def clean_rows() -> Iterator[Rows]:
-        for chunk in chunks:
-            pairs = zip(found.features.values(), chunk.rows.ids, strict=True)
+        for chunk, rows in chunks:
+            pairs = zip(found.features.values(), rows.ids, strict=True)
             ids = [tally.add(chunk, raw) for tally, raw in pairs]
             if any(tally.examples for tally in found.features.values()):
                 found.packing = None  # No limits can come of this run, but the counting goes on.
-            found.rows += len(chunk.rows)
+            found.rows += len(rows)
             show_progress(found.rows)
             if found.packing:
-                yield Rows(ids, chunk.rows.numbers[:, :0])
+                yield Rows(ids, rows.numbers[:, :0])
 
     for part in regroup(clean_rows(), plan.per_host_batch_size):
         if found.packing:
@@ -92,7 +95,7 @@ def _tally(
 def _tally_piece(config: Config, plan: Plan, headroom: float, piece: Piece) -> _Tallies:
     packs = plan.topology.sparsecores_per_core
     packing = PackingTally(plan, headroom, seed=piece.first_row) if packs else None
-    chunks = (parse_block(config, block, strict=False) for block in piece.blocks(config))
+    chunks = (leniently(config, block) for block in piece.blocks(config))
     return _tally(config, plan, packing, chunks)
 
 
@@ -132,10 +135,12 @@ def survey(
         rows, features, packing = found.rows, found.features, found.packing
         if not rows:
             raise corpus.empty()
-        if packing:
+        features = in_natural_order(features)
+        problems = [problem for tally in features.values() for problem in tally.problems()]
+        problems += _misfit_vocabularies(config, features)
+        if packing := None if problems else packing:
             packing.finish(steps)
 
-    features = in_natural_order(features)
     result: dict[str, Any] = {
         "rows": rows,
         "total_rows": corpus.count_all() if sample else rows,
@@ -149,7 +154,7 @@ def survey(
         "limits": {},
         "stacks": {},
         "held_out": packing and packing.held_out(),
-        "problems": [problem for tally in features.values() for problem in tally.problems()],
+        "problems": problems,
         "replicate": None,
     }
     if packing:
@@ -159,6 +164,28 @@ def survey(
         result["replicate"] = worth_replicating(config, plan, loads, result["features"])
     result["advice"] = advise(config, plan, result)
     return Survey(result, plan, packing)
+
+
+def _misfit_vocabularies(config: Config, features: dict[str, FeatureTally]) -> Iterator[str]:
+    """Goes by the config's own vocabularies, since those of a tally may be copies on a cluster."""
+    sources = (config.prepared_from or config).sources
+    for table, vocabulary in vocabularies_of(config.prepared_from or config).items():
+        own = [
+            one
+            for path, one in features.items()
+            if one.vocabulary and sources[path].spec.table.name == table
+        ]
+        known, others, first = (
+            sum(one.uses(key) for one in own) for key in ("known", "unknown", "line 1")
+        )
+        if others and not known:
+            yield unknown.all_unknown(
+                table, vocabulary, [word for one in own for word in one.words]
+            )
+        elif (
+            known and not first and (problem := unknown.starts_with_unused_token(table, vocabulary))
+        ):
+            yield problem
 
 
 def _runs(corpus: Corpus, sample: int | None, batch_size: int) -> list[tuple[int, int]]:

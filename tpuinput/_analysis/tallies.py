@@ -1,29 +1,37 @@
 """What `profile` counts of each feature. No tally grows with the rows."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+from pyarrow import compute
 
 from tpuinput._analysis.replication import MOST_BYTES
 from tpuinput._analysis.words import count_of
 from tpuinput._batch.cleaning import clean, first_fault
 from tpuinput._batch.id_batch import Array, IdBatch, width_of
 from tpuinput._config.model import FeatureSource
+from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.words import Words, words_in
 from tpuinput._plan.memory import table_bytes
 from tpuinput._spec.checks import INT32_MAX
+from tpuinput._spec.rules import MISSING_WORD, Fault
 
 LENGTH_BINS = (0, 1, 2, 4, 8, 16, 32, 64, 128)  # Each runs up to the next.
 _SAMPLED_IDS, _COUNTED_IDS, _COMMON_IDS_KEPT = 256, 2, 64
+_ODD_ROWS, _WORDS_SHOWN = 2048, 8
 
 
 class FeatureTally:
     """One feature's ids after cleaning, and those that its rules refuse."""
 
-    def __init__(self, source: FeatureSource, shards: int) -> None:
+    def __init__(self, source: FeatureSource, shards: int, vocabulary: Vocabulary | None) -> None:
+        self.vocabulary = vocabulary  # In prepared data, that of the raw rows.
+        self.words: list[str] = []  # A few, as the cells have them.
         # The ids of each owner, but for rotation. Only a table that could be replicated has them.
         self.loads = np.zeros(shards * (table_bytes(source.spec.table) <= MOST_BYTES), np.int64)
         self._source, spec = source, source.spec
@@ -48,13 +56,17 @@ class FeatureTally:
         self._counts.update(
             ids=len(ids.values), invalid=invalid, truncated=truncated, unreadable=unreadable
         )
-        self._odd_words.update(chunk.oddities(self._source))
+        for name in self._source.columns if self._source.reads_words else ():
+            with contextlib.suppress(Fault):  # Parsing has dealt with it.
+                self._look_at(words_in(chunk.columns[name][:_ODD_ROWS], chunk.data, self._source))
         self._odd_words = Counter(dict(self._odd_words.most_common(_COMMON_IDS_KEPT)))
-        if vocabulary := self._source.vocabulary:
+        if vocabulary := self.vocabulary:
             buckets = vocabulary.oov_buckets
             self._counts["unknown"] += (
                 int(np.count_nonzero(ids.values < buckets)) if buckets else invalid
             )
+            self._counts["known"] += int(np.count_nonzero(ids.values >= buckets))
+            self._counts["line 1"] += int(np.count_nonzero(ids.values == buckets))
         width = width_of(ids)
         by_length = (
             np.bincount(np.diff(ids.offsets)) if width < 0 else np.bincount([width]) * len(ids)
@@ -93,11 +105,37 @@ class FeatureTally:
             )
         return ids
 
+    def uses(self, key: str) -> int:
+        """Counts the values that are "known", "unknown" or "line 1" in the vocabulary."""
+        return self._counts[key]
+
+    def _look_at(self, words: Words) -> None:
+        """Counts the words that look like a null, or have spaces at an end."""
+        places, marks = words.rows.values, words.rows.weights
+        counts = np.bincount(
+            places[(places >= 0) & (marks is None or marks > 0)], minlength=len(words.plain)
+        )
+        odd = compute.match_substring_regex(
+            words.plain, rf"(?s)^({MISSING_WORD}|\s.*|.*\s)$"
+        ).to_numpy(False)
+
+        def text(place: int) -> str:
+            return str(words.plain[int(place)].as_py().decode(errors="replace"))
+
+        self._odd_words.update(
+            {
+                text(place): int(counts[place])
+                for place in np.flatnonzero(odd & (counts > 0))[:_COMMON_IDS_KEPT]
+            }
+        )
+        self.words = self.words or list(map(text, np.flatnonzero(counts)[:_WORDS_SHOWN]))
+
     def merge(self, later: Self) -> None:
         self._counts.update(later._counts)
         self._common.update(later._common)
         self._odd_words.update(later._odd_words)
         self.loads += later.loads
+        self.words = self.words or later.words
         self._lengths += later._lengths
         for key, least in later._least.items():
             self._widen(key, np.array([least, later._most[key]], object))
@@ -113,7 +151,7 @@ class FeatureTally:
         if kind not in self.examples:
             error = first_fault(spec, raw)
             assert error is not None
-            self.examples[kind] = chunk.place(error.row, self._source)
+            self.examples[kind] = chunk.place(error.row, self._source.columns)
 
     def problems(self) -> list[str]:
         """Words each kind of bad id, with its count, its first example and the way out."""

@@ -127,7 +127,7 @@ def _progress_bar(corpus: Corpus) -> Iterator[Callable[[int], None]]:
 def _summary(result: dict[str, Any]) -> list[str]:
     read = f"{count_of(result['rows'], 'row')} in {count_of(result['files'], 'file')}"
     if result["problems"]:
-        return [f"Read {read}. Some ids are bad, so no limits were fitted."]
+        return [f"Read {read}. Some ids are bad or unknown, so no limits were fitted."]
     if not result["limits"]:
         return [f"Checked {read}. {result['tpu']} has no SparseCores, so it needs no limits."]
     lines = [

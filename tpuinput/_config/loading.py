@@ -15,8 +15,8 @@ from tpuinput._config.model import (
     Data,
     FeatureSource,
     needed_columns,
+    position_in,
     sources_of,
-    warn_of_lost_words,
 )
 from tpuinput._config.syntax import parse_toml
 from tpuinput._config.vocabulary import Vocabulary, with_contents
@@ -29,15 +29,16 @@ from tpuinput._spec.specs import FeatureSpec, TableSpec, flatten_features, table
 from tpuinput._spec.topology import Topology
 from tpuinput._storage.documents import PathLike, check_version, read_document
 
-VERSION = 1
+VERSION = 2  # Only `prepare` needs it: its ids follow the second rules for values.
 ORIGIN = "prepared_from"
 MAX_CONFIG_BYTES = 4 * 2**20
 
 _PLAN_KEYS = ("global_batch_size", "tpu", "num_hosts", "stacking", "on_overflow", "layout")
 _TOP_KEYS = ("version", *_PLAN_KEYS, "replicate_below", "data", "tables", "features", ORIGIN)
-_VOCABULARY_KEYS = ("vocabulary", "oov_buckets", "min_count", "max_size")
+_VOCABULARY_KEYS = ("vocabulary", "oov_buckets", "min_count", "max_size", "verbatim")
 _TABLE_KEYS = ("vocabulary_size", "dim", "combiner", *_VOCABULARY_KEYS)
 _SPEC_KEYS = tuple(field.name for field in fields(FeatureSpec))
+DATA_KEYS = tuple(field.name for field in fields(Data))[:-1]
 SOURCE_KEYS = ("column", "parse", "separator", "weights", "padding", "lists")
 
 
@@ -55,9 +56,7 @@ def load_with(path: PathLike, fill: Callable[[Vocabulary], Vocabulary]) -> Confi
     text = read_document(path, "config", MAX_CONFIG_BYTES)
     folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
     with within(str(path)):
-        config = _config(parse_toml(text), folder, fill)
-    warn_of_lost_words(config)
-    return config
+        return _config(parse_toml(text), folder, fill)
 
 
 def as_config(config: Config | PathLike) -> Config:
@@ -111,7 +110,13 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
     one_of("on_overflow", top.setdefault("on_overflow", "error"), OVERFLOW_MODES)
     one_of("layout", top.setdefault("layout", "sliced"), LAYOUTS)
     with within("[data]"):
-        data = _data(_section(top.get("data", {}), [field.name for field in fields(Data)]))
+        section = dict(_section(top.get("data", {}), [*DATA_KEYS, "dense_widths"]))
+        widths, data = section.pop("dense_widths", None), _data(section)
+        if widths is not None:
+            widths = _section(widths, data.dense or ["NAME"])
+            widths = tuple(
+                whole_number(name, widths.get(name, 1), maximum=2**20) for name in data.dense
+            )
     with within("[tables]"):
         sections = _section(top.get("tables", {}))
     tables = {name: _table(name, section, folder, fill) for name, section in sections.items()}
@@ -138,22 +143,28 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
         structure,
         tuple(sources[path] for path in structure.paths),
         whole_number("replicate_below", top.get("replicate_below", 0), minimum=0),
+        widths,
         _vocabularies=tuple((name, own) for name, (_, own) in tables.items() if own),
     )
-    listed = {*(data.columns or ()), *data.partitions}
+    listed = {*(data.columns or ()), *data.partitions, *data.optional}
     for name, user in needed_columns(config).items():
-        if data.columns and name not in listed:
+        if data.columns and not {name, position_in(name)[0]} & listed:
             raise SpecError(
                 f'[data] columns has no "{name}", for {user}.{suggest(name, data.columns)} '
                 "If it comes from the folders' names, list it under partitions."
             )
     if ORIGIN in top:
         with within(f"[{ORIGIN}]"):
-            return replace(config, prepared_from=_origin(top[ORIGIN], config, folder))
+            origin = _origin(top[ORIGIN], config, folder, top.get("version", 1))
+        if data.split_by and set(data.split_by) != set(origin.data.split_by):
+            raise SpecError(
+                "split_by was fixed by tpuinput prepare. Set it in the first config, and prepare again."
+            )
+        return replace(config, prepared_from=origin)
     return config
 
 
-def _origin(stored: Any, config: Config, folder: str) -> Config:
+def _origin(stored: Any, config: Config, folder: str, version: int) -> Config:
     """The model's features and tables, as the raw rows spell them. It opens no vocabulary."""
     stored = {"data": {}, "tables": {}, "features": {}, "dense_widths": []} | _section(
         stored, ("data", "tables", "features", "dense_widths")
@@ -174,7 +185,7 @@ def _origin(stored: Any, config: Config, folder: str) -> Config:
         raise SpecError("dense_widths must be a list.")
     return replace(
         config,
-        data=_data(_section(stored["data"], [field.name for field in fields(Data)])),
+        data=replace(_data(_section(stored["data"], DATA_KEYS)), rules_version=version),
         _sources=tuple(sources),
         _dense_widths=tuple(whole_number("dense_widths", one) for one in stored["dense_widths"]),
         _vocabularies=tuple(vocabularies.items()),
@@ -189,11 +200,12 @@ def _data(section: dict[str, Any]) -> Data:
         "short_lines": ("pad", "error"),
         "empty_lines": ("skip", "keep"),
         "hash_floats": ("as_integers", "as_written"),
+        "hash_booleans": ("as_integers", "as_written"),
     }
     for key, value in section.items():
         if key in choices:
             one_of(key, value, choices[key])
-        elif key in ("columns", "dense", "missing", "keep", "partitions"):
+        elif key in ("columns", "dense", "missing", "keep", "partitions", "optional", "split_by"):
             settings[key] = _texts(key, value)
         elif key == "label":
             settings[key] = _one_or_more(key, value)
@@ -250,6 +262,7 @@ def _vocabulary(section: dict[str, Any], folder: str) -> Vocabulary:
         whole_number("oov_buckets", section.get("oov_buckets", 1), minimum=0),
         whole_number("min_count", section.get("min_count", 1)),
         None if most is None else whole_number("max_size", most),
+        verbatim=_switch("verbatim", section.get("verbatim", False)),
     )
 
 
@@ -271,8 +284,24 @@ def _features(
             continue
         with within(f"[features.{'.'.join(keys)}]"):
             source = _source(keys, _section(section, _SPEC_KEYS + SOURCE_KEYS), tables)
+            if "padding" not in section:
+                _check_padding_id(source)
         sources[source.path], nest[name] = source, source.spec
     return nest
+
+
+def _check_padding_id(source: FeatureSource) -> None:
+    number = source.spec.padding_id
+    if (
+        source.reads_words
+        and number is not None
+        and 0 <= number < source.spec.table.vocabulary_size
+    ):
+        raise SpecError(
+            f"padding_id = {number} would remove whichever words get that id, and keep the word "
+            f'"{number}". In its place, give the padding\'s own text: padding = "{number}". If the '
+            "id is what you mean, as for a model trained so, add padding = false."
+        )
 
 
 def _source(
@@ -282,7 +311,13 @@ def _source(
 ) -> FeatureSource:
     if "table" not in section:
         raise SpecError(f"table is missing. The tables are {quoted(tables) or 'none'}.")
-    plain = ("table", "parse", "separator", "weights", "padding")
+    plain = (
+        "table",
+        "parse",
+        "separator",
+        "weights",
+        *["padding"] * (section.get("padding") is not False),
+    )
     texts = {key: _text(key, section[key]) for key in plain if key in section}
     table = texts["table"]
     if table not in tables:

@@ -1,6 +1,6 @@
 """A loaded config: a job's features, and where in the data each one is."""
 
-import warnings
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,11 +13,12 @@ from tpuinput._spec.specs import FeatureSpec
 from tpuinput._spec.topology import Topology
 
 PARSES = ("int", "hex", "hash", "vocabulary", "int64_bytes")
+SPLIT_COLUMN = "split/place"  # In prepared data.
 
 
 @dataclass(frozen=True)
 class Data:
-    """The `[data]` section. None leaves a setting to be worked out from each file."""
+    """The `[data]` section. None is a key that the config leaves out."""
 
     columns: tuple[str, ...] | None = None
     label: str | tuple[str, ...] | None = None
@@ -29,7 +30,7 @@ class Data:
     missing: tuple[str, ...] = ()
     skip_lines: int = 0
     quoting: bool | None = None
-    strip_spaces: bool | None = None
+    strip_spaces: bool | str | None = None  # Text comes from `value_rules` alone.
     short_lines: str | None = None
     empty_lines: str | None = None
     hash_floats: str | None = None
@@ -39,11 +40,34 @@ class Data:
     backslash_escapes: bool | None = None
     header: bool | None = None
     partitions: tuple[str, ...] = ()
+    hash_booleans: str | None = None
+    optional: tuple[str, ...] = ()
+    split_by: tuple[str, ...] = ()
+    # No key sets it. It is 1 for the ids in a checkpoint up to format 2, or a prepared folder of 1.
+    rules_version: int = 2
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The label's columns, whether there is none, one or a list."""
         return _names(self.label)
+
+
+def value_rules(data: Data, *, is_text: bool) -> Data:
+    """Returns the settings that cells are read by, which differ only under the first rules.
+
+    Those kept spaces, but for text files in which most rows had them. Which it was is not stored,
+    so there a hashed word with spaces is an "error" until the config says.
+    """
+    if data.rules_version > 1:
+        return data
+    spaces = "error" if data.strip_spaces is None else data.strip_spaces and "cells"
+    return replace(
+        data,
+        strip_spaces=is_text and spaces,
+        missing=data.missing * is_text,
+        hash_floats=data.hash_floats or "as_written",
+        hash_booleans=data.hash_booleans or "as_written",
+    )
 
 
 def _names(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
@@ -63,6 +87,7 @@ class FeatureSource:
     padding: str | None = None
     lists: bool = True
     vocabulary: Vocabulary | None = None  # That of its table.
+    has_steps: bool = False  # Whether it is a sequence in a feature list. Only the files tell.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -73,6 +98,11 @@ class FeatureSource:
     def is_multivalent(self) -> bool:
         """Whether the config itself says that a row may have several ids."""
         return bool(self.separator or self.columns[1:]) or self.parse == "int64_bytes"
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether its ids come with weights. An empty step is an id of weight 0."""
+        return bool(self.weights) or self.has_steps
 
     @property
     def reads_words(self) -> bool:
@@ -106,13 +136,18 @@ class Config:
     _structure: Structure
     _sources: tuple[FeatureSource, ...]
     replicate_below: int = 0
-    _dense_widths: tuple[int, ...] | None = None  # Only the files tell them.
+    _dense_widths: tuple[int, ...] | None = None
     _vocabularies: tuple[tuple[str, Vocabulary], ...] = ()
     prepared_from: "Config | None" = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (origin := state.get("prepared_from")) and "rules_version" not in vars(origin.data):
+            state["prepared_from"] = replace(origin, data=replace(origin.data, rules_version=1))
+        vars(self).update(state)
+
     @property
     def dense_widths(self) -> tuple[int, ...] | None:
-        """The numbers in each dense column, for a `prepared_from`. Elsewhere only files tell."""
+        """The numbers in each dense column, or None if the config leaves that to the files."""
         return self._dense_widths
 
     @property
@@ -199,16 +234,43 @@ def with_dense_widths(config: Config, widths: tuple[int, ...]) -> Config:
     return replace(config, _dense_widths=widths)
 
 
-def warn_of_lost_words(config: Config) -> None:
-    for source in sources_of(config):
-        padding_id, size = source.spec.padding_id, source.spec.table.vocabulary_size
-        if source.parse == "hash" and padding_id is not None and 0 <= padding_id < size:
-            warnings.warn(
-                f'feature "{source.path}": one word in {size} hashes to padding_id={padding_id}, '
-                "and is removed as padding. In [features], put the padding's own text in its "
-                f'place, as in padding = "{padding_id}".',
-                stacklevel=1,
-            )
+def input_columns(config: Config) -> tuple[str, ...]:
+    """Returns the columns that a model reads."""
+    names = [name for one in sources_of(config) for name in (*one.columns, one.weights) if name]
+    return tuple(dict.fromkeys([*names, *config.data.dense]))
+
+
+def default_split(config: Config) -> tuple[str, ...]:
+    """Returns the columns of ids and dense values, which decide a holdout unless `split_by` does."""
+    return tuple(
+        dict.fromkeys([*(n for one in sources_of(config) for n in one.columns), *config.data.dense])
+    )
+
+
+def split_sources(config: Config) -> dict[str, FeatureSource | None]:
+    """Returns how each column under `split_by` is read: as a feature, or for None as numbers."""
+    first = sources_of(config)[0]
+    found: dict[str, FeatureSource | None] = {
+        name: FeatureSource(
+            name, FeatureSpec(first.spec.table), name, "hash", "", None, lists=False
+        )
+        for name in config.data.split_by
+    }
+    found |= dict.fromkeys(config.data.dense)
+    found |= {name: one for one in reversed(sources_of(config)) for name in one.columns}
+    return {name: found[name] for name in sorted(config.data.split_by)}
+
+
+def separator_of(config: Config, column: str) -> str:
+    return next(
+        (one.separator for one in sources_of(config) if column in (*one.columns, one.weights)), ""
+    )
+
+
+def position_in(column: str) -> tuple[str, int]:
+    """Returns "X" and 3 for "X[3]", and any other name with -1."""
+    found = re.fullmatch(r"(?s)(.+)\[([0-9]{1,9})\]", column)
+    return (found[1], int(found[2])) if found else (column, -1)
 
 
 def structure_of(config: Config) -> Structure:
@@ -242,6 +304,7 @@ def needed_columns(config: Config) -> dict[str, str]:
         ("the dense input", data.dense),
         ("the sample weight", _names(data.sample_weight)),
         ("keep", data.keep),
+        ("split_by", [SPLIT_COLUMN] if data.split_by and config.prepared_from else data.split_by),
     ):
         needed |= {name: user for name in names if name not in needed}
     return needed

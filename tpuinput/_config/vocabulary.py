@@ -3,7 +3,6 @@
 import hashlib
 import os
 import threading
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,8 +11,9 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config import _words
+from tpuinput._config.vocabulary_forms import refuse_binary, refuse_other_forms
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage.documents import as_text, read_document
+from tpuinput._storage.documents import as_utf8, read_bytes
 
 MAX_VOCABULARY_BYTES = 16 * 2**30
 _KEPT_FILES = 1024
@@ -24,6 +24,7 @@ class _Loaded(NamedTuple):
     table: _words.WordTable
     size: int
     digest: str
+    spaced: dict[bytes, int]  # The values with spaces at an end, and their lines.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Vocabulary:
         max_size: Likewise, the most values, or None.
         size: The values in the file.
         digest: Tells its content from any other's, however it is encoded.
+        verbatim: Whether its lines are values, even if they look like another form of file.
     """
 
     name: str = field(compare=False)
@@ -47,10 +49,11 @@ class Vocabulary:
     max_size: int | None
     size: int = 0
     digest: str = ""
+    verbatim: bool = field(default=False, compare=False)
 
     def lines(self) -> bytes:
         """Returns the file as plain UTF-8, with a line feed after each value."""
-        lines = _read(self.path)
+        lines = _read(self.path, verbatim=True)
         self._check_unchanged(_digest(lines))
         return lines
 
@@ -73,18 +76,18 @@ def with_contents(vocabulary: Vocabulary) -> Vocabulary:
     about = os.stat(vocabulary.path)
     version = about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
     with _lock:
-        _, size, digest = _loaded(vocabulary.path, version)
-        _versions[vocabulary.path, digest] = version
+        _, size, digest, _ = _loaded(vocabulary.path, version, vocabulary.verbatim)
+        _versions[vocabulary.path, digest] = version, vocabulary.verbatim
     return replace(vocabulary, size=size, digest=digest)
 
 
-def find(vocabulary: Vocabulary, data: Array, offsets: Array) -> Array:
-    """Returns each word's line from 0, or -1."""
+def loaded(vocabulary: Vocabulary) -> _Loaded:
+    """Its `table.find` gives each word's line from 0, or -1."""
     with _lock:
         key = vocabulary.path, vocabulary.digest
-        table, _, digest = _loaded(vocabulary.path, _versions.get(key, key))
-    vocabulary._check_unchanged(digest)  # noqa: SLF001
-    return table.find(data, offsets)
+        found = _loaded(vocabulary.path, *_versions.get(key, (key, True)))
+    vocabulary._check_unchanged(found.digest)  # noqa: SLF001
+    return found
 
 
 def words_in(lines: bytes) -> tuple[Array, Array]:
@@ -94,21 +97,18 @@ def words_in(lines: bytes) -> tuple[Array, Array]:
     return np.frombuffer(lines.replace(b"\n", b""), np.uint8), offsets
 
 
-_versions: dict[tuple[str, str], object] = {}
+_versions: dict[tuple[str, str], tuple[object, bool]] = {}
 
 
 @lru_cache(_KEPT_FILES)
-def _loaded(path: str, version: object) -> _Loaded:
-    lines, table = _read(path), _words.WordTable()
+def _loaded(path: str, version: object, verbatim: bool) -> _Loaded:
+    lines, table = _read(path, verbatim=verbatim), _words.WordTable()
     data, offsets = words_in(lines)
     if len(blank := np.flatnonzero(offsets[1:] == offsets[:-1])):
         raise SpecError(
             f"{path}, line {blank[0] + 1} is empty, and an empty cell is never looked up. Remove "
             "the line; or, to keep the ids below it, write a word there that no row has."
         )
-    if not lines or lines.count(b" \n") + lines.count(b"\t\n") == len(offsets) - 1:
-        doubt = "every line ends in a space, which is part of its value" if lines else "it is empty"
-        warnings.warn(f"{path}: {doubt}, so every plain value is unknown.", stacklevel=1)
     numbers = table.add(data, offsets)
     if len(again := np.flatnonzero(numbers != np.arange(len(numbers), dtype=np.int32))):
         word = data[offsets[again[0]] : offsets[again[0] + 1]].tobytes().decode()
@@ -118,19 +118,26 @@ def _loaded(path: str, version: object) -> _Loaded:
             row=int(again[0]) + 1,
             value=word,
         )
-    return _Loaded(table, len(numbers), _digest(lines))
+    ends = np.stack([data[offsets[:-1]], data[offsets[1:] - 1]])
+    spaced = np.flatnonzero(np.isin(ends, list(b" \t\v\f")).any(axis=0)).tolist()
+    by_word = {data[offsets[line] : offsets[line + 1]].tobytes(): line for line in spaced}
+    return _Loaded(table, len(numbers), _digest(lines), by_word)
 
 
-def _read(path: str) -> bytes:
+def _read(path: str, *, verbatim: bool) -> bytes:
     if "://" in path:  # A copy for the workers of a cluster.
         from pyarrow import fs
 
         system, own = fs.FileSystem.from_uri(path)
         with system.open_input_stream(own, compression=None) as stream:
-            text = as_text(stream.read())
+            stored = stream.read()
     else:
-        text = read_document(path, "vocabulary", MAX_VOCABULARY_BYTES)
-    lines = text.rstrip("\n").encode()
+        stored = read_bytes(path, "vocabulary", MAX_VOCABULARY_BYTES)
+    refuse_binary(path, stored)
+    text = as_utf8(path, stored)
+    if not verbatim:
+        refuse_other_forms(path, text)
+    lines = text.rstrip(b"\n")
     return lines and lines + b"\n"
 
 

@@ -51,7 +51,7 @@ def feed(
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder or URI, or a list of them. The same on every host.
+        files: A path, glob, folder, URI or table in memory, or a list. The same on every host.
         plan: A plan of the config's features. With SparseCores, it needs limits.
         host_index: This host, from 0. The plan has the number of hosts.
         shuffle: Whether to mix all the files, as for `read`.

@@ -35,7 +35,7 @@ def read(
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder or URI, or a list of them. The same on every host.
+        files: A path, glob, folder, URI or table in memory, or a list. The same on every host.
         per_host_batch_size: The rows of each batch.
         host_index: This host, from 0.
         num_hosts: The hosts that share the rows.

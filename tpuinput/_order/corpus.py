@@ -2,22 +2,25 @@
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from tpuinput._config.model import Config, warn_of_lost_words, with_dense_widths
+from tpuinput._config.model import Config, sources_of, with_dense_widths, with_sources
 from tpuinput._order.workers import ahead, thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
-from tpuinput._parse.chunks import Chunk, columns_of, parse_block
-from tpuinput._parse.columns import Column
-from tpuinput._parse.numbers import numbers_of
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.features import rows_of
+from tpuinput._parse.numbers import first_width
+from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import NO_MARKS, SAMPLE_ROWS, Block, Index, Source, thinned
 from tpuinput._sources.formats import open_source
+from tpuinput._sources.layouts import has_steps
+from tpuinput._sources.memory import HeldTable
 from tpuinput._spec.checks import quoted, whole_number
 from tpuinput._spec.errors import BatchError
-from tpuinput._spec.rules import Fault
 from tpuinput._storage.files import File, cached_by_file
 from tpuinput._storage.listing import fingerprint, list_files
 
@@ -33,30 +36,34 @@ def _index(file: File, config: Config, most_marks: int) -> Index:
 
 
 @cached_by_file
-def _dense_widths(file: File, config: Config) -> tuple[int, ...] | None:
+def _with_shapes(file: File, config: Config) -> Config | None:
     """Returns None for a file with no rows. A fault is left for the step that holds its row."""
-    data = config.data
-
-    def width_of(array: Any) -> int:
-        with suppress(Fault):
-            lengths = np.diff(numbers_of(Column.of(array), "", data.decimal).offsets)
-            return int(next(iter(lengths[lengths > 0]), 1))
-        return width_of(array[: len(array) // 2]) if len(array) > 1 else 1
-
     for rows in (SAMPLE_ROWS, 1):
         with suppress(BatchError):
-            block = next(open_source(file, config).blocks(0, rows, small=True), None)
-            columns = block and columns_of(config, block)
-            return tuple(width_of(columns[name]) for name in data.dense) if columns else None
-    return (1,) * len(data.dense)
+            if (block := next(open_source(file, config).blocks(0, rows, small=True), None)) is None:
+                return None
+            chunk, sources = Chunk(config, block), sources_of(config)
+            widths = (first_width(chunk.columns[name], chunk.data) for name in config.data.dense)
+            stepped = {name for name, column in chunk.columns.items() if has_steps(column)}
+            own = (
+                replace(one, has_steps=one.spec.sequence and not stepped.isdisjoint(one.columns))
+                for one in sources
+            )
+            return with_sources(
+                with_dense_widths(config, config.dense_widths or tuple(widths)), own
+            )
+    return config
+
+
+def leniently(config: Config, block: Block) -> tuple[Chunk, Rows]:
+    return (chunk := Chunk(config, block)), rows_of(chunk, strict=False)
 
 
 class Corpus:
     def __init__(
         self, config: Config, files: Any, filesystem: Any = None, num_threads: int | None = None
     ) -> None:
-        self._config, self.files = config, list_files(files, filesystem)
-        warn_of_lost_words(config)
+        self._config, self.files = config, list_files(files, filesystem, partial(HeldTable, config))
         if num_threads is None:
             num_threads = min(usable_cpus(), _MAX_DEFAULT_THREADS)
         self.num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
@@ -68,10 +75,11 @@ class Corpus:
 
     @cached_property
     def config(self) -> Config:
-        """The config, with the widths that its dense columns have in the first rows."""
-        found = (_dense_widths(file, self._config) for file in self.files)
-        widths = next(filter(None, found), None) if self._config.data.dense else None
-        return with_dense_widths(self._config, widths) if widths else self._config
+        """The config, with the shapes that only the first rows tell: dense widths, and steps."""
+        config = self._config
+        if not config.data.dense and not any(one.spec.sequence for one in sources_of(config)):
+            return config
+        return next(filter(None, (_with_shapes(file, config) for file in self.files)), config)
 
     def empty(self) -> BatchError:
         """Returns the error for files that have no rows."""
@@ -115,11 +123,11 @@ class Corpus:
         self.indexes([number for number, known in enumerate(self._counts) if known is None])
         return sum(map(self.count, range(len(self.files))))
 
-    def chunks(self, start: int, stop: int) -> Generator[Chunk, None, None]:
+    def chunks(self, start: int, stop: int) -> Generator[tuple[Chunk, Rows], None, None]:
         """Yields the rows from `start` up to `stop` or the end, with their ids unchecked."""
         with thread_pool(self.num_threads) as pool:
             blocks = self.blocks(start, stop)
-            parsing = (pool.submit(parse_block, self.config, one, strict=False) for one in blocks)
+            parsing = (pool.submit(leniently, self.config, one) for one in blocks)
             for future in ahead(parsing, self.num_threads + 1):
                 yield future.result()
 

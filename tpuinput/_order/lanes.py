@@ -9,7 +9,8 @@ from tpuinput._order import shuffle
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.steps import Piece, Step, Window
 from tpuinput._order.workers import ahead
-from tpuinput._parse.chunks import parse_block
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.features import rows_of
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import Error
@@ -124,4 +125,4 @@ class Reading:
         return Piece(block, self._pool.submit(self._parse, block), 0, len(block.numbers))
 
     def _parse(self, block: Block) -> Rows:
-        return parse_block(self._corpus.config, block, strict=True, check_ids=self._check_ids).rows
+        return rows_of(Chunk(self._corpus.config, block), check_ids=self._check_ids)

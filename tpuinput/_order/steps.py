@@ -9,7 +9,8 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
-from tpuinput._parse.chunks import parse_block
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.features import rows_of
 from tpuinput._parse.rows import Deck, Rows, join, no_rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import Error
@@ -114,4 +115,4 @@ def _picked(config: Config, piece: Piece, rows: Array, again: bool) -> Rows:
         raise error  # Its advice has seen the whole block.
     starts_file = block.starts_file and rows[0] == 0
     part = block._replace(numbers=numbers, load=partial(block.load, rows), starts_file=starts_file)
-    return parse_block(config, part, strict=True).rows
+    return rows_of(Chunk(config, part))

@@ -1,17 +1,17 @@
-"""The parsers in cells/. Their headers give the rules."""
+"""The parsers in cells/. cells.h gives the rules, and binding.cc the fields of the tuples."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
-# Values, offsets, the number of bad items, the cell of the first, and that item.
-_Parsed: TypeAlias = tuple[_Array, _Array, int, int, bytes]
+Cells: TypeAlias = tuple[_Array, _Array, bytes, str, Sequence[str], str]
+Parsed: TypeAlias = tuple[_Array, Any, int, _Array | None, _Array | None, int, int, bytes]
 
-def parse_ids(
-    data: _Array, offsets: _Array, separator: str, is_hex: bool, /
-) -> tuple[_Parsed, _Array]: ...
-def parse_numbers(data: _Array, offsets: _Array, separator: str, decimal: str, /) -> _Parsed: ...
+def parse_ids(cells: Cells, is_hex: bool, /) -> tuple[Parsed, _Array | None]: ...
+def parse_numbers(cells: Cells, /) -> Parsed: ...
 def split_words(
-    data: _Array, offsets: _Array, separator: str, lists: bool, /
-) -> tuple[_Parsed, _Array, _Array]: ...
+    cells: Cells, spaces: int, keep_empty: bool, /
+) -> tuple[Parsed, _Array, _Array]: ...
+def odd_words(data: _Array, offsets: _Array, marked: Sequence[str], /) -> list[int]: ...

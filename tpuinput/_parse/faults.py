@@ -3,17 +3,33 @@
 import re
 
 from tpuinput._batch.id_batch import IdBatch
-from tpuinput._spec.rules import Fault
+from tpuinput._config.model import Data, FeatureSource
+from tpuinput._spec.rules import MISSING_WORD, Fault, Parts
 
-MISSING_WORD = r"(?i:nan|na|#?n/a|null|none|nil|<na>|\\n|[-?.])"
-INTEGER = "-?[0-9]+"
-# pandas saves integers with gaps as 260.0, NumPy as 260. or 2.6e+02, and R 100000 as 1e+05.
-WHOLE_FLOAT = r"-?[0-9]+(?:\.0*|,0)|-?[0-9](?:\.[0-9]+)?[eE]\+[0-9]{1,2}"
 AS_TEXT = "If the cell is meant as it stands, set lists = false for the feature."
 RAW_INTEGERS = 'It looks like raw little-endian integers; set parse = "int64_bytes".'
 PAIRS = (
     "That is the id:weight or field:id form, as in libsvm. Write the ids alone, and any weights in "
     "a column of their own."
+)
+FLOATS_QUESTION = (
+    "it could be an integer saved as a float, and those have other ids. Under [data], set "
+    'hash_floats = "as_integers" or "as_written".'
+)
+SPACES_QUESTION = (
+    "it has spaces at an end, and the model is from a release that did not always remove them. "
+    "Under [data], set strip_spaces = false; or true if it was trained on text files in which most "
+    "rows have such spaces."
+)
+EMPTY_STEP = "a step is empty. To give it a zero vector, list this file first."
+NO_INT64 = "it is not whole, or is past int64. Store ids as integers or text."
+INFINITE = "the number is not a finite float32."
+NEGATIVE_WEIGHT = "a sample weight cannot be negative."
+NO_INT64_BYTES = 'its length is no multiple of 8 bytes. For digits, set parse = "int".'
+NULL_IN_LIST = "the list holds a null. Remove the nulls from it."
+SEVERAL_ROWS = (
+    "the list has several items. Under [data], set batched_records = true if each is a row, or "
+    "false if a record is one row."
 )
 _SHORTENED = (
     'NumPy shortened the list with "...", and the rest is lost. Save the column as Parquet, or '
@@ -33,10 +49,7 @@ def if_it_means_missing(item: str) -> str | None:
     """Returns the advice for a word such as NULL, or None for any other."""
     if not re.fullmatch(MISSING_WORD, item):
         return None
-    return (
-        f"If it stands for an empty cell, set missing = ['{item}'] under [data] for a text file, "
-        "or store a null."
-    )
+    return f"If it stands for an empty cell, set missing = ['{item}'] under [data]."
 
 
 def if_it_is_no_word(item: str) -> str | None:
@@ -55,13 +68,11 @@ def if_it_is_no_word(item: str) -> str | None:
     return None
 
 
-def why_no_words(cell: str, separator: str) -> str:
+def why_no_words(separator: str, cell: str) -> str:
     """Words the refusal of a list in a column of words."""
     bare = re.sub(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", "''", cell[:10_000])
     if re.search(r"[\s,]\.\.\.[\s,]", bare):
         return _SHORTENED
-    if re.search(r"[\[{(,\s](None|nan|NaN|null|NULL|<NA>)[\]}),\s]", bare):
-        return f"the list holds a null. Remove the nulls from it. {AS_TEXT}"
     flat = re.fullmatch(r"(?s)\s*[\w.]*\(?[\[{(]([^\[{]*)", bare)
     if flat and separator.strip() != "," and not re.search(r"^\(|^Row\(|'' ?:| -> ", flat[1]):
         return f'this is a list. To read each of its words, set separator = ",". {AS_TEXT}'
@@ -71,8 +82,58 @@ def why_no_words(cell: str, separator: str) -> str:
     )
 
 
-def floats_question(word: str) -> str:
+def why_no_id(source: FeatureSource, data: Data, item: str) -> str:
+    digit, item = "[0-9a-fA-F]" if source.parse == "hex" else "[0-9]", item[:60]
+    if hint := if_it_means_missing(item) or if_it_is_no_word(item):
+        way_out = hint
+    elif re.fullmatch(f"[+-]?{digit}{{17,}}", item):
+        way_out = 'It does not fit 64 bits; set parse = "hash".'
+    elif data.decimal == "," and "." in item:
+        way_out = 'With decimal = ",", a point may stand between thousands. Write digits alone.'
+    elif re.fullmatch(r"[+-]?\d([.,]\d+)?[eE]\+\d+|[+-]?\d*\.\d*[1-9]\d*", item):
+        way_out = "It was saved as a float, which loses digits. Write ids as integers."
+    elif re.fullmatch(r"[1-9]\d{0,2}([,.' \xa0]0\d\d)([,.' \xa0]\d{3})*", item):
+        way_out = "Write it with nothing between the thousands."
+    elif parted := re.fullmatch(rf"{digit}+([^\w.+-]+)(?:{digit}+\1?)+", item[:40]):
+        way_out = f'For several ids in a cell, set separator = "{parted[1]}".'
+        if re.fullmatch(r"\d{1,3}(,\d{3})+", item):
+            way_out += " If it is one id, write it with nothing between the thousands."
+    elif re.fullmatch("(0x)?[0-9a-fA-F]+", item):
+        way_out = 'For hex, set parse = "hex".'
+    elif not source.separator and (mark := re.search(r"[|;]|, ?", item)):
+        way_out = f'For text, set parse = "hash"; for several words, also separator = "{mark[0]}".'
+    else:
+        way_out = 'For text, set parse = "hash".'
+    return f"{item!r} is not {'an unsigned hex' if source.parse == 'hex' else 'an integer'} id. {way_out}"
+
+
+def why_no_number(data: Data, item: str) -> str:
+    way_out = "Write it in digits, with no unit and nothing between the thousands."
+    if hint := if_it_means_missing(item := item[:60]):
+        way_out = hint
+    elif (mark := re.fullmatch(r"[+-]?\d*([.,])\d+", item)) and mark[1] != data.decimal:
+        way_out += f' If "{mark[1]}" is its decimal mark, set decimal = "{mark[1]}" under [data].'
+    return f"{item!r} is not a number. {way_out}"
+
+
+def rounded(dtype: object, exact: int) -> str:
+    return f"the column holds {dtype}, which is an id only if it is whole and under {exact}. Store ids as integers."
+
+
+def unknown(vocabulary: str) -> str:
     return (
-        f"its cells, such as {word[:40]!r}, could be integers saved as floats, and those hash "
-        'differently. Under [data], set hash_floats = "as_integers" or "as_written".'
+        f"a value is not in {vocabulary}, and oov_buckets is 0. Run `tpuinput vocabulary --extend`, "
+        'or set on_invalid = "drop".'
     )
+
+
+def wrong_width(found: object, width: int, required: str | None) -> Parts:
+    if required:
+        way_out = "If a record holds many rows, set batched_records = true under [data]."
+        return [f"{required} holds one number, not ", found, f". {way_out}"]
+    holds = "one number" if width == 1 else f"{width} numbers"
+    return [
+        f"this dense column holds {holds}, not ",
+        found,
+        ". Mend the row, or set dense_widths under [data].",
+    ]

@@ -1,88 +1,114 @@
-"""One feature's ids, from its columns."""
+"""Parses a chunk into rows: each feature's ids and weights, and the numbers beside them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from tpuinput._batch import runs
-from tpuinput._batch.id_batch import (
-    Array,
-    IdBatch,
-    offsets_of,
-    ragged,
-    row_of,
-    select,
-    uniform,
-    width_of,
-)
-from tpuinput._config.model import FeatureSource
-from tpuinput._parse.columns import Column, list_offsets, plain
-from tpuinput._parse.faults import Unreadable
-from tpuinput._parse.parsers import PADDING, PARSERS, Origin, invalid_id
+from tpuinput._batch.cleaning import first_fault
+from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, row_of, select
+from tpuinput._config import model
+from tpuinput._config.model import Data, FeatureSource
+from tpuinput._parse import faults, split
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.columns import side_by_side
+from tpuinput._parse.ids import integers_in
+from tpuinput._parse.kept import kept_values
+from tpuinput._parse.numbers import fixed_numbers, numbers_in, signed_log1p
+from tpuinput._parse.rows import Rows
+from tpuinput._parse.words import Words, ids_of_words, words_in
 from tpuinput._spec import rules
 from tpuinput._spec.rules import Fault
 
 
-def ids_in(array: Any, source: FeatureSource, origin: Origin) -> IdBatch:
-    """Parses one column. Under `on_invalid="drop"`, a null in a list is an invalid id."""
-    array = plain(array)
-    if (found := _items_with_nulls(array, source)) is None:
-        return PARSERS[source.parse].ids_of(Column.of(array), source, origin)
-    items, cuts = found
+def rows_of(chunk: Chunk, *, strict: bool = True, check_ids: bool = True) -> Rows:
+    """Unless `strict`, bad ids are left for the caller to count.
+
+    Without `check_ids`, those that only cleaning refuses are left for the kernel to find.
+    """
+    ids, raw = [], dict[str, Words | IdBatch]()  # By column, as its first feature reads it.
+    for source in model.sources_of(chunk.config):
+        parts = []
+        for name in source.columns:
+            values, own, error = chunk.read(name, _ids, source, strict, path=source.path)
+            if error:
+                first = 0, str(chunk.error(error, [name]))
+                count, example = chunk.unreadable.get(source.path, first)
+                chunk.unreadable[source.path] = count + error.count, example
+            if name in chunk.data.split_by:
+                raw.setdefault(name, values)
+            parts.append(own)
+        ids.append(batch := _weighted(chunk, source, side_by_side(parts)))
+        if strict and check_ids and (fault := first_fault(source.spec, batch)):
+            fault.reason = f'feature "{source.path}": {fault.reason}'
+            raise chunk.error(fault, source.columns, source.path)
+    kept = tuple(chunk.read(name, kept_values, chunk.block.unit) for name in chunk.data.keep)
+    return Rows(ids, _numbers(chunk, raw), kept)
+
+
+def _ids(column: Any, data: Data, source: FeatureSource, strict: bool) -> tuple[Any, IdBatch, Any]:
+    """Returns a column's raw values, its ids, and the fault of any items that gave none."""
+    if source.reads_words:
+        if (words := words_in(column, data, source)).unreadable and strict:
+            raise words.unreadable
+        return words, ids_of_words(words, data, source), words.unreadable
     try:
-        each = PARSERS[source.parse].ids_of(Column.of(items), source, origin)
-    except Fault as fault:
-        fault.row = row_of(cuts, fault.row)
-        if isinstance(fault, Unreadable):
-            fault.rest = ragged(fault.rest.values, fault.rest.offsets[cuts])
-        raise
-    nulls = items.is_null().to_numpy(zero_copy_only=False)
-    values = each.values.astype(object) if each.values.dtype == np.uint64 else each.values
-    values = np.insert(values, each.offsets[:-1][nulls], invalid_id(source))
-    return ragged(values, (each.offsets + offsets_of(nulls))[cuts])
+        return (ids := integers_in(column, data, source)), ids, None
+    except faults.Unreadable as error:
+        if strict:
+            raise
+        return error.rest, error.rest, error
 
 
-def without_nulls(array: Any, source: FeatureSource) -> Any:
-    """Removes the nulls from a column's lists, where `ids_in` would count them as invalid."""
-    if (found := _items_with_nulls(plain(array), source)) is None:
-        return array
-    items, cuts = found
-    valid = offsets_of(items.is_valid().to_numpy(zero_copy_only=False))
-    return pa.LargeListArray.from_arrays(valid[cuts], items.drop_null())
+def _weighted(chunk: Chunk, source: FeatureSource, ids: IdBatch) -> IdBatch:
+    """Applies the feature's weights, and removes the values that only kept a place for them."""
+    if ids.weights is None and not source.is_weighted:
+        return ids
+    values = ids.values
+    weights = marks = np.ones(len(values), np.float32) if ids.weights is None else ids.weights
+    if source.weights and source.path not in chunk.unreadable:
+        marked = ragged(values, ids.offsets, marks)
+        weights = chunk.read(source.weights, _weights, source.separator, marked, path=source.path)
+    if (gaps := marks == 0).any():
+        if not source.is_weighted:  # The first file decides whether there are weights.
+            fault = Fault(row_of(ids.offsets, int(gaps.argmax())), [faults.EMPTY_STEP])
+            raise chunk.error(fault, source.columns)
+        values = np.where(gaps, int(source.spec.padding_id == 0), values)
+    return select(ragged(values, ids.offsets, weights if source.is_weighted else None), marks >= 0)
 
 
-def _items_with_nulls(array: Any, source: FeatureSource) -> tuple[Any, Array] | None:
-    may_drop = source.spec.on_invalid == "drop" and hasattr(array, "value_lengths")
-    if not may_drop or pa.types.is_map(array.type) or not (items := array.flatten()).null_count:
-        return None
-    return items, list_offsets(array)
-
-
-def side_by_side(parts: Sequence[IdBatch]) -> IdBatch:
-    """Joins each row of several columns."""
-    rows = len(parts[0])
-    if len(parts) == 1:
-        return parts[0]
-    whole = runs.take(runs.join(parts), np.arange(len(parts) * rows).reshape(-1, rows).T.ravel())
-    if min(widths := list(map(width_of, parts))) > 0:
-        return uniform(whole.values, rows, sum(widths))
-    return ragged(whole.values, np.ascontiguousarray(whole.offsets[:: len(parts)]))
-
-
-def with_weights(ids: IdBatch, weights: IdBatch) -> IdBatch:
-    counts, weight_counts = np.diff(ids.offsets), np.diff(weights.offsets)
-    wrong = (counts != weight_counts) & (counts > 0)
-    if wrong.any():
+def _weights(column: Any, data: Data, separator: str, ids: IdBatch) -> Array:
+    """Returns a weight for each value. A row with no real id may have any weights, or none."""
+    (given, _), marks = numbers_in(column, data, separator), np.asarray(ids.weights)
+    real, takes = (np.diff(offsets_of(own)[ids.offsets]) for own in (marks > 0, marks != 0))
+    counts, used = np.diff(given.offsets), real > 0
+    if (wrong := (takes != counts) & used).any():
         row = int(wrong.argmax())
-        raise Fault(row, rules.uneven_weights(counts[row], weight_counts[row]))
-    weights = select(weights, np.repeat(counts > 0, weight_counts))
-    if (nan := np.isnan(weights.values)).any():
+        raise Fault(row, rules.uneven_weights(takes[row], counts[row]))
+    weights, at = np.zeros_like(marks), np.repeat(used, np.diff(ids.offsets)) & (marks != 0)
+    weights[at] = given.values[np.repeat(used, counts)]
+    if (nan := np.isnan(weights) & (marks > 0)).any():
         raise Fault(row_of(ids.offsets, int(nan.argmax())), rules.infinite_weight(np.nan), np.nan)
-    return ragged(ids.values, ids.offsets, weights.values)
+    return weights
 
 
-def without_padding(ids: IdBatch, source: FeatureSource) -> IdBatch:
-    may_have = source.reads_words and (source.padding or source.spec.padding_id is not None)
-    return select(ids, ids.values != PADDING) if may_have else ids
+def _numbers(chunk: Chunk, raw: dict[str, Words | IdBatch]) -> Array:
+    data, widths, size = chunk.data, model.dense_widths(chunk.config), len(chunk.block.numbers)
+    wanted: list[tuple[str, int, str | None]] = [
+        *((name, width, None) for name, width in zip(data.dense, widths, strict=True)),
+        *((name, 1, "the label") for name in data.labels),
+        *((name, 1, "the sample weight") for name in [data.sample_weight] if name),
+    ]
+    shape, at, dense = (sum(one[1] for one in wanted) + bool(data.split_by), size), 0, {}
+    # One vector is stored by rows, as the result is.
+    numbers = np.empty(shape, np.float32, "F" if len(widths) == 1 else "C")
+    for name, width, required in wanted:
+        dense[name] = chunk.read(name, fixed_numbers, width, required).reshape(size, width)
+        numbers[at : at + width], at = dense[name].T, at + width
+    if data.sample_weight and (negative := numbers[at - 1] < 0).any():
+        fault = Fault(int(negative.argmax()), [faults.NEGATIVE_WEIGHT])
+        raise chunk.error(fault, [data.sample_weight])
+    if data.split_by:
+        numbers[at] = split.places_in(chunk, raw, dense)
+    if data.dense_transform == "log1p":
+        signed_log1p(numbers[: sum(widths)])
+    return np.ascontiguousarray(numbers.T)

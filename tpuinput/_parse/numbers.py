@@ -1,88 +1,95 @@
 """Labels, dense values and weights."""
 
-import re
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tpuinput._batch.id_batch import Array, IdBatch, ragged, row_of, select
-from tpuinput._parse.columns import Column
-from tpuinput._parse.faults import if_it_means_missing
+from tpuinput._batch.id_batch import (
+    Array,
+    IdBatch,
+    offsets_of,
+    row_of,
+    select,
+    uniform,
+    width_of,
+    with_values,
+)
+from tpuinput._config.model import Data
+from tpuinput._parse import _cells, faults
+from tpuinput._parse.columns import Walk, cells_of, checked, stored_numbers
+from tpuinput._sources.layouts import TEXT_TYPES
 from tpuinput._spec.rules import Fault
-from tpuinput._storage.encodings import narrow_text
+
+_ZERO = np.zeros(1, np.float32)
 
 
-def numbers_of(column: Column, separator: str, decimal: str) -> IdBatch:
-    """Returns a column's numbers as float32, in rows. NaN stays; infinity is refused."""
-    if column.is_text:
-        values, offsets, num_bad, row, item = column.parse_numbers(separator, decimal)
-        if num_bad:
-            text = narrow_text(item)
-            raise Fault(row, [_why_no_number(text[:60], decimal)], text)
-    else:
-        stored = column.stored_numbers()
-        values, offsets = stored.values, stored.offsets
-    with np.errstate(over="ignore"):
-        narrow = values.astype(np.float32)
-    if (infinite := np.isinf(narrow)).any():
-        position = int(infinite.argmax())
-        value = float(values[position])
-        raise Fault(row_of(offsets, position), [value, " is not a finite float32."], value)
-    return ragged(narrow, offsets)
+def numbers_in(column: Any, data: Data, separator: str) -> tuple[IdBatch, bool]:
+    """Returns rows of float32, where a missing number is NaN; and whether any is."""
+
+    def read(values: Any, lists: bytes) -> IdBatch:
+        if values.type.id in TEXT_TYPES:
+            parsed = _cells.parse_numbers(cells_of(values, lists, separator, data))
+            return checked(parsed, parsed[0], None, partial(faults.why_no_number, data))
+        with np.errstate(over="ignore"):
+            return uniform(stored_numbers(values).astype(np.float32, copy=False), len(values), 1)
+
+    rows = Walk(read).rows(column)
+    values = rows.values.astype(np.float32, copy=False)
+    for number in missing_numbers(data) if data.missing else ():
+        values = np.where(values == number, np.float32(np.nan), values)
+    has_nan = np.count_nonzero(np.isfinite(values)) < len(values)
+    if has_nan and (infinite := np.isinf(values)).any():
+        row = row_of(rows.offsets, int(infinite.argmax()))
+        raise Fault(row, [faults.INFINITE])
+    return with_values(rows, values), bool(has_nan)
 
 
-def vectors_of(column: Column, decimal: str, width: int) -> Array:
-    """Returns `[width, rows]`. An empty cell or NaN is 0."""
-    if (stored := _as_stored(column, width)) is not None:
-        return stored.reshape(-1, width).T
-    numbers = numbers_of(column, "", decimal)
-    lengths = np.diff(numbers.offsets)
-    if (wrong := (lengths != width) & (lengths > 0)).any():
-        row = int(wrong.argmax())
-        raise Fault(row, [f"it has {lengths[row]} numbers, and the first rows have {width}."])
-    vectors = np.zeros((len(lengths), width), np.float32)
-    vectors[lengths > 0] = np.nan_to_num(numbers.values).reshape(-1, width)
-    return vectors.T
+@cache
+def missing_numbers(data: Data) -> Array:
+    """Returns the numbers that are missing however they are written."""
+    words = pa.array(data.missing, pa.string())
+    return _cells.parse_numbers(cells_of(words, b"\0", "", Data(decimal=data.decimal)))[0]
 
 
-def scalars_of(column: Column, decimal: str, required: str | None) -> Array:
-    """Returns one float32 a row. An empty cell or NaN is 0, unless `required` names the column."""
-    if (stored := _as_stored(column, 1)) is not None:
-        return stored
-    numbers = numbers_of(column, "", decimal)
-    if (nan := np.isnan(numbers.values)).any():
-        numbers = select(numbers, ~nan)
-    starts = numbers.offsets[:-1]
-    lengths = numbers.offsets[1:] - starts
-    if lengths.max() > 1:
-        row = int((lengths > 1).argmax())
-        reason = f"{required or 'this dense column'} holds one number, not {lengths[row]}."
-        if required:
-            reason += " If a record holds many rows, set batched_records = true under [data]."
-        raise Fault(row, [reason])
-    if len(numbers.values) == len(lengths):
-        return numbers.values
-    if required:
+def fixed_numbers(column: Any, data: Data, width: int, required: str | None = None) -> Array:
+    """Returns `width` numbers a row, flat. A missing one is 0, unless it is `required`."""
+    rows, has_nan = numbers_in(column, data, "")
+    if width_of(rows) == width and not has_nan:
+        return rows.values
+    if has_nan:  # Alone, it stands for a whole list.
+        lengths = np.diff(rows.offsets)
+        rows = select(rows, ~np.isnan(rows.values) | np.repeat(lengths > 1, lengths))
+    starts = rows.offsets[:-1]
+    lengths = rows.offsets[1:] - starts
+    if np.count_nonzero(lengths) != np.count_nonzero(lengths == width):
+        row = int(((lengths != width) & (lengths > 0)).argmax())
+        raise Fault(row, faults.wrong_width(lengths[row], width, required))
+    if required and not lengths.all():
         raise Fault(int(lengths.argmin()), [f"{required} is missing. Remove the row."])
-    # An empty row takes the 0 at the front. Indexing by a mask is several times slower.
-    scalars: Array = np.append(np.float32(0), numbers.values).take((starts + 1) * lengths)
-    return scalars
+    if width == 1:  # An empty row takes the 0 at the front. Indexing by a mask is far slower.
+        numbers: Array = np.concatenate([_ZERO, rows.values]).take((starts + 1) * lengths)
+        return numbers
+    numbers = np.zeros((len(lengths), width), np.float32)
+    numbers[lengths > 0] = np.nan_to_num(rows.values).reshape(-1, width)
+    return numbers.ravel()
 
 
-def _as_stored(column: Column, width: int) -> Array | None:
-    """The usual case: every row has `width` numbers, and all are finite."""
-    is_number = pa.types.is_integer(column.flat.type) or pa.types.is_floating(column.flat.type)
-    if column.offsets is not None or column.width != width or not is_number:
-        return None
-    with np.errstate(over="ignore"):
-        stored: Array = column.flat.to_numpy().astype(np.float32, copy=False)
-    return stored if np.isfinite(stored).all() else None
+def first_width(column: Any, data: Data) -> int:
+    """Returns the length of the first cell that is not missing, or 1."""
+    try:
+        rows, _ = numbers_in(column, data, "")
+    except Fault as fault:
+        return first_width(column[: fault.row], data)
+    lengths = np.diff(rows.offsets)
+    is_filled = (lengths > 1) | (np.diff(offsets_of(~np.isnan(rows.values))[rows.offsets]) > 0)
+    return int(next(iter(lengths[is_filled]), 1))
 
 
-def _why_no_number(item: str, decimal: str) -> str:
-    way_out = "Write it in digits, with no unit and nothing between the thousands."
-    if hint := if_it_means_missing(item):
-        way_out = hint
-    elif (mark := re.fullmatch(r"[+-]?\d*([.,])\d+", item)) and mark[1] != decimal:
-        way_out += f' If "{mark[1]}" is its decimal mark, set decimal = "{mark[1]}" under [data].'
-    return f"{item!r} is not a number. {way_out}"
+def signed_log1p(values: Array) -> None:
+    """Works in place. NumPy vectorises log on more CPUs than log1p."""
+    sums = 1 + (sizes := np.abs(values))
+    np.copysign(
+        np.log(sums) + (sizes - (sums - 1)) / sums, values, out=values
+    )  # Less the rounding.

@@ -32,7 +32,9 @@ _GATHERED_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 @dataclass(frozen=True)
 class Rows:
     ids: list[IdBatch]  # For each feature, in leaf order.
-    numbers: Array  # [rows, n], contiguous: the dense values, the labels, the sample weight.
+    numbers: (
+        Array  # [rows, n], contiguous: the dense values, the labels, the sample weight, the split.
+    )
     kept: tuple[Array, ...] = ()
 
     def __len__(self) -> int:
@@ -78,7 +80,9 @@ class Rows:
         label = labels[:, 0] if isinstance(data.label, str) else labels if data.label else None
         found: dict[str, Any] = {"dense": self.numbers[:, :first].copy(), "label": label}
         if data.sample_weight:
-            found["sample_weight"] = self.numbers[:, -1].copy()
+            found["sample_weight"] = self.numbers[:, first + len(data.labels)].copy()
+        if data.split_by:
+            found["split"] = self.numbers[:, -1].copy()
         if data.keep:
             found["keep"] = dict(zip(data.keep, map(np.copy, self.kept), strict=True))
         return found
@@ -87,11 +91,16 @@ class Rows:
 def no_rows(config: Config) -> Rows:
     none = np.zeros(0, np.int64)
     ids = [
-        ragged(none, offsets_of(none), np.zeros(0, np.float32) if source.weights else None)
+        ragged(none, offsets_of(none), np.zeros(0, np.float32) if source.is_weighted else None)
         for source in sources_of(config)
     ]
     data = config.data
-    width = sum(dense_widths(config)) + len(data.labels) + bool(data.sample_weight)
+    width = (
+        sum(dense_widths(config))
+        + len(data.labels)
+        + bool(data.sample_weight)
+        + bool(data.split_by)
+    )
     return Rows(ids, np.zeros((0, width), np.float32), (np.zeros(0, object),) * len(data.keep))
 
 
@@ -156,7 +165,7 @@ class Deck:
         *ids, numbers = map(holding, columns)
         for number, whole in self._joined.items():
             own = runs.take(whole, positions)
-            ids.insert(number, _widened(own) if wide else own)
+            ids.insert(number, widened(own) if wide else own)
         others = tuple(column[positions] for column in self._kept)
         return Rows(ids, numbers.values.reshape(len(positions), width_of(numbers)), others)
 
@@ -172,7 +181,7 @@ def _joined(parts: Sequence[IdBatch], wide: bool) -> IdBatch:
     width, dtype = width_of(parts[0]), parts[0].values.dtype
     differ = any(width_of(one) != width or one.values.dtype != dtype for one in parts)
     if width < 0 or differ or dtype not in _GATHERED_TYPES or parts[0].weights is not None:
-        return _widened(runs.join(parts)) if wide else runs.join(parts)
+        return widened(runs.join(parts)) if wide else runs.join(parts)
     dtype = np.dtype(np.int64) if wide and dtype == np.int32 else dtype
     size = sum(len(one.values) for one in parts)
     values = np.frombuffer(pa.allocate_buffer(size * dtype.itemsize), dtype)
@@ -180,5 +189,5 @@ def _joined(parts: Sequence[IdBatch], wide: bool) -> IdBatch:
     return uniform(values, sum(map(len, parts)), width)
 
 
-def _widened(ids: IdBatch) -> IdBatch:
+def widened(ids: IdBatch) -> IdBatch:
     return with_values(ids, ids.values.astype(np.int64)) if ids.values.dtype == np.int32 else ids

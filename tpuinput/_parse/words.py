@@ -1,137 +1,181 @@
-"""A column as words: each value with one spelling, and nothing that only looks like a word."""
+"""A column as words, and the id that a hash or a vocabulary gives each."""
 
-import re
-from collections import Counter
-from decimal import Decimal
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import farmhash
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from tpuinput._batch.id_batch import Array, row_of
-from tpuinput._config.model import FeatureSource
-from tpuinput._parse import faults
-from tpuinput._parse.columns import Column, Items
-from tpuinput._parse.parsers import Origin
+from tpuinput._batch.id_batch import Array, IdBatch, row_of, uniform, with_values
+from tpuinput._config import _words
+from tpuinput._config.model import Data, FeatureSource
+from tpuinput._config.vocabulary import Vocabulary, loaded
+from tpuinput._parse import _cells, faults
+from tpuinput._parse.columns import Walk, cells_of, checked, marked_missing, stored_numbers
+from tpuinput._parse.ids import invalid_id, stored_ids
+from tpuinput._parse.spelling import NO_SEPARATOR, Spelling, spelling_of
+from tpuinput._sources import layouts
+from tpuinput._sources.layouts import buffers_of
 from tpuinput._spec.rules import Fault
-from tpuinput._storage.encodings import narrow_text
+from tpuinput._spec.specs import FeatureSpec, TableSpec
 
-_MANY_FLOATS = 32  # So many distinct whole floats are ids, and no ratings or versions.
+_NULL = -1  # The place of a null in a list.
 
 
 class Words(NamedTuple):
-    items: Items  # Their values are places in `distinct`.
-    distinct: Any  # An Arrow array of bytes. Once spellings are mended, one may stand twice.
+    rows: IdBatch  # Its values are places among the words.
+    exact: Any  # An Arrow array of bytes, in which a word may stand twice. See `Spelling`.
+    plain: Any  # Likewise.
+    unreadable: faults.Unreadable | None = None  # Its cells gave no word.
 
-    def equal(self, word: str) -> Array:
-        same = compute.equal(self.distinct, pa.scalar(word.encode(), self.distinct.type))
-        found: Array = same.to_numpy(zero_copy_only=False)
-        return found
-
-    def matching(self, pattern: str) -> Array:
-        found = compute.match_substring_regex(self.distinct, f"(?s)^(?:{pattern})$")
-        return np.flatnonzero(found.to_numpy(zero_copy_only=False))
-
-    def text(self, place: int) -> str:
-        return narrow_text(self.distinct[int(place)].as_py())
-
-    def fault(self, places: Any, reason: str) -> Fault:
+    def fault(self, places: Any, reason: str, value: Any = None) -> Fault:
         """Returns the fault of the first of these words in the column."""
-        position = int(np.isin(self.items.values, places).argmax())
-        return Fault(row_of(self.items.offsets, position), [reason])
-
-    def respelled(self, places: Array, texts: list[str]) -> "Words":
-        changed = np.zeros(len(self.distinct), bool)
-        changed[places] = True
-        new = pa.array([text.encode() for text in texts], self.distinct.type)
-        return self._replace(distinct=compute.replace_with_mask(self.distinct, changed, new))
-
-    def odd_ones(self, padding: str | None) -> Counter[str]:
-        """Counts the words that look like a null, or have spaces at an end."""
-        places = self.matching(rf"{faults.MISSING_WORD}|\s.*|.*\s")
-        counts = np.bincount(self.items.values, minlength=len(self.distinct))[places].tolist()
-        found = zip(map(self.text, places), counts, strict=True)
-        return Counter({word: count for word, count in found if word != padding})
+        position = int(np.isin(self.rows.values, places).argmax())
+        return Fault(row_of(self.rows.offsets, position), [reason], value)
 
 
-def words_of(column: Column, source: FeatureSource, origin: Origin) -> Words:
-    if pa.types.is_integer(column.flat.type):  # Only the distinct ones need spelling.
-        items, numbers = column.distinct_integers()
-        return Words(items, numbers.cast(pa.large_string()).view(pa.large_binary()))
-    if not column.is_text:
-        return Words(*column.as_text().split_words("", lists=False))
-    # The cells of a stored list are its items, so only a separator can ask for more.
-    lists = source.lists and bool(source.separator or column.is_one_a_row)
-    words = Words(*column.split_words(source.separator, lists=lists))
-    spelled = bytes(words.distinct.buffers()[2] or b"")  # It rules most checks out at once.
-    if origin.is_text and not spelled.isascii():
-        places = words.matching(r".*[^\x00-\x7f].*")
-        words = words.respelled(places, list(map(words.text, places)))
-    if source.lists:
-        _refuse_other_forms(words, spelled)
-    if origin.is_text and origin.data.backslash_escapes is None and b'\\"' in spelled:
-        reason = (
-            "a backslash stands before a quote. Under [data], set backslash_escapes = true if "
-            "it is an escape, as Spark writes, or false if it is text."
-        )
-        if len(places := words.matching(r'.*\\".*')):
-            raise words.fault(places, reason)
-    marks = [b".", b"+", *[b","] * (origin.data.decimal == ",")]
-    if origin.data.hash_floats != "as_written" and any(mark in spelled for mark in marks):
-        return _with_integers(words, origin)
-    return words
-
-
-def _refuse_other_forms(words: Words, spelled: bytes) -> None:
-    """Each of these is refused only if no word of the column is anything else."""
-    for sign, pattern, reason in (
-        (b":", r"[^:\s]+:(?:\d+:)?[+-]?\d*\.\d+|[^:\s]+:\d", faults.PAIRS),
-        (b"\0\0\0", r"(?:.{5}\x00{3}|.{4}\xff{4})+", faults.RAW_INTEGERS),
-    ):
-        if sign in spelled and len(words.matching(pattern)) == len(words.distinct):
-            places = words.matching(r".*:.*\..*" if sign == b":" else ".{16,}")
-            if len(places):
-                raise words.fault(places, f"this is not one word. {reason} {faults.AS_TEXT}")
-    for sign, pattern, reason in (
-        (b'="', '=".*"', "this is a spreadsheet's formula for text. Save the values."),
-        (b"dtype: ", r".*dtype: \w+", "this is a pandas Series as it prints. Store it as a list."),
-    ):
-        if sign in spelled and len(places := words.matching(pattern)):
-            raise words.fault(places, f"{reason} {faults.AS_TEXT}")
-
-
-def _with_integers(words: Words, origin: Origin) -> Words:
-    """Respells whole floats as integers if the config says so, and asks if it should."""
-    places = words.matching(faults.WHOLE_FLOAT)
-    if origin.data.decimal != ",":
-        places = np.setdiff1d(places, words.matching(".*,0"))
-    texts = [words.text(place).replace(",", ".") for place in places]
-    whole = [Decimal(text) == int(Decimal(text)) for text in texts]
-    places, texts = places[whole], [text for text, ok in zip(texts, whole, strict=True) if ok]
-    if not texts:
+def words_in(column: Any, data: Data, source: FeatureSource) -> Words:
+    spelling = spelling_of(source, data)
+    spaces = 2 if spelling.strips_first else int(data.strip_spaces == "cells")
+    words = _as_written(column, spelling, source, spaces)
+    stored, cuts = buffers_of(words.exact)
+    changes, absent = {}, []
+    for place in _cells.odd_words(stored, cuts, spelling.marked):
+        word = stored[cuts[place] : cuts[place + 1]].tobytes()
+        try:
+            if (exact := spelling.exact(word)) is None:
+                absent.append(place)
+            elif (new := spelling.plain(exact)) != word:
+                changes[place] = exact, new
+        except Fault as fault:
+            raise words.fault([place], fault.reason, fault.value) from None
+    if absent:
+        flags = np.bincount(absent, minlength=len(cuts)) > 0
+        words = words._replace(rows=marked_missing(words.rows, flags[words.rows.values]))
+    if not changes:
         return words
-    digits = [format(Decimal(t), "f") if "+" in t else t for t in texts]
-    digits = [text.partition(".")[0] for text in digits]
-    if origin.data.hash_floats:
-        if lossy := [place for place, t in zip(places, texts, strict=True) if _has_lost_digits(t)]:
-            reason = "this was saved as a float, and has lost digits. Write ids as integers."
-            raise words.fault(lossy, reason)
-        return words.respelled(places, digits)
-    integers = len(words.matching(faults.INTEGER))
-    all_whole = integers + len(places) == len(words.distinct)
-    twins = compute.is_in(pa.array(digits, words.distinct.type), words.distinct).true_count
-    if (
-        twins
-        or origin.starts_with_integers
-        or (all_whole and (integers or len(places) >= _MANY_FLOATS))
-    ):
-        raise words.fault(places[:1], faults.floats_question(texts[0]))
-    return words
+    mask = np.bincount(list(changes), minlength=len(cuts) - 1) > 0
+    both = (pa.array(new, pa.large_binary()) for new in zip(*changes.values(), strict=True))
+    exact, new = (compute.replace_with_mask(words.exact, mask, one) for one in both)
+    return words._replace(exact=exact, plain=new)
 
 
-def _has_lost_digits(text: str) -> bool:
-    """A spreadsheet shows 12 digits and more as 1.23457E+11, and C's %g does so from 7."""
-    found = re.fullmatch(r"-?\d\.?(\d*)[eE]\+(\d+)", text)
-    decimals, exponent = (len(found[1]), int(found[2])) if found else (0, 0)
-    return (exponent > decimals and (exponent >= 11 or decimals >= 5)) or exponent > 15
+def position_of(column: Any, data: Data, position: int, separator: str) -> Any:
+    """Returns that item of each list, or a null if the list is shorter."""
+    column, places = layouts.plain(column), None
+    if layouts.is_list(column) and pa.types.is_primitive((items := column.flatten()).type):
+        offsets = layouts.list_offsets(column)
+    else:
+        spec = FeatureSpec(TableSpec("any", 1, 1), on_invalid="drop")
+        source = FeatureSource("", spec, "", "hash", separator or NO_SEPARATOR, None)
+        rows, items, _, error = _as_written(column, spelling_of(source, data), source, 0, True)
+        if error:
+            raise error
+        offsets, places = rows.offsets, np.append(rows.values, _NULL)
+    picks = np.where(np.diff(offsets) > position, offsets[:-1] + position, _NULL)
+    picks = picks if places is None else places[picks]
+    return items.take(pa.array(picks, mask=picks == _NULL))
+
+
+def ids_of_words(words: Words, data: Data, source: FeatureSource) -> IdBatch:
+    """A vocabulary gives the ids of Keras's `StringLookup`."""
+    vocabulary, rows = source.vocabulary, words.rows
+    if vocabulary is None:
+        ids = buckets_of(words.plain, source.spec.table.vocabulary_size)
+    else:
+        lines = lines_of(vocabulary, spelling_of(source, data), words.exact, words.plain)
+        ids, unknown = lines.astype(np.int64) + vocabulary.oov_buckets, np.flatnonzero(lines < 0)
+        if vocabulary.oov_buckets > 1:
+            ids[unknown] = buckets_of(words.plain.take(unknown), vocabulary.oov_buckets)
+        elif not vocabulary.oov_buckets:
+            ids[unknown] = invalid_id(source)
+    values = np.append(ids, invalid_id(source))[rows.values]
+    if vocabulary and not vocabulary.oov_buckets and source.spec.on_invalid != "drop":
+        bad = (values < 0) & (rows.weights is None or rows.weights > 0)
+        if bad.any():
+            raise words.fault(rows.values[bad], faults.unknown(vocabulary.name))
+    return with_values(rows, values)
+
+
+def lines_of(vocabulary: Vocabulary, spelling: Spelling, exact: Any, plain: Any) -> Array:
+    """Returns each word's line, or -1. A line that is not spelled plainly keeps its own words."""
+    table = loaded(vocabulary).table
+    lines = table.find(*buffers_of(exact))
+    if plain is not exact:
+        lines = np.where(lines < 0, table.find(*buffers_of(plain)), lines)
+    words, own, others = other_spellings(vocabulary, spelling)
+    return np.where(lines < 0, own[others.find(*buffers_of(plain))], lines) if words else lines
+
+
+@lru_cache(2**10)
+def other_spellings(vocabulary: Vocabulary, spelling: Spelling) -> tuple[list[bytes], Array, Any]:
+    """Returns the plain spellings of the lines that differ, their first lines, and their table."""
+    stored, booleans, found = loaded(vocabulary), list(spelling.booleans), dict[bytes, int]()
+    lines = stored.table.find(*buffers_of(pa.array(booleans, pa.large_binary()))).tolist()
+    odd = stored.spaced | dict(zip(booleans, lines, strict=True))
+    for word in sorted((word for word in odd if odd[word] >= 0), key=odd.__getitem__):
+        found.setdefault(spelling.plain(word), odd[word])
+    (table := _words.WordTable()).add(*buffers_of(pa.array(list(found), pa.large_binary())))
+    return list(found), np.array([*found.values(), -1]), table
+
+
+def fingerprints(words: Any) -> Array:
+    texts = words.to_numpy(zero_copy_only=False).tolist()
+    return np.fromiter(map(farmhash.fingerprint64, texts), np.uint64, len(texts))
+
+
+def buckets_of(words: Any, count: int) -> Array:
+    return (fingerprints(words) % np.uint64(count)).view(np.int64)
+
+
+def _as_written(
+    column: Any, spelling: Spelling, source: FeatureSource, spaces: int, keep_empty: bool = False
+) -> Words:
+    found, null = list[Any](), _NULL if source.spec.on_invalid == "drop" else None
+
+    def read(values: Any, lists: bytes) -> IdBatch:
+        first, kind = sum(map(len, found)), values.type
+        if pa.types.is_date(kind) or pa.types.is_time(kind) or pa.types.is_timestamp(kind):
+            # ISO 8601. Writers differ in their unit, which would show as trailing zeros.
+            zeros = r"(\.\d*[1-9])0+|\.0+"
+            values = compute.replace_substring_regex(values.cast(pa.string()), zeros, r"\1")
+        elif kind.id not in layouts.TEXT_TYPES:
+            rows, distinct = _spelled_numbers(values, spelling)
+            found.append(distinct.cast(pa.large_binary()))
+            return with_values(rows, rows.values + first) if first else rows
+        cells = cells_of(values, lists if source.lists else b"\0", source.separator, spelling.data)
+        parsed, stored, cuts = _cells.split_words(cells, spaces, keep_empty)
+        found.append(layouts.words_array(stored, cuts))
+        places = parsed[0] + first if first else parsed[0]
+        return checked(parsed, places, null, partial(faults.why_no_words, source.separator))
+
+    try:
+        rows, error = Walk(read, null, source.spec.sequence).rows(column), None
+    except faults.Unreadable as unreadable:
+        rows, error = unreadable.rest, unreadable
+    words = found[0] if len(found) == 1 else layouts.plain(pa.chunked_array(found, "large_binary"))
+    return Words(rows, words, words, error)
+
+
+def _spelled_numbers(values: Any, spelling: Spelling) -> tuple[IdBatch, Any]:
+    """Returns each number's place among the distinct ones, and their text as Python writes it."""
+    if pa.types.is_decimal(values.type):
+        encoded = compute.dictionary_encode(values.cast(pa.string()))
+        rows, texts = uniform(encoded.indices.to_numpy(), len(values), 1), encoded.dictionary
+    else:
+        numbers, table = stored_numbers(values), _words.WordTable()
+        places = table.add(numbers.view(np.uint8), np.arange(len(numbers) + 1) * numbers.itemsize)
+        rows, distinct = uniform(places, len(places), 1), table.take()[0].view(numbers.dtype)
+        if numbers.dtype.kind != "f":  # Adding 0 makes a boolean an integer.
+            return rows, pa.array(distinct + 0).cast(pa.large_string())
+        stored_ids(pa.array(np.where(numbers == np.floor(numbers), numbers, 0)))  # None is rounded.
+        whole, rows = distinct == np.floor(distinct), marked_missing(rows, np.isnan(numbers))
+        texts = pa.array(np.where(whole, distinct, 0).astype(np.int64)).cast(pa.string())
+        others = pa.array(distinct[~whole].astype(str), pa.string())
+        texts = compute.binary_join_element_wise(texts, "0", ".")
+        texts = compute.replace_with_mask(texts, ~whole, others)
+    if not spelling.keeps_floats:  # A stored number leaves no doubt that it is whole.
+        texts = compute.replace_substring_regex(texts, r"\.0+$", "")
+    return rows, compute.replace_substring(texts, ".", spelling.data.decimal)

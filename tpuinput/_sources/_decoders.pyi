@@ -11,7 +11,9 @@ _Array: TypeAlias = NDArray[Any]
 class RowFault(Enum):
     NONE = ...
     CELL_COUNT = ...
+    CUT_SHORT = ...
     OPEN_QUOTE = ...
+    SWALLOWED_ROWS = ...
     TOO_LONG = ...
 
 class RecordFault(Enum):
@@ -25,26 +27,16 @@ class ListKind(Enum):
     FLOAT = ...
     INT64 = ...
 
+class Dialect:
+    def __init__(self, delimiter: str, num_cells: int, /, *flags_and_limit: int) -> None: ...
+
 def find_rows(
-    text: _Array,
-    at_end: bool,
-    max_rows: int,
-    tidy: bool,
-    delimiter: str,
-    tidy_delimiter: str,
-    num_cells: int,
-    quoting: bool,
-    strip_spaces: bool,
-    pad_short_lines: bool,
-    skip_blank_lines: bool,
-    skip_empty_lines: bool,
-    max_row_bytes: int,
-    escapes: bool,
-    /,
+    text: _Array, at_end: bool, dialect: Dialect, max_rows: int, tidy: bool, /
 ) -> tuple[_Array, _Array, _Array, int, int, RowFault, int]: ...
+def json_keys(text: _Array, /) -> list[str]: ...
 def split_plain(
     text: _Array,
-    delimiter: str,
+    delimiter: int,
     num_rows: int,
     num_cells: int,
     places: list[int],
@@ -55,8 +47,9 @@ def find_records(data: _Array, max_bytes: int, /) -> tuple[_Array, RecordFault, 
 def open_records(data: _Array, offsets: _Array, /) -> tuple[_Array, _Array]: ...
 def parse_examples(
     data: _Array, offsets: _Array, names: list[str], /
-) -> tuple[list[tuple[ListKind, _Array, _Array, _Array, _Array]], int, int]: ...
-def feature_names(data: _Array, offsets: _Array, /) -> tuple[list[bytes], int, bool]: ...
+) -> tuple[
+    list[tuple[ListKind, _Array, _Array, _Array, _Array, _Array]], list[bytes], int, int
+]: ...
 def write_records(
     columns: list[tuple[str, ListKind, _Array, _Array, _Array]], num_rows: int, /
 ) -> _Array: ...

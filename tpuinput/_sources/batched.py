@@ -5,25 +5,19 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array, offsets_of
-from tpuinput._config.model import Config
 from tpuinput._sources import _decoders, blocks
 from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._sources.layouts import RECORD_VALUE, lists_of
 from tpuinput._sources.tfrecord import Run, TfrecordSource
 from tpuinput._spec.errors import BatchError
-from tpuinput._storage.files import File
 
 _FRAME = np.array([12, -4])  # From a record's ends to its message's.
 
 
 class BatchedSource(TfrecordSource):
     """A record has as many rows as its label has values; with no label, as its first column."""
-
-    def __init__(self, file: File, config: Config, compression: str | None) -> None:
-        super().__init__(file, config, compression)
-        self._labels = config.data.labels
 
     def index(self, most_marks: int) -> Index:
         """A mark is a row, the byte that its record starts at, and the records before it."""
@@ -64,13 +58,15 @@ class BatchedSource(TfrecordSource):
     @cached_property
     def _counted(self) -> str:
         names = self.stored_names
-        return next(names[name] for name in (*self._labels, *names) if name in names)
+        return next(names[name] for name in (*self._config.data.labels, *names) if name in names)
 
     def _counts(self, run: Run) -> Array:
         counts = np.empty(len(run.numbers), np.int64)
         for index, number in enumerate(run.numbers.tolist()):
             ends = run.offsets[index : index + 2] + _FRAME
-            ((_, cuts, *_),), bad, _ = _decoders.parse_examples(run.data, ends, [self._counted])
+            ((_, _, cuts, *_),), _, bad, _ = _decoders.parse_examples(
+                run.data, ends, [self._counted]
+            )
             if bad >= 0:
                 self._messages(run)  # If it is damaged, say that.
                 raise self._no_example(number)
@@ -92,6 +88,6 @@ class BatchedSource(TfrecordSource):
                 )
             column = lists.values
             if (widths != 1).any():
-                column = pa.LargeListArray.from_arrays(offsets_of(widths.repeat(counts)), column)
+                column = lists_of(offsets_of(widths.repeat(counts)), column, RECORD_VALUE)
             columns[name] = column[part] if rows is None else column[part].take(rows)
         return columns

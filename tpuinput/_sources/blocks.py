@@ -1,33 +1,22 @@
-"""What the readers of all formats have in common: blocks of rows, and columns found by name."""
+"""What the sources of all formats have in common: blocks of rows, and marks to seek to."""
 
-import difflib
-import re
-import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, ragged
-from tpuinput._spec.checks import quoted
-from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
 PIECE_BYTES = 3 * 2**20  # Read at a time. A block is about as large.
-MAX_ROW_BYTES = 16 * 2**20  # For a line, or a record.
+MAX_ROW_BYTES = 16 * 2**20  # For a line, a record, or a stored cell.
+MAX_LIST_VALUES = MAX_ROW_BYTES // 2  # As many as a line can hold.
 BLOCK_BYTES = 8 * 2**20  # Decoded, for the formats that store columns.
 BLOCK_ROWS = 32768
 MARK_ROWS = 64  # The closest that marks stand. The shuffle's layout depends on it.
 SAMPLE_ROWS = 256
 NO_MARKS = np.zeros((0, 3), np.int64)
-STRAY = "If it is no data, move it, or pass a pattern that leaves it out, such as FOLDER/*.parquet."
-SECOND_HEADER = "this is a second header, as when files are joined. Pass the files separately."
-# As RecBole, Pig and others write them in a header.
-TYPE_NAME = (
-    r"(?:(?:token|float)(?:_seq)?|u?int\d*|float\d\d|integer|bigint|long|double|str|string|text"
-    r"|varchar|chararray|bool|boolean|object|category)"
-)
 
 
 class Index(NamedTuple):
@@ -47,7 +36,6 @@ class Block(NamedTuple):
     # Gives an Arrow array for each of the config's columns. It may be given some rows, rising.
     load: Callable[..., Mapping[str, Any]]
     starts_file: bool = False
-    integer_columns: Collection[str] = ()  # Those whose first cells in the file are all integers.
 
     def place(self, row: int) -> str:
         return f"{self.file.name}, {self.unit} {self.numbers[row]}"
@@ -110,57 +98,11 @@ def joined_rows(data: Array, offsets: Array, rows: Array) -> tuple[Array, Array]
     return own.values, own.offsets
 
 
-def plain_name(name: str) -> str:
-    """Drops what people vary in a header: case, spaces, a leading comment mark and a type."""
-    return re.sub(
-        rf"^#|(?<=.):\s*{TYPE_NAME}\s*$|[\s_\-\ufeff\u200b]",
-        "",
-        unicodedata.normalize("NFKC", name).casefold(),
-    )
+def evenly_marked(rows: int, most_marks: int) -> Index:
+    """The index of a file that can be entered at any row."""
+    marks = np.arange(0, rows, max(-(-rows // most_marks), MARK_ROWS))
+    return Index(rows, np.pad(marks[:, None], ((0, 0), (0, 2))))
 
 
-def partitions_of(file: File) -> dict[str, str | None]:
-    return {plain_name(key): value for key, value in file.partitions.items()}
-
-
-def find_columns(
-    file: File, needed: Mapping[str, str], names: Sequence[str], hint: str = ""
-) -> dict[str, int]:
-    """Returns the place among `names` of each needed column. An exact name beats a near one.
-
-    One that only the file's folders name is left out.
-    """
-    if file.is_odd:
-        hint = STRAY
-    alike: dict[str, list[int]] = {}
-    for place, name in enumerate(names):
-        alike.setdefault(plain_name(name), []).append(place)
-    found = {}
-    for name, user in needed.items():
-        places = alike.get(plain_name(name), [])
-        places = [place for place in places if names[place].strip() == name] or places
-        if not places and plain_name(name) in partitions_of(file):
-            continue
-        if not places:
-            near = difflib.get_close_matches(plain_name(name), alike, n=3, cutoff=0.5)
-            listed = [names[alike[key][0]] for key in near] or names
-            others = sum(plain_name(other) not in alike for other in needed) - 1
-            raise BatchError(
-                f'{file.name} has no column "{name}", for {user}'
-                f"{f', and lacks {others} more' if others else ''}. "
-                f"{'The nearest names are' if near else 'It has'} "
-                f"{quoted(one[:40] for one in listed) or 'none'}. {hint}".rstrip()
-            )
-        if len(places) > 1:
-            raise BatchError(
-                f'{file.name} has {len(places)} columns that could be "{name}": numbers '
-                f"{', '.join(str(place + 1) for place in places[:8])}. Rename one; or, for a text "
-                "file, name the columns yourself with columns and skip_lines under [data]."
-            )
-        found[name] = places[0]
-    return found
-
-
-def stored_names(file: File, needed: Mapping[str, str], names: Sequence[str]) -> dict[str, str]:
-    """Returns the file's name for each needed column."""
-    return {name: names[place] for name, place in find_columns(file, needed, names).items()}
+def too_many_values(count: int) -> str:
+    return f"a list may have at most {MAX_LIST_VALUES:,} values, and one has {count:,}. Shorten it."

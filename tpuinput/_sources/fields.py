@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, needed_columns
-from tpuinput._parse.columns import list_offsets, plain
-from tpuinput._sources.blocks import find_columns, plain_name
+from tpuinput._config.model import Config
+from tpuinput._sources.layouts import list_offsets, plain, taken
+from tpuinput._sources.names import find_columns, lacking, plain_name
 from tpuinput._spec.nest import MAX_DEPTH
 from tpuinput._storage.files import File
 
@@ -21,20 +20,19 @@ Path = tuple[str, ...]
 class Fields:
     def __init__(self, file: File, config: Config, schema: Any) -> None:
         paths: list[Path] = [(name,) for name in schema.names]
-        taken, needed = set(map(plain_name, schema.names)), needed_columns(config)
-        ranges = {}
-        if not taken.issuperset(map(plain_name, needed)):
+        known, ranges = set(map(plain_name, schema.names)), {}
+        if lacking(file, config, schema.names):
             ranges = _range_indexes(schema)
             more = [*(path for field in schema for path in _inner(field)), *ranges]
-            paths += [path for path in more if plain_name(".".join(path)) not in taken]
-        places = find_columns(file, needed, list(map(".".join, paths)))
+            paths += [path for path in more if plain_name(".".join(path)) not in known]
+        places = find_columns(file, config, list(map(".".join, paths)))
         found = {name: paths[place] for name, place in places.items()}
         self._ranges = {name: ranges[path] for name, path in found.items() if path in ranges}
         self._paths = {name: path for name, path in found.items() if path not in ranges}
         # With no column to read, nothing would count the rows.
         self.tops = {path[0] for path in self._paths.values()} or set(schema.names[:1])
 
-    def pick(self, table: Any, first_row: int, rows: Array | None) -> dict[str, Any]:
+    def pick(self, table: Any, first_row: int, rows: Array | None = None) -> dict[str, Any]:
         """Returns these rows, or all, of a table that starts at `first_row` of its file."""
         stored = dict(zip(table.schema.names, table.columns, strict=True))  # Faster than by name.
         columns = {name: field_of(stored[top], rest) for name, (top, *rest) in self._paths.items()}
@@ -43,21 +41,13 @@ class Fields:
         return columns if rows is None else {k: taken(one, rows) for k, one in columns.items()}
 
 
-def taken(column: Any, rows: Array) -> Any:
-    try:
-        return column.take(rows)
-    except pa.ArrowNotImplementedError:  # As for views of strings.
-        return pa.array([column[row].as_py() for row in np.asarray(rows)], column.type)
-
-
 def field_of(column: Any, path: Sequence[str]) -> Any:
     """Returns a field of a column of structs. Of lists of structs, it gives lists of the field."""
     if not path:
         return column
     column = plain(column)
     if pa.types.is_struct(column.type):
-        field = compute.struct_field(column, [column.type.get_field_index(path[0])])
-        return field_of(field, path[1:])
+        return field_of(column.flatten()[column.type.get_field_index(path[0])], path[1:])
     return pa.LargeListArray.from_arrays(list_offsets(column), field_of(column.flatten(), path))
 
 

@@ -4,7 +4,6 @@ import codecs
 import re
 
 from tpuinput._config.model import Config
-from tpuinput._sources.blocks import STRAY
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
@@ -30,7 +29,10 @@ _BY_START = {
     rb"\xff\x06\0\0sNaPpY|\x82SNAPPY": ("Snappy-compressed", _DECOMPRESS),
     rb".{257}ustar[ \0]": ("a tar archive, such as WebDataset's", "Unpack it."),
     rb"7z\xbc\xaf|Rar!\x1a": ("an archive", "Unpack it."),
-    rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a": ("a document or a picture", STRAY),
+    rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a": (
+        "a document or a picture",
+        "Move it out of the data.",
+    ),
 }
 _BY_END = {b"FEA1": "Feather of version 1", b"LANC": "Lance"}
 _BY_TEXT = {
@@ -38,14 +40,16 @@ _BY_TEXT = {
     rb"\s*<(?:\?xml |!(?i:doctype) |html[ >])": ("XML or a web page", _TO_PARQUET),
     rb'\s*(?:\[\s*\{\s*"|\{[ \t]*[\r\n]\s*")': (
         "one JSON document, and not JSON Lines",
-        f"Write one object on each line, as pandas' to_json(lines=True) does. {STRAY}",
+        "Write one object on each line, as pandas' to_json(lines=True) does.",
     ),
     rb"\{u?'[^'\n]*': [^\n]*\}\r?\n": (
         "Python dicts, which are not JSON",
         "Read each line with ast.literal_eval, and write it with json.dumps.",
     ),
 }
-_LIBSVM = re.compile(rb"[+-]?[\d.]+(?: (?:qid|\d+):(?:\d+:)?[+-]?[\d.]+(?:[eE][+-]?\d+)?)+ *")
+_LIBSVM = re.compile(
+    rb"(?:[A-Za-z]\w*:)?[+-]?[\d.]+(?: \w+:(?:\d+:)?[+-]?[\d.]+(?:[eE][+-]?\d+)?)+ *"
+)
 _VOWPAL = re.compile(rb"[+-]?[\d.]+ (?:[\d.]+ )?(?:'\S+ ?)?\|[A-Za-z]\w* \S.*")
 
 
@@ -53,7 +57,7 @@ def refuse_binary(file: File, compression: str | None) -> None:
     head = next(file.pieces(compression, HEAD_BYTES), b"")
     for start, (kind, way_out) in _BY_START.items():
         if re.match(start, head, re.DOTALL):
-            raise BatchError(f"{file.name} is {kind}. {way_out}")
+            raise BatchError(f"{file.name} is {kind}. {file.if_stray or way_out}")
     is_binary = b"\0" in head or head.startswith(b"FEA1") or file.path.endswith(".lance")
     if is_binary and (kind := _BY_END.get(file.sample(4, max(file.size - 4, 0)), "")):
         raise BatchError(f"{file.name} is {kind}. {_TO_PARQUET}")
@@ -63,9 +67,9 @@ def refuse_text(file: File, text: bytes, config: Config) -> None:
     text = text.removeprefix(codecs.BOM_UTF8)
     for start, (kind, way_out) in _BY_TEXT.items():
         if re.match(start, text, re.DOTALL):
-            raise BatchError(f"{file.name} is {kind}. {way_out}")
+            raise BatchError(f"{file.name} is {kind}. {file.if_stray or way_out}")
     lines = text.splitlines()[: -1 if len(text) >= HEAD_BYTES - 3 else None] or [text[:-20]]
-    for pattern, kind in ((_LIBSVM, "libsvm or libffm"), (_VOWPAL, "Vowpal Wabbit")):
+    for pattern, kind in ((_LIBSVM, "libsvm, libffm or slot:value"), (_VOWPAL, "Vowpal Wabbit")):
         if not config.data.delimiter and all(map(pattern.fullmatch, lines)):
             raise BatchError(
                 f"{file.name} is in the {kind} format, with ids and weights as field:id or "

@@ -5,9 +5,10 @@ from tpuinput._sources import foreign
 from tpuinput._sources.arrow import ArrowSource, is_arrow
 from tpuinput._sources.batched import BatchedSource
 from tpuinput._sources.blocks import Source
+from tpuinput._sources.memory import HeldTable, TableSource
 from tpuinput._sources.npz import NpzSource
 from tpuinput._sources.text.delimited import TextSource
-from tpuinput._sources.text.opening import utf8_pieces
+from tpuinput._sources.text.opening import Text
 from tpuinput._sources.tfrecord import TfrecordSource, is_tfrecord
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File, compression_of, zlib_head
@@ -15,6 +16,8 @@ from tpuinput._storage.files import File, compression_of, zlib_head
 
 def open_source(file: File, config: Config) -> Source:
     """Returns the reader of a file. Its first bytes tell the format, whatever its name."""
+    if isinstance(file, HeldTable):
+        return TableSource(file, config)
     head, name = file.sample(16), file.path.lower()
     records = BatchedSource if config.data.batched_records else TfrecordSource
     compression = None if is_tfrecord(head) else compression_of(head)
@@ -26,7 +29,8 @@ def open_source(file: File, config: Config) -> Source:
         raise file.damaged(f"it has only {len(head)} bytes")
     if is_tfrecord(head) or name.endswith((".tfrecord", ".tfrecords")):
         return records(file, config, compression)
-    if head.startswith(b"PAR1\x15") or name.endswith(".parquet") or _is_empty_parquet(file, head):
+    is_parquet = head.startswith(b"PAR1\x15") or name.endswith(".parquet")
+    if is_parquet or (head.startswith(b"PAR1") and file.sample(4, file.size - 4) == b"PAR1"):
         _refuse_compression(file, "Parquet", compression)
         from tpuinput._sources.parquet import ParquetSource  # Slow to import.
 
@@ -42,25 +46,16 @@ def open_source(file: File, config: Config) -> Source:
             )
         return NpzSource(file, config)
     foreign.refuse_binary(file, compression)
-    text = next(utf8_pieces(file, config, compression, foreign.HEAD_BYTES), b"")
-    foreign.refuse_text(file, text, config)
-    if (
-        name.removesuffix(".gz").endswith((".jsonl", ".ndjson")) and text.strip()
-    ) or foreign.is_json_lines(text, config):
+    text = Text(file, config, compression)
+    foreign.refuse_text(file, head := next(text.pieces(size=foreign.HEAD_BYTES), b""), config)
+    is_named = name.removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    if (is_named and head.strip()) or foreign.is_json_lines(head, config):
         from tpuinput._sources.text.json_lines import JsonSource  # Slow to import.
 
-        return JsonSource(file, config, compression)
-    return TextSource(file, config, compression)
+        return JsonSource(text)
+    return TextSource(text)
 
 
 def _refuse_compression(file: File, kind: str, compression: str | None) -> None:
     if compression:
         raise BatchError(f"{file.name} is {kind} inside {compression}. Decompress it.")
-
-
-def _is_empty_parquet(file: File, head: bytes) -> bool:
-    return head.startswith(b"PAR1") and _ends_with(file, b"PAR1")
-
-
-def _ends_with(file: File, magic: bytes) -> bool:
-    return file.sample(len(magic), file.size - len(magic)) == magic

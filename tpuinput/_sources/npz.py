@@ -10,13 +10,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.lib import format as npy
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, needed_columns
+from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._sources.memory import column_of
+from tpuinput._sources.names import stored_names
 from tpuinput._spec.errors import BatchError, Error
 from tpuinput._storage.files import File
 
@@ -40,7 +41,7 @@ class NpzSource:
         self._file = file
         with self._open() as (_, archive):
             names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-            stored = blocks.stored_names(file, needed_columns(config), names)
+            stored = stored_names(file, config, names)
             self._members = {name: self._member(archive, key) for name, key in stored.items()}
         lengths = {name: member.shape[0] for name, member in self._members.items()}
         if len(set(lengths.values())) != 1:
@@ -52,8 +53,7 @@ class NpzSource:
         """A mark is a row."""
         if any(member.entry.compress_type for member in self._members.values()):
             return Index(self._rows, NO_MARKS)
-        rows = np.arange(0, self._rows, max(-(-self._rows // most_marks), blocks.MARK_ROWS))
-        return Index(self._rows, np.pad(rows[:, None], ((0, 0), (0, 2))))
+        return blocks.evenly_marked(self._rows, most_marks)
 
     def blocks(
         self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
@@ -92,15 +92,13 @@ class NpzSource:
                 yield Block(self._file, "row", numbers, partial(self._load, read, count))
 
     def _load(self, read: dict[_Member, Array], count: int, rows: Array | None = None) -> Any:
-        columns = {}
-        for name, member in self._members.items():
-            with self._file.reading():
-                native = np.require(read[member], member.dtype.newbyteorder("="), "A")
-                column = pa.array(native)
-            if len(member.shape) > 1:
-                column = pa.LargeListArray.from_arrays(np.arange(count + 1) * member.width, column)
-            columns[name] = column if rows is None else column.take(rows)
-        return columns
+        shaped = {
+            name: read[one].reshape(count, *one.shape[1:]) for name, one in self._members.items()
+        }
+        return {
+            name: column_of(name, one if rows is None else one[rows])
+            for name, one in shaped.items()
+        }
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, zipfile.ZipFile]]:

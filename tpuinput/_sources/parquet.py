@@ -10,16 +10,19 @@ from pyarrow import parquet
 
 from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
-from tpuinput._parse.columns import TEXT_TYPES
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_MARKS, Block, Index, thinned
 from tpuinput._sources.fields import Fields
+from tpuinput._sources.layouts import TEXT_TYPES, check_expansion, plain
+from tpuinput._spec.errors import BatchError
+from tpuinput._spec.rules import Fault
 from tpuinput._storage.files import File
 
 _WHOLE_GROUP_BYTES = 2**26  # A row group up to this size is one block, so many decode at once.
 # For each column. With no buffer, Arrow holds a whole row group.
 _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**14, 2**17
 _SAMPLE_ROWS = 8
+_FEW_ROWS = 256  # Among more, a row group's mean would not show one long list.
 _NARROW_TYPES = ("BOOLEAN", "INT32", "FLOAT")
 
 
@@ -29,8 +32,12 @@ class ParquetSource:
         with file.reading(), file.open() as stream:
             reader = parquet.ParquetFile(stream)
             self._footer, self._schema = reader.metadata, reader.schema_arrow
-            groups = map(self._footer.row_group, range(self._footer.num_row_groups))
+            groups = list(map(self._footer.row_group, range(self._footer.num_row_groups)))
             self._firsts = offsets_of([group.num_rows for group in groups])
+            self._has_lists = any(leaf.max_repetition_level for leaf in self._footer.schema)
+            self._sizes = [group.total_byte_size for group in groups]  # Decompressed.
+        # Then text is read as a dictionary, whose size is checked before its words repeat.
+        self._is_repetitive = sum(self._sizes) > 32 * file.size
         if (np.diff(self._firsts) < 0).any() or self._firsts[-1] != self._footer.num_rows:
             raise file.damaged("its row groups do not add up to its rows")
 
@@ -42,28 +49,26 @@ class ParquetSource:
     @cached_property
     def row_bytes(self) -> int:
         """It is taken from the row group whose rows are stored largest."""
-        keys = self._fields.tops
-        starts = tuple(f"{key}." for key in keys)
+        rows, keys = np.diff(self._firsts), self._fields.tops
+        number = int(np.argmax(np.where(rows, self._sizes / np.maximum(rows, 1), -np.inf)))
+        self._check_size(number)
         with self._open() as reader:
-            groups = list(map(self._footer.row_group, range(self._footer.num_row_groups)))
-            sizes = [
-                one.total_byte_size / one.num_rows if one.num_rows else -np.inf for one in groups
-            ]
-            number = int(np.argmax(sizes))
-            # Reading must come first: asked about a damaged column before that, Arrow aborts.
-            sample = next(reader.iter_batches(_SAMPLE_ROWS, [number], keys, False), None)
-            if not sample:
+            if not (sample := next(reader.iter_batches(_SAMPLE_ROWS, [number], keys, False), None)):
                 raise self._file.damaged(f"row group {number} has none of its rows")
             stored = sum(
                 max(chunk.num_values * size, chunk.total_uncompressed_size)
-                for place, leaf in enumerate(self._footer.schema)
-                if f"{leaf.path}.".startswith(starts)
-                for chunk in [groups[number].column(place)]
-                for size in [4 if leaf.physical_type in _NARROW_TYPES else 8]
+                for chunk in self._chunks(reader, number)
+                for size in [4 if chunk.physical_type in _NARROW_TYPES else 8]
             )
-        # Only the sample shows what long words in a dictionary come to.
-        words = sum(one.nbytes for one in sample.columns if _holds_words(one.type)) // len(sample)
-        return int(stored // groups[number].num_rows + words)
+        try:  # Only the sample shows what long words in a dictionary come to.
+            texts = (
+                one.name for one in self._schema if one.name in keys and _holds_words(one.type)
+            )
+            words = sum(plain(sample[name]).nbytes for name in texts) // len(sample)
+            check_expansion(words * rows[number] * self._is_repetitive, rows[number])
+        except Fault as fault:
+            raise BatchError(f"{self._file.name}, row group {number}: {fault.reason}") from None
+        return int(stored // rows[number] + words)
 
     def blocks(
         self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
@@ -77,6 +82,7 @@ class ParquetSource:
             if first >= last:
                 continue
             size = self.row_bytes * (end - row)
+            self._check_size(group)
             if size <= _WHOLE_GROUP_BYTES and not small:
                 yield self._block(first, last, partial(self._whole, group, first - row, last - row))
                 continue
@@ -88,7 +94,7 @@ class ParquetSource:
                     begin, row = row, row + len(batch)
                     if max(first, begin) < min(last, row):
                         part = batch[max(first - begin, 0) : last - begin]
-                        yield self._block(max(first, begin), min(last, row), partial(_same, part))
+                        yield self._block(max(first, begin), min(last, row), partial(part.slice, 0))
                     if row >= stop:
                         return
             self._check_end(group, row)
@@ -96,6 +102,31 @@ class ParquetSource:
     @cached_property
     def _fields(self) -> Fields:
         return Fields(self._file, self._config, self._schema)
+
+    @cached_property
+    def _leaves(self) -> list[int]:
+        starts = tuple(f"{key}." for key in self._fields.tops)
+        return [n for n, one in enumerate(self._footer.schema) if f"{one.path}.".startswith(starts)]
+
+    def _chunks(self, reader: Any, group: int) -> list[Any]:
+        # Asked about a damaged column before it has begun to read it, Arrow aborts.
+        next(reader.reader.iter_batches(0, [group], self._leaves, False), None)
+        return list(map(self._footer.row_group(group).column, self._leaves))
+
+    def _check_size(self, group: int) -> None:
+        """Refuses, before it is decoded, a row group whose footer shows that it passes a limit."""
+        rows = int(self._firsts[group + 1] - self._firsts[group])
+        place = f"{self._file.name}, row group {group}"
+        if self._sizes[group] > max(2**28, 10_000 * self._file.size):
+            raise BatchError(
+                f"{place}: past 256 MiB, a row group may be at most 10,000 times the file's size, "
+                f"and this one is {self._sizes[group] >> 20} MiB. Write smaller row groups."
+            )
+        if rows < _FEW_ROWS and self._has_lists:
+            with self._open() as reader:
+                most = max((one.num_values for one in self._chunks(reader, group)), default=0)
+            if most > rows * blocks.MAX_LIST_VALUES:
+                raise BatchError(f"{place}: {blocks.too_many_values(most // rows)}")
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -105,6 +136,7 @@ class ParquetSource:
                 metadata=self._footer,
                 buffer_size=_LOCAL_BUFFER_BYTES if self._file.is_local else _REMOTE_BUFFER_BYTES,
                 pre_buffer=False,
+                read_dictionary=self._leaves if self._is_repetitive else None,
                 page_checksum_verification=True,
             )
 
@@ -130,7 +162,3 @@ class ParquetSource:
 
 def _holds_words(kind: Any) -> bool:
     return _holds_words(kind.field(0).type) if kind.num_fields else kind.id in TEXT_TYPES
-
-
-def _same(value: Any) -> Any:
-    return value

@@ -9,19 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, needed_columns
-from tpuinput._parse.columns import words_array
-from tpuinput._sources import _decoders, blocks
-from tpuinput._sources.blocks import (
-    MAX_ROW_BYTES,
-    NO_MARKS,
-    SAMPLE_ROWS,
-    Block,
-    Index,
-    Marker,
-    partitions_of,
-    plain_name,
-)
+from tpuinput._config.model import Config, position_in
+from tpuinput._sources import _decoders, blocks, names
+from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_MARKS, SAMPLE_ROWS, Block, Index, Marker
+from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, lists_of, words_array
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
@@ -46,8 +37,7 @@ class Run(NamedTuple):
 
 class TfrecordSource:
     def __init__(self, file: File, config: Config, compression: str | None) -> None:
-        self.file, self.compression, self._needed = file, compression, needed_columns(config)
-        self.has_feature_lists = False  # Known once `stored_names` is.
+        self.file, self.compression, self._config = file, compression, config
 
     def index(self, most_marks: int) -> Index:
         """A mark is a record, and the byte that it starts at."""
@@ -80,23 +70,22 @@ class TfrecordSource:
     @cached_property
     def stored_names(self) -> dict[str, str]:
         """The file's name for each of the config's columns."""
-        names: dict[str, None] = {}
-        wanted, searched = set(map(plain_name, self._needed)) - set(partitions_of(self.file)), 0
+        found, searched, optional = set[str](), 0, self._config.data.optional
         for run in self._runs():
-            found, bad, has_lists = _decoders.feature_names(
-                *_decoders.open_records(run.data, run.offsets)
+            _, own, bad, _ = _decoders.parse_examples(
+                *_decoders.open_records(run.data, run.offsets), []
             )
-            self.has_feature_lists |= has_lists
-            names |= dict.fromkeys(name.decode(errors="replace") for name in found)
-            if wanted <= set(map(plain_name, names)):
+            found |= {name.decode(errors="replace") for name in own}
+            if not (lacking := names.lacking(self.file, self._config, found)).difference(optional):
+                found |= {position_in(name)[0] for name in lacking}  # Later records may have them.
                 break  # A bad record after these is for its own step to refuse.
             self._messages(run)
-            if bad >= 0:
-                raise self._no_example(int(run.numbers[bad]))
-            searched += int(run.offsets[-1])
-            if searched > _MAX_SEARCH_BYTES:
+            # Another message, such as TF-Ranking's, can pass for an Example with bytes for names.
+            if bad >= 0 or any(min(name, default=" ") < " " for name in found):
+                raise self._no_example(int(run.numbers[max(bad, 0)]))
+            if (searched := searched + int(run.offsets[-1])) > _MAX_SEARCH_BYTES:
                 break
-        return blocks.stored_names(self.file, self._needed, sorted(names))
+        return names.stored_names(self.file, self._config, sorted(found))
 
     def _runs(self, count: int = 0, start: int = 0, stop: int | None = None) -> Iterator[Run]:
         """Yields the records in a range of bytes, which `count` records lie before."""
@@ -128,28 +117,44 @@ class TfrecordSource:
     def _load(self, stored: dict[str, str], run: Run, rows: Array | None = None) -> dict[str, Any]:
         if rows is not None:
             run = Run(*blocks.joined_rows(run.data, run.offsets, rows), run.numbers[rows])
-        names = sorted(set(stored.values()))
-        columns, bad_record, bad_column = _decoders.parse_examples(*self._messages(run), names)
+        keys, messages = sorted(set(stored.values())), self._messages(run)
+        columns, others, bad_record, bad_column = _decoders.parse_examples(*messages, keys)
         number = int(run.numbers[bad_record])
         if bad_column >= 0:
             raise BatchError(
-                f'{self.file.name}, record {number}: "{names[bad_column]}" is '
+                f'{self.file.name}, record {number}: "{keys[bad_column]}" is '
                 "another kind of list than in the records before it. Write it as one kind.",
                 row=number,
             )
         if bad_record >= 0:
             raise self._no_example(number)
-        arrays = {name: _to_arrow(*column) for name, column in zip(names, columns, strict=True)}
+        arrays = {key: _to_arrow(*column) for key, column in zip(keys, columns, strict=True)}
+        by_plain_name = {names.plain_name(key): key for key in keys}
+        for other in (name.decode(errors="replace") for name in others):
+            if key := by_plain_name.get(names.plain_name(other)):
+                twin = _to_arrow(*_decoders.parse_examples(*messages, [other])[0][0])
+                ours = np.diff(arrays[key].offsets)[: len(twin)]
+                for row in np.flatnonzero((ours == 0) & (np.diff(twin.offsets) > 0)):
+                    names.refuse_respelling(
+                        f"{self.file.name}, record", int(run.numbers[row]), key, [other]
+                    )
         return {name: arrays[key] for name, key in stored.items()}
 
     def _no_example(self, number: int) -> BatchError:
         return BatchError(
-            f"{self.file.name}, record {number} is not a tf.train.Example.", row=number
+            f"{self.file.name}, record {number} is not a tf.train.Example or SequenceExample. "
+            "Write each row as one.",
+            row=number,
         )
 
 
 def _to_arrow(
-    kind: _decoders.ListKind, offsets: Array, integers: Array, floats: Array, data: Array
+    kind: _decoders.ListKind,
+    steps: Array,
+    offsets: Array,
+    integers: Array,
+    floats: Array,
+    data: Array,
 ) -> Any:
     if kind == _decoders.ListKind.BYTES:
         values = words_array(data, np.append(0, integers))
@@ -157,4 +162,5 @@ def _to_arrow(
         values = pa.array(floats if kind == _decoders.ListKind.FLOAT else integers)
     else:
         values = pa.nulls(0)
-    return pa.LargeListArray.from_arrays(offsets, values)
+    lists = lists_of(offsets, values, RECORD_VALUE)
+    return lists_of(steps, lists, RECORD_STEP) if len(steps) else lists

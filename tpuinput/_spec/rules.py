@@ -10,6 +10,7 @@ from tpuinput._spec.errors import BatchError, ShapeError
 from tpuinput._spec.specs import FeatureSpec
 
 MAX_RANK = 2
+MISSING_WORD = r"(?i:nan|na|#?n/a|null|none|nil|<na>|\\n|[-?.])"  # What often stands for no value.
 REFIT = "`tpuinput profile CONFIG FILE... --out limits.json`"
 
 Parts = list[Any]

@@ -1,5 +1,6 @@
 """Small files that are read or written whole: configs, limits files and reports."""
 
+import codecs
 import os
 import uuid
 from collections.abc import Mapping
@@ -7,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage.encodings import narrow_text, wide_encoding
+from tpuinput._storage.encodings import encoding_of, first_bad_line, in_utf8
 
 PathLike = str | os.PathLike[str]
 _PIPE_BYTES = 2**27
 
 
 def read_document(path: PathLike, what: str, max_bytes: int) -> str:
-    """Returns a file's text with plain line ends, whichever common encoding it was saved in."""
+    return as_utf8(path, read_bytes(path, what, max_bytes)).decode()
+
+
+def read_bytes(path: PathLike, what: str, max_bytes: int) -> bytes:
     if not isinstance(path, str | os.PathLike):
         raise SpecError(f"A {what} is given by its path, not as {type(path).__name__}.")
     try:
@@ -22,17 +26,26 @@ def read_document(path: PathLike, what: str, max_bytes: int) -> str:
             size = os.fstat(file.fileno()).st_size  # A pipe's is 0.
             data = b"" if size > max_bytes else file.read(size or min(max_bytes + 1, _PIPE_BYTES))
         if max(size, len(data)) <= max_bytes:
-            return as_text(data)
+            return data
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise SpecError(f"{path}: the {what} cannot be read: {reason}.") from None
     raise SpecError(f"{path}: a {what} may be at most {max_bytes >> 20} MiB; this one is larger.")
 
 
-def as_text(data: bytes) -> str:
-    encoding = wide_encoding(data)
-    text = data.decode(encoding) if encoding else narrow_text(data)
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def as_utf8(path: PathLike, data: bytes) -> bytes:
+    """Returns a file's text with plain line ends, whichever common encoding it was saved in."""
+    encoding = encoding_of(data)
+    try:
+        text = b"".join(in_utf8([data], encoding))
+    except UnicodeError:
+        line = first_bad_line(in_utf8([data], encoding))
+        raise SpecError(
+            f"{path}, line {line}: these bytes are not in the encoding of the rest. Mend the line, "
+            "and save the file as UTF-8.",
+            row=line,
+        ) from None
+    return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def check_writable(path: PathLike) -> None:

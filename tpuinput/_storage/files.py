@@ -29,18 +29,20 @@ _T = TypeVar("_T")
 
 @dataclass(unsafe_hash=True)
 class File:
-    name: str  # As messages give it.
+    name: str = field(compare=False)  # As messages give it.
     path: str  # As its file system knows it.
     size: int
     modified_ns: int | None
     system: Any = field(hash=False)
     bytes_read: int = field(default=0, compare=False)  # Of `size`, for a progress bar.
-    is_odd: bool = field(default=False, compare=False)  # Its ending is rare in its folder.
+    if_stray: str = field(default="", compare=False)  # Advice, if its ending is rare in its folder.
+    above: str = field(default="", compare=False)  # The start of `path` that no user gave.
 
     @cached_property
     def partitions(self) -> dict[str, str | None]:
         """The columns that its folders name, as Hive writes them: `country=fr/part-0`."""
-        pairs = (map(unquote, one.split("=", 1)) for one in self.path.split("/")[:-1] if "=" in one)
+        folders = self.path.removeprefix(self.above).split("/")[:-1]
+        pairs = (map(unquote, one.split("=", 1)) for one in folders if "=" in one)
         return {key: None if value == _HIVE_NULL else value for key, value in pairs}
 
     @property

@@ -1,6 +1,7 @@
 """Folders that hold more than their data: tables with a log, and strays."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from urllib.parse import unquote
 
 from pyarrow import fs
 
-from tpuinput._sources.blocks import STRAY
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage.files import File
 
@@ -21,17 +21,31 @@ _NO_DATA = re.compile(
 
 
 def check_strays(files: Sequence[File]) -> None:
-    """Refuses a file of a folder that is no data by its name, and marks those that may be none."""
+    """Refuses a file that is no data by its name, or a copy; and marks those that may be none."""
     names = [file.path.rpartition("/")[2] for file in files]
-    endings = [name.rpartition(".")[2] if "." in name else "" for name in names]
-    counts, has_data = Counter(endings), not all(map(_NO_DATA.fullmatch, names))
-    usual = max(counts.values())
+    endings = [name[name.rfind(".") :] if "." in name else "" for name in names]
+    data = [
+        (f, e) for f, n, e in zip(files, names, endings, strict=True) if not _NO_DATA.fullmatch(n)
+    ]
+    counts, by_path = Counter(ending for _, ending in data), {file.path: file for file in files}
+    usual = max(counts, key=counts.__getitem__, default="")
+    folders = {os.path.dirname(file.name) for file, ending in data if ending == usual}
+    common = next(iter(folders), ".") or "."
+    while not all(f"{one}/".startswith(f"{common}/") for one in folders) and common != ".":
+        common = os.path.dirname(common).rstrip("/") or "."
+    pattern = f", such as {common}/{'**/' * (len(folders) > 1)}*{usual}" * bool(usual)
+    advice = f"If it is no data, move it, or pass a pattern that leaves it out{pattern}."
     for file, name, ending in zip(files, names, endings, strict=True):
-        if file.size and has_data and _NO_DATA.fullmatch(name):
+        if file.size and data and _NO_DATA.fullmatch(name):
             raise SpecError(
-                f"{file.name} lies among the data files, but its name is not one's. {STRAY}"
+                f"{file.name} lies among the data files, but its name is not one's. {advice}"
             )
-        file.is_odd = len(counts) > 1 and counts[ending] < max(usual, 2)
+        if ending in (".gz", ".zst", ".bz2") and (plain := by_path.get(file.path[: -len(ending)])):
+            raise SpecError(
+                f"{plain.name} and {file.name} seem to hold the same rows. Move one, or pass a "
+                "pattern that leaves it out. To read both, name the files one by one."
+            )
+        file.if_stray = advice * (len(counts) > 1 and counts[ending] < max(counts[usual], 2))
 
 
 def check_logs(files: Sequence[File]) -> None:

@@ -6,8 +6,7 @@ import os
 import re
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +14,7 @@ from pyarrow import fs
 
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage import folders as tables
+from tpuinput._storage import folders
 from tpuinput._storage.files import File
 
 _URI = re.compile(r"[A-Za-z][\w+.-]+://")
@@ -24,9 +23,22 @@ _SAMPLE_BYTES = 2**16
 _MAX_SAMPLES = 128
 
 
-def list_files(files: Any, filesystem: Any = None) -> list[File]:
-    """Returns the files in the order given, with those of each glob and folder sorted."""
-    if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable):
+def _is_table(value: object) -> bool:
+    return hasattr(value, "__arrow_c_stream__") and not hasattr(type(value), "dtype")  # No Series.
+
+
+def list_files(files: Any, filesystem: Any, hold: Callable[[Any], File]) -> list[File]:
+    """Returns the files in the order given, with those of each glob and folder sorted.
+
+    `hold` makes a file of a table in memory.
+    """
+    if isinstance(files, Mapping):
+        raise SpecError(
+            "files cannot be a dict: every row is read once, and files have no weights. Pass a "
+            "list of paths; or, for a dict of columns, pyarrow.table(columns)."
+        )
+    is_one = isinstance(files, str | bytes | os.PathLike) or _is_table(files)
+    if is_one or not isinstance(files, Iterable):
         files = [files]
     elif isinstance(files, set | frozenset):  # Hosts would iterate over it in different orders.
         files = sorted(files, key=str)
@@ -34,8 +46,11 @@ def list_files(files: Any, filesystem: Any = None) -> list[File]:
         raise SpecError(f"filesystem must be a pyarrow.fs.FileSystem, not {filesystem!r:.60}.")
     found: list[File] = []
     for item in files:
+        if _is_table(item):
+            found.append(hold(item))
+            continue
         if not isinstance(item, str | os.PathLike) or not os.fspath(item):
-            raise SpecError(f"files must be paths, globs or folders, not {reprlib.repr(item)}.")
+            raise SpecError(f"files must be paths, globs or tables, not {reprlib.repr(item)}.")
         try:
             found += _expand(os.fspath(item), filesystem)
         except (OSError, pa.ArrowException, UnicodeError) as error:
@@ -43,10 +58,7 @@ def list_files(files: Any, filesystem: Any = None) -> list[File]:
     if not found:
         raise SpecError("files is empty. Pass at least one path.")
     first: dict[File, File] = {}
-    keys = (replace(file, name="") for file in found)
-    if again := [
-        f.name for f, key in zip(found, keys, strict=True) if first.setdefault(key, f) is not f
-    ]:
+    if again := [file.name for file in found if first.setdefault(file, file) is not file]:
         warnings.warn(
             f"files lists {quoted(dict.fromkeys(again), most=3)} more than once, so its rows are "
             "read as often. If that is not meant, list each file once.",
@@ -74,27 +86,42 @@ def _expand(given: str, system: Any) -> list[File]:
         system, path = fs.LocalFileSystem(), os.path.expanduser(given)
     local = isinstance(system, fs.LocalFileSystem)
     full = os.path.abspath(path) if local else path.rstrip("/")
-    start = os.getcwd().rstrip("/") + "/" if local and not os.path.isabs(path) else ""
+    start = above = ""
+    if local and not os.path.isabs(path):
+        ups = [part for part in os.path.normpath(path).split("/") if part == ".."]
+        start, above = os.getcwd().rstrip("/") + "/", os.path.abspath("/".join(ups))
 
     info = system.get_file_info(full)
     if info.type == fs.FileType.Unknown:
         raise SpecError(f"{given} is a pipe or a device, which cannot be read twice. Pass a file.")
     matches = [info] if info.type != fs.FileType.NotFound else _glob(system, full)
-    # A pattern can match a folder, and also the files in it.
-    infos = {one.path: one for match in matches for one in _files_under(system, match)}.values()
-    if not infos:
+    # A pattern can match a folder and also the files in it, and a link can lead to either.
+    chosen: dict[str, Any] = {}
+    for one in (one for match in matches for one in _files_under(system, match)):
+        target = os.path.realpath(one.path) if local else one.path
+        if target not in chosen or target == one.path:
+            chosen[target] = one
+    if not chosen:
         reason = "holds no data files" if matches else "does not exist"
         if not matches and _WILDCARD.search(path):
             reason = "matches no file"
-        raise SpecError(f"{prefix}{path} {reason}.")
-    files = [
-        File(prefix + one.path.removeprefix(start), one.path, one.size, one.mtime_ns, system)
-        for one in infos
-    ]
+        raise SpecError(f"{prefix}{path} {reason}.{_skipped(system, full)}")
+    names = {prefix + one.path.removeprefix(start): one for one in chosen.values()}
+    files = [File(k, x.path, x.size, x.mtime_ns, system, above=above) for k, x in names.items()]
     if info.type != fs.FileType.File:  # Files that are named one by one are taken at their word.
-        tables.check_logs(files)
-        tables.check_strays(files)
+        folders.check_logs(files)
+        folders.check_strays(files)
     return files
+
+
+def _skipped(system: Any, path: str) -> str:
+    folder = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)
+    infos = system.get_file_info(fs.FileSelector(folder, True, recursive=folder == path))
+    names = sorted({info.base_name for info in infos if info.base_name.startswith((".", "_"))})
+    return bool(names) * (
+        f' Names that start with "." or "_" are skipped as hidden: {quoted(names, most=3)}. To '
+        "read such a file, rename it or pass its own path."
+    )
 
 
 def _children(system: Any, folder: str) -> list[Any]:

@@ -14,12 +14,12 @@ import tpuinput
 import tpuinput.jax
 from trainer import metrics
 from trainer.architecture import Architecture
+from trainer.checkpoint.record import Record
 from trainer.jax import devices, rehearsal
 from trainer.jax.checkpoints import Folder
 from trainer.jax.model import Model
 from trainer.job import Job, fits_memory, on_live_topology, with_fitted_limits
 from trainer.options import FLAGS, say
-from trainer.record import Record
 from trainer.rows import Rows
 
 _MAX_EMULATED_CORES = 64
@@ -95,10 +95,10 @@ class Steps:
         rows, mesh = self._rows, self._backend.mesh
         job, options = rows.job, {"where": rows.counted, **rows.order}
         if mesh is None:
-            self._batches = tpuinput.feed(job.config, rows.files, job.plan, **options)
+            self._batches = tpuinput.feed(rows.config, rows.files, job.plan, **options)
         else:
             self._batches = iter(
-                tpuinput.jax.feed(job.config, rows.files, job.plan, mesh, **options)
+                tpuinput.jax.feed(rows.config, rows.files, job.plan, mesh, **options)
             )
         if state:
             self._batches.set_state(self._batches.get_state() | {"reader": state})
@@ -109,6 +109,7 @@ class Steps:
         for _ in range(count):  # A call returns at once, so the devices do not wait for Python.
             batch = next(self._batches)
             batch.pop("keep", None)
+            batch.pop("split", None)
             if training:
                 backend.state, totals = model.train(backend.state, batch, totals)
             else:

@@ -9,10 +9,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 
-from trainer import record as records
+from trainer.checkpoint import record as records
+from trainer.checkpoint.record import Record
 from trainer.jax.model import PADDING, Model, State
 from trainer.jax.tables import Place
-from trainer.record import Record
 
 
 class Folder:

@@ -1,10 +1,8 @@
 """--predict: a score for each row of files that need no label."""
 
 import contextlib
-import dataclasses
 import glob
 import itertools
-import json
 import os
 from collections.abc import Iterator
 from typing import IO, Any
@@ -16,9 +14,9 @@ from pyarrow import csv, parquet
 import tpuinput
 from trainer.architecture import score_names
 from trainer.backend import Trained
-from trainer.job import Job, widths_in
+from trainer.job import Job, widths_in, with_data
 from trainer.options import FLAGS, say
-from trainer.serving import whole
+from trainer.serving import kept, whole
 
 _ROWS_SEEN = 4096  # To tell whether a file with no header has the label's column.
 _ROWS_OF_GROUP = 2**18
@@ -42,16 +40,16 @@ def write(trained: Trained, job: Job, binary: tuple[bool, ...], results: IO[Any]
     """Writes each row's `keep` columns and scores, in order. A file is whole, or as it was."""
     target, count = FLAGS.predictions, 0
     is_parquet = bool(target) and target.lower().endswith(".parquet")
-    tables = _groups(_scored(trained, job, binary))
+    tables = _groups(_scored(trained, job, binary, kept.of_mixed_types(_first_rows(job))))
     if not is_parquet:
-        tables = map(_flat, tables)
+        tables = map(kept.for_csv, tables)
     first = next(tables)
     with contextlib.ExitStack() as stack:
         sink = str(stack.enter_context(whole.draft_of(target))) if target else results
         kind = parquet.ParquetWriter if is_parquet else csv.CSVWriter
         writer = stack.enter_context(kind(sink, first.schema))
         for table in itertools.chain([first], tables):
-            writer.write_table(table.cast(first.schema))
+            writer.write_table(kept.like(table, first.schema))
             count += len(table)
     say(f"scored {count:,} rows")
 
@@ -60,29 +58,53 @@ def _config_for(config: Any, files: str) -> Any:
     """Returns the config without what only training reads."""
     data = config.data
 
-    def readable(**changes: Any) -> Any:
+    def first_rows(**changes: Any) -> tuple[Any, Any]:
         label = data.label if data.batched_records else None  # There, it counts the rows.
-        own = dataclasses.replace(data, label=label, sample_weight=None, **changes)
-        found = dataclasses.replace(config, data=own)
-        next(tpuinput.read(found, files, per_host_batch_size=_ROWS_SEEN))
-        return found
+        found = with_data(config, label=label, sample_weight=None, **changes)
+        return found, next(tpuinput.read(found, files, per_host_batch_size=_ROWS_SEEN))
 
     used = {name for one in config.sources.values() for name in (*one.columns, one.weights)}
     unused = {*data.labels, data.sample_weight} - {*used, *data.dense, *data.keep}
     if not unused & set(data.columns or ()):
-        return readable()
-    try:
-        return readable(columns=tuple(name for name in data.columns if name not in unused))
-    except tpuinput.BatchError as without:
-        try:  # A padded line would move every cell into the next column.
-            return readable(short_lines=data.short_lines or "error")
+        return first_rows()[0]
+    readings, errors = {}, []
+    for name, changes in {
+        "without": {"columns": tuple(name for name in data.columns if name not in unused)},
+        # A padded line would move every cell into the next column.
+        "with": {"short_lines": data.short_lines or "error"},
+    }.items():
+        try:
+            readings[name] = first_rows(**changes)
         except tpuinput.BatchError as error:
-            raise tpuinput.BatchError(
-                f"Read without the label's column: {without}\nRead with it: {error}"
-            ) from None
+            errors.append(f"Read {name} the label's column: {error}")
+    if not readings:
+        raise tpuinput.BatchError("\n".join(errors))
+    if data.short_lines == "error" and "with" in readings:
+        return readings["with"][0]
+    if len(readings) == 2 and not _are_alike(*(batch for _, batch in readings.values())):
+        raise tpuinput.BatchError(
+            f"{files} has no header, and can be read with the label's column or without it. If it "
+            'has that column, set short_lines = "error" under [data]. If not, give it a header.'
+        )
+    return next(iter(readings.values()))[0]
 
 
-def _scored(trained: Trained, job: Job, binary: tuple[bool, ...]) -> Iterator[pa.Table]:
+def _are_alike(one: Any, other: Any) -> bool:
+    cells = ([own.tolist() for own in batch.get("keep", {}).values()] for batch in (one, other))
+    same = one["features"] == other["features"] and np.array_equal(one["dense"], other["dense"])
+    return same and next(cells) == next(cells)
+
+
+def _first_rows(job: Job) -> Iterator[Any]:
+    for files in FLAGS.predict if job.config.data.keep else ():
+        yield next(
+            tpuinput.read(_config_for(job.config, files), files, per_host_batch_size=_ROWS_SEEN)
+        )
+
+
+def _scored(
+    trained: Trained, job: Job, binary: tuple[bool, ...], as_text: set[str]
+) -> Iterator[pa.Table]:
     for files in FLAGS.predict:
         config = _config_for(job.config, files)
         if sum(widths := widths_in(config, [files])) != sum(job.widths) or (
@@ -95,8 +117,9 @@ def _scored(trained: Trained, job: Job, binary: tuple[bool, ...]) -> Iterator[pa
         for batch, outputs in trained.outputs(config, files):
             mask = np.asarray(batch["mask"])
             scores = np.where(binary, np.exp(-np.logaddexp(0, -outputs)), outputs)[mask]
-            kept = {name: column[mask] for name, column in batch.get("keep", {}).items()}
-            yield pa.table(kept | dict(zip(score_names(config), scores.T, strict=True)))
+            cells = {name: column[mask] for name, column in batch.get("keep", {}).items()}
+            columns = {name: kept.array_of(own, name in as_text) for name, own in cells.items()}
+            yield pa.table(columns | dict(zip(score_names(config), scores.T, strict=True)))
 
 
 def _groups(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -108,19 +131,7 @@ def _groups(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         empty = {field.name for field in table.schema if pa.types.is_null(field.type)}
         untyped = empty if untyped is None else untyped & empty
         if rows >= _ROWS_OF_GROUP and not untyped:
-            yield pa.concat_tables(held, promote_options="permissive")
+            yield kept.joined(held)
             held, rows = [], 0
     if held:
-        yield pa.concat_tables(held, promote_options="permissive")
-
-
-def _flat(table: pa.Table) -> pa.Table:
-    """Returns the table with lists and structs as JSON, since CSV has neither."""
-
-    def as_text(column: Any) -> Any:
-        cells = column.to_pylist()
-        texts = [None if cell is None else json.dumps(cell, default=str) for cell in cells]
-        return pa.array(texts, pa.string())
-
-    columns = [as_text(one) if pa.types.is_nested(one.type) else one for one in table.columns]
-    return pa.table(columns, table.column_names)
+        yield kept.joined(held)

@@ -4,8 +4,8 @@ import dataclasses
 from typing import IO, Any
 
 import tpuinput
-from trainer import meaning
 from trainer.backend import Trained, module_of
+from trainer.checkpoint import meaning
 from trainer.job import Job, binary_labels, fits_memory
 from trainer.options import FLAGS
 from trainer.serving import export, predict

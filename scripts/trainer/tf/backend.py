@@ -11,10 +11,10 @@ import tensorflow as tf
 
 import tpuinput
 import tpuinput.tf
+from trainer.checkpoint.record import Record
 from trainer.job import Job, fits_memory, on_live_topology, with_fitted_limits
 from trainer.metrics import Totals, added
 from trainer.options import FLAGS, say
-from trainer.record import Record
 from trainer.rows import Rows
 from trainer.tf import checkpoints, strategies
 from trainer.tf.data import Pass

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import record as records
-from trainer.record import KEPT, Record
+from trainer.checkpoint import record as records
+from trainer.checkpoint.record import KEPT, Record
 
 _RECORD_KEY = "record/.ATTRIBUTES/VARIABLE_VALUE"
 

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 import tpuinput
 import tpuinput.tf
-from trainer.rows import BUCKETS, LABEL_RULE, Rows
+from trainer.holdout import BUCKETS, OldIds
+from trainer.rows import LABEL_RULE, Rows
 
 
 class Pass:
@@ -83,7 +84,8 @@ class Pass:
     def _prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
         batch = dict(batch)
         if (share := self._rows.share) != (0, 1):
-            place = place_of_rows(batch)
+            place = batch.pop("split", None)
+            place = place_by_ids(batch, self._rows.old_ids) if place is None else place
             batch["mask"] &= (share[0] <= place) & (place < share[1])
         batch.pop("keep", None)
         if any(self._rows.binary):
@@ -104,11 +106,19 @@ def _joined(*batches: Any) -> Any:
     return tf.nest.map_structure(join, *batches)
 
 
-def place_of_rows(batch: Mapping[str, Any]) -> tf.Tensor:
-    """Is `trainer.rows.place_of_rows` in TensorFlow ops, which are all that a pod's hosts run."""
+def place_by_ids(batch: Mapping[str, Any], old: list[OldIds | None]) -> tf.Tensor:
+    """Is `trainer.holdout.place_by_ids` in TensorFlow ops, which are all that a pod's hosts run."""
+
+    def summed(rows: Any, undo: OldIds | None) -> tf.Tensor:
+        if undo:
+            at = tf.clip_by_value(rows.values - undo.first, 0, len(undo.ids) - 1)
+            ids = tf.where(rows.values < undo.first, rows.values, tf.gather(undo.ids, at))
+            rows = rows.with_values(ids)
+        return tf.reduce_sum(rows, axis=1)
+
     features = batch["features"]
     ids = features[0] if isinstance(features, tuple) else features
-    sums = [tf.reduce_sum(rows, axis=1) for rows in tf.nest.flatten(ids)]
+    sums = list(map(summed, tf.nest.flatten(ids), old))
     dense = tf.cast(tf.bitcast(tf.cast(batch["dense"], tf.bfloat16), tf.int16), tf.int64)
     content = tf.concat([tf.stack(sums, axis=1), dense], axis=1)
     hashes = tf.bitcast(tf.fingerprint(content), tf.int64)

@@ -13,7 +13,7 @@ from pyarrow import parquet
 import tpuinput
 from tests.analysis.offline.logs import lines_of, one_table, shop_rows, write_shop
 from tests.samples import CONFIGS, rows_of, written
-from tpuinput import BatchError, SpecError, build_vocabularies
+from tpuinput import SpecError, build_vocabularies
 
 ROWS = shop_rows(3000)
 
@@ -94,12 +94,13 @@ def test_an_existing_file_is_extended_or_replaced_only_when_asked(tmp_path):
     assert after.size == len(new) and not after.starts_with(len(old), before.digest)
 
 
-@pytest.mark.parametrize("value", [b"a\nb", b"a\r", b"a\0", b"\xff\xfe\x01", "\ufeffa".encode()])
-def test_a_value_that_a_line_cannot_hold_is_refused_and_nothing_is_written(tmp_path, value):
-    parquet.write_table(pa.table({"x": [b"plain", value]}), data := tmp_path / "a.parquet")
-    with pytest.raises(BatchError, match="cannot hold the value") as raised:
-        build_vocabularies(one_table(tmp_path), data)
-    assert raised.value.value == value and not (tmp_path / "t.txt").exists()
+@pytest.mark.parametrize("value", [b"a\nb", b"a\rb", b"a\0", b"\xff\xfe\x01", "\ufeffa".encode()])
+def test_a_value_that_a_line_cannot_hold_is_left_out_with_a_warning(tmp_path, value):
+    parquet.write_table(pa.table({"x": ["thé".encode(), value]}), data := tmp_path / "a.parquet")
+    with pytest.warns(UserWarning, match="1 value left out as unknown") as caught:
+        found = build_vocabularies(config := one_table(tmp_path), data)
+    assert repr(value) in str(caught[0].message) and found["tables"]["t"]["unknown_share"] == 0.5
+    assert [row["x"] for row in rows_of(config, data)] == [[1], [0]]
 
 
 def test_a_failed_write_replaces_no_file(tmp_path, monkeypatch):

@@ -122,7 +122,7 @@ def test_files_that_differ_in_types_and_names_give_the_batches_of_read(tmp_path)
     config, nan = one_feature(tmp_path, "parse='hash'", "dense=['d']"), float("nan")
     parts = [
         [example(x=[7], d=[3]), example(x=[8])],
-        [example(X=[b"7"], d=[0.5]), example(X=[b"a"], d=[nan]), example(d=[nan, 2.0])],
+        [example(X=[b"7"], d=[0.5]), example(X=[b"a"], d=[nan]), example(d=[2.0])],
     ]
     paths = [written(tmp_path, tfrecord(part), f"{n}.tfrecord") for n, part in enumerate(parts)]
     (batch,) = tpuinput.read(config, paths, per_host_batch_size=6)
@@ -133,7 +133,7 @@ def test_files_that_differ_in_types_and_names_give_the_batches_of_read(tmp_path)
 
 def test_hashes_equal_those_of_tensorflow(tmp_path):
     # FarmHash has a routine of its own for each of several lengths.
-    words = ["x" * length for length in range(1, 140)] + [" a", "é", "東京", "007", "1.0", "NA"]
+    words = ["x" * length for length in range(1, 140)] + ["a b", "é", "東京", "007", "1.5", "NA"]
     path = written(tmp_path, "x,y\n" + "".join(f"{word},1\n" for word in words))
     expected = tf.strings.to_hash_bucket_fast(words, 2**31 - 1).numpy()[:, None].tolist()
     assert xs_of(one_feature(tmp_path, "parse='hash'", size=2**31 - 1), path) == expected

@@ -125,7 +125,7 @@ def test_numbers_and_lists_need_not_be_text(job):
         ("number", "1.5"),
         ("number", str(2**64)),
         ("hex", "xyz"),
-        ("hashed", "['a', 'b']"),
+        ("hashed", "[['a'], ['b']]"),
         ("price", "cheap"),
         ("gains", "1|2"),
     ],

@@ -9,16 +9,15 @@ import pyarrow as pa
 
 from tpuinput._analysis.offline.pieces import Piece, count_rows, pieces_of
 from tpuinput._analysis.offline.runner import Runner
-from tpuinput._batch.id_batch import Array
+from tpuinput._batch.id_batch import Array, select
 from tpuinput._config import _words
 from tpuinput._config.model import Config, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import ahead, thread_pool
-from tpuinput._parse.chunks import columns_of, locating, origin_of
-from tpuinput._parse.columns import Column, buffers_of, words_array
-from tpuinput._parse.features import without_nulls
-from tpuinput._parse.parsers import PARSERS, WordParser
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.words import words_in
 from tpuinput._sources.blocks import Block
+from tpuinput._sources.layouts import buffers_of, words_array
 
 HOLD_OUT_EVERY = 5  # By a row's number in its file.
 _KEYS = 16  # That each table's values are spread over on a cluster.
@@ -37,22 +36,18 @@ class Counts:
         self._tables = {name: _words.WordTable() for name in vocabularies_of(config)}
 
     def add(self, block: Block) -> None:
-        config, columns = self._config, columns_of(self._config, block)
-        held_out = _held_out(block.numbers)
-        for source in sources_of(config):
-            if not source.vocabulary or not isinstance(parser := PARSERS[source.parse], WordParser):
-                continue
-            for name in source.columns:
-                with locating(block, columns, [name], source.path):
-                    cells = Column.of(without_nulls(columns[name], source))
-                    words = parser.words_of(cells, source, origin_of(config, block, name))
-                    if words.items.num_bad:
-                        parser.checked(words.items, source)
-                numbers, offsets, size = *words.items[:2], len(words.distinct)
-                counts = _words.count_numbers(numbers, offsets, held_out, size).reshape(-1, 2)
-                if padding := parser.padding_of(source):
-                    counts[words.equal(padding)] = 0
-                self.merge(source.spec.table.name, Counted(words.distinct, counts))
+        chunk, held_out = Chunk(self._config, block), _held_out(block.numbers)
+        for source in sources_of(self._config):
+            for name in source.columns if source.vocabulary else ():
+                rows, _, words, unreadable = chunk.read(name, words_in, source, path=source.path)
+                if unreadable:
+                    raise chunk.error(unreadable, [name], source.path)
+                if rows.weights is not None or rows.values.min(initial=0) < 0:
+                    rows = select(
+                        rows, (rows.values >= 0) & (rows.weights is None or rows.weights > 0)
+                    )
+                counts = _words.count_numbers(rows.values, rows.offsets, held_out, len(words))
+                self.merge(source.spec.table.name, Counted(words, counts.reshape(-1, 2)))
 
     def merge(self, table: str, counted: Counted) -> None:
         self._tables[table].count(*buffers_of(counted.words), counted.counts.ravel())
@@ -95,7 +90,7 @@ def _scatter(config: Config, piece: Piece) -> Iterator[tuple[int, Counted]]:
     for number, table in enumerate(vocabularies_of(config)):
         words, uses = counts.take(table)
         data, offsets = buffers_of(words)
-        keys = np.add.reduceat(data, offsets[:-1], dtype=np.uint8) % _KEYS if len(words) else data
+        keys = np.diff(np.append(0, np.cumsum(data, dtype=np.uint8))[offsets]) % _KEYS
         for key in np.unique(keys).tolist():
             own = keys == key
             yield number * _KEYS + key, Counted(words.filter(pa.array(own)), uses[own])

@@ -7,9 +7,9 @@ import numpy as np
 from tpuinput._analysis.offline.counting import Counted
 from tpuinput._batch.id_batch import Array
 from tpuinput._config import _words
-from tpuinput._config.vocabulary import Vocabulary, find
-from tpuinput._parse.columns import buffers_of
-from tpuinput._parse.parsers import buckets_of
+from tpuinput._config.vocabulary import Vocabulary
+from tpuinput._parse.words import buckets_of
+from tpuinput._sources.layouts import buffers_of
 from tpuinput._spec.checks import whole_number
 
 _HASHED_AT_ONCE = 2**20
@@ -21,11 +21,15 @@ class _Choice(NamedTuple):
     others: Array  # For every word: its old id, its bucket if it stays unknown, or -1.
 
 
-def order(old: Vocabulary, counted: Counted, shards: int) -> tuple[Any, dict[str, Any]]:
-    """Returns the words to add after those of `old`, and the figures to report."""
+def order(
+    old: Vocabulary, counted: Counted, known: Array, fits: Array, shards: int
+) -> tuple[Any, dict[str, Any]]:
+    """Returns the words to add after those of `old`, and the figures to report.
+
+    `known` has each word's line in `old`, or -1; `fits` tells whether a line can hold it.
+    """
     words, (uses, held_out) = counted.words, counted.counts.T
-    known = find(old, *buffers_of(words)) if old.size else np.full(len(words), -1, np.int32)
-    ranked = _words.rank_words(*buffers_of(words), uses * (known < 0), old.min_count)
+    ranked = _words.rank_words(*buffers_of(words), uses * ((known < 0) & fits), old.min_count)
     uses, held_out = np.ascontiguousarray(uses), np.ascontiguousarray(held_out)
 
     def try_out() -> dict[str, Any]:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpuinput._analysis.offline.runner import Runner
+from tpuinput._analysis.offline.runner import LocalRunner, Runner
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
 from tpuinput._order.corpus import Corpus
 from tpuinput._sources.blocks import Block, Index
 from tpuinput._sources.formats import open_source
-from tpuinput._spec.errors import BatchError
+from tpuinput._sources.memory import HeldTable
+from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage.files import File
 
 _MOST_MARKS = 4096  # Of one file.
@@ -43,6 +44,10 @@ class Piece(NamedTuple):
 
 
 def count_rows(corpus: Corpus, runner: Runner) -> int:
+    if not isinstance(runner, LocalRunner) and any(isinstance(f, HeldTable) for f in corpus.files):
+        raise SpecError(
+            "A runner's workers cannot reach a table in memory. Leave runner out, or write the table as Parquet."
+        )
     for number, index in enumerate(runner.map(partial(_index, corpus.config), corpus.files)):
         corpus.learn(number, index)
     if not corpus.count_all():

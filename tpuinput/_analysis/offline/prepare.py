@@ -3,13 +3,14 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tpuinput._analysis.profile import STEPS
 from tpuinput._config.limits_file import save_limits
 from tpuinput._config.loading import as_config, load_config
-from tpuinput._config.model import Config
+from tpuinput._config.model import Config, default_split
 from tpuinput._pack.fit import check_headroom
 from tpuinput._spec.checks import one_of, whole_number
 from tpuinput._spec.errors import BatchError
@@ -17,6 +18,7 @@ from tpuinput._storage.documents import PathLike
 
 FORMATS = ("arrow", "parquet", "tfrecord")
 _MAX_SHARDS = 99_999
+_SAMPLE = 100_000
 
 
 def prepare(
@@ -35,6 +37,7 @@ def prepare(
     num_threads: int | None = None,
     runner: str | None = None,
     beam_flags: Sequence[str] = (),
+    filesystem: Any = None,
 ) -> dict[str, Any]:
     """Parses and cleans every row, shuffles them all, and writes even shards of integer ids.
 
@@ -43,7 +46,7 @@ def prepare(
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder or URI, or a list of them.
+        files: A path, glob, folder, URI or table in memory, or a list of them.
         out: A folder that is new or empty, or such a URI.
         format: `"arrow"`, the fastest to read; `"parquet"`; or `"tfrecord"`, for a TensorFlow pod.
         seed: Decides the order. Threads and workers have no say.
@@ -56,6 +59,7 @@ def prepare(
         num_threads: The threads that work. By default one for each CPU, up to 64.
         runner: The name of an Apache Beam runner. None works in this process.
         beam_flags: The flags of its pipelines.
+        filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.
 
     Returns:
         The figures, as `tpuinput prepare --json` prints them.
@@ -77,9 +81,13 @@ def prepare(
     plan = config.plan(tpu, num_hosts=num_hosts, global_batch_size=global_batch_size)
     top = {"tpu": tpu or config.tpu, "num_hosts": plan.topology.num_hosts}
     top["global_batch_size"] = plan.global_batch_size
-    corpus = Corpus(config, files, num_threads=num_threads)
+    # Each row's side of a holdout is stored, since the ids no longer tell its raw values.
+    has_split, raw = bool(config.data.split_by), config.prepared_from
+    split_by = raw.data.split_by if raw else config.data.split_by or default_split(config)
+    config = replace(config, data=replace(config.data, split_by=split_by))
+    corpus = Corpus(config, files, filesystem, num_threads)
     cluster = beam_runner(runner, beam_flags)
-    text = prepared_config.text_of(corpus.config, top, format)
+    text = prepared_config.text_of(corpus.config, top, format, has_split=has_split)
 
     with drafting(os.fspath(out)) as draft, tempfile.TemporaryDirectory() as scratch:
         (own := Path(scratch, LAST_FILE)).write_text(text, "utf-8")
@@ -97,12 +105,17 @@ def prepare(
         if (written := sum(work.shuffle(sharding.scatter, tasks, sharding.gather))) != rows:
             raise BatchError(f"Only {written} of {rows} rows were written. Run it again.")
 
-        output = Corpus(prepared, folder, draft.system, num_threads)
-        found, plan, packing = survey(
+        output = Corpus(
+            replace(prepared, prepared_from=raw or config), folder, draft.system, num_threads
+        )
+        found, fitted, packing = survey(
             output, prepared.plan(), steps=steps, headroom=headroom, sample=None, runner=cluster
         )
+        if found["problems"]:  # The raw rows can say more.
+            again = survey(corpus, plan, steps=steps, headroom=headroom, sample=_SAMPLE).results
+            raise BatchError("\n".join(again["problems"] or found["problems"]))
         if packing:
-            save_limits(plan, limits := Path(scratch, "limits.json"))
+            save_limits(fitted, limits := Path(scratch, "limits.json"))
             draft.write(limits.name, limits.read_bytes())
         for name, vocabulary in prepared_config.copies_of(config).values():
             draft.write(name, vocabulary.lines())

@@ -1,12 +1,11 @@
 """The config that `prepare` writes."""
 
-import dataclasses
 from typing import Any
 
 import tomli_w
 
 from tpuinput._analysis.offline import shards
-from tpuinput._config.loading import ORIGIN, SOURCE_KEYS, VERSION
+from tpuinput._config.loading import DATA_KEYS, ORIGIN, SOURCE_KEYS
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
 from tpuinput._config.vocabulary import Vocabulary
 
@@ -19,7 +18,7 @@ def copies_of(config: Config) -> dict[str, tuple[str, Vocabulary]]:
     return {table: (f"{VOCABULARIES}/{one.digest}.txt", one) for table, one in found.items()}
 
 
-def text_of(config: Config, top: dict[str, Any], format: str) -> str:
+def text_of(config: Config, top: dict[str, Any], format: str, *, has_split: bool) -> str:
     """Its ids are clean, so it has no rule that changes one. `config` knows its dense widths."""
     data, tables, features = config.data, {}, []
     for source in sources_of(config):
@@ -28,7 +27,7 @@ def text_of(config: Config, top: dict[str, Any], format: str) -> str:
         own = {
             "table": table.name,
             "column": shards.ids_column(source.path),
-            "weights": source.weights and shards.weights_column(source.path),
+            "weights": source.is_weighted and shards.weights_column(source.path),
             "padding_id": shards.may_pad(source, format) and shards.NO_ID,
             **_fields(spec, "max_length", "sequence"),
         }
@@ -38,10 +37,10 @@ def text_of(config: Config, top: dict[str, Any], format: str) -> str:
         settings["stacking"] = stacking if isinstance(stacking, str) else dict(stacking)
     dense = {"dense": [shards.DENSE]} if data.dense else {}
     document = {
-        "version": VERSION,
+        "version": (config.prepared_from or config).data.rules_version,
         **top,
         **settings,
-        "data": _fields(data, "label", "sample_weight", "keep") | dense,
+        "data": _fields(data, "label", "sample_weight", "keep", *["split_by"] * has_split) | dense,
         "tables": tables,
         "features": structure_of(config).unflatten(features),
         ORIGIN: _origin(config.prepared_from or config),
@@ -54,7 +53,7 @@ def _origin(config: Config) -> dict[str, Any]:
     rules = ("max_length", "sequence", "truncate", "padding_id", "on_invalid")
     return {
         "dense_widths": list(dense_widths(config)),
-        "data": _fields(config.data, *(field.name for field in dataclasses.fields(config.data))),
+        "data": _fields(config.data, *DATA_KEYS),
         "tables": {
             table: {"vocabulary": name, **_fields(one, "oov_buckets", "size", "digest")}
             for table, (name, one) in copies_of(config).items()

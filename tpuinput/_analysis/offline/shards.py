@@ -11,12 +11,13 @@ from pyarrow import parquet
 from tpuinput._analysis.offline.pieces import Piece
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, offsets_of
-from tpuinput._config.model import Config, FeatureSource, dense_widths, sources_of
+from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, dense_widths, sources_of
 from tpuinput._order.shuffle import permuted
-from tpuinput._parse.chunks import parse_block
-from tpuinput._parse.columns import buffers_of, list_offsets
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.features import rows_of
 from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import Block
+from tpuinput._sources.layouts import buffers_of, list_offsets
 from tpuinput._spec.errors import BatchError, SpecError
 
 SHARD_BYTES = 2**26  # In memory. A thread holds about three times as much.
@@ -36,21 +37,22 @@ def weights_column(path: str) -> str:
 
 def may_pad(source: FeatureSource, format: str) -> bool:
     """Tells whether `NO_ID` may stand for an empty row, so that a column needs no offsets."""
-    return format != "tfrecord" and not source.weights
+    return format != "tfrecord" and not source.is_weighted
 
 
 def table_of(config: Config, block: Block) -> Any:
     """Returns a block's rows, with clean ids and the dense transform applied."""
-    rows, data = parse_block(config, block, strict=True).rows, config.data
+    rows, data = rows_of(Chunk(config, block)), config.data
     columns = {}
     for source, raw in zip(sources_of(config), rows.ids, strict=True):
         ids = clean(source.path, source.spec, raw).ids
         columns[ids_column(source.path)] = pa.LargeListArray.from_arrays(ids.offsets, ids.values)
-        if source.weights:
+        if source.is_weighted:
             columns[weights_column(source.path)] = pa.LargeListArray.from_arrays(
                 ids.offsets, ids.weights
             )
     scalars, width = [*data.labels, *filter(None, [data.sample_weight])], sum(dense_widths(config))
+    scalars += [SPLIT_COLUMN] * bool(data.split_by)
     numbers = [DENSE] * bool(width) + scalars
     cuts = offsets_of([width] * bool(width) + [1] * len(scalars))
     for name, start, stop in zip(numbers, cuts, cuts[1:], strict=False):

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <cstdlib>
-#include <string>
 
 #include "lists.h"
 
@@ -21,6 +21,12 @@ constexpr std::array<uint8_t, 256> kHexDigits = [] {
   return digits;
 }();
 
+bool Has(std::string_view text, std::string_view part) { return text.find(part) != kNone; }
+
+bool IsAmong(std::string_view text, const std::vector<std::string>& words) {
+  return std::find(words.begin(), words.end(), text) != words.end();
+}
+
 template <typename Take>
 void Split(std::string_view text, std::string_view separator, Take take) {
   while (true) {
@@ -31,18 +37,16 @@ void Split(std::string_view text, std::string_view separator, Take take) {
   }
 }
 
-// Calls `take` on each item of a cell of numbers. Returns false for a list that cannot be read.
-template <typename Take>
-bool SplitNumerals(ListReader& list, std::string_view cell, std::string_view separator, Take take) {
-  const Listed listed = list.Numerals(cell, separator);
-  if (listed == Listed::kYes) std::for_each(list.items().begin(), list.items().end(), take);
-  if (listed == Listed::kNo) {
-    Split(Trim(cell), separator, [&](std::string_view item) {
-      item = Trim(item);
-      if (!item.empty()) take(item);
-    });
+// Calls `take` on each item of a cell, given what `list` made of it.
+template <typename T, typename Take>
+void ForEachItem(std::string_view cell, Listed listed, const ListReader& list, const Rules& rules,
+                 Parsed<T>& parsed, Take take) {
+  if (!rules.missing.empty() && IsAmong(Trim(cell), rules.missing)) return take(cell);
+  if (listed == Listed::kNo) return Split(cell, rules.separator, take);
+  if (listed == Listed::kUnreadable) return parsed.Refuse(cell);
+  for (std::string_view item : list.items) {
+    item.data() ? Split(item, rules.separator, take) : parsed.KeepPlace(parsed.nulls);
   }
-  return listed != Listed::kUnreadable;
 }
 
 // Eight digits at once, as hashed ids mostly have. No ASCII byte's sum carries into the next.
@@ -89,18 +93,22 @@ bool ParseHex(std::string_view text, uint64_t& id) {
   return !text.empty() && text.size() <= 16 && seen < 16;
 }
 
-bool ParseDecimal(std::string_view text, uint64_t& magnitude, bool& minus) {
+bool ParseDecimal(std::string_view text, char decimal, uint64_t& magnitude, bool& minus) {
   minus = !text.empty() && text[0] == '-';
   if (minus || (!text.empty() && text[0] == '+')) text.remove_prefix(1);
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), magnitude);
   if (error != std::errc()) return false;
   text.remove_prefix(end - text.data());
-  return text.empty() || (text[0] == '.' && text.find_first_not_of('0', 1) == kNone);
+  return text.empty() || (text[0] == decimal && text.find_first_not_of('0', 1) == kNone);
 }
 
 bool EqualsLower(std::string_view text, std::string_view lower) {
   return std::equal(text.begin(), text.end(), lower.begin(), lower.end(),
                     [](char a, char b) { return (a | 0x20) == b; });
+}
+
+bool IsBoolean(std::string_view text) {
+  return EqualsLower(text, "true") || EqualsLower(text, "false");
 }
 
 bool ParseNumber(std::string_view text, char decimal, double& number) {
@@ -113,25 +121,24 @@ bool ParseNumber(std::string_view text, char decimal, double& number) {
   }
   uint64_t magnitude;
   bool minus;
-  if (ParseDecimal(text, magnitude, minus)) {
+  if (ParseDecimal(text, '.', magnitude, minus)) {
     number = minus ? -static_cast<double>(magnitude) : static_cast<double>(magnitude);
     return true;
   }
-  if (EqualsLower(text, "true") || EqualsLower(text, "false")) {
+  if (IsBoolean(text)) {
     number = text.size() == 4;
     return true;
   }
-  if (text.size() > 1 && text[0] == '+' && text[1] != '-') text.remove_prefix(1);
-#ifdef __cpp_lib_to_chars
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size();
-#else  // libc++ has no from_chars for floats before LLVM 20.
+  if (text.size() > 1 && text[0] == '+' && text[1] != '-' && text[1] != '+') text.remove_prefix(1);
+  if (text.back() == ')') return false;  // As in nan(1).
+#ifdef __cpp_lib_to_chars                // libc++ has no from_chars for floats before LLVM 20.
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc::result_out_of_range) return stop == text.data() + text.size();
+#endif
   const std::string terminated(text);
   char* end;
   number = std::strtod(terminated.c_str(), &end);
-  return !text.empty() && text.find_first_of("xX") == kNone &&
-         end == terminated.c_str() + terminated.size();
-#endif
+  return text.find_first_of("xX") == kNone && end == terminated.c_str() + terminated.size();
 }
 
 enum class Shortcut { kNone, kHex, kDecimal };
@@ -146,7 +153,7 @@ bool TakeShortcut(std::string_view data, size_t start, size_t size, uint64_t& va
 }
 
 template <typename T, Shortcut kShortcut, typename ParseCell>
-Parsed<T> ParseColumn(const Column& column, ParseCell parse_cell) {
+Parsed<T> ParseColumn(const Column& column, const Rules& rules, ParseCell parse_cell) {
   Parsed<T> parsed;
   parsed.offsets.resize(column.num_cells + 1);
   // Shortcuts fill a small run, since writing there needs no check of room and no branch.
@@ -166,9 +173,10 @@ Parsed<T> ParseColumn(const Column& column, ParseCell parse_cell) {
       held += size > 0;
       count += size > 0;
       if (held == kRun) flush();
-    } else if (size) {
+    } else if (size || kShortcut == Shortcut::kNone) {
       flush();
-      parse_cell(column.data.substr(start, size), parsed);
+      parse_cell(column.data.substr(start, size), rules.lists[rules.lists.size() > 1 ? i : 0],
+                 parsed);
       if (parsed.num_bad && parsed.bad_cell < 0) parsed.bad_cell = i;
       count = static_cast<int64_t>(parsed.values.size());
     }
@@ -180,73 +188,103 @@ Parsed<T> ParseColumn(const Column& column, ParseCell parse_cell) {
 
 }  // namespace
 
-Parsed<uint64_t> ParseIds(const Column& column, std::string_view separator, bool hex,
+Parsed<uint64_t> ParseIds(const Column& column, const Rules& rules, bool hex,
                           std::vector<int64_t>& negatives) {
   ListReader list;
-  const auto parse_cell = [&](std::string_view cell, Parsed<uint64_t>& parsed) {
+  const auto parse_cell = [&](std::string_view cell, bool lists, Parsed<uint64_t>& parsed) {
     const auto add = [&](std::string_view item) {
       uint64_t id;
       bool minus = false;
-      const bool valid = hex ? ParseHex(item, id) : ParseDecimal(item, id, minus);
+      const bool valid = hex ? ParseHex(item, id) : ParseDecimal(item, rules.decimal, id, minus);
       if (!valid || (minus && id > uint64_t{1} << 63)) return false;
       if (minus && id) negatives.push_back(static_cast<int64_t>(parsed.values.size()));
       parsed.values.push_back(minus ? 0 - id : id);
       return true;
     };
-    if (separator.empty() && add(cell)) return;
-    const auto take = [&](std::string_view item) {
-      if (!add(item)) parsed.Refuse(item);
-    };
-    if (!SplitNumerals(list, cell, separator, take)) parsed.Refuse(cell);
+    if (rules.separator.empty() && add(cell)) return;
+    ForEachItem(cell, lists ? list.Numerals(cell) : Listed::kNo, list, rules, parsed,
+                [&](auto item) {
+                  if ((item = Trim(item)).empty() || add(item)) return;
+                  if (IsAmong(item, rules.missing) || EqualsLower(item, "nan"))
+                    return parsed.KeepPlace(parsed.missing);
+                  IsBoolean(item) ? parsed.values.push_back(item.size() == 4) : parsed.Refuse(item);
+                });
   };
-  return hex ? ParseColumn<uint64_t, Shortcut::kHex>(column, parse_cell)
-             : ParseColumn<uint64_t, Shortcut::kDecimal>(column, parse_cell);
+  return hex ? ParseColumn<uint64_t, Shortcut::kHex>(column, rules, parse_cell)
+             : ParseColumn<uint64_t, Shortcut::kDecimal>(column, rules, parse_cell);
 }
 
-Parsed<double> ParseNumbers(const Column& column, std::string_view separator, char decimal) {
+Parsed<float> ParseNumbers(const Column& column, const Rules& rules) {
   ListReader list;
-  return ParseColumn<double, Shortcut::kDecimal>(column, [&](auto cell, auto& parsed) {
-    const auto take = [&](std::string_view item) {
-      double number;
-      if (!ParseNumber(item, decimal, number)) return parsed.Refuse(item);
-      parsed.values.push_back(number);
-    };
-    if (!SplitNumerals(list, cell, separator, take)) parsed.Refuse(cell);
-  });
+  return ParseColumn<float, Shortcut::kDecimal>(
+      column, rules, [&](auto cell, bool lists, auto& parsed) {
+        ForEachItem(
+            cell, lists ? list.Numerals(cell) : Listed::kNo, list, rules, parsed, [&](auto item) {
+              double number = NAN;
+              if ((item = Trim(item)).empty()) return;
+              const bool valid =
+                  IsAmong(item, rules.missing) || ParseNumber(item, rules.decimal, number);
+              valid ? parsed.values.push_back(static_cast<float>(number)) : parsed.Refuse(item);
+            });
+      });
 }
 
-Parsed<int64_t> SplitWords(const Column& column, std::string_view separator, bool lists,
-                           std::vector<char>& words) {
-  ListReader list;
-  words.reserve(column.offsets[column.num_cells] - column.offsets[0]);
-  return ParseColumn<int64_t, Shortcut::kNone>(column, [&](std::string_view cell, auto& parsed) {
-    const auto take = [&](std::string_view word) {
-      words.insert(words.end(), word.begin(), word.end());
-      if (!word.empty()) parsed.values.push_back(static_cast<int64_t>(words.size()));
-    };
-    const Listed listed = lists ? list.Words(cell, separator) : Listed::kNo;
-    if (listed == Listed::kNo) Split(cell, separator, take);
-    if (listed == Listed::kYes) std::for_each(list.items().begin(), list.items().end(), take);
-    if (listed == Listed::kUnreadable) parsed.Refuse(cell);
-  });
-}
-
-bool ArePlainWords(const Column& column, bool lists) {
-  const int64_t first = column.offsets[0], size = column.offsets[column.num_cells] - first;
-  const std::string_view text = column.data.substr(first, size);
-  return !lists || (text.find(']') & text.find(')') & text.find('}')) == kNone;
-}
-
-std::vector<int64_t> FilledCells(const Column& column, std::vector<int64_t>& by_cell) {
+Parsed<int32_t> SplitWords(const Column& column, const Rules& rules, Spaces spaces, bool keep_empty,
+                           WordTable& distinct) {
+  // Most columns have one plain word a cell, which is numbered where it lies.
   std::vector<int64_t> cuts(column.num_cells + 2, column.offsets[0]);
-  by_cell.assign(column.num_cells + 1, 0);
-  int64_t count = 0;
-  for (int64_t i = 0; i < column.num_cells; ++i) {
-    cuts[count + 1] = column.offsets[i + 1];
-    by_cell[i + 1] = count += column.offsets[i + 1] > column.offsets[i];
+  Parsed<int32_t> parsed;
+  parsed.offsets.resize(column.num_cells + 1);
+  bool plain = rules.separator.empty() && !keep_empty;
+  for (int64_t i = 0, count = 0; plain && i < column.num_cells; ++i) {
+    const int64_t start = column.offsets[i], end = cuts[count + 1] = column.offsets[i + 1];
+    parsed.offsets[i + 1] = count += end > start;
+    if (end == start) continue;
+    const uint8_t first = column.data[start], last = column.data[end - 1];
+    plain = first > ' ' && last > ' ' && last != ']' && last != ')' && last != '}';
   }
-  cuts.resize(count + 1);
-  return cuts;
+  std::string words;
+  if (plain) {
+    parsed.values.resize(parsed.offsets.back());
+  } else {
+    ListReader list;
+    cuts.assign(1, 0);
+    parsed =
+        ParseColumn<int32_t, Shortcut::kNone>(column, rules, [&](auto cell, bool lists, auto& own) {
+          if (spaces == Spaces::kStripCells) cell = Trim(cell);
+          const Listed listed = lists ? list.Words(cell, rules.separator) : Listed::kNo;
+          ForEachItem(cell, listed, list, rules, own, [&](std::string_view word) {
+            if (spaces == Spaces::kStripWords) word = Trim(word);
+            if (word.empty() && !keep_empty) return;
+            cuts.resize(own.values.size() + 1, cuts.back());  // A null has an empty word.
+            cuts.push_back(static_cast<int64_t>(words.append(word).size()));
+            own.values.emplace_back();
+          });
+        });
+    cuts.resize(parsed.values.size() + 1, cuts.back());
+  }
+  distinct.Add({plain ? column.data : words, cuts.data(), parsed.offsets.back()},
+               parsed.values.data());
+  return parsed;
+}
+
+std::vector<int64_t> OddWords(const Column& words, const std::vector<std::string>& marked) {
+  std::vector<int64_t> odd;
+  const auto all =
+      words.data.substr(words.offsets[0], words.offsets[words.num_cells] - words.offsets[0]);
+  const bool has_marks = Has(all, ".") || Has(all, "+") || Has(all, ",") || Has(all, "dtype: ");
+  for (int64_t i = 0; i < words.num_cells; ++i) {
+    const auto word = words.data.substr(words.offsets[i], words.offsets[i + 1] - words.offsets[i]);
+    if (word.empty()) continue;
+    const uint8_t first = word.front(), last = word.back();
+    const bool is_numeral =
+        has_marks && last >= '.' && last <= '9' && word.find_first_of(".+,") != kNone;
+    if (first <= ' ' || last <= ' ' || first == '=' || is_numeral || IsBoolean(word) ||
+        (has_marks && Has(word, "dtype: ")) || IsAmong(word, marked)) {
+      odd.push_back(i);
+    }
+  }
+  return odd;
 }
 
 }  // namespace tpuinput::cells

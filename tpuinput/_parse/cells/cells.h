@@ -1,16 +1,26 @@
-// Parses a column of text cells into ids, numbers or words.
+// Parses a column of text cells into ids, numbers or words. Each rule looks at one cell.
 
 #ifndef TPUINPUT_PARSE_CELLS_CELLS_H_
 #define TPUINPUT_PARSE_CELLS_CELLS_H_
 
-#include "column.h"
+#include "word_table.h"
 
 namespace tpuinput::cells {
+
+// A cell is a list (see lists.h) or one item. `separator` parts each item further.
+struct Rules {
+  std::string_view separator;        // It may be empty. Between numbers it is no digit.
+  std::vector<std::string> missing;  // Such a cell is never parted.
+  char decimal;
+  std::string_view lists;  // Not 0 where a cell may be a list: one byte a cell, or one for all.
+};
 
 template <typename T>
 struct Parsed {
   std::vector<T> values;
   std::vector<int64_t> offsets;  // Cell i gave values[offsets[i], offsets[i + 1]).
+  // Positions of values that only keep a place: for a missing id, and for a null in a list.
+  std::vector<int64_t> missing, nulls;
   // Items that cannot be parsed give no value. They are counted, and the first is kept.
   int64_t num_bad = 0;
   int64_t bad_cell = -1;
@@ -19,31 +29,30 @@ struct Parsed {
   void Refuse(std::string_view item) {
     if (num_bad++ == 0) bad_item = item;
   }
+  void KeepPlace(std::vector<int64_t>& positions) {
+    positions.push_back(static_cast<int64_t>(values.size()));
+    values.emplace_back();
+  }
 };
 
-// In each function, `separator` stands between the items of a cell, or is empty for one item a
-// cell. Between numbers it is no digit. Empty items are skipped. A cell may also be a list; see
-// lists.h.
-
-// Ids are from -2^63 to 2^64 - 1. Negative ones wrap, and `negatives` gets their positions.
-// A decimal id may end in ".0". A hex id has no sign, and may start with "0x".
-Parsed<uint64_t> ParseIds(const Column& column, std::string_view separator, bool hex,
+// Ids are from -2^63 to 2^64 - 1. Negative ones wrap, and `negatives` gets their positions. A
+// decimal id may end in ".0". A hex id has no sign, and may start with "0x". In both and in
+// numbers, "true" and "false" are 1 and 0, NaN is missing, and empty items are skipped.
+Parsed<uint64_t> ParseIds(const Column& column, const Rules& rules, bool hex,
                           std::vector<int64_t>& negatives);
 
-// "true" and "false" are 1 and 0. `decimal` is the decimal mark.
-Parsed<double> ParseNumbers(const Column& column, std::string_view separator, char decimal);
+// A missing number is NaN.
+Parsed<float> ParseNumbers(const Column& column, const Rules& rules);
 
-// The values are where each word ends in `words`, which gets their bytes. Words keep their
-// spaces, but in a list. Without `lists`, brackets are text like any other.
-Parsed<int64_t> SplitWords(const Column& column, std::string_view separator, bool lists,
-                           std::vector<char>& words);
+enum class Spaces { kKeep, kStripCells, kStripWords };
 
-// Whether SplitWords, with no separator, would give each cell that is not empty as it stands.
-bool ArePlainWords(const Column& column, bool lists);
+// The values are the words' numbers in `distinct`.
+Parsed<int32_t> SplitWords(const Column& column, const Rules& rules, Spaces spaces, bool keep_empty,
+                           WordTable& distinct);
 
-// Returns offsets that cut the data into the cells that are not empty. `by_cell` gets those of
-// Parsed.
-std::vector<int64_t> FilledCells(const Column& column, std::vector<int64_t>& by_cell);
+// Returns the words that spelling.py must look at: all those that it may change or refuse, and
+// those among `marked`.
+std::vector<int64_t> OddWords(const Column& words, const std::vector<std::string>& marked);
 
 }  // namespace tpuinput::cells
 

@@ -2,18 +2,17 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cstdint>
-#include <initializer_list>
 
 namespace tpuinput::cells {
 namespace {
 
 using Text = std::string_view;
 constexpr size_t kNone = Text::npos;
+constexpr Text kNameCharacters = "abcdefghijklmnopqrstuvwxyz0123456789_";
 
-bool IsSpace(char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; }
+bool IsSpace(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 bool IsQuote(char c) { return c == '\'' || c == '"'; }
-bool IsDigit(char c) { return c >= '0' && c <= '9'; }
+bool Has(Text text, Text part) { return text.find(part) != kNone; }
 bool Starts(Text text, Text start) { return text.substr(0, start.size()) == start; }
 
 bool IsOneOf(Text text, std::initializer_list<Text> options) {
@@ -22,21 +21,12 @@ bool IsOneOf(Text text, std::initializer_list<Text> options) {
 
 char CloserOf(char open) { return open == '[' ? ']' : open == '{' ? '}' : open == '(' ? ')' : 0; }
 
-bool IsNull(Text word) { return IsOneOf(word, {"None", "nan", "NaN", "null", "NULL", "<NA>"}); }
-
-bool IsNumeral(Text word) {
+// Whether a token with no quotes is one that Python or JSON would write so.
+bool IsTyped(Text word) {
   const size_t first = word.find_first_not_of("+-.");
-  return first != kNone && IsDigit(word[first]) &&
-         word.find_first_not_of("0123456789+-.eE") == kNone;
-}
-
-// Whether the brackets in `text` pair up, so that those around it belong together.
-bool IsBalanced(Text text, char open) {
-  int64_t depth = 0;
-  for (char c : text) {
-    if ((depth += (c == open) - (c == CloserOf(open))) < 0) return false;
-  }
-  return true;
+  return (first != kNone && word[first] >= '0' && word[first] <= '9' &&
+          word.find_first_not_of("0123456789+-.eE") == kNone) ||
+         IsOneOf(word, {"True", "False", "true", "false", "nan", "NaN"});
 }
 
 bool TakeHex(Text& text, size_t digits, uint32_t& code) {
@@ -65,12 +55,13 @@ bool TakeEscape(Text& text, bool is_bytes, std::string& out) {
   const size_t digits = kind == 'x' ? 2 : kind == 'u' ? 4 : kind == 'U' ? 8 : 0;
   uint32_t code = 0, low = 0;
   if (!digits || !TakeHex(text, digits, code) || code > 0x10ffff) return false;
-  if (code >> 10 == 0x36 && Starts(text, "\\u")) {  // JSON writes a pair of surrogates.
+  if (kind == 'u' && code >> 10 == 0x36 &&
+      Starts(text, "\\u")) {  // JSON writes a pair of surrogates.
     text.remove_prefix(2);
     if (!TakeHex(text, 4, low) || low >> 10 != 0x37) return false;
     code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
   }
-  is_bytes ? out.push_back(static_cast<char>(code)) : AppendUtf8(code, out);
+  is_bytes&& kind == 'x' ? out.push_back(static_cast<char>(code)) : AppendUtf8(code, out);
   return code >> 11 != 0x1b;
 }
 
@@ -90,8 +81,7 @@ Text Trim(Text text) {
 bool ListReader::Open(Text cell) {
   cell = Trim(cell);
   if (cell.size() < 2 || Text("])}").find(cell.back()) == kNone) return false;
-  items_.clear();
-  bare_.clear();
+  items.clear();
   unescaped_.clear();
   unescaped_.reserve(cell.size());
   bracket_ = cell.front();
@@ -130,96 +120,82 @@ bool ListReader::TakeQuoted(Text& text) {
     if (closes) break;
     if (!TakeEscape(text, is_bytes, unescaped_)) return false;
   }
-  items_.push_back(Text(unescaped_).substr(start));
+  items.push_back(Text(unescaped_).substr(start));
   return true;
 }
 
-// Takes items that commas, spaces or the separator part. Those with no quotes go in `bare_` too.
-bool ListReader::Tokens(Text separator) {
-  Text rest = body_;
-  const auto gap_at = [&](size_t i) -> size_t {
-    if (!separator.empty() && rest[i] == separator[0] && Starts(rest.substr(i), separator)) {
-      return separator.size();
-    }
-    return rest[i] == ',' || IsSpace(rest[i]);
-  };
-  while (!rest.empty()) {
-    if (const size_t gap = gap_at(0)) {
-      rest.remove_prefix(gap);
-      continue;
-    }
-    const size_t call = Starts(rest, "np.") ? rest.substr(0, 16).find('(') : kNone;  // np.int64(4)
-    if (call != kNone) rest.remove_prefix(call + 1);
-    if (StartsQuoted(rest)) {
-      if (!TakeQuoted(rest) || Starts(Trim(rest), ":")) return false;
-    } else {
+// Takes items that commas or spaces part. Among words, NaN is an empty one.
+bool ListReader::Tokens(bool of_words) {
+  const auto is_gap = [](char c) { return c == ',' || IsSpace(c); };
+  for (Text rest = body_; !rest.empty(); rest.remove_prefix(!rest.empty())) {
+    if (is_gap(rest[0])) continue;
+    const size_t name = Starts(rest, "np.") ? rest.find_first_not_of(kNameCharacters, 3) : kNone;
+    const bool is_call = name != kNone && rest[name] == '(';  // np.int64(4)
+    if (is_call) rest.remove_prefix(name + 1);
+    if (!StartsQuoted(rest)) {
       size_t end = 0;
-      while (end < rest.size() && !gap_at(end) && (call == kNone || rest[end] != ')')) ++end;
-      items_.push_back(rest.substr(0, end));
-      bare_.push_back(items_.back());
+      while (end < rest.size() && !is_gap(rest[end]) && !(is_call && rest[end] == ')')) ++end;
+      const Text word = rest.substr(0, end);
+      const bool is_null = IsOneOf(word, {"None", "null", "NULL", "<NA>"});
+      if (!end || (of_words && !is_null && !IsTyped(word) && word != "...")) return false;
+      const bool is_nan = of_words && IsOneOf(word, {"nan", "NaN"});
+      items.push_back(is_null ? Text() : word.substr(0, is_nan ? 0 : end));
+      is_shortened_ |= word == "...";
       rest.remove_prefix(end);
+    } else if (!TakeQuoted(rest)) {
+      return false;
     }
-    if (call != kNone && !Starts(rest, ")")) return false;
-    rest.remove_prefix(call != kNone);
+    if (is_call && !Starts(rest, ")")) return false;
+    rest.remove_prefix(is_call);
+    if (!rest.empty() && !is_gap(rest[0])) return false;
   }
   return true;
 }
 
-Listed ListReader::Numerals(Text cell, Text separator) {
+Listed ListReader::Numerals(Text cell) {
   // To an accountant, (5) is minus five.
-  if (!Open(cell) || (bracket_ == '(' && !body_.empty() && body_.find(',') == kNone)) {
-    return Listed::kNo;
-  }
-  return Tokens(separator) ? Listed::kYes : Listed::kUnreadable;
+  if (!Open(cell) || (bracket_ == '(' && !body_.empty() && !Has(body_, ","))) return Listed::kNo;
+  return Tokens(false) ? Listed::kYes : Listed::kUnreadable;
 }
 
 Listed ListReader::Words(Text cell, Text separator) {
   if (!Open(cell)) return Listed::kNo;
-  const auto is_lost = [](Text word) { return IsNull(word) || word == "..."; };
-  const auto is_typed = [&](Text word) { return IsNumeral(word) || is_lost(word); };
-  const bool tokens = Tokens({}), has_comma = body_.find(',') != kNone;
-  if (tokens && std::all_of(bare_.begin(), bare_.end(), is_typed)) {
-    const bool is_one = items_.size() == 1 && !has_comma;
-    if (is_one && (bracket_ == '(' || (separator.empty() && !bare_.empty()))) return Listed::kNo;
-    const bool lost = std::any_of(bare_.begin(), bare_.end(), is_lost);
-    return lost || separator.empty() ? Listed::kUnreadable : Listed::kYes;
+  const bool has_comma = Has(body_, ","), quoted = StartsQuoted(body_);
+  is_shortened_ = false;
+  if (Tokens(true)) {
+    const bool is_bare = separator.empty() && body_.find_first_of("'\"") == kNone;
+    if (items.size() == 1 && !has_comma && (bracket_ == '(' || is_bare)) return Listed::kNo;
+    return is_shortened_ || separator.empty() ? Listed::kUnreadable : Listed::kYes;
   }
   const bool nests = Starts(body_, "[") || Starts(body_, "{") || Starts(body_, "Row(") ||
                      Starts(body_, "array(") || (Starts(body_, "(") && body_.back() == ')');
-  if (bracket_ == '(')
-    return has_comma && (nests || StartsQuoted(body_) || body_.find(",[") != kNone)
-               ? Listed::kUnreadable
-               : Listed::kNo;
-  if (bracket_ != 'f' && !StartsQuoted(body_) && !IsBalanced(body_, bracket_)) return Listed::kNo;
-  if (nests || (StartsQuoted(body_) && !(bracket_ == '{' && body_[0] == '"'))) {
-    return Listed::kUnreadable;
+  if (bracket_ == '(') {
+    return has_comma && (nests || quoted || Has(body_, ",[")) ? Listed::kUnreadable : Listed::kNo;
   }
-  return BareWords(separator);
-}
-
-// Spark and Postgres write words with no quotes, which is also how a word in brackets looks.
-Listed ListReader::BareWords(Text separator) {
-  const bool has_comma = body_.find(',') != kNone;
-  if (Trim(separator) == ",") {
-    separator = ",";
-  } else if (has_comma || bracket_ == 'f' || body_[0] == '"') {
-    return Listed::kUnreadable;
-  } else if (separator.empty() || body_.find(separator) == kNone) {
+  // In "[CLS] a [SEP]", the first bracket and the last are no pair.
+  if (bracket_ != 'f' && !quoted && body_.find(CloserOf(bracket_)) < body_.find(bracket_)) {
     return Listed::kNo;
   }
-  items_.clear();
+  if (nests || (quoted && !(bracket_ == '{' && body_[0] == '"'))) return Listed::kUnreadable;
+  // Spark and Postgres write words with no quotes, which is also how a word in brackets looks.
+  if (Trim(separator) == ",") return BareWords();
+  if (has_comma || bracket_ == 'f' || quoted) return Listed::kUnreadable;
+  items.assign(1, body_);
+  return !separator.empty() && Has(body_, separator) ? Listed::kYes : Listed::kNo;
+}
+
+Listed ListReader::BareWords() {
+  items.clear();
   unescaped_.clear();
+  if (bracket_ == '{' && Has(body_, " -> ")) return Listed::kUnreadable;  // Spark's map.
   for (Text rest = body_; !rest.empty();) {
     const bool quoted = bracket_ == '{' && rest[0] == '"';
     if (quoted && !TakeQuoted(rest)) return Listed::kUnreadable;
-    const size_t end = std::min(rest.find(separator), rest.size());
+    const size_t end = std::min(rest.find(','), rest.size());
     const Text word = Trim(rest.substr(0, end));
-    const bool is_map = bracket_ == '{' && word.find(" -> ") != kNone;
-    if (quoted ? !word.empty() : is_map || IsOneOf(word, {"null", "NULL", "..."})) {
-      return Listed::kUnreadable;
-    }
-    if (!quoted) items_.push_back(word);
-    rest = Trim(rest.substr(std::min(end + separator.size(), rest.size())));
+    if (quoted ? !word.empty() : word == "...") return Listed::kUnreadable;
+    if (!quoted) items.push_back(IsOneOf(word, {"null", "NULL"}) ? Text() : word);
+    rest = Trim(rest.substr(std::min(end + 1, rest.size())));
   }
   return Listed::kYes;
 }

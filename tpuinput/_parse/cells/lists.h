@@ -1,43 +1,42 @@
 // Reads a list as pandas, NumPy, Python, JSON, Spark and Postgres write one into a cell.
+// tf/_read/lists.py has the same grammar as regular expressions.
 
 #ifndef TPUINPUT_PARSE_CELLS_LISTS_H_
 #define TPUINPUT_PARSE_CELLS_LISTS_H_
 
-#include <string>
-#include <string_view>
-#include <vector>
+#include "column.h"
 
 namespace tpuinput::cells {
 
 enum class Listed {
   kNo,          // The cell is plain text.
   kYes,         // The reader holds its items.
-  kUnreadable,  // It is a list, but nested, shortened, with a null, or not as the config says.
+  kUnreadable,  // It is a list, but nested, shortened, or not as the config says.
 };
 
 std::string_view Trim(std::string_view text);
 
-// One reader serves many cells. Its items last until the next call.
+// One reader serves many cells.
 class ListReader {
  public:
   // For a column of numbers, where brackets can mean nothing else. Items are not checked.
-  Listed Numerals(std::string_view cell, std::string_view separator);
+  Listed Numerals(std::string_view cell);
 
   // For a column of words, where "[CLS] a [SEP]" and "(no genres listed)" are no lists. With no
   // separator a cell holds one word, so any list is unreadable.
   Listed Words(std::string_view cell, std::string_view separator);
 
-  const std::vector<std::string_view>& items() const { return items_; }
+  std::vector<std::string_view> items;  // They last until the next call. A null has no data().
 
  private:
   bool Open(std::string_view cell);
   bool TakeQuoted(std::string_view& text);
-  bool Tokens(std::string_view separator);
-  Listed BareWords(std::string_view separator);
+  bool Tokens(bool of_words);
+  Listed BareWords();
 
   std::string_view body_;  // Between the brackets.
   char bracket_ = 0;       // '[', '{' or '('; or 'f' after a name such as WrappedArray.
-  std::vector<std::string_view> items_, bare_;
+  bool is_shortened_ = false;
   std::string unescaped_;  // Never grows past its reserve, so views of it stay valid.
 };
 

@@ -31,6 +31,8 @@ NB_MODULE(_decoders, m) {
   nb::enum_<RowFault>(m, "RowFault")
       .value("NONE", RowFault::kNone)
       .value("CELL_COUNT", RowFault::kCellCount)
+      .value("CUT_SHORT", RowFault::kCutShort)
+      .value("SWALLOWED_ROWS", RowFault::kSwallowedRows)
       .value("OPEN_QUOTE", RowFault::kOpenQuote)
       .value("TOO_LONG", RowFault::kTooLong);
   nb::enum_<RecordFault>(m, "RecordFault")
@@ -43,21 +45,23 @@ NB_MODULE(_decoders, m) {
       .value("FLOAT", ListKind::kFloat)
       .value("INT64", ListKind::kInt64);
 
-  m.def("find_rows", [](Input<uint8_t> text, bool at_end, int64_t max_rows, bool tidy,
-                        const std::string& delimiter, char tidy_delimiter, int64_t num_cells,
-                        bool quoting, bool strip, bool pad, bool skip_blank, bool skip_empty,
-                        size_t max_row_bytes, bool escapes) {
-    if (delimiter.empty() || num_cells < 1) throw nb::value_error("The dialect has no cells.");
-    const Dialect dialect{delimiter, tidy_delimiter, num_cells,  quoting,       strip,
-                          pad,       skip_blank,     skip_empty, max_row_bytes, escapes};
+  nb::class_<Dialect>(m, "Dialect")
+      .def(nb::init<std::string, int64_t, bool, bool, bool, bool, bool, size_t, bool>());
+
+  m.def("find_rows", [](Input<uint8_t> text, bool at_end, const Dialect& dialect, int64_t max_rows,
+                        bool tidy) {
+    if (dialect.delimiter.empty() || dialect.num_cells < 1) throw nb::value_error("No cells.");
     Rows rows = WithoutGil([&] { return FindRows(View(text), at_end, dialect, max_rows, tidy); });
     return nb::make_tuple(ToNumpy(rows.tidy), ToNumpy(rows.lines), ToNumpy(rows.starts),
                           rows.bytes_used, rows.lines_used, rows.fault, rows.cells_found);
   });
 
+  m.def("json_keys",
+        [](Input<uint8_t> text) { return WithoutGil([&] { return JsonKeys(View(text)); }); });
+
   m.def(
       "split_plain",
-      [](Input<uint8_t> text, char delimiter, int64_t num_rows, int64_t num_cells,
+      [](Input<uint8_t> text, uint8_t delimiter, int64_t num_rows, int64_t num_cells,
          const std::vector<int64_t>& places, const nb::callable& allocate) -> nb::object {
         const auto outside = [&](int64_t place) { return place < 0 || place >= num_cells; };
         const std::set<int64_t> distinct(places.begin(), places.end());
@@ -90,12 +94,14 @@ NB_MODULE(_decoders, m) {
   m.def("parse_examples", [](Input<uint8_t> data, Input<int64_t> offsets,
                              const std::vector<std::string>& names) {
     Examples examples = WithoutGil([&] { return ParseExamples(ToColumn(data, offsets), names); });
-    nb::list columns;
+    nb::list columns, others;
+    for (auto name : examples.other_names) others.append(ToBytes(name));
     for (ExampleColumn& column : examples.columns) {
-      columns.append(nb::make_tuple(column.kind, ToNumpy(column.offsets), ToNumpy(column.integers),
-                                    ToNumpy(column.floats), ToNumpy(column.bytes)));
+      columns.append(nb::make_tuple(column.kind, ToNumpy(column.steps), ToNumpy(column.offsets),
+                                    ToNumpy(column.integers), ToNumpy(column.floats),
+                                    ToNumpy(column.bytes)));
     }
-    return nb::make_tuple(columns, examples.bad_record, examples.bad_column);
+    return nb::make_tuple(columns, others, examples.bad_record, examples.bad_column);
   });
 
   using Listing = std::tuple<std::string, ListKind, Input<int64_t>, Input<uint8_t>, Input<int64_t>>;
@@ -112,15 +118,5 @@ NB_MODULE(_decoders, m) {
     }
     auto file = WithoutGil([&] { return WriteRecords(columns, num_rows); });
     return ToNumpy(file);
-  });
-
-  m.def("feature_names", [](Input<uint8_t> data, Input<int64_t> offsets) {
-    int64_t bad_record;
-    nb::list names;
-    bool has_lists;
-    for (auto name : FeatureNames(ToColumn(data, offsets), bad_record, has_lists)) {
-      names.append(ToBytes(name));
-    }
-    return nb::make_tuple(names, bad_record, has_lists);
   });
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <unordered_map>
-#include <unordered_set>
 
 namespace tpuinput::cells {
 namespace {
@@ -114,7 +113,7 @@ bool AddFeature(std::string_view feature, ExampleColumn& column, bool& changed_k
 Examples ParseExamples(const Column& records, const std::vector<std::string>& names) {
   Examples examples;
   examples.columns.resize(names.size());
-  std::unordered_map<std::string_view, size_t> places;
+  std::unordered_map<std::string_view, int64_t> places;  // -1 for any other feature.
   for (size_t i = 0; i < names.size(); ++i) places[names[i]] = i;
   std::vector<std::pair<std::string_view, bool>> features(names.size());
 
@@ -122,21 +121,28 @@ Examples ParseExamples(const Column& records, const std::vector<std::string>& na
     // Of two entries with one name the last counts, as in any protocol buffer map.
     std::fill(features.begin(), features.end(), std::pair(std::string_view(), false));
     bool sound = ForEachFeature(records, record, [&](auto name, auto feature, bool is_list) {
-      if (const auto place = places.find(name); place != places.end()) {
-        features[place->second] = {feature, is_list};
-      }
+      const auto [place, is_new] = places.try_emplace(name, -1);
+      if (is_new) examples.other_names.push_back(name);
+      if (place->second >= 0) features[place->second] = {feature, is_list};
     });
     for (size_t i = 0; sound && i < names.size(); ++i) {
       ExampleColumn& column = examples.columns[i];
       bool changed_kind = false;
-      const auto add_step = [&](const Field& step) {
-        return step.number != 1 ||
-               (step.wire == kSized && AddFeature(step.payload, column, changed_kind));
+      const auto add_step = [&](std::string_view step) {
+        const bool added = AddFeature(step, column, changed_kind);
+        column.offsets.push_back(
+            static_cast<int64_t>(column.integers.size() + column.floats.size()));
+        return added;
       };
       const auto [feature, is_list] = features[i];
-      sound = is_list ? ForEachField(feature, add_step) : AddFeature(feature, column, changed_kind);
+      if (is_list && column.steps.empty()) {  // Each record so far was one step.
+        for (int64_t before = 0; before <= record; ++before) column.steps.push_back(before);
+      }
+      sound = !is_list ? add_step(feature) : ForEachField(feature, [&](const Field& step) {
+        return step.number != 1 || (step.wire == kSized && add_step(step.payload));
+      });
       if (changed_kind) examples.bad_column = static_cast<int64_t>(i);
-      column.offsets.push_back(static_cast<int64_t>(column.integers.size() + column.floats.size()));
+      if (!column.steps.empty()) column.steps.push_back(column.offsets.size() - 1);
     }
     if (!sound) {
       examples.bad_record = record;
@@ -144,22 +150,6 @@ Examples ParseExamples(const Column& records, const std::vector<std::string>& na
     }
   }
   return examples;
-}
-
-std::vector<std::string_view> FeatureNames(const Column& records, int64_t& bad_record,
-                                           bool& has_lists) {
-  std::vector<std::string_view> names;
-  std::unordered_set<std::string_view> seen;
-  bad_record = -1;
-  has_lists = false;
-  for (int64_t record = 0; record < records.num_cells && bad_record < 0; ++record) {
-    const bool sound = ForEachFeature(records, record, [&](auto name, auto, bool is_list) {
-      has_lists |= is_list;
-      if (seen.insert(name).second) names.push_back(name);
-    });
-    if (!sound) bad_record = record;
-  }
-  return names;
 }
 
 }  // namespace tpuinput::cells

@@ -12,26 +12,23 @@ enum class ListKind { kNone = 0, kBytes = 1, kFloat = 2, kInt64 = 3 };
 
 struct ExampleColumn {
   ListKind kind = ListKind::kNone;  // Of its values; kNone while it has none.
-  std::vector<int64_t> offsets{0};  // Record i has the values from offsets[i] to offsets[i + 1].
-  std::vector<int64_t> integers;    // For kBytes, where each value ends in `bytes`.
+  std::vector<int64_t> offsets{0};  // Step i has the values from offsets[i] to offsets[i + 1].
+  std::vector<int64_t> steps;     // They cut the steps into records. With none, a record is a step.
+  std::vector<int64_t> integers;  // For kBytes, where each value ends in `bytes`.
   std::vector<float> floats;
   std::vector<char> bytes;
 };
 
 struct Examples {
   std::vector<ExampleColumn> columns;
-  int64_t bad_record = -1;  // Parsing stops at the first.
+  std::vector<std::string_view> other_names;  // Of the features that were not asked for.
+  int64_t bad_record = -1;                    // Parsing stops at the first.
   int64_t bad_column = -1;  // It changes kind there. With -1, the record is no Example.
 };
 
 // Gives a column for each of `names`, which are distinct. A feature that a record lacks is an
-// empty list. The steps of a feature list are joined.
+// empty list.
 Examples ParseExamples(const Column& records, const std::vector<std::string>& names);
-
-// Returns the names of the records' features, each once. Stops at a record that is no Example.
-// `has_lists` tells whether any is a feature list.
-std::vector<std::string_view> FeatureNames(const Column& records, int64_t& bad_record,
-                                           bool& has_lists);
 
 }  // namespace tpuinput::cells
 

@@ -1,23 +1,19 @@
-// Finds the rows of delimited text and tidies them into the one form that Arrow splits.
-//
-// Arrow cannot count or skip rows without splitting them, fill a short line, take a delimiter of
-// several characters, or say which line a row came from. This pass does those.
+// Finds the rows of delimited text, which is UTF-8, and tidies them into the form of split.h.
 
 #ifndef TPUINPUT_SOURCES_DECODERS_ROWS_H_
 #define TPUINPUT_SOURCES_DECODERS_ROWS_H_
 
-#include <cstdint>
-#include <string_view>
-#include <vector>
+#include "column.h"
 
 namespace tpuinput::cells {
 
+constexpr char kTidyDelimiter = '\xff', kTidyLineEnd = '\xfe';  // UTF-8 has neither.
+
 struct Dialect {
-  std::string_view delimiter;  // Not empty. A single space stands for any run of spaces.
-  char tidy_delimiter;         // What the tidy text has in its place.
+  std::string delimiter;  // Not empty. A single space stands for any run of spaces.
   int64_t num_cells;
   bool quoting;
-  bool strip_spaces;
+  bool doubts_quotes;  // Whether to refuse a quoted cell that seems to take in further rows.
   bool pad_short_lines;
   bool skip_blank_lines;  // Lines of nothing but spaces.
   bool skip_empty_lines;  // Lines whose cells are all empty.
@@ -25,10 +21,10 @@ struct Dialect {
   bool escapes = false;  // A backslash takes the meaning from a quote, a delimiter or a line end.
 };
 
-enum class RowFault { kNone, kCellCount, kOpenQuote, kTooLong };
+enum class RowFault { kNone, kCellCount, kCutShort, kOpenQuote, kSwallowedRows, kTooLong };
 
 struct Rows {
-  std::vector<char> tidy;       // Each row has `num_cells` cells and ends in "\n".
+  std::vector<char> tidy;       // Each row has `num_cells` cells, with no quoting or escapes.
   std::vector<int64_t> lines;   // The line each row starts on, from 0.
   std::vector<int64_t> starts;  // And the byte.
   int64_t bytes_used = 0;       // Up to the first row that was not taken.
@@ -42,6 +38,9 @@ struct Rows {
 // short lines can add `num_cells` bytes a row, so the caller keeps `max_rows` small.
 Rows FindRows(std::string_view text, bool at_end, const Dialect& dialect, int64_t max_rows,
               bool tidy);
+
+// Returns each key in some JSON, once and as it is written.
+std::vector<std::string> JsonKeys(std::string_view text);
 
 }  // namespace tpuinput::cells
 

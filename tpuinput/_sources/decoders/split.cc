@@ -29,7 +29,8 @@ uint64_t Matches(const char* run, char wanted) {
 }
 
 // Writes 0, and then the place after each cell's delimiter or line end.
-bool FindEnds(std::string_view text, char delimiter, int64_t rows, int64_t cells, uint32_t* ends) {
+bool FindEnds(std::string_view text, char delimiter, char line_end, int64_t rows, int64_t cells,
+              uint32_t* ends) {
   uint32_t *next = ends, *const last = ends + 1 + cells;
   *next++ = 0;
   for (size_t at = 0; at < text.size(); at += kRun) {
@@ -40,7 +41,7 @@ bool FindEnds(std::string_view text, char delimiter, int64_t rows, int64_t cells
       std::memcpy(tail, run, text.size() - at);
       run = tail;
     }
-    const uint64_t line_ends = Matches(run, '\n');
+    const uint64_t line_ends = Matches(run, line_end);
     for (uint64_t bits = line_ends; bits; bits &= bits - 1) --rows;
     // Twelve at a time, whether there are as many or not, since a branch on each is mispredicted.
     for (uint64_t bits = line_ends | Matches(run, delimiter); bits;) {
@@ -59,12 +60,14 @@ bool FindEnds(std::string_view text, char delimiter, int64_t rows, int64_t cells
 
 bool SplitPlain(std::string_view text, char delimiter, int64_t num_rows, int64_t num_cells,
                 const std::vector<int64_t>& places, const SplitOutput& out) {
-  if (text.find('"') != text.npos || text.find('\r') != text.npos) return false;
-  if (!FindEnds(text, delimiter, num_rows, num_rows * num_cells, out.ends)) return false;
+  const bool is_tidy = delimiter == kTidyDelimiter;
+  const char line_end = is_tidy ? kTidyLineEnd : '\n';
+  if (!is_tidy && (text.find('"') != text.npos || text.find('\r') != text.npos)) return false;
+  if (!FindEnds(text, delimiter, line_end, num_rows, num_rows * num_cells, out.ends)) return false;
   std::vector<uint32_t> sizes(num_cells);  // Of each column, with its delimiters.
   for (int64_t row = 0; row < num_rows; ++row) {
     const uint32_t* ends = out.ends + row * num_cells;
-    if (text[ends[num_cells] - 1] != '\n') return false;
+    if (text[ends[num_cells] - 1] != line_end) return false;
     for (int64_t cell = 0; cell < num_cells; ++cell) sizes[cell] += ends[cell + 1] - ends[cell];
   }
   // The delimiters leave a gap after each column, which a short cell's copy may run into.

@@ -3,9 +3,7 @@
 #ifndef TPUINPUT_SOURCES_DECODERS_SPLIT_H_
 #define TPUINPUT_SOURCES_DECODERS_SPLIT_H_
 
-#include <cstdint>
-#include <string_view>
-#include <vector>
+#include "rows.h"
 
 namespace tpuinput::cells {
 
@@ -18,7 +16,7 @@ struct SplitOutput {
 };
 
 // Gives the columns at `places`, which are distinct. Returns false unless `text` is `num_rows`
-// lines of `num_cells` cells, each line ends in "\n", and it has no quote and no "\r".
+// lines of `num_cells` cells, and is either tidy or has "\n" for line ends and no quote.
 bool SplitPlain(std::string_view text, char delimiter, int64_t num_rows, int64_t num_cells,
                 const std::vector<int64_t>& places, const SplitOutput& out);
 

@@ -5,29 +5,25 @@ import re
 import sys
 from collections.abc import Iterator
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config
 from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import (
     MAX_ROW_BYTES,
     NO_MARKS,
     SAMPLE_ROWS,
-    STRAY,
     Block,
     Index,
     Marker,
     marks_around,
 )
 from tpuinput._sources.text.dialect import SAMPLE_LINES, detect_dialect
-from tpuinput._sources.text.opening import can_seek, utf8_pieces, utf8_range
+from tpuinput._sources.text.opening import Text
 from tpuinput._sources.text.splitting import Lines, Splitter, too_long
 from tpuinput._spec.errors import BatchError
-from tpuinput._storage.encodings import narrow_text
-from tpuinput._storage.files import File
 
 _SAMPLE_BYTES = 2**17
 _MAX_BLOCK_CELLS = 2**21
@@ -36,8 +32,8 @@ _OPENS_CELL = re.compile(rb'(^|[,;\t|])"')
 
 
 class TextSource:
-    def __init__(self, file: File, config: Config, compression: str | None) -> None:
-        self._file, self._config, self._compression = file, config, compression
+    def __init__(self, text: Text) -> None:
+        self._text, self._file, self._config = text, text.file, text.config
         self._text_bytes = -1  # Known once a scan has reached the end.
 
     def index(self, most_marks: int) -> Index:
@@ -45,8 +41,7 @@ class TextSource:
         marker = Marker(most_marks)
         for lines, byte in self._scan(0, sys.maxsize, NO_MARKS):
             marker.add(byte + lines.offsets[:-1], lines.numbers - 1)
-        seeks = not self._compression and can_seek(self._file, self._config, self._text_bytes)
-        return Index(marker.rows, marker.marks if seeks else NO_MARKS)
+        return Index(marker.rows, self._text.stored_marks(marker.marks, self._text_bytes))
 
     @cached_property
     def row_bytes(self) -> int:
@@ -60,21 +55,13 @@ class TextSource:
         if splitter := self._head[0]:
             for lines, _ in self._scan(start, stop, marks):
                 load = partial(splitter.columns, lines)
-                starts_file = lines.are_first and not splitter.dialect.has_header
-                yield Block(
-                    self._file,
-                    "line",
-                    lines.numbers,
-                    load,
-                    starts_file,
-                    splitter.dialect.integer_columns,
-                )
+                yield Block(self._file, "line", lines.numbers, load, lines.are_first)
 
     @cached_property
     def _head(self) -> tuple[Splitter | None, int, int]:
         """The file's rules unless it is blank, and the bytes and the lines above its first row."""
         data, text, at_end = self._config.data, b"", False
-        pieces = utf8_pieces(self._file, self._config, self._compression)
+        pieces = self._text.pieces()
         while len(text) <= MAX_ROW_BYTES and not at_end:
             piece = next(pieces, b"")
             text, at_end = text + piece, not piece
@@ -93,19 +80,16 @@ class TextSource:
         if rows and rows[0].count(0) > 2:
             raise BatchError(
                 f"{self._file.name} is not text, nor any format that tpuinput reads; or its start "
-                f"is damaged. "
-                f"{STRAY}"
+                f"is damaged. {self._file.if_stray or 'If it is text, set encoding under [data].'}"
             )
-        sample = [narrow_text(row.rstrip(b"\r\n")) for row in rows]
+        sample = [row.rstrip(b"\r\n").decode() for row in rows]
         if not any(line.strip() for line in sample) and not data.columns:
-            if not text[sum(map(len, lines[:skip])) :].strip() and not any(
-                map(bytes.strip, pieces)
-            ):
+            if not any(map(bytes.strip, chain([text[sum(map(len, lines[:skip])) :]], pieces))):
                 return None, 0, 0
             raise BatchError(f"{self._file.name} starts with too many blank lines. Remove them.")
         dialect = detect_dialect(self._file, self._config, sample or [""])
         skip += len(b"".join(rows[: dialect.header_lines]).splitlines())
-        return Splitter(self._file, data, dialect), mark + sum(map(len, lines[:skip])), skip
+        return Splitter(self._file, self._config, dialect), mark + sum(map(len, lines[:skip])), skip
 
     def _scan(self, start: int, stop: int, marks: Array) -> Iterator[tuple[Lines, int]]:
         """Yields runs of rows, each with the byte of the text where its `offsets` count from.
@@ -118,9 +102,9 @@ class TextSource:
         row, pending = 0, b""
         if len(marks):
             (row, byte, line), last_byte = marks_around(marks, start, stop)
-            pieces = utf8_range(self._file, self._config, byte, last_byte, line + 1)
+            pieces = self._text.pieces(byte, last_byte)
         else:
-            pieces = utf8_pieces(self._file, self._config, self._compression)
+            pieces = self._text.pieces()
             while len(pending) < byte and (piece := next(pieces, b"")):
                 pending += piece
             pending = pending[byte:]

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tpuinput._config.model import Config, needed_columns, sources_of
-from tpuinput._parse import faults
-from tpuinput._parse.parsers import PARSERS
-from tpuinput._sources.blocks import TYPE_NAME, find_columns, partitions_of, plain_name
+from tpuinput._sources.names import TYPE_NAME, find_columns, lacking, plain_name
 from tpuinput._spec.errors import BatchError
+from tpuinput._spec.rules import MISSING_WORD
 from tpuinput._storage.files import File
 
 MAX_TITLE_LINES = 50
 SAMPLE_LINES = MAX_TITLE_LINES + 30
 MAX_COLUMNS = 100_000
-UNIT_SEPARATOR = "\x1f"  # Stands in where there is no delimiter, or none that Arrow can take.
-_SUBHEADING = rf"(?i){TYPE_NAME}|:?-{{3,}}:?"  # A row of types, or a rule, under the header.
+UNIT_SEPARATOR = "\x1f"  # Stands in where there is no delimiter.
+_NUMBER = re.compile(r"[+-]?\d*\.?\d+")
 _DELIMITERS = (",", "\t", ";", "|", "::", "\x01", " ")
 
 
@@ -26,8 +25,6 @@ class Dialect(NamedTuple):
     places: dict[str, int]  # Of the config's columns among the cells.
     header_lines: int  # All lines above the first row.
     has_header: bool
-    strip_spaces: bool
-    integer_columns: frozenset[str] = frozenset()  # By the first lines.
     # The plain names, where a second header would be hashed as a row and so must be looked for.
     risky_header: tuple[str, ...] = ()
 
@@ -48,7 +45,7 @@ class _Reading(NamedTuple):
 
 def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> Dialect:
     """Returns the dialect of a file that starts with `lines`, not counting `skip_lines`."""
-    data, needed = config.data, needed_columns(config)
+    data = config.data
     if data.backslash_escapes:  # Here only the cells' ends matter.
         lines = [re.sub(r"\\.", "_", line) for line in lines]
     delimiters = [data.delimiter] if data.delimiter else _DELIMITERS
@@ -58,52 +55,46 @@ def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> Dialect:
         if delimiter in (data.delimiter, UNIT_SEPARATOR) or any(delimiter in x for x in lines)
     ]
     hint = ""
-    own = {name for name in needed if plain_name(name) not in partitions_of(file)} or set(needed)
-    header = None if data.columns and data.header is False else _find_header(config, own, readings)
+    header = None if data.columns and data.header is False else _find_header(file, config, readings)
     if header:
         reading, at = header
+        _refuse_rows_above(file, reading, at)
     elif data.columns:
         reading = _choose_delimiter(file, config, data.columns, readings)
         at = _title_lines(file, config, data.columns, reading, lines) - 1
         if _starts_with_header(file, config, reading.lines[at + 1 :]):
             at += 1
     else:
-        reading, at = _likeliest_header(needed, readings)
+        reading, at = _likeliest_header(needed_columns(config), readings)
         hint = (
             "If the file has no header, name its columns with columns = [...] under [data]; if "
-            "its cells are parted some other way, set delimiter there."
+            "its cells are parted some other way, set delimiter there. A column that some files "
+            "lack can be listed under optional."
         )
     names: Sequence[str] = reading.lines[at] if header or not data.columns else []
-    if data.columns and not set(map(plain_name, own)) <= set(map(plain_name, names)):
+    if data.columns and not (names and _names_all(file, config, names)):
         names = data.columns
     if len(names) > MAX_COLUMNS:
         raise BatchError(f"{file.name} has {len(names)} columns; at most {MAX_COLUMNS} are read.")
-    places = find_columns(file, needed, names, hint)
+    places = find_columns(file, config, names, hint)
 
-    below = reading.lines[at + 1 : at + 2]
     if (
         header
-        and below
-        and len(names) > 1
-        and all(re.fullmatch(_SUBHEADING, c) for c in below[0] if c)
+        and reading.delimiter in "| "
+        and re.fullmatch("[-:|+ ]{3,}", "".join(lines[at + 1 : at + 2]))
     ):
-        at += any(below[0])
+        at += "---" in lines[at + 1]  # The rule under the header of a printed table.
 
     # A header that ends in a delimiter has no further column, unless the rows fill one.
     num_cells = len(names)
     while not names[num_cells - 1] and reading.fit(num_cells - 1, at + 1) == 1:
         num_cells -= 1
-    strip = data.strip_spaces
-    if strip is None:
-        strip = _is_spaced(lines[at + 1 :], reading.delimiter)
-    integers = _integer_columns(file, config, places, reading.lines[at + 1 :])
     sources = sources_of(config)
     is_all_words = not (data.label or data.dense or data.sample_weight) and all(
         source.reads_words and not source.weights for source in sources
     )
     risky = tuple(map(plain_name, names[:num_cells])) if is_all_words and num_cells > 1 else ()
-    found = (at + 1, bool(header), strip, integers, risky)
-    return Dialect(reading.delimiter, num_cells, places, *found)
+    return Dialect(reading.delimiter, num_cells, places, at + 1, bool(header), risky)
 
 
 def is_header(line: str, dialect: Dialect) -> bool:
@@ -121,7 +112,7 @@ def _starts_with_header(file: File, config: Config, rows: Sequence[list[str]]) -
     is_names = len(first) > 1 and all(re.fullmatch(r"[^\W\d][\w .-]*", cell) for cell in first)
     if is_names and len(rest) > 1:
         for name, *cells in zip(first, *rest, strict=False):
-            is_name = not re.fullmatch(f"{faults.MISSING_WORD}|[0-9a-fA-F]+", name)
+            is_name = not re.fullmatch(f"{MISSING_WORD}|[0-9a-fA-F]+", name)
             if is_name and name not in config.data.missing and all(map(str.isdecimal, cells)):
                 raise BatchError(
                     f"{file.name} starts with {name[:40]!r} above a column of numbers, so its "
@@ -146,16 +137,16 @@ def _split(line: str, delimiter: str, quoting: bool) -> list[str]:
 
 
 def _find_header(
-    config: Config, needed: set[str], readings: Sequence[_Reading]
+    file: File, config: Config, readings: Sequence[_Reading]
 ) -> tuple[_Reading, int] | None:
-    listed = config.data.columns
-    wanted = set(map(plain_name, listed or needed))
-    enough = len(wanted) // 2 + 1 if listed else len(wanted)
+    listed = set(map(plain_name, config.data.columns or ()))
+    enough = len(listed) // 2 + 1
     options = []
     for reading in readings:
         delimiter = reading.delimiter
         for at, cells in enumerate(reading.lines[: MAX_TITLE_LINES + 1]):
-            named = len(wanted.intersection(map(plain_name, cells))) >= enough
+            among_listed = len(listed.intersection(map(plain_name, cells)))
+            named = among_listed >= enough if listed else _names_all(file, config, cells)
             if named and (len(cells) > 1 or delimiter in (UNIT_SEPARATOR, config.data.delimiter)):
                 # A title can hold a column's name too, but the lines below do not follow it.
                 fits = len(cells) > 1 and reading.fit(len(cells), at + 1) >= 0.5
@@ -166,6 +157,27 @@ def _find_header(
             if listed and not is_title and sum(map(bool, cells)) >= enough:
                 break  # This is a row, so what follows is no header.
     return min(options, key=lambda option: option[0])[1:] if options else None
+
+
+def _names_all(file: File, config: Config, cells: Sequence[str]) -> bool:
+    return any(cells) and not lacking(file, config, cells).difference(config.data.optional)
+
+
+def _refuse_rows_above(file: File, reading: _Reading, header: int) -> None:
+    """A title is dropped, so it must look like no row."""
+    for cells in reading.lines[:header]:
+        filled = list(filter(None, cells))
+        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
+        is_as_wide = len(cells) == len(reading.lines[header]) and len(filled) > 1
+        is_terse = reading.delimiter != " " and not any(" " in cell for cell in filled)
+        if 0 < numbers == len(filled) or (
+            is_as_wide and (numbers or is_terse) and filled[0][0] != "#"
+        ):
+            raise BatchError(
+                f"{file.name} has {reading.delimiter.join(cells)[:60]!r} above its header, and that "
+                "looks like a row. Move it below the header; or, if it is part of a title, set "
+                "skip_lines under [data] to the number of lines above the header."
+            )
 
 
 def _likeliest_header(needed: dict[str, str], readings: Sequence[_Reading]) -> tuple[_Reading, int]:
@@ -234,29 +246,3 @@ def _title_lines(
             else:
                 break
     return count if any(map(any, reading.lines[count:])) else 0
-
-
-def _integer_columns(
-    file: File, config: Config, places: dict[str, int], rows: Sequence[list[str]]
-) -> frozenset[str]:
-    """Returns the columns of ids that start with integers alone, and refuses doubtful ones."""
-    found = set()
-    for source in sources_of(config):
-        for name in places.keys() & source.columns:
-            words = [row[places[name]] for row in rows if any(row[places[name] :][:1])]
-            if source.separator:
-                words = [word for cell in words for word in cell.split(source.separator) if word]
-            if doubt := PARSERS[source.parse].doubt_about(words, config.data):
-                raise BatchError(f'{file.name}, column "{name}": {doubt}', path=source.path)
-            if words and all(re.fullmatch(faults.INTEGER, word) for word in words):
-                found.add(name)
-    return frozenset(found)
-
-
-def _is_spaced(lines: Sequence[str], delimiter: str) -> bool:
-    """Tells spaces that lay the file out from spaces that belong to a few of its values."""
-    rows = [line.split(delimiter, 50) for line in lines if line.strip(" \t" + delimiter)]
-    if delimiter in (" ", UNIT_SEPARATOR) or len(rows) < 2:
-        return False
-    columns = zip(*rows, strict=False)
-    return any(sum(c != c.strip(" ") for c in cells) > 0.75 * len(rows) for cells in columns)

@@ -3,24 +3,27 @@
 import codecs
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+from pyarrow import compute
 from pyarrow import json as arrow_json
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, Data, needed_columns
-from tpuinput._sources.blocks import MAX_ROW_BYTES, find_columns, plain_name
+from tpuinput._config.model import Config, Data, position_in, sources_of
+from tpuinput._sources import _decoders, names
+from tpuinput._sources.blocks import MAX_ROW_BYTES
 from tpuinput._sources.fields import Path, field_of
+from tpuinput._sources.layouts import array_of, is_list, plain
 from tpuinput._sources.text.delimited import TextSource
 from tpuinput._sources.text.dialect import UNIT_SEPARATOR, Dialect
-from tpuinput._sources.text.opening import utf8_pieces
 from tpuinput._sources.text.splitting import Lines, Splitter
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.nest import MAX_DEPTH
-from tpuinput._storage.encodings import narrow_text
 from tpuinput._storage.files import File
 
 _MAX_SEARCH_BYTES = 4 * MAX_ROW_BYTES  # How far to look for a key that the first rows lack.
@@ -32,17 +35,20 @@ _EXACT_FLOATS = 2**53
 class JsonSource(TextSource):
     @cached_property
     def _head(self) -> tuple[Splitter | None, int, int]:
-        needed, paths = needed_columns(self._config), dict[Path, None]()
-        wanted, first = set(map(plain_name, needed)), b""
+        file, config, paths, first = self._file, self._config, dict[Path, None](), b""
         for number, line in enumerate(self._first_lines(), 1):
             first = first or line
-            if line.removeprefix(codecs.BOM_UTF8).strip() and number > self._config.data.skip_lines:
-                new = [p for p in _paths(_object(self._file, line, number)) if p not in paths]
-                paths |= dict.fromkeys(new)
-                if not (wanted := wanted - {plain_name(".".join(path)) for path in new}):
-                    break
-        places = find_columns(self._file, needed, list(map(".".join, paths)))
-        found = {name: list(paths)[place] for name, place in places.items()}
+            if line.removeprefix(codecs.BOM_UTF8).strip() and number > config.data.skip_lines:
+                if new := [p for p in _paths(_object(file, line, number)) if p not in paths]:
+                    paths |= dict.fromkeys(new)
+                    if not names.lacking(file, config, map(".".join, paths)).difference(
+                        config.data.optional
+                    ):
+                        break
+        later = names.lacking(file, config, map(".".join, paths)).intersection(config.data.optional)
+        known = [*paths, *{tuple(position_in(name)[0].split(".")) for name in later}]
+        places = names.find_columns(file, config, list(map(".".join, known)))
+        found = {name: known[place] for name, place in places.items()}
         skip = self._config.data.skip_lines
         above = sum(map(len, islice(self._first_lines(), skip)))
         mark = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)
@@ -50,7 +56,7 @@ class JsonSource(TextSource):
 
     def _first_lines(self) -> Iterator[bytes]:
         rest, size = b"", 0
-        for piece in utf8_pieces(self._file, self._config, self._compression):
+        for piece in self._text.pieces():
             *lines, rest = (rest + piece).splitlines(keepends=True)
             yield from lines
             if (size := size + len(piece)) > _MAX_SEARCH_BYTES:
@@ -60,31 +66,59 @@ class JsonSource(TextSource):
 
 class _JsonSplitter(Splitter):
     def __init__(self, file: File, config: Config, paths: Mapping[str, Path]) -> None:
-        rules = Data(quoting=False, empty_lines="skip")
-        super().__init__(file, rules, Dialect(UNIT_SEPARATOR, 1, {}, 0, True, False))
-        self._paths, self._missing = paths, set(config.data.missing)
+        rules = replace(config, data=Data(quoting=False, empty_lines="skip"))
+        super().__init__(file, rules, Dialect(UNIT_SEPARATOR, 1, {}, 0, True))
+        self._paths, self._config = paths, config
+        ids = [name for one in sources_of(config) for name in one.columns] + [*config.data.split_by]
+        self._ids = {*ids, *(position_in(name)[0] for name in ids)}
+        self._keys = {key for path in paths.values() for key in path}
 
     def columns(self, lines: Lines, rows: Array | None = None) -> dict[str, Any]:
         """Arrow takes a block whose types hold throughout. Any other is read row by row."""
         lines = lines.picked(rows)
-        first = list(islice(self._objects(lines), _TYPED_ROWS))
-        schema = _type_of(first, list(self._paths.values()))
-        if schema is not None and not self._missing:
-            text = lines.text[lines.offsets[0] : lines.offsets[-1]]
-            try:
-                table = arrow_json.read_json(
-                    pa.BufferReader(pa.py_buffer(text)),
-                    arrow_json.ReadOptions(use_threads=False, block_size=len(text) + 1),
-                    arrow_json.ParseOptions(pa.schema(schema), unexpected_field_behavior="ignore"),
+        text = lines.text[lines.offsets[0] : lines.offsets[-1]]
+        schema = _type_of(
+            list(islice(self._objects(lines), _TYPED_ROWS)), list(self._paths.values())
+        )
+        with suppress(pa.ArrowException):
+            table = schema and arrow_json.read_json(
+                pa.BufferReader(pa.py_buffer(text)),
+                arrow_json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+                arrow_json.ParseOptions(pa.schema(schema), unexpected_field_behavior="ignore"),
+            )
+            if table and len(table) == len(lines.numbers):
+                found = {k: field_of(table[top], rest) for k, (top, *rest) in self._paths.items()}
+                may_lack = any(
+                    one.null_count or len(self._paths[k]) > 1 for k, one in found.items()
                 )
-                if len(table) == len(lines.numbers):
-                    return {
-                        k: field_of(table[top], rest) for k, (top, *rest) in self._paths.items()
-                    }
-            except pa.ArrowException:
-                pass
-        objects = list(self._objects(lines))
-        return {name: self._column(objects, path) for name, path in self._paths.items()}
+                if not (may_lack and self._respellings(text)) and all(
+                    map(self._is_exact, found.items())
+                ):
+                    return found
+        objects, others = list(self._objects(lines)), self._respellings(text)
+        for one, number in zip(objects, lines.numbers.tolist(), strict=True) if others else ():
+            present = set(_paths(one))
+            for path in {p[: n + 1] for p in self._paths.values() for n in range(len(p))} - present:
+                beside = (other[-1] for other in present if other[:-1] == path[:-1])
+                names.refuse_respelling(f"{self._file.name}, line", number, path[-1], beside)
+        return {
+            k: array_of([_value_at(one, path) for one in objects])
+            for k, path in self._paths.items()
+        }
+
+    def _respellings(self, text: Array) -> bool:
+        """Tells whether some key is one of ours but for its case, spaces or dashes."""
+        keys = {key[1:-1] for key in _decoders.json_keys(text)} - self._keys
+        return not set(map(names.plain_name, keys)).isdisjoint(map(names.plain_name, self._keys))
+
+    def _is_exact(self, named: tuple[str, Any]) -> bool:
+        """Among floats, Arrow reads an integer as one, which can change an id."""
+        name, values = named[0], plain(named[1])
+        values = values.flatten() if is_list(values) else values
+        if not pa.types.is_floating(values.type) or name not in self._ids:
+            return True
+        largest = compute.max(compute.abs(values)).as_py() or 0
+        return self._config.data.hash_floats != "as_written" and largest < _EXACT_FLOATS
 
     def _objects(self, lines: Lines) -> Iterator[dict[str, Any]]:
         for start, end, number in zip(
@@ -92,23 +126,10 @@ class _JsonSplitter(Splitter):
         ):
             yield _object(self._file, lines.text[start:end].tobytes(), int(number))
 
-    def _column(self, objects: list[dict[str, Any]], path: Path) -> Any:
-        values = [_value_at(one, path) for one in objects]
-        values = [None if isinstance(x, str) and x in self._missing else x for x in values]
-        kinds = set(map(type, values)) - {type(None)}
-        if kinds in ({bool}, {float}) or (
-            kinds == {int} and all(abs(x or 0) < 2**63 for x in values)
-        ):
-            return pa.array(values)
-        if list not in kinds:
-            return pa.array(map(_spelled, values), pa.binary())
-        lists = (x if isinstance(x, list) or x is None else [x] for x in values)
-        return pa.array([x and list(map(_spelled, x)) for x in lists], pa.list_(pa.binary()))
-
 
 def _object(file: File, line: bytes, number: int) -> dict[str, Any]:
     try:
-        value = json.loads(narrow_text(line.removeprefix(codecs.BOM_UTF8)), strict=False)
+        value = json.loads(line.decode("utf-8-sig"), strict=False)
         if isinstance(value, dict):
             return value
         reason = f"it is a {type(value).__name__}"
@@ -116,7 +137,7 @@ def _object(file: File, line: bytes, number: int) -> dict[str, Any]:
         reason = getattr(error, "msg", str(error))
     raise BatchError(
         f"{file.name}, line {number}: this is not a JSON object ({reason}). The line is "
-        f"{narrow_text(line[:80]).strip()!r}. Write one whole object on each line, as pandas' "
+        f"{line[:80].decode(errors='ignore').strip()!r}. Write one whole object on each line, as pandas' "
         'to_json(orient="records", lines=True) does.',
         row=number,
     )
@@ -153,13 +174,3 @@ def _type_of(values: list[Any], paths: list[Path], in_list: bool = False) -> Any
         return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
     kinds = {float} if kinds == {int, float} else kinds
     return _TYPES.get(kinds.pop()) if len(kinds) == 1 and not any(paths) else None
-
-
-def _spelled(value: Any) -> bytes | None:
-    """Returns text that the parsers read as they would the value itself."""
-    if value is None or isinstance(value, str):
-        return None if value is None else value.encode(errors="replace")
-    if isinstance(value, float) and value != value:
-        return None
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_FLOATS
-    return json.dumps(int(value) if is_whole or isinstance(value, bool) else value).encode()

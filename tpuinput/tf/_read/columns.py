@@ -1,172 +1,175 @@
-"""The rules of `_files/chunks.py` in the graph, for a batch of rows. A test holds them."""
+"""A column's cells as numbers, integers or words, in TensorFlow ops. `_parse` is the definition."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tpuinput._config.model import Config, FeatureSource, dense_widths, sources_of, structure_of
-from tpuinput._parse.parsers import PADDING
-from tpuinput._spec import rules
+from tpuinput._config.model import Data, FeatureSource
+from tpuinput._parse import faults
+from tpuinput._parse.ids import invalid_id, missing_ids
+from tpuinput._parse.numbers import missing_numbers
+from tpuinput._parse.spelling import NO_SEPARATOR, Spelling
+from tpuinput._spec.rules import Parts
+from tpuinput.tf import _assertions
 from tpuinput.tf._assertions import first_true, require
-from tpuinput.tf._ids import graph_rules
-from tpuinput.tf._read import spelling
+from tpuinput.tf._ids.graph_rules import Place
+from tpuinput.tf._read import lists, numerals
+from tpuinput.tf._read.numerals import is_in, matches, selected
+from tpuinput.tf._read.words import spelled
 
 
-def element_of(
-    config: Config,
-    ids: Sequence[Any],
-    weights: Sequence[Any],
-    splits: Sequence[Any],
-    others: Mapping[str, Any],
-) -> dict[str, Any]:
-    """Builds an element of `read_dataset` from each feature's flat values and row splits."""
+@dataclass(frozen=True)
+class Column:
+    """Its methods add to `checks`, and their results count only once those have passed."""
 
-    def nest(flats: Sequence[Any]) -> Any:
-        return structure_of(config).unflatten(
-            None if flat is None else tf.RaggedTensor.from_row_splits(flat, cuts, validate=False)
-            for flat, cuts in zip(flats, splits, strict=True)
-        )
+    name: str
+    cells: Any  # Ragged.
+    may_be_lists: Any  # For each value, or for all.
+    data: Data
+    row_place: Place
+    checks: list[Any]  # Of the whole batch.
 
-    gains = [w if s.weights else None for s, w in zip(sources_of(config), weights, strict=True)]
-    weighted = any(source.weights for source in sources_of(config))
-    features = (nest(ids), nest(gains)) if weighted else nest(ids)
-    return {"features": features, **others}
+    def place(self, row: Any) -> Parts:
+        return [*self.row_place(row), f', column "{self.name}": ']
 
+    def refuse(self, bad: Any, reason: str | Callable[[Any], Parts], items: Any = None) -> None:
+        """Fails at the first row that `bad` marks, or at the first such of ragged `items`."""
 
-class Columns:
-    """The part that serving shares: from ragged columns to features and dense input."""
-
-    def __init__(self, config: Config, size: Any) -> None:
-        self._config, self._size = config, size
-        self._checks: list[Any] = []
-
-    def _place(self, column: str) -> graph_rules.Place:
-        return lambda row: ["row ", row, f', column "{column}": ']
-
-    def _numbers_in(self, column: str, given: Any, separator: str) -> Any:
-        return given
-
-    def _dense(self, columns: Mapping[str, Any], widths: Sequence[int]) -> Any:
-        data, parts = self._config.data, [tf.zeros([self._size, 0])]
-        for name, width in zip(data.dense, widths, strict=True):
-            rows = self._numbers_in(name, columns[name], "")
-            is_vector = width > 1
-            parts.append(
-                self._vectors(name, rows, width)
-                if is_vector
-                else self._scalars(name, rows)[:, None]
+        def message() -> Parts:
+            at = first_true(bad)
+            why = [reason] if isinstance(reason, str) else reason(at)
+            if items is None:
+                return [*self.place(at), *why]
+            item = tf.strings.unicode_transcode(
+                _assertions.text([items.values[at]]), "UTF-8", "UTF-8"
             )
-        return spelling.dense_input(data, parts)
+            return [*self.place(items.value_rowids()[at]), '"', item, '": ', *why]
 
-    def _refuse(self, bad: Any, column: str, reason: Callable[[Any], rules.Parts]) -> None:
-        """Fails at the first row that `bad` marks."""
+        with self.after_checks():  # A fault comes before any that it causes.
+            self.checks.append(require(~tf.reduce_any(bad), message))
 
-        def message() -> rules.Parts:
-            row = first_true(bad)
-            return [*self._place(column)(row), *reason(row)]
+    def after_checks(self) -> Any:
+        return tf.control_dependencies(self.checks[-1:])
 
-        self._checks.append(require(~tf.reduce_any(bad), message))
+    def position(self, position: int, separator: str) -> "Column":
+        rows = self.cells
+        if rows.dtype == tf.string:
+            rows = self._items(separator or NO_SEPARATOR, nulls=True, of_words=True)
+            rows = rows.with_values(tf.where(rows.values == lists.NULL, "", rows.values))
+        return replace(self, cells=rows[:, position : position + 1], may_be_lists=True)
 
-    def _feature(self, source: FeatureSource, columns: Mapping[str, Any]) -> graph_rules.Rows:
-        ids = tf.concat([self._ids(source, name, columns[name]) for name in source.columns], 1)
-        weights = None
-        if name := source.weights:
-            given = self._numbers_in(name, columns[name], source.separator)
-            weights = self._weights(name, ids, given)
-        rows = graph_rules.Rows(ids.values, ids.row_splits, weights)
-        if source.reads_words:
-            rows = rows.select(rows.values != PADDING)
-        if rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
-            place, stored = self._place(source.columns[0]), graph_rules.Rows(*rows[:2])
-            self._checks.append(graph_rules.clean(place, source.spec, stored, mask=None)[0].splits)
+    def numbers(self, separator: str) -> Any:
+        """Returns ragged float32, where a missing number is NaN."""
+        if (rows := self.cells).dtype == tf.string:
+            rows = self._numerals(separator, nulls=False)
+            values, ok = numerals.numbers(rows.values, self.data.decimal)
+            self.refuse(~ok, "it is not a number.", rows)
+        else:
+            values = tf.cast(rows.values, tf.float32)
+        if self.data.missing:
+            values = tf.where(is_in(values, missing_numbers(self.data)), np.nan, values)
+        self.refuse(tf.math.is_inf(values), faults.INFINITE, rows)
+        return rows.with_values(values)
+
+    def fixed(self, width: int, required: str | None = None, mask: Any = True) -> Any:
+        """Returns `[batch, width]`. A missing number is 0, unless `required` names the column."""
+        lengths = (rows := self.numbers("")).row_lengths()
+        numbers = rows.to_tensor(np.nan, shape=[None, width])
+        is_empty = (lengths <= 1) & tf.math.is_nan(numbers[:, 0])
+        wrong = ~is_empty & (lengths != width)
+        self.refuse(wrong, lambda row: faults.wrong_width(lengths[row], width, required))
+        if required:
+            self.refuse(is_empty & mask, f"{required} is missing.")
+        return tf.where(tf.math.is_nan(numbers), 0.0, numbers)
+
+    def integers(self, source: FeatureSource) -> tuple[Any, Any]:
+        """Returns ragged int64, and which of them only keep a place, or None if none can."""
+        rows, spec, is_hex = self.cells, source.spec, source.parse == "hex"
+        if rows.dtype == tf.string and source.parse == "int64_bytes":
+            sizes = tf.cast(tf.strings.length(rows.values), tf.int64)
+            self.refuse(sizes % 8 != 0, faults.NO_INT64_BYTES, rows)
+            with self.after_checks():
+                values = tf.io.decode_raw(tf.strings.reduce_join(rows.values), tf.int64)
+            lengths = tf.reduce_sum(rows.with_values(sizes // 8), axis=1)
+            rows = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+        if rows.dtype == tf.int64 and not self.data.missing:
+            return rows, None
+        if rows.dtype == tf.string:
+            rows = self._numerals(source.separator, nulls=spec.on_invalid == "drop")
+            text = tf.where(rows.values == lists.NULL, "0", rows.values)
+            values, wrapped, ok = numerals.integers(text, is_hex, self.data.decimal)
+            absent = matches(text, "(?i)nan")
+            self.refuse(~ok & ~absent, f'it is no id for parse = "{source.parse}".', rows)
+        else:
+            values, absent = self._stored_integers(rows)
+            values = tf.bitcast(values, tf.int64)
+            wrapped = (values < 0) & (rows.dtype == tf.uint64)
+        large_padding = [one for one in [spec.padding_id or 0] if one >= 2**63]
+        for one in missing_ids(is_hex, self.data) + large_padding:
+            is_large = one >= 2**63
+            absent |= (values == np.int64(one - 2**64 * is_large)) & (wrapped == is_large)
+        # An id past int64 gives way to one with the same remainder, which cleaning treats alike.
+        size = spec.table.vocabulary_size
+        alike = (values % size + 2**64 % size) % size + np.int64(2**62 // size * size)
+        values = tf.where(wrapped, alike, values)
+        if rows.dtype == tf.string:
+            null = rows.values == lists.NULL
+            values, absent = tf.where(null, np.int64(invalid_id(source)), values), absent & ~null
+        return rows.with_values(values), absent
+
+    def words(self, source: FeatureSource, spelling: Spelling) -> tuple[Any, Any, Any]:
+        """Returns ragged exact spellings, the plain ones, and which only keep a place."""
+        rows, data = self.cells, spelling.data
+        if rows.dtype != tf.string:
+            values, absent = self._stored_integers(rows)
+            text = tf.strings.as_string(values)
+            text += f"{data.decimal}0" * (rows.dtype.is_floating and spelling.keeps_floats)
+            return rows.with_values(text), text, absent | is_in(text, spelling.absent)
+        nulls = source.spec.on_invalid == "drop"
+        rows = self._items(source.separator, nulls, of_words=True, as_text=not source.lists)
+        rows = rows.with_values(tf.strings.strip(rows.values)) if spelling.strips_first else rows
+        written = bare = (rows := selected(rows, rows.values != "")).values
+        if spelling.strips and not spelling.strips_first:
+            bare = tf.strings.strip(written)
+        if spelling.refuses_spaces:
+            self.refuse(bare != written, faults.SPACES_QUESTION, rows)
+
+        def reason(at: Any) -> Parts:
+            each = [matches(bare[at], pattern) for pattern in spelling.refused]
+            return [tf.gather(list(spelling.refused.values()), first_true(each))]
+
+        absent = is_in(bare, spelling.absent)
+        if spelling.refused:
+            self.refuse(matches(bare, "|".join(spelling.refused)) & ~absent, reason, rows)
+        exact, plain = spelled(spelling, written, bare)
+        return rows.with_values(exact), plain, absent | is_in(plain, spelling.absent)
+
+    def _items(self, separator: str, nulls: bool, *, of_words: bool, as_text: bool = False) -> Any:
+        cells, may_be_lists = self.cells.values, tf.identity(not as_text and self.may_be_lists)
+        cells = tf.strings.strip(cells) if self.data.strip_spaces == "cells" else cells
+        found, bad = lists.items(cells, may_be_lists, separator, self.data.missing, of_words)
+        reason = "this list is nested, shortened or broken, or the feature has no separator."
+        self.refuse(bad, reason, self.cells)
+        rows = self.cells.with_values(found).merge_dims(1, 2)
+        if not nulls and (separator or not of_words):
+            found = rows.with_values(rows.values == lists.NULL)
+            self.refuse(tf.reduce_any(found, 1), faults.NULL_IN_LIST)
         return rows
 
-    def _ids(self, source: FeatureSource, column: str, rows: Any) -> Any:
-        if source.reads_words:
-            return spelling.ids_of_words(source, rows)
-        if rows.dtype != tf.string:
-            return rows
-        broken = tf.reduce_any(rows.with_values(tf.strings.length(rows.values) % 8 != 0), 1)
-        self._refuse(broken, column, lambda _: ["its length is no multiple of 8 bytes."])
-        with tf.control_dependencies(self._checks[-1:]):
-            return spelling.little_endian_ids(rows)
+    def _numerals(self, separator: str, *, nulls: bool) -> Any:
+        rows = self._items(separator, nulls, of_words=False)
+        text = tf.strings.strip(rows.values)
+        return selected(rows.with_values(numerals.plain(text, self.data.missing)), text != "")
 
-    def _vectors(self, column: str, rows: Any, width: int) -> Any:
-        lengths = rows.row_lengths()
-        self._refuse(
-            (lengths > 0) & (lengths != width),
-            column,
-            lambda row: ["it has ", lengths[row], f" numbers, and the first rows have {width}."],
-        )
-        numbers = tf.cast(rows, tf.float32).to_tensor(shape=[self._size, width])
-        infinite = tf.reduce_any(tf.math.is_inf(numbers), 1)
-        self._refuse(infinite, column, lambda _: ["the number is not a finite float32."])
-        return numbers
-
-    def _weights(self, column: str, ids: Any, rows: Any) -> Any:
-        counts, found = ids.row_lengths(), rows.row_lengths()
-        wrong = (counts > 0) & (counts != found)
-        self._refuse(wrong, column, lambda row: rules.uneven_weights(counts[row], found[row]))
-        weights = graph_rules.Rows(rows.values, rows.row_splits, rows.values)
-        used = weights.select(tf.gather(counts > 0, rows.value_rowids()))
-        used = graph_rules.finite_weights(self._place(column), used)
-        self._checks.append(used.splits)
-        return used.weights
-
-    def _scalars(self, column: str, rows: Any) -> Any:
-        if rows.dtype == tf.float32:  # NaN stands for no number.
-            stored = graph_rules.Rows(rows.values, rows.row_splits)
-            kept = stored.select(~tf.math.is_nan(rows.values))
-            rows = tf.RaggedTensor.from_row_splits(kept.values, kept.splits, validate=False)
-        self._refuse(
-            rows.row_lengths() > 1, column, lambda _: ["a label or dense column holds one number."]
-        )
-        numbers = tf.cast(rows, tf.float32).to_tensor(float("nan"), shape=[self._size, 1])[:, 0]
-        self._refuse(
-            tf.math.is_inf(numbers), column, lambda _: ["the number is not a finite float32."]
-        )
-        return numbers
-
-
-class Parser(Columns):
-    def __init__(
-        self, config: Config, size: int, path_of: Callable[[Any], Any], numbers: Any
-    ) -> None:
-        super().__init__(config, size)
-        self._path_of, self._numbers = path_of, numbers
-
-    def parse(self, columns: Mapping[str, Any]) -> tuple[Any, ...]:
-        """Returns each feature's ids, weights and row splits, and the element's other keys."""
-        data, mask = self._config.data, self._numbers > 0
-        features = [self._feature(source, columns) for source in sources_of(self._config)]
-        others = {"dense": self._dense(columns, dense_widths(self._config))}
-
-        def required(name: str, what: str) -> Any:
-            numbers = tf.where(mask, self._scalars(name, columns[name]), 0.0)
-            self._refuse(tf.math.is_nan(numbers), name, lambda _: [f"{what} is missing."])
-            return numbers
-
-        if labels := [required(name, "the label") for name in data.labels]:
-            others["label"] = labels[0] if isinstance(data.label, str) else tf.stack(labels, 1)
-        if name := data.sample_weight:
-            weights = others["sample_weight"] = required(name, "the sample weight")
-            self._refuse(weights < 0, name, lambda _: ["a sample weight cannot be negative."])
-        for name in data.keep:
-            several = columns[name].row_lengths() > 1
-            self._refuse(several, name, lambda _: ["a column under keep holds one value here."])
-            kept = columns[name].to_tensor(shape=[self._size, 1])[:, 0]
-            others.setdefault("keep", {})[name] = kept
-
-        with tf.control_dependencies(self._checks):
-            others["mask"] = tf.identity(mask)
-            splits = [tf.ensure_shape(rows.splits, [self._size + 1]) for rows in features]
-        return [one.values for one in features], [one.weights for one in features], splits, others
-
-    def _place(self, column: str) -> graph_rules.Place:
-        return lambda row: [
-            self._path_of(row),
-            ", record ",
-            self._numbers[row],
-            f', column "{column}": ',
-        ]
+    def _stored_integers(self, rows: Any) -> tuple[Any, Any]:
+        """Returns int64 or uint64 values, and which are NaN."""
+        if not (values := rows.values).dtype.is_floating:
+            own = values if values.dtype == tf.uint64 else tf.cast(values, tf.int64)
+            return own, tf.zeros_like(values, tf.bool)
+        exact = 2 ** (np.finfo(values.dtype.as_numpy_dtype).nmant + 1)
+        safe, nan = (tf.abs(values) < exact) & (values == tf.floor(values)), tf.math.is_nan(values)
+        self.refuse(~safe & ~nan, faults.rounded(values.dtype.name, exact), rows)
+        return tf.cast(tf.where(safe, values, 0), tf.int64), nan

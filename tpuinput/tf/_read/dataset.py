@@ -13,7 +13,7 @@ from tpuinput._parse.rows import no_rows
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import FeatureSpec
 from tpuinput._storage.documents import PathLike
-from tpuinput.tf._read.columns import element_of
+from tpuinput.tf._read.features import element_of
 from tpuinput.tf._read.records import records_dataset
 
 
@@ -37,7 +37,7 @@ def read_dataset(
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder or URI, or a list of them. The same on every host.
+        files: A path, glob, folder, URI or table in memory, or a list. The same on every host.
         per_host_batch_size: The rows of each batch.
         host_index: This host, from 0: `InputContext.input_pipeline_id`.
         num_hosts: The hosts that share the rows: `InputContext.num_input_pipelines`.
@@ -105,7 +105,7 @@ def _generated_dataset(epoch: Epoch, step: int) -> tf.data.Dataset:
     def unpack(values: Any, offsets: Any, weights: Any, others: Any) -> Any:
         splits = tf.unstack(offsets)
         counts = offsets[:, -1]
-        weighted = np.array([source.weights is not None for source in sources], np.int64)
+        weighted = np.array([source.is_weighted for source in sources], np.int64)
         ids = tf.split(values, counts, num=len(sources))
         gains = tf.split(weights, counts * weighted, num=len(sources))
         return element_of(config, ids, gains, splits, others)

@@ -8,16 +8,17 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from tpuinput._config import model
 from tpuinput._config.model import Config, FeatureSource, needed_columns, sources_of
 from tpuinput._order.epoch import Epoch
 from tpuinput._order.workers import thread_pool
-from tpuinput._parse.chunks import origin_of
-from tpuinput._parse.features import ids_in
+from tpuinput._parse import faults
 from tpuinput._sources.formats import open_source
+from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.tfrecord import TfrecordSource
-from tpuinput._spec import rules
 from tpuinput._storage.files import File, cached_by_file
-from tpuinput.tf._read.columns import Parser, element_of
+from tpuinput.tf._read import features
+from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.order import Stored, batches_of_records
 
 _PREFIXES = {"local": "", "gcs": "gs://"}  # Arrow's file systems that TensorFlow has too.
@@ -64,9 +65,12 @@ def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
             for x in (serialized, file_numbers, numbers)
         )
         paths = tf.constant([file.path for file in files])
-        parser = Parser(config, size, lambda row: paths[file_numbers[row]], numbers)
         columns = _columns(config, serialized, distinct, tf.gather(schema_numbers, file_numbers))
-        return element_of(config, *parser.parse(columns))
+
+        def place(row: Any) -> list[Any]:
+            return [paths[file_numbers[row]], ", record ", numbers[row]]
+
+        return _element(config, size, columns, place, numbers > 0)
 
     steps, batches = max(epoch.num_steps - step, 0), batches_of_records(epoch, files, step)
     if steps and epoch.num_steps > -(-(stop - start) // size):  # Other hosts have one row more.
@@ -89,13 +93,7 @@ def _schema_of(file: File, config: Config) -> _Schema:
     assert isinstance(source, TfrecordSource)
     block = next(source.blocks(0, sys.maxsize))
     columns, names = block.load(), source.stored_names
-    if source.has_feature_lists or len(names) < len(needed_columns(config)):
-        return ()
-    try:  # Only Python finds lists and floats among words.
-        for one in sources_of(config):
-            for name in one.columns if one.reads_words or one.parse == "int64_bytes" else ():
-                ids_in(columns[name], one, origin_of(config, block, name))
-    except rules.Fault:
+    if names.keys() != needed_columns(config).keys() or any(map(has_steps, columns.values())):
         return ()
     return tuple((name, names[name], _DTYPES.get(columns[name].type.value_type)) for name in names)
 
@@ -109,21 +107,46 @@ def _completed(schemas: Sequence[_Schema]) -> list[_Schema]:
 
 
 def _needs_no_parsing(config: Config, dtypes: Mapping[str, Any]) -> bool:
+    """Python is faster at numerals and separators, so those are left to it."""
     data, sources = config.data, sources_of(config)
     numeric = [*data.labels, *data.dense, data.sample_weight, *(one.weights for one in sources)]
+    others = [] if config.prepared_from else filter(None, model.split_sources(config).values())
 
     def is_plain(source: FeatureSource, dtype: Any) -> bool:
         if source.vocabulary:  # A table in the graph would stay on the client of a pod.
             return False
         if dtype is not tf.string or source.parse == "int64_bytes":
             return dtype is (tf.string if source.parse == "int64_bytes" else tf.int64)
-        return source.parse == "hash" and not source.separator and data.hash_floats != "as_integers"
+        return source.parse == "hash" and not source.separator
 
     return (
         all(dtypes[name] in (tf.int64, tf.float32) for name in numeric if name)
-        and all(is_plain(one, dtypes[name]) for one in sources for name in one.columns)
+        and all(is_plain(one, dtypes[name]) for one in (*sources, *others) for name in one.columns)
         and all(dtypes[name] for name in data.keep)
     )
+
+
+def _element(config: Config, size: int, lists: Any, place: Any, mask: Any) -> dict[str, Any]:
+    data, columns, checks = model.value_rules(config.data, is_text=False), {}, list[Any]()
+    for name, rows in lists.items():  # A value that is alone in its list is a cell.
+        alone = rows.dtype == tf.string and tf.gather(rows.row_lengths() == 1, rows.value_rowids())
+        columns[name] = Column(name, rows, alone, data, place, checks)
+    several = {name: rows.row_lengths() > 1 for name, rows in lists.items()}
+    for source in sources_of(config) if data.batched_records is None else ():
+        for name in source.columns if source.parse == "int64_bytes" else ():
+            columns[name].refuse(several[name], faults.SEVERAL_ROWS)
+    others = {"mask": mask}
+    if labels := [columns[name].fixed(1, "the label", mask) for name in data.labels]:
+        others["label"] = labels[0][:, 0] if isinstance(data.label, str) else tf.concat(labels, 1)
+    for name in filter(None, [data.sample_weight]):
+        weights = others["sample_weight"] = columns[name].fixed(1, "the sample weight", mask)[:, 0]
+        columns[name].refuse(weights < 0, faults.NEGATIVE_WEIGHT)
+    if data.split_by:
+        others["split"] = tf.where(mask, features.places(config, columns), 0.0)
+    for name in data.keep:
+        columns[name].refuse(several[name], "a column under keep holds one value here.")
+        others.setdefault("keep", {})[name] = lists[name].to_tensor(shape=[size, 1])[:, 0]
+    return features.parsed(config, columns, {}, size, others)
 
 
 def _merged(parts: Sequence[Any], is_hashed: bool) -> Any:
@@ -143,6 +166,7 @@ def _columns(
     config: Config, serialized: Any, schemas: Sequence[_Schema], schema_of_row: Any
 ) -> dict[str, Any]:
     words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
+    words |= set(config.data.split_by) - set(model.input_columns(config))
     found: dict[str, list[Any]] = {}
     for number, schema in enumerate(schemas):
         # Each schema sees the records of the others as empty.

@@ -11,6 +11,7 @@ from pyarrow import parquet
 
 import tpuinput
 import tpuinput.tf
+from trainer.holdout import Holdout
 from trainer.job import Job, binary_labels, hardware_of, map_features, with_any_limits
 from trainer.options import FLAGS, say
 from trainer.rows import Rows
@@ -65,8 +66,9 @@ def _one_row(job: Job, folder: str) -> str:
     """Writes a file with the job's columns. Its own files may be where only the hosts reach."""
     data, sources = job.config.data, job.config.sources.values()
     lists = {name for source in sources for name in (*source.columns, source.weights) if name}
-    numbers = filter(None, (*data.labels, *data.dense, data.sample_weight))
-    columns = dict.fromkeys([*lists, *data.keep], pa.nulls(1)) | dict.fromkeys(numbers, (0,))
+    numbers = filter(None, (*data.labels, data.sample_weight))
+    columns = dict.fromkeys([*lists, *data.dense, *data.keep], pa.nulls(1))
+    columns |= dict.fromkeys(numbers, (0,))
     parquet.write_table(pa.table(columns), path := os.path.join(folder, "row.parquet"))
     return path
 
@@ -91,8 +93,11 @@ def _shrunk(job: Job, cores: int, file: str) -> Job:
             name: [table.name for table in stack.tables] for name, stack in plan.stacks.items()
         },
     )
-    widths = (1,) * len(job.config.data.dense)  # As the file has them.
-    return dataclasses.replace(job, plan=small, files=[file], dense_widths=widths)
+    widths = job.config.dense_widths or (1,) * len(job.config.data.dense)  # As the file has them.
+    # The file has no columns for a split, and the cores' program is the same for any holdout.
+    return dataclasses.replace(
+        job, plan=small, files=[file], dense_widths=widths, holdout=Holdout()
+    )
 
 
 def _check(name: str, program: bridge.Program) -> None:

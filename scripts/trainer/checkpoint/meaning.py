@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 import tpuinput
-from trainer.job import Job
-from trainer.options import FLAGS
-from trainer.record import Record
+from trainer.checkpoint.record import Record
+from trainer.job import Job, with_data
+from trainer.options import FLAGS, say
 
 # How the training files are written. Files for evaluation may be written another way.
-_FORMAT_KEYS = ("columns", "decimal", "encoding", "quoting", "strip_spaces", "backslash_escapes")
+_FORMAT_KEYS = ("columns", "decimal", "encoding", "quoting", "backslash_escapes")
 _VOCABULARY_KEYS = ("oov_buckets", "size", "digest")
 _SIZE_KEYS = {"vocabulary_size", "vocabulary"}
 _ANOTHER_FOLDER = "Change it back, or use another --model_dir."
@@ -54,8 +54,15 @@ def rules_of(job: Job) -> dict[str, dict[str, Any]]:
         }
     }
     if hashes:
-        keys = ("encoding", "quoting", "strip_spaces", "hash_floats", "backslash_escapes")
+        keys = ("encoding", "quoting", "hash_floats", "backslash_escapes")
         rules[_DATA] |= {key: getattr(data, key) for key in keys}
+        is_first = data.rules_version == 1  # Then None is neither true nor false.
+        rules[_DATA]["strip_spaces"] = (
+            data.strip_spaces if is_first else data.strip_spaces is not False
+        )
+        rules[_DATA]["hash_booleans"] = data.hash_booleans or (
+            "as_written" if is_first else "as_integers"
+        )
     for path, source in sources.items():
         keys = ("column", "parse", "separator", "weights", "padding")
         own = {key: _stored(getattr(source, key)) for key in keys}
@@ -74,14 +81,73 @@ def _stored(value: Any) -> Any:
 
 def record_of(job: Job, task: str) -> Record:
     """Returns the record of a run that has taken no step."""
-    return Record(settings_of(job, task), rules_of(job), mixes_files=True)
+    version, rules = job.origin.data.rules_version, rules_of(job)
+    return Record(settings_of(job, task), rules, True, rules_version=version, holdout=job.holdout)
 
 
 def adopted(job: Job, task: str, saved: Record) -> tuple[Job, str]:
     """Returns the job and the task with a checkpoint's settings, where no flag gives others."""
     if not FLAGS["hidden_units"].present:
         job = dataclasses.replace(job, hidden_units=tuple(saved.settings["--hidden_units"]))
+    job = _under_rules_of(job, saved.rules_version)
     return job, saved.settings["--task"] if FLAGS.task == "auto" else task
+
+
+def _under_rules_of(job: Job, version: int) -> Job:
+    """A model goes on under the rules for values that it was trained with."""
+    config, data = job.config, job.origin.data
+    if data.rules_version == version:
+        return job
+    if not config.prepared_from:
+        return dataclasses.replace(job, config=with_data(config, rules_version=version))
+    hashes = any(source.parse == "hash" for source in job.origin.sources.values())
+    if hashes and version > 1:
+        raise tpuinput.SpecError(
+            "An earlier release prepared this data, and hashed some words otherwise than the "
+            "checkpoint has them. Run tpuinput prepare again."
+        )
+    if hashes and (data.strip_spaces is None or data.hash_booleans is None):
+        raise tpuinput.SpecError(
+            "The checkpoint is from a release that hashed some words otherwise than this prepared "
+            'data has them. Under [data], set hash_booleans = "as_written", and strip_spaces = '
+            "false (or true if most rows of its text files had spaces around their cells). Then run "
+            "tpuinput prepare again."
+        )
+    origin = with_data(job.origin, rules_version=version)
+    return dataclasses.replace(job, config=dataclasses.replace(config, prepared_from=origin))
+
+
+def with_holdout_of(job: Job, saved: Record, *, warm: bool) -> Job:
+    """Returns the job with a checkpoint's held-out rows, so that none was trained on."""
+    then, now, share = saved.holdout, job.holdout, saved.settings["--holdout"]
+    is_prepared = bool(job.config.prepared_from)
+    problem = ""
+    if then.columns and then.columns != now.columns:
+        by = f"split_by = {list(now.columns)}" if now.columns else "ids, until it is prepared again"
+        problem = f"The checkpoint held out rows by split_by = {list(then.columns)}, and this data goes by {by}."
+    elif not then.columns and job.names_split:
+        problem = "The checkpoint held out rows by their ids, so leave split_by out of the config."
+    elif not then.columns and then.prepared not in (None, is_prepared):
+        form = "prepared data" if then.prepared else "the raw files"
+        problem = f"The checkpoint held out rows by their ids in {form}, so only that has the same."
+    if warm and (problem or not share or FLAGS.holdout > share):
+        if FLAGS.holdout:
+            say(
+                "warning: --warm_start held out other rows. If it was trained on any of these "
+                "files, the held-out metrics will be too good."
+            )
+        if problem or not share:
+            return job
+    if problem and share and FLAGS.holdout:
+        raise tpuinput.SpecError(f"{problem} With other rows, --holdout would score trained ones.")
+    if not then.columns and then.prepared is None:
+        then = dataclasses.replace(then, prepared=is_prepared)
+        if share and FLAGS.holdout:
+            say(
+                "warning: this checkpoint holds out rows by their ids, which prepared data and raw "
+                "files do not share. Give it the kind that it was trained on."
+            )
+    return dataclasses.replace(job, holdout=then) if share else job
 
 
 def grown(saved: Record, job: Job, now: Record) -> Record:
@@ -140,7 +206,9 @@ def _only_takes_more(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool
     if key == "padding_id":
         inside = new[key] is None or 0 <= new[key] < new["vocabulary_size"]
         return old[key] is None and old["on_invalid"] == "error" and not inside
-    return key in ("hash_floats", "quoting", "backslash_escapes") and old[key] is None
+    return (
+        key in ("hash_floats", "quoting", "backslash_escapes", "strip_spaces") and old[key] is None
+    )
 
 
 def _is_no_shorter(old: dict[str, Any], new: dict[str, Any]) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tpuinput
+from trainer.holdout import Holdout
 from trainer.options import say
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEPT = 3
 _NAMES = {"tensorflow": re.compile(r"ckpt-(\d+)\.index"), "jax": re.compile(r"jax-(\d+)")}
 
@@ -25,6 +26,8 @@ class Record:
         epoch: The epochs finished.
         epoch_step: The steps taken in the epoch after those.
         reader: The reader's state after those steps, or None between two epochs.
+        rules_version: That of the rules for values. Up to format 2 they were the first.
+        holdout: What decides the held-out rows. Up to format 2 their ids did.
     """
 
     settings: dict[str, Any]
@@ -34,6 +37,8 @@ class Record:
     epoch: int = 0
     epoch_step: int = 0
     reader: dict[str, Any] | None = None
+    rules_version: int = 1
+    holdout: Holdout = dataclasses.field(default_factory=Holdout)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the record as a checkpoint stores it, in JSON."""
@@ -49,7 +54,20 @@ class Record:
                 f"The checkpoint has format_version {version}, and this train.py reads up to "
                 f"{FORMAT_VERSION}. Use the newer train.py that wrote it."
             )
-        return cls(**fields)
+        rules = fields.get("rules", {})
+        if version < 3:
+            sizes = {
+                place.removeprefix('feature "')[:-1]: own["vocabulary"]["size"]
+                for place, own in rules.items()
+                if "vocabulary" in own
+            }
+            fields["holdout"] = {"columns": [], "vocabulary_sizes": sizes}
+            if "hash_floats" in rules.get("[data]", {}):
+                fields["rules"] = rules | {
+                    "[data]": rules["[data]"] | {"hash_booleans": "as_written"}
+                }
+        holdout = fields.pop("holdout")
+        return cls(**fields, holdout=Holdout(**holdout | {"columns": tuple(holdout["columns"])}))
 
 
 def steps_in(folder: str, names: Sequence[str], framework: str) -> list[int]:

@@ -1,0 +1,105 @@
+"""Ids that are written as numbers: in decimal, in hex, as raw bytes, or stored as such."""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform
+from tpuinput._config.model import Data, FeatureSource
+from tpuinput._parse import _cells, faults
+from tpuinput._parse.columns import Walk, cells_of, checked, marked_missing, stored_numbers
+from tpuinput._sources.layouts import RECORD_VALUE, TEXT_TYPES, buffers_of, is_list, list_offsets
+from tpuinput._spec.rules import Fault
+
+
+def invalid_id(source: FeatureSource) -> int:
+    """Returns an id that `on_invalid="drop"` counts and removes."""
+    return -2 if source.spec.padding_id == -1 else -1
+
+
+def integers_in(column: Any, data: Data, source: FeatureSource) -> IdBatch:
+    """Gives int32 or int64; or uint64 or Python ints, if some ids are too large for that."""
+    if source.parse == "int64_bytes" and data.batched_records is None and is_list(column):
+        several = np.diff(list_offsets(column)) > 1
+        if column.type.value_field.name == RECORD_VALUE and several.any():
+            raise Fault(int(several.argmax()), [faults.SEVERAL_ROWS])
+    null = invalid_id(source) if source.spec.on_invalid == "drop" else None
+    is_hex, why = source.parse == "hex", partial(faults.why_no_id, source, data)
+
+    def read(values: Any, lists: bytes) -> IdBatch:
+        nulls = None
+        if values.type.id not in TEXT_TYPES:
+            ids = stored_ids(values)
+        elif source.parse == "int64_bytes":
+            ids = _little_endian_ids(values)
+        else:
+            cells = cells_of(values, lists, source.separator, data)
+            parsed, negatives = _cells.parse_ids(cells, is_hex)
+            ids, nulls = checked(parsed, _signed(parsed[0], negatives), null, why), parsed[4]
+        for value in missing_ids(is_hex, data) if data.missing else ():
+            (same := ids.values == value)[[] if nulls is None else nulls] = False
+            ids = marked_missing(ids, same) if same.any() else ids
+        return ids
+
+    return Walk(read, null, source.spec.sequence).rows(column)
+
+
+@cache
+def missing_ids(is_hex: bool, data: Data) -> list[int]:
+    """Returns the ids that are missing however they are written."""
+    cells = cells_of(pa.array(data.missing, pa.string()), b"\0", "", Data(decimal=data.decimal))
+    (values, _, _, nans, *_), negatives = _cells.parse_ids(cells, is_hex)
+    return list(map(int, np.delete(_signed(values, negatives), [] if nans is None else nans)))
+
+
+def stored_ids(values: Any) -> IdBatch:
+    """Returns a row for each value that is not text."""
+    if pa.types.is_decimal(values.type):
+        try:
+            values = values.cast(pa.decimal256(76, values.type.scale)).cast(pa.int64())
+        except pa.ArrowInvalid:
+            bad = np.argmax([x != int(x) or abs(x) >= 2**63 for x in values.to_pylist()])
+            raise Fault(int(bad), [faults.NO_INT64]) from None
+    ids, marks = stored_numbers(values), None
+    if ids.dtype.kind == "f":
+        # pandas stores a column of integers with gaps as floats, with NaN in the gaps.
+        if (gaps := np.isnan(ids)).any():
+            ids, marks = np.where(gaps, 0, ids), np.where(gaps, np.float32(np.nan), np.float32(1))
+        exact = 2 ** (np.finfo(ids.dtype).nmant + 1)
+        if (unsafe := (np.abs(ids) >= exact) | (ids != np.floor(ids))).any():
+            raise Fault(int(unsafe.argmax()), [faults.rounded(ids.dtype, exact)])
+    if ids.dtype == np.uint64:
+        ids = _signed(ids, None)
+    elif ids.dtype != np.int32:
+        ids = ids.astype(np.int64, copy=False)
+    return uniform(ids, len(ids), 1, marks)
+
+
+def _little_endian_ids(values: Any) -> IdBatch:
+    stored, cuts = buffers_of(values)
+    sizes, stored = np.diff(cuts), stored[cuts[0] : cuts[-1]]
+    if (bad := sizes & 7 != 0).any():
+        rest = ragged(stored[np.repeat(~bad, sizes)].view("<i8"), offsets_of(sizes * ~bad >> 3))
+        item = values[cell := int(bad.argmax())].as_buffer().to_pybytes().decode(errors="replace")
+        raise faults.Unreadable(cell, faults.NO_INT64_BYTES, item, int(bad.sum()), rest)
+    ids = np.require(stored.view("<i8"), np.int64, "A")
+    is_even = sizes.min() == sizes.max() > 0
+    return (
+        uniform(ids, len(sizes), int(sizes[0]) >> 3)
+        if is_even
+        else ragged(ids, cuts - cuts[0] >> 3)
+    )
+
+
+def _signed(values: Array, negatives: Array | None) -> Array:
+    """Returns uint64 `values`, of which those at `negatives` have wrapped, as the true numbers."""
+    signed = values.view(np.int64)
+    if np.count_nonzero(signed < 0) == (0 if negatives is None else len(negatives)):
+        return signed
+    if negatives is None:
+        return values
+    exact = values.astype(object)
+    exact[negatives] = signed[negatives].tolist()
+    return exact

@@ -1,0 +1,67 @@
+"""Parses a request's columns, as `read` parses a file's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from tpuinput._config import model
+from tpuinput._config.model import Config
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.features import rows_of
+from tpuinput._parse.numbers import first_width
+from tpuinput._parse.rows import widened
+from tpuinput._sources import memory
+from tpuinput._sources.blocks import Block
+from tpuinput._sources.fields import Fields
+from tpuinput._sources.names import lacking
+from tpuinput._spec.errors import BatchError
+from tpuinput._storage.files import File
+
+_REQUEST = File("the request", "", 0, None, None)
+
+
+class RequestParser:
+    """Threads may share one."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._for_names = config, lru_cache(64)(self._config_for)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RequestParser, (self._config,)
+
+    def __call__(self, given: Any) -> dict[str, Any]:
+        config, needed = self._for_names(tuple(given)) if isinstance(given, Mapping) else (None, ())
+        if config and needed:  # Every name is exact, so no table is needed.
+            columns = {name: memory.column_of(name, given[name]) for name in needed}
+            size = memory.common_length(columns)
+        else:
+            table = memory.table_of(self._config, given)
+            config, _ = self._for_names(tuple(table.schema.names))
+            columns, size = Fields(_REQUEST, config, table.schema).pick(table, 0), len(table)
+        chunk = Chunk(config, Block(_REQUEST, "row", range(1, size + 1), lambda: columns))
+        chunk.data = model.value_rules(config.data, is_text=True)
+        try:
+            rows = rows_of(chunk)
+        except BatchError:  # Most dense columns hold one number, so we look for vectors last.
+            widths = tuple(first_width(chunk.columns[k], chunk.data) for k in config.data.dense)
+            config = chunk.config = model.with_dense_widths(config, config.dense_widths or widths)
+            rows = rows_of(chunk)
+        return replace(rows, ids=list(map(widened, rows.ids))).batch(config, size)
+
+    def _config_for(self, names: tuple[Any, ...]) -> tuple[Config, tuple[str, ...]]:
+        """Returns the config less what only training needs, and its columns if all are there."""
+        config, data = self._config, self._config.data
+        tops = {str(name) for name in names}
+        absent = {
+            name for name in lacking(_REQUEST, config, tops) if name.split(".")[0] not in tops
+        }
+        data = replace(
+            data,
+            label=data.label if absent.isdisjoint(data.labels) else None,
+            sample_weight=None if data.sample_weight in absent else data.sample_weight,
+            keep=tuple(name for name in data.keep if name not in absent),
+            split_by=data.split_by * absent.isdisjoint([*data.split_by, model.SPLIT_COLUMN]),
+        )
+        needed = tuple(model.needed_columns(config := replace(config, data=data)))
+        return config, needed * set(names).issuperset(needed)

@@ -1,0 +1,104 @@
+"""Tables in memory: pandas', Polars' and Arrow's, or a dict of columns."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tpuinput._batch.id_batch import Array
+from tpuinput._config.model import Config, needed_columns, position_in
+from tpuinput._sources import blocks
+from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._sources.fields import Fields
+from tpuinput._sources.layouts import array_of, lists_of, plain
+from tpuinput._sources.names import plain_name
+from tpuinput._spec.errors import BatchError, ShapeError
+from tpuinput._storage.files import File
+
+
+class HeldTable(File):
+    """A table that stands among files. It has no time of change, so nothing about it is cached."""
+
+    def __init__(self, config: Config, given: Any) -> None:
+        self.table = table_of(config, given)
+        super().__init__("the table", "", len(self.table), None, object())
+
+    def sample(self, size: int, offset: int = 0) -> bytes:
+        """Digests a few rows, for a state to tell this table from another."""
+        parts = (self.table[at : at + 8] for at in (offset, self.size // 2, max(self.size - 8, 0)))
+        cells = [str(plain(column)) for part in parts for column in part.columns]
+        return hashlib.sha256(repr(cells).encode()).digest()
+
+
+def table_of(config: Config, given: Any) -> Any:
+    """Converts only the columns that may be needed, since others may be of no Arrow type."""
+    if not isinstance(given, Mapping) and not hasattr(given, "iloc"):
+        try:
+            return pa.RecordBatchReader.from_stream(given).read_all()
+        except (pa.ArrowException, TypeError) as error:
+            raise BatchError(f"This is no dict of columns, and no table: {error}") from None
+    tops = ((one, position_in(one)[0], one.split(".")[0]) for one in needed_columns(config))
+    wanted, pairs = {plain_name(name) for own in tops for name in own}, list(given.items())
+    for name in given.index.names if hasattr(given, "iloc") else ():
+        if name is not None and name not in given:
+            pairs.append((name, given.index.get_level_values(name)))
+    names = [str(name) for name, _ in pairs]
+    used = [n for n, name in enumerate(names) if plain_name(name) in wanted]
+    columns = {n: column_of(names[n], pairs[n][1]) for n in used}
+    nulls = pa.nulls(common_length({names[n]: columns[n] for n in used}) if used else len(given))
+    return pa.table([columns.get(n, nulls) for n in range(len(names))], names)
+
+
+def common_length(columns: Mapping[str, Any]) -> int:
+    lengths = {len(column): name for name, column in columns.items()}
+    if len(lengths) > 1:
+        found = ", ".join(f'"{name}" has {rows}' for rows, name in lengths.items())
+        raise ShapeError(f"The columns must have the same rows, but {found}.")
+    return min(lengths, default=0)
+
+
+def column_of(name: str, cells: Any) -> Any:
+    try:
+        if isinstance(cells, list | tuple):
+            return array_of(cells)
+        if isinstance(cells, pa.Array | pa.ChunkedArray):
+            return cells
+        if getattr(getattr(cells, "dtype", None), "type", None) is np.object_:
+            return array_of(cells.tolist())
+        if hasattr(cells, "to_arrow"):  # Polars'.
+            return cells.to_arrow()
+        if not hasattr(cells, "to_numpy"):  # Not pandas', whose nulls NumPy would lose.
+            cells = np.asarray(cells)
+            cells = np.require(cells, cells.dtype.newbyteorder("="), "A")
+        if cells.ndim != 2:
+            return pa.array(cells)
+        return lists_of(np.arange(len(cells) + 1) * cells.shape[1], pa.array(cells.ravel()), "item")
+    except (pa.ArrowException, TypeError, ValueError, RecursionError) as error:
+        reason = f"must be a list or an array of numbers, text, or lists of either: {error}"
+        raise BatchError(f'column "{name}" {reason}') from None
+
+
+class TableSource:
+    def __init__(self, file: HeldTable, config: Config) -> None:
+        self._file, self._fields = file, Fields(file, config, file.table.schema)
+
+    def index(self, most_marks: int) -> Index:
+        return blocks.evenly_marked(self._file.size, most_marks)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        columns = self._fields.pick(self._file.table, 0).values()
+        return sum(int(column.nbytes) for column in columns) // self._file.size
+
+    def blocks(
+        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+    ) -> Iterator[Block]:
+        table, rows = self._file.table, self._file.size
+        size = blocks.block_rows(rows, rows and rows * self.row_bytes)
+        for first in range(start, stop := min(stop, rows), size):
+            part = table[first : min(first + size, stop)]
+            load = partial(self._fields.pick, part, first)
+            yield Block(self._file, "row", range(first + 1, first + len(part) + 1), load)

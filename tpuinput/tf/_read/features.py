@@ -1,0 +1,133 @@
+"""A batch's features, dense input and split, from its columns. `_parse/chunks.py` defines them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpuinput._config import model
+from tpuinput._config.model import Config, FeatureSource, sources_of, structure_of
+from tpuinput._parse import faults, split
+from tpuinput._parse.ids import invalid_id
+from tpuinput._parse.spelling import spelling_of
+from tpuinput._spec import rules
+from tpuinput.tf._ids import graph_rules
+from tpuinput.tf._read import lists, words
+from tpuinput.tf._read.columns import Column
+from tpuinput.tf._read.numerals import is_in
+
+Columns = Mapping[str, Column]
+
+
+def element_of(
+    config: Config,
+    ids: Sequence[Any],
+    weights: Sequence[Any],
+    splits: Sequence[Any],
+    others: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Builds an element of `read_dataset` from each feature's flat values and row splits."""
+
+    def nest(flats: Sequence[Any]) -> Any:
+        return structure_of(config).unflatten(
+            None if flat is None else tf.RaggedTensor.from_row_splits(flat, cuts, validate=False)
+            for flat, cuts in zip(flats, splits, strict=True)
+        )
+
+    gains = [w if s.is_weighted else None for s, w in zip(sources_of(config), weights, strict=True)]
+    weighted = any(source.is_weighted for source in sources_of(config))
+    features = (nest(ids), nest(gains)) if weighted else nest(ids)
+    return {"features": features, **others}
+
+
+def parsed(
+    config: Config, columns: Columns, lines: Mapping[str, Any], size: int | None, others: Any
+) -> dict[str, Any]:
+    """Returns the element of checked features and dense input, with `others`' keys too."""
+    features = [
+        _feature(one, columns, lines.get(one.spec.table.name)) for one in sources_of(config)
+    ]
+    data, widths = config.data, model.dense_widths(config)
+    parts = [columns[name].fixed(width) for name, width in zip(data.dense, widths, strict=True)]
+    dense = tf.concat([tf.zeros([tf.size(features[0].lengths), 0]), *parts], axis=1)
+    if data.dense_transform == "log1p":
+        dense = tf.sign(dense) * tf.math.log1p(tf.abs(dense))
+    ids, splits, weights = zip(*features, strict=True)
+    with tf.control_dependencies(next(iter(columns.values())).checks):
+        splits, others = tf.nest.map_structure(tf.identity, (splits, {"dense": dense, **others}))
+    cuts = [tf.ensure_shape(one, [size and size + 1]) for one in splits]
+    others = tf.nest.map_structure(lambda x: tf.ensure_shape(x, [size, *x.shape[1:]]), others)
+    return element_of(config, ids, weights, cuts, others)
+
+
+def places(config: Config, columns: Columns) -> Any:
+    """Returns the key "split"."""
+    shift, widths = tf.bitwise.right_shift, model.dense_widths(config)
+
+    def sums(column: Column, source: FeatureSource | None) -> Any:
+        if source is None:
+            numbers = column.fixed(widths[config.data.dense.index(column.name)])
+            keys = tf.bitcast(tf.where(numbers == 0, 0.0, numbers), tf.int32)
+            return tf.reduce_sum(split.mixed(tf.cast(keys, tf.int64), shift), 1)
+        if source.reads_words:
+            spelling = spelling_of(source, split.rules_for(config, source, column.data))
+            rows, plain, absent = column.words(source, spelling)
+            keys = words.keys_of_words(plain)
+        else:
+            (rows, absent), padding = column.integers(source), source.spec.padding_id
+            keys, pads = rows.values, [padding] * (padding is not None and padding < 2**63)
+            absent = is_in(keys, pads) | (absent is not None and absent)
+        return tf.reduce_sum(rows.with_values(tf.where(absent, 0, split.mixed(keys, shift))), 1)
+
+    if config.prepared_from:
+        return columns[model.SPLIT_COLUMN].fixed(1)[:, 0]
+    each = (sums(columns[name], one) for name, one in model.split_sources(config).items())
+    return tf.cast(split.places_of(each, shift), tf.float32) / 2**24
+
+
+def _feature(source: FeatureSource, columns: Columns, lines: Any) -> graph_rules.Rows:
+    parts = [_ids(source, columns[name], lines) for name in source.columns]
+    ids, first = tf.concat([rows for rows, _ in parts], 1), columns[source.columns[0]]
+    rows = graph_rules.Rows(ids.values, ids.row_splits)
+    if source.weights:  # Each id's place in its row, until it has a weight.
+        rows = rows._replace(weights=tf.ragged.range(rows.lengths).values)
+    if any(absent is not None for _, absent in parts):
+        flags = (is_in(own.values, []) if absent is None else absent for own, absent in parts)
+        each = [own.with_values(one) for (own, _), one in zip(parts, flags, strict=True)]
+        rows = rows.select(~tf.concat(each, 1).values)
+    if source.weights:
+        given = (column := columns[source.weights]).numbers(source.separator)
+        counts, found = ids.row_lengths(), given.row_lengths()
+        wrong = (rows.lengths > 0) & (counts != found)
+        column.refuse(wrong, lambda row: rules.uneven_weights(counts[row], found[row]))
+        with column.after_checks():
+            at = tf.repeat(given.row_starts(), rows.lengths) + rows.weights
+        rows = rows._replace(weights=tf.gather(given.values, at))
+        rows = graph_rules.finite_weights(column.place, rows)
+    if rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
+        with first.after_checks():
+            stored = graph_rules.Rows(*map(tf.identity, rows[:2]))
+        first.checks.append(graph_rules.clean(first.place, source.spec, stored, None)[0].splits)
+    return rows
+
+
+def _ids(source: FeatureSource, column: Column, lines: Any) -> tuple[Any, Any]:
+    """Returns what `Column.integers` does. A word with no id gets an invalid one."""
+    if not source.reads_words:
+        return column.integers(source)
+    rows, plain, absent = column.words(source, spelling_of(source, column.data))
+    vocabulary, invalid = source.vocabulary, np.int64(invalid_id(source))
+    buckets = vocabulary.oov_buckets if vocabulary else source.spec.table.vocabulary_size
+    ids = (
+        tf.strings.to_hash_bucket_fast(plain, buckets)
+        if buckets
+        else tf.fill(tf.shape(plain), invalid)
+    )
+    if lines is not None:
+        ids = tf.where((found := lines(rows.values, plain)) < 0, ids, found + buckets)
+    if source.spec.on_invalid == "drop":
+        ids = tf.where(plain == lists.NULL, invalid, ids)
+    elif vocabulary and not buckets:
+        column.refuse((ids < 0) & ~absent, faults.unknown(vocabulary.name), rows)
+    return rows.with_values(ids), absent
