@@ -71,7 +71,7 @@ def test_an_installed_copy(sources, kind, tmp_path):
 USES = {
     "tf": "import tpuinput.keras; tpuinput.keras.TPUEmbedding(plan.features, 'sgd')([4, 7])",
     "jax": "import tpuinput.jax; tpuinput.jax.emulate('v5p-8'); tpuinput.jax.install()",
-    "beam": "import tpuinput._analysis.offline.beam",
+    "beam": "import tpuinput._analysis.runners.beam",
 }
 
 

@@ -64,7 +64,7 @@ def profile(
             has each feature's count and first example.
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
-    from tpuinput._analysis.offline.runner import beam_runner
+    from tpuinput._analysis.runners.choice import beam_runner
     from tpuinput._analysis.survey import survey
     from tpuinput._order.corpus import Corpus
 

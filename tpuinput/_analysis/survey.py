@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from tpuinput._analysis import unknown
 from tpuinput._analysis.advice import advise
-from tpuinput._analysis.offline.pieces import Piece, count_rows, pieces_at, pieces_of
-from tpuinput._analysis.offline.runner import Runner
 from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._analysis.replication import worth_replicating
+from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
+from tpuinput._analysis.runners.runner import Runner
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
 from tpuinput._config.model import Config, sources_of, vocabularies_of

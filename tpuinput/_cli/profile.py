@@ -10,7 +10,7 @@ from typing import Any
 from absl import flags
 from rich import console, progress
 
-from tpuinput._analysis.offline.runner import beam_runner
+from tpuinput._analysis.runners.choice import beam_runner
 from tpuinput._analysis.survey import survey
 from tpuinput._analysis.words import count_of, percent
 from tpuinput._cli import output

@@ -10,7 +10,7 @@ import tpuinput
 from tests.analysis import simulation
 from tests.analysis.offline.logs import shop_rows, write_shop
 from tests.analysis.offline.test_prepare import contents
-from tpuinput._analysis.offline import beam
+from tpuinput._analysis.runners import beam
 
 TWO_PROCESSES = ["--direct_running_mode=multi_processing", "--direct_num_workers=2"]
 COUNTS = ("ids", "empty_rows", "min_id", "max_id", "rows_by_length", "unknown_share")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tpuinput._analysis.offline.pieces import Piece, count_rows, pieces_of
-from tpuinput._analysis.offline.runner import Runner
+from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_of
+from tpuinput._analysis.runners.runner import Runner
 from tpuinput._batch.id_batch import Array, select
 from tpuinput._config import _words
 from tpuinput._config.model import Config, sources_of, vocabularies_of

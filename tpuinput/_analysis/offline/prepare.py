@@ -65,10 +65,12 @@ def prepare(
         The figures, as `tpuinput prepare --json` prints them.
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
-    from tpuinput._analysis.offline import pieces, prepared_config
+    from tpuinput._analysis.offline import prepared_config
     from tpuinput._analysis.offline.draft import LAST_FILE, drafting
-    from tpuinput._analysis.offline.runner import LocalRunner, beam_runner
     from tpuinput._analysis.offline.shards import SHARD_BYTES, Sharding, table_of
+    from tpuinput._analysis.runners import pieces
+    from tpuinput._analysis.runners.choice import beam_runner
+    from tpuinput._analysis.runners.runner import LocalRunner
     from tpuinput._analysis.survey import check_steps, survey
     from tpuinput._order.corpus import Corpus
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from tpuinput._analysis.offline.pieces import Piece
+from tpuinput._analysis.runners.pieces import Piece
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, dense_widths, sources_of

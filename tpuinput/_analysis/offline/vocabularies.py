@@ -45,7 +45,8 @@ def build_vocabularies(
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline import counting, lines
-    from tpuinput._analysis.offline.runner import LocalRunner, beam_runner
+    from tpuinput._analysis.runners.choice import beam_runner
+    from tpuinput._analysis.runners.runner import LocalRunner
     from tpuinput._order.corpus import Corpus
 
     if extend and overwrite:

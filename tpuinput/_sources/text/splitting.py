@@ -10,13 +10,13 @@ from pyarrow import compute
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, sources_of
 from tpuinput._sources import _decoders
-from tpuinput._sources._decoders import RowFault
 from tpuinput._sources.blocks import MAX_ROW_BYTES, joined_rows
 from tpuinput._sources.names import SECOND_HEADER, plain_name
 from tpuinput._sources.text.dialect import Dialect, is_header
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
+RowFault = _decoders.RowFault
 _TIDY_DELIMITER = 0xFF
 _ESCAPES = (
     "a backslash stands before a quote or a delimiter. Under [data], set backslash_escapes = true "

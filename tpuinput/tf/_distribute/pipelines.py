@@ -13,7 +13,6 @@ from tpuinput.tf._assertions import plain_python, require
 from tpuinput.tf._distribute import lockstep
 from tpuinput.tf._distribute.agreement import agree
 from tpuinput.tf._distribute.ids_to_blocks import IdsToBlocks
-from tpuinput.tf._distribute.splitting import join, shard_spec, split
 from tpuinput.tf._distribute.steps import Layout, StepDataset
 from tpuinput.tf._elements import (
     Components,
@@ -26,6 +25,7 @@ from tpuinput.tf._elements import (
 )
 from tpuinput.tf._rows import common_rows, no_rows, pad_rows, with_rows
 from tpuinput.tf._sparsecore.planned import cores_per_replica
+from tpuinput.tf._splitting import join, shard_spec, split
 from tpuinput.tf._strategy import Host, checked_strategy, local_hosts, topology_of
 
 _STEPS_AHEAD = 2  # Few, since a checkpoint of the iterator holds them.

@@ -18,8 +18,8 @@ from tpuinput.tf import _compat
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._distribute import lockstep
 from tpuinput.tf._distribute.ids_to_blocks import IdsToBlocks
-from tpuinput.tf._distribute.splitting import join, shard_spec
 from tpuinput.tf._elements import NONE_SPEC, Components
+from tpuinput.tf._splitting import join, shard_spec
 from tpuinput.tf._strategy import Host
 
 

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.errors import ShapeError
-from tpuinput.tf._distribute.splitting import join, shard_spec, split
 from tpuinput.tf._elements import TENSOR_SPECS, check_batched, is_none
 from tpuinput.tf._ids.locating import (
     check_ids,
@@ -20,6 +19,7 @@ from tpuinput.tf._ids.locating import (
 )
 from tpuinput.tf._rows import count_rows, with_rows
 from tpuinput.tf._sparsecore.writer import check_rows
+from tpuinput.tf._splitting import join, shard_spec, split
 
 
 class HostBatches:

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from tpuinput._config.model import Config
 from tpuinput._order.workers import ahead, thread_pool
-from tpuinput._spec.errors import SpecError
 
 # From a task to its parts, each with a key. The same task must always give the same parts.
 Scatter = Callable[[Any], Iterable[tuple[int, Any]]]
@@ -27,18 +26,6 @@ class Runner(Protocol):
 
     def shared(self, config: Config) -> Config:
         """Returns the config with its vocabularies where the workers can read them."""
-
-
-def beam_runner(name: str | None, flags: Sequence[str]) -> Runner | None:
-    if name is None:
-        if flags:
-            raise SpecError("Beam's flags need a runner, such as --runner DataflowRunner.")
-        return None
-    try:
-        from tpuinput._analysis.offline.beam import BeamRunner
-    except ModuleNotFoundError as error:
-        raise SpecError(f'A runner needs {error.name}: pip install "tpuinput[beam]"') from None
-    return BeamRunner(name, flags)
 
 
 class LocalRunner:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpuinput._analysis.offline.runner import LocalRunner, Runner
+from tpuinput._analysis.runners.runner import LocalRunner, Runner
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
 from tpuinput._order.corpus import Corpus

@@ -14,7 +14,7 @@ import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
 
-from tpuinput._analysis.offline.runner import Gather, Scatter
+from tpuinput._analysis.runners.runner import Gather, Scatter
 from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sources
 from tpuinput._spec.errors import Error, SpecError
 

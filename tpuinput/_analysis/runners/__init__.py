@@ -1,0 +1,1 @@
+"""Work over all the files, in pieces: on this process's threads, or on Beam."""
