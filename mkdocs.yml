@@ -25,6 +25,7 @@ nav:
   - Reference:
       - reference/batches.md
       - reference/configs.md
+      - reference/values.md
       - reference/files.md
       - reference/cli.md
       - reference/sparsecore.md
