@@ -53,17 +53,13 @@ class _Run:
             raise tpuinput.SpecError(f'"{FLAGS.warm_start}" holds no checkpoint to start from.')
         if found:
             backend.job, task = meaning.adopted(backend.job, task, found[1])
+        self.binary = binary_labels(backend.job, task)
+        self.record = fresh = meaning.record_of(backend.job, task)
+        if found:
+            (self._check_warm_start if warm else self._check_resuming)(*found)
             backend.job = meaning.with_holdout_of(backend.job, found[1], warm=warm)
-        self.binary, self.record = (
-            binary_labels(backend.job, task),
-            meaning.record_of(backend.job, task),
-        )
-        if warm:
-            self._check_warm_start(*found)
-        elif found:
-            self._check_resuming(*found)
-            own = {key: getattr(self.record, key) for key in ("rules", "holdout")}
-            self.record = dataclasses.replace(found[1], **own)
+            own = {"rules": fresh.rules, "holdout": backend.job.holdout}
+            self.record = dataclasses.replace(fresh if warm else found[1], **own)
         self.job = dataclasses.replace(backend.job, mixes_files=self.record.mixes_files)
         if len(set(steps := backend.gathered(found[1].step if found else 0))) > 1:
             raise tpuinput.SpecError(

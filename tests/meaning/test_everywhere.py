@@ -14,7 +14,10 @@ from tests import tf_devices  # noqa: F401
 from tests.meaning.jobs import Job, Refused
 from tests.meaning.writers import FILES, TABLES, as_text
 
-SEEDS = range(int(os.environ.get("TPUINPUT_MEANING_SEEDS", 8)))
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.large] * (seed >= 3))
+    for seed in range(int(os.environ.get("TPUINPUT_MEANING_SEEDS", 16)))
+]
 REFUSALS = (tpuinput.BatchError, tf.errors.InvalidArgumentError)
 pytestmark = pytest.mark.filterwarnings("ignore:shuffle=True can draw")
 

@@ -41,7 +41,7 @@ JOBS = [
     (DROP + "separator='|'\nweights='w'", MISSING),
     (f"on_invalid='mod'\nparse='hex'\nseparator=' '\npadding_id={2**64 - 1}", MISSING),
     ("column='x[0]'\nseparator='|'\non_invalid='mod'", ""),
-    ("column='zero'", MISSING + "dense=['x']"),
+    ("column='zero'", MISSING + "dense=['x']\ndense_widths.x=1"),
     ("column='zero'", "dense=['x']\ndense_widths.x=2\ndecimal=','\ndense_transform='log1p'"),
 ]
 

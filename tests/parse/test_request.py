@@ -67,7 +67,8 @@ def test_it_is_pickled_and_shared_by_threads(shop):
 
 
 def test_it_loads_no_framework():
-    code = "import sys, tpuinput; tpuinput.parse(sys.argv[1])({'userId': [1], 'movieId': ['2']}); print(*sys.modules)"
+    call = "tpuinput.parse(sys.argv[1])({'userId': [1], 'movieId': ['2']})"
+    code = f"import sys, tpuinput; {call}; print(*sys.modules)"
     loaded = subprocess.check_output(
         [sys.executable, "-c", code, CONFIGS / "movielens.toml"], text=True
     )

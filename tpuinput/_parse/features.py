@@ -38,7 +38,8 @@ def rows_of(chunk: Chunk, *, strict: bool = True, check_ids: bool = True) -> Row
                 raw.setdefault(name, values)
             parts.append(own)
         ids.append(batch := _weighted(chunk, source, side_by_side(parts)))
-        if strict and check_ids and (fault := first_fault(source.spec, batch)):
+        may_fail = source.spec.max_length or not source.reads_words  # A word's id is in its table.
+        if strict and check_ids and may_fail and (fault := first_fault(source.spec, batch)):
             fault.reason = f'feature "{source.path}": {fault.reason}'
             raise chunk.error(fault, source.columns, source.path)
     kept = tuple(chunk.read(name, kept_values, chunk.block.unit) for name in chunk.data.keep)

@@ -37,7 +37,7 @@ def integers_in(column: Any, data: Data, source: FeatureSource) -> IdBatch:
         else:
             cells = cells_of(values, lists, source.separator, data)
             parsed, negatives = _cells.parse_ids(cells, is_hex)
-            ids, nulls = checked(parsed, _signed(parsed[0], negatives), null, why), parsed[4]
+            ids, nulls = checked(parsed, _exact(parsed[0], negatives), null, why), parsed[4]
         for value in missing_ids(is_hex, data) if data.missing else ():
             (same := ids.values == value)[[] if nulls is None else nulls] = False
             ids = marked_missing(ids, same) if same.any() else ids
@@ -51,7 +51,7 @@ def missing_ids(is_hex: bool, data: Data) -> list[int]:
     """Returns the ids that are missing however they are written."""
     cells = cells_of(pa.array(data.missing, pa.string()), b"\0", "", Data(decimal=data.decimal))
     (values, _, _, nans, *_), negatives = _cells.parse_ids(cells, is_hex)
-    return list(map(int, np.delete(_signed(values, negatives), [] if nans is None else nans)))
+    return list(map(int, np.delete(_exact(values, negatives), [] if nans is None else nans)))
 
 
 def stored_ids(values: Any) -> IdBatch:
@@ -70,9 +70,7 @@ def stored_ids(values: Any) -> IdBatch:
         exact = 2 ** (np.finfo(ids.dtype).nmant + 1)
         if (unsafe := (np.abs(ids) >= exact) | (ids != np.floor(ids))).any():
             raise Fault(int(unsafe.argmax()), [faults.rounded(ids.dtype, exact)])
-    if ids.dtype == np.uint64:
-        ids = _signed(ids, None)
-    elif ids.dtype != np.int32:
+    if ids.dtype != np.int32 and (ids.dtype != np.uint64 or ids.max(initial=0) < 2**63):
         ids = ids.astype(np.int64, copy=False)
     return uniform(ids, len(ids), 1, marks)
 
@@ -93,13 +91,10 @@ def _little_endian_ids(values: Any) -> IdBatch:
     )
 
 
-def _signed(values: Array, negatives: Array | None) -> Array:
-    """Returns uint64 `values`, of which those at `negatives` have wrapped, as the true numbers."""
-    signed = values.view(np.int64)
-    if np.count_nonzero(signed < 0) == (0 if negatives is None else len(negatives)):
-        return signed
+def _exact(values: Array, negatives: Array | None) -> Array:
+    """Takes what `parse_ids` gave. Where some ids are past int64, any negative ones have wrapped."""
     if negatives is None:
         return values
     exact = values.astype(object)
-    exact[negatives] = signed[negatives].tolist()
+    exact[negatives] = values.view(np.int64)[negatives].tolist()
     return exact

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 from tpuinput._config import model
-from tpuinput._config.model import Config
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
 from tpuinput._parse.numbers import first_width
@@ -24,8 +23,12 @@ _REQUEST = File("the request", "", 0, None, None)
 class RequestParser:
     """Threads may share one."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: model.Config) -> None:
         self._config, self._for_names = config, lru_cache(64)(self._config_for)
+        sources, data = model.sources_of(config), config.data
+        others = (name for one in sources if not one.reads_words for name in one.columns)
+        self._words = {name for one in sources for name in one.columns}
+        self._words -= {*others, *data.keep, *data.dense}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RequestParser, (self._config,)
@@ -33,8 +36,8 @@ class RequestParser:
     def __call__(self, given: Any) -> dict[str, Any]:
         config, needed = self._for_names(tuple(given)) if isinstance(given, Mapping) else (None, ())
         if config and needed:  # Every name is exact, so no table is needed.
-            columns = {name: memory.column_of(name, given[name]) for name in needed}
-            size = memory.common_length(columns)
+            cells = {k: _as_text(given[k]) if k in self._words else given[k] for k in needed}
+            columns, size = memory.columns_of(cells)
         else:
             table = memory.table_of(self._config, given)
             config, _ = self._for_names(tuple(table.schema.names))
@@ -49,13 +52,10 @@ class RequestParser:
             rows = rows_of(chunk)
         return replace(rows, ids=list(map(widened, rows.ids))).batch(config, size)
 
-    def _config_for(self, names: tuple[Any, ...]) -> tuple[Config, tuple[str, ...]]:
+    def _config_for(self, names: tuple[Any, ...]) -> tuple[model.Config, tuple[str, ...]]:
         """Returns the config less what only training needs, and its columns if all are there."""
-        config, data = self._config, self._config.data
-        tops = {str(name) for name in names}
-        absent = {
-            name for name in lacking(_REQUEST, config, tops) if name.split(".")[0] not in tops
-        }
+        config, data, tops = self._config, self._config.data, set(map(str, names))
+        absent = {one for one in lacking(_REQUEST, config, tops) if one.split(".")[0] not in tops}
         data = replace(
             data,
             label=data.label if absent.isdisjoint(data.labels) else None,
@@ -65,3 +65,10 @@ class RequestParser:
         )
         needed = tuple(model.needed_columns(config := replace(config, data=data)))
         return config, needed * set(names).issuperset(needed)
+
+
+def _as_text(words: Any) -> Any:
+    """An integer is the same word as its digits, which take half the time for a few rows."""
+    if type(words) is not list or not all(type(x) is int and 0 <= x < 2**64 for x in words):
+        return words
+    return list(map(str, words))

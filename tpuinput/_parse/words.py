@@ -22,6 +22,7 @@ from tpuinput._spec.rules import Fault
 from tpuinput._spec.specs import FeatureSpec, TableSpec
 
 _NULL = -1  # The place of a null in a list.
+_TEXT = pa.large_string()
 
 
 class Words(NamedTuple):
@@ -86,12 +87,12 @@ def ids_of_words(words: Words, data: Data, source: FeatureSource) -> IdBatch:
         ids = buckets_of(words.plain, source.spec.table.vocabulary_size)
     else:
         lines = lines_of(vocabulary, spelling_of(source, data), words.exact, words.plain)
-        ids, unknown = lines.astype(np.int64) + vocabulary.oov_buckets, np.flatnonzero(lines < 0)
-        if vocabulary.oov_buckets > 1:
-            ids[unknown] = buckets_of(words.plain.take(unknown), vocabulary.oov_buckets)
+        ids, unknown = np.add(lines, vocabulary.oov_buckets, dtype=np.int64), lines < 0
+        if vocabulary.oov_buckets > 1 and unknown.any():
+            ids[unknown] = buckets_of(words.plain.filter(unknown), vocabulary.oov_buckets)
         elif not vocabulary.oov_buckets:
             ids[unknown] = invalid_id(source)
-    values = np.append(ids, invalid_id(source))[rows.values]
+    values = np.concatenate([ids, [invalid_id(source)]]).take(rows.values)
     if vocabulary and not vocabulary.oov_buckets and source.spec.on_invalid != "drop":
         bad = (values < 0) & (rows.weights is None or rows.weights > 0)
         if bad.any():
@@ -143,7 +144,7 @@ def _as_written(
             values = compute.replace_substring_regex(values.cast(pa.string()), zeros, r"\1")
         elif kind.id not in layouts.TEXT_TYPES:
             rows, distinct = _spelled_numbers(values, spelling)
-            found.append(distinct.cast(pa.large_binary()))
+            found.append(distinct.view(pa.large_binary()))
             return with_values(rows, rows.values + first) if first else rows
         cells = cells_of(values, lists if source.lists else b"\0", source.separator, spelling.data)
         parsed, stored, cuts = _cells.split_words(cells, spaces, keep_empty)
@@ -162,19 +163,21 @@ def _as_written(
 def _spelled_numbers(values: Any, spelling: Spelling) -> tuple[IdBatch, Any]:
     """Returns each number's place among the distinct ones, and their text as Python writes it."""
     if pa.types.is_decimal(values.type):
-        encoded = compute.dictionary_encode(values.cast(pa.string()))
+        encoded = compute.dictionary_encode(values.cast(_TEXT))
         rows, texts = uniform(encoded.indices.to_numpy(), len(values), 1), encoded.dictionary
     else:
         numbers, table = stored_numbers(values), _words.WordTable()
         places = table.add(numbers.view(np.uint8), np.arange(len(numbers) + 1) * numbers.itemsize)
         rows, distinct = uniform(places, len(places), 1), table.take()[0].view(numbers.dtype)
         if numbers.dtype.kind != "f":  # Adding 0 makes a boolean an integer.
-            return rows, pa.array(distinct + 0).cast(pa.large_string())
+            return rows, pa.array(distinct + 0).cast(_TEXT)
         stored_ids(pa.array(np.where(numbers == np.floor(numbers), numbers, 0)))  # None is rounded.
         whole, rows = distinct == np.floor(distinct), marked_missing(rows, np.isnan(numbers))
-        texts = pa.array(np.where(whole, distinct, 0).astype(np.int64)).cast(pa.string())
-        others = pa.array(distinct[~whole].astype(str), pa.string())
-        texts = compute.binary_join_element_wise(texts, "0", ".")
+        texts = pa.array(np.where(whole, distinct, 0).astype(np.int64)).cast(_TEXT)
+        if not spelling.keeps_floats and whole.all():
+            return rows, texts
+        others = pa.array(distinct[~whole].astype(str), _TEXT)
+        texts = compute.replace_substring_regex(texts, "(.+)", r"\1.0")
         texts = compute.replace_with_mask(texts, ~whole, others)
     if not spelling.keeps_floats:  # A stored number leaves no doubt that it is whole.
         texts = compute.replace_substring_regex(texts, r"\.0+$", "")

@@ -117,9 +117,10 @@ def array_of(values: Sequence[Any], depth: int = 0) -> Any:
         return pa.UnionArray.from_dense(pa.array(codes), pa.array(places), parts)
     if kinds and kinds <= _LISTS and depth < MAX_DEPTH:
         items = array_of([item for x in values if x is not None for item in x], depth + 1)
-        cuts = offsets_of([0 if x is None else len(x) for x in values])
-        nulls = pa.array([x is None for x in values])
-        return pa.LargeListArray.from_arrays(cuts, items, mask=nulls)
+        cuts = pa.py_buffer(offsets_of([0 if x is None else len(x) for x in values]))
+        valid = pa.py_buffer(np.packbits([x is not None for x in values], bitorder="little"))
+        lists = pa.large_list(items.type)
+        return pa.Array.from_buffers(lists, len(values), [valid, cuts], children=[items])
     kind = next(iter(kinds), type(None))
     try:
         is_float = issubclass(kind, float | np.floating)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,23 @@ def table_of(config: Config, given: Any) -> Any:
         if name is not None and name not in given:
             pairs.append((name, given.index.get_level_values(name)))
     names = [str(name) for name, _ in pairs]
-    used = [n for n, name in enumerate(names) if plain_name(name) in wanted]
-    columns = {n: column_of(names[n], pairs[n][1]) for n in used}
-    nulls = pa.nulls(common_length({names[n]: columns[n] for n in used}) if used else len(given))
+    used = {n: cells for n, (_, cells) in enumerate(pairs) if plain_name(names[n]) in wanted}
+    columns = {n: column_of(names[n], cells) for n, cells in used.items()}
+    nulls = pa.nulls(_common_length({names[n]: columns[n] for n in used}) if used else len(given))
     return pa.table([columns.get(n, nulls) for n in range(len(names))], names)
 
 
-def common_length(columns: Mapping[str, Any]) -> int:
+def columns_of(given: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    """Returns the rows too. An array costs more to make than to cut, so lists of text share one."""
+    texts = {k: own for k, own in given.items() if type(own) is list and {*map(type, own)} == {str}}
+    whole, at, columns = array_of(list(chain(*texts.values()))), 0, {}
+    for name, cells in texts.items():
+        columns[name], at = whole.slice(at, len(cells)), at + len(cells)
+    columns |= {name: column_of(name, given[name]) for name in given if name not in texts}
+    return columns, _common_length(columns)
+
+
+def _common_length(columns: Mapping[str, Any]) -> int:
     lengths = {len(column): name for name, column in columns.items()}
     if len(lengths) > 1:
         found = ", ".join(f'"{name}" has {rows}' for rows, name in lengths.items())

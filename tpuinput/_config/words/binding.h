@@ -21,9 +21,8 @@ namespace nb = nanobind;
 template <typename T>
 using Input = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-template <typename T>
+template <typename T, typename Item = std::conditional_t<std::is_same_v<T, char>, uint8_t, T>>
 nb::object ToNumpy(std::vector<T>& values) {
-  using Item = std::conditional_t<std::is_same_v<T, char>, uint8_t, T>;
   values.reserve(1);  // NumPy would take a null pointer as a request to allocate.
   auto* kept = new std::vector<T>(std::move(values));
   nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });

@@ -16,21 +16,25 @@ nb::object IfAny(std::vector<int64_t>& places) {
   return places.empty() ? nb::none() : ToNumpy(places);
 }
 
-// Returns the fields of `Parsed`, with the length that all cells have, or -1.
 template <typename Parse>
-nb::tuple Run(const Cells& cells, Parse parse) {
+auto Run(const Cells& cells, Parse parse) {
   const auto& [data, offsets, lists, separator, missing, decimal] = cells;
   const Column column = ToColumn(data, offsets);
   const Rules rules{separator, missing, decimal, {lists.c_str(), lists.size()}};
   if (lists.size() != 1 && lists.size() != offsets.size() - 1) throw nb::value_error("Wrong rows.");
-  auto parsed = WithoutGil([&] { return parse(column, rules); });
+  return WithoutGil([&] { return parse(column, rules); });
+}
+
+// Returns the fields of `Parsed`, with the length that all cells have, or -1.
+template <typename As, typename T>
+nb::tuple Fields(Parsed<T> parsed) {
   const auto& cuts = parsed.offsets;
   int64_t width = cuts.size() > 1 && cuts[1] ? cuts[1] : -1;
   for (size_t i = 2; width > 0 && i < cuts.size(); ++i) {
     if (cuts[i] - cuts[i - 1] != width) width = -1;
   }
   const nb::object cut = width < 0 ? ToNumpy(parsed.offsets) : nb::none();
-  return nb::make_tuple(ToNumpy(parsed.values), cut, width, IfAny(parsed.missing),
+  return nb::make_tuple(ToNumpy<T, As>(parsed.values), cut, width, IfAny(parsed.missing),
                         IfAny(parsed.nulls), parsed.num_bad, parsed.bad_cell,
                         ToBytes(parsed.bad_item));
 }
@@ -38,21 +42,24 @@ nb::tuple Run(const Cells& cells, Parse parse) {
 }  // namespace
 
 NB_MODULE(_cells, m) {
+  // Gives int64 if that holds every id. If not, it gives uint64, and the places of negative ones.
   m.def("parse_ids", [](const Cells& cells, bool hex) {
-    std::vector<int64_t> negatives;
-    auto parsed = Run(
-        cells, [&](auto& column, auto& rules) { return ParseIds(column, rules, hex, negatives); });
-    return nb::make_tuple(parsed, IfAny(negatives));
+    std::vector<int64_t> minus;
+    auto ids = Run(cells, [&](auto& all, auto& rules) { return ParseIds(all, rules, hex, minus); });
+    size_t high = 0;
+    for (uint64_t id : ids.values) high += id >> 63;
+    return high == minus.size() ? nb::make_tuple(Fields<int64_t>(std::move(ids)), nb::none())
+                                : nb::make_tuple(Fields<uint64_t>(std::move(ids)), IfAny(minus));
   });
 
-  m.def("parse_numbers", [](const Cells& cells) { return Run(cells, ParseNumbers); });
+  m.def("parse_numbers", [](const Cells& cells) { return Fields<float>(Run(cells, ParseNumbers)); });
 
   m.def("split_words", [](const Cells& cells, int spaces, bool keep_empty) {
     WordTable distinct;
     auto parsed = Run(cells, [&](auto& column, auto& rules) {
       return SplitWords(column, rules, static_cast<Spaces>(spaces), keep_empty, distinct);
     });
-    return nb::make_tuple(parsed, ToNumpy(distinct.data), ToNumpy(distinct.offsets));
+    return nb::make_tuple(Fields<int32_t>(std::move(parsed)), ToNumpy(distinct.data), ToNumpy(distinct.offsets));
   });
 
   m.def("odd_words",
