@@ -84,7 +84,7 @@ def test_text_floats_are_asked_about_and_then_equal_stored_ones(tmp_path):
     config, path = one_table(tmp_path), written(tmp_path, "x,y\n22.0,1\n11.0,1\n")
     assert xs_of(config, stored(tmp_path, [22.0, 11.0])) == [[2], [1]]
     for read in (lambda: xs_of(config, path), lambda: served(config, ["22.0", "11.0"])):
-        with pytest.raises(REFUSALS, match="hash_floats = .as_integers"):
+        with pytest.raises(REFUSALS, match=r"hash_floats = .as_integers"):
             read()
     one_table(tmp_path, feature="[data]\nhash_floats='as_integers'")
     assert xs_of(config, path) == served(config, ["22.0", "11.0"]) == [[2], [1]]

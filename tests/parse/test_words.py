@@ -131,7 +131,7 @@ def test_a_float_anywhere_among_hashed_integers_is_asked_about(tmp_path, text, s
 
 def test_ratings_are_no_integers_and_a_rounded_id_is_no_id(tmp_path, small_blocks):
     cells = ["3.5"] + ["4.0"] * 300
-    with pytest.raises(BatchError, match='line 3.*"as_written"'):
+    with pytest.raises(BatchError, match=r'line 3.*"as_written"'):
         words_in(tmp_path, cells)
     assert words_in(tmp_path, cells, data="hash_floats='as_written'") == list(map(hashed, cells))
     with pytest.raises(BatchError, match="has lost digits"):

@@ -179,7 +179,8 @@ def test_a_saved_model_scores_spaced_cells_as_training_did(train, tmp_path):
     ("lines", "message"), [("7 a\n9 b\n", "'7 a' where a cell has 'a'"), ("[UNK]\na\n", "Keras")]
 )
 def test_training_never_starts_on_a_vocabulary_of_another_form(train, tmp_path, lines, message):
-    text = 'global_batch_size=16\ndata.label="y"\ntables.t={vocabulary="t.txt", dim=2}\nfeatures.x.table="t"'
+    text = 'global_batch_size=16\ndata.label="y"\ntables.t={vocabulary="t.txt", dim=2}'
+    text += '\nfeatures.x.table="t"'
     written(tmp_path, lines, "t.txt")
     with pytest.raises(tpuinput.BatchError, match=message):
         train(

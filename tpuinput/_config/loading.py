@@ -9,15 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from tpuinput._config.model import (
-    PARSES,
-    Config,
-    Data,
-    FeatureSource,
-    needed_columns,
-    position_in,
-    sources_of,
-)
+from tpuinput._config import model
+from tpuinput._config.model import PARSES, Config, Data, FeatureSource, sources_of
 from tpuinput._config.syntax import parse_toml
 from tpuinput._config.vocabulary import Vocabulary, with_contents
 from tpuinput._plan.plan import LAYOUTS, OVERFLOW_MODES, FrozenMap
@@ -114,9 +107,7 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
         widths, data = section.pop("dense_widths", None), _data(section)
         if widths is not None:
             widths = _section(widths, data.dense or ["NAME"])
-            widths = tuple(
-                whole_number(name, widths.get(name, 1), maximum=2**20) for name in data.dense
-            )
+            widths = tuple(whole_number(k, widths.get(k, 1), maximum=2**20) for k in data.dense)
     with within("[tables]"):
         sections = _section(top.get("tables", {}))
     tables = {name: _table(name, section, folder, fill) for name, section in sections.items()}
@@ -147,8 +138,8 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
         _vocabularies=tuple((name, own) for name, (_, own) in tables.items() if own),
     )
     listed = {*(data.columns or ()), *data.partitions, *data.optional}
-    for name, user in needed_columns(config).items():
-        if data.columns and not {name, position_in(name)[0]} & listed:
+    for name, user in model.needed_columns(config).items():
+        if data.columns and not {name, model.position_in(name)[0]} & listed:
             raise SpecError(
                 f'[data] columns has no "{name}", for {user}.{suggest(name, data.columns)} '
                 "If it comes from the folders' names, list it under partitions."
@@ -157,18 +148,16 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
         with within(f"[{ORIGIN}]"):
             origin = _origin(top[ORIGIN], config, folder, top.get("version", 1))
         if data.split_by and set(data.split_by) != set(origin.data.split_by):
-            raise SpecError(
-                "split_by was fixed by tpuinput prepare. Set it in the first config, and prepare again."
-            )
+            way_out = "Set it in the first config, and prepare again."
+            raise SpecError(f"split_by was fixed by tpuinput prepare. {way_out}")
         return replace(config, prepared_from=origin)
     return config
 
 
 def _origin(stored: Any, config: Config, folder: str, version: int) -> Config:
     """The model's features and tables, as the raw rows spell them. It opens no vocabulary."""
-    stored = {"data": {}, "tables": {}, "features": {}, "dense_widths": []} | _section(
-        stored, ("data", "tables", "features", "dense_widths")
-    )
+    empty: dict[str, Any] = {"data": {}, "tables": {}, "features": {}, "dense_widths": []}
+    stored = empty | _section(stored, list(empty))
     sources, vocabularies = [], {}
     for own in sources_of(config):
         table, section = own.spec.table, _section(stored["features"]).get(own.path)
@@ -291,12 +280,8 @@ def _features(
 
 
 def _check_padding_id(source: FeatureSource) -> None:
-    number = source.spec.padding_id
-    if (
-        source.reads_words
-        and number is not None
-        and 0 <= number < source.spec.table.vocabulary_size
-    ):
+    number, size = source.spec.padding_id, source.spec.table.vocabulary_size
+    if source.reads_words and number is not None and 0 <= number < size:
         raise SpecError(
             f"padding_id = {number} would remove whichever words get that id, and keep the word "
             f'"{number}". In its place, give the padding\'s own text: padding = "{number}". If the '
@@ -311,13 +296,8 @@ def _source(
 ) -> FeatureSource:
     if "table" not in section:
         raise SpecError(f"table is missing. The tables are {quoted(tables) or 'none'}.")
-    plain = (
-        "table",
-        "parse",
-        "separator",
-        "weights",
-        *["padding"] * (section.get("padding") is not False),
-    )
+    plain = ["table", "parse", "separator", "weights"]
+    plain += ["padding"] * (section.get("padding") is not False)
     texts = {key: _text(key, section[key]) for key in plain if key in section}
     table = texts["table"]
     if table not in tables:
@@ -330,9 +310,7 @@ def _source(
     if texts["parse"] == "vocabulary" and not vocabulary:
         raise SpecError(f'parse = "vocabulary" needs vocabulary = "FILE" under [tables.{table}].')
     if texts["parse"] == "hash" and vocabulary:
-        raise SpecError(
-            f'Hashes would fall on the rows of table "{table}"\'s vocabulary. Leave parse out.'
-        )
+        raise SpecError(f'Hashes would fall on table "{table}"\'s vocabulary. Leave parse out.')
     if re.search("[0-9a-fA-F]" if texts["parse"] == "hex" else "[0-9]", texts.get("separator", "")):
         raise SpecError(f"separator cannot hold a digit; found {texts['separator']!r}.")
     if "padding" in texts and texts["parse"] not in ("hash", "vocabulary"):

@@ -241,30 +241,23 @@ def input_columns(config: Config) -> tuple[str, ...]:
 
 
 def default_split(config: Config) -> tuple[str, ...]:
-    """Returns the columns of ids and dense values, which decide a holdout unless `split_by` does."""
-    return tuple(
-        dict.fromkeys([*(n for one in sources_of(config) for n in one.columns), *config.data.dense])
-    )
+    """Returns the columns that decide a holdout unless `split_by` does."""
+    ids = (name for one in sources_of(config) for name in one.columns)
+    return tuple(dict.fromkeys([*ids, *config.data.dense]))
 
 
 def split_sources(config: Config) -> dict[str, FeatureSource | None]:
     """Returns how each column under `split_by` is read: as a feature, or for None as numbers."""
-    first = sources_of(config)[0]
-    found: dict[str, FeatureSource | None] = {
-        name: FeatureSource(
-            name, FeatureSpec(first.spec.table), name, "hash", "", None, lists=False
-        )
-        for name in config.data.split_by
-    }
-    found |= dict.fromkeys(config.data.dense)
-    found |= {name: one for one in reversed(sources_of(config)) for name in one.columns}
-    return {name: found[name] for name in sorted(config.data.split_by)}
+    word = FeatureSource("", FeatureSpec(sources_of(config)[0].spec.table), "", "hash", "", None)
+    found = {k: replace(word, path=k, column=k, lists=False) for k in config.data.split_by}
+    features = {name: one for one in reversed(sources_of(config)) for name in one.columns}
+    every = found | dict.fromkeys(config.data.dense) | features
+    return {name: every[name] for name in sorted(config.data.split_by)}
 
 
 def separator_of(config: Config, column: str) -> str:
-    return next(
-        (one.separator for one in sources_of(config) if column in (*one.columns, one.weights)), ""
-    )
+    users = (one for one in sources_of(config) if column in (*one.columns, one.weights))
+    return next((one.separator for one in users), "")
 
 
 def position_in(column: str) -> tuple[str, int]:

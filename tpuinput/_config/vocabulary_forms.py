@@ -29,22 +29,15 @@ def refuse_binary(path: str, stored: bytes) -> None:
 def refuse_other_forms(path: str, text: bytes) -> None:
     """Refuses what the first lines show. `profile` finds the forms that only the data can."""
     head = text[:_HEAD_BYTES].decode(errors="ignore")
-    lines = head.rstrip("\n").split("\n")[
-        : -1 if len(text) > _HEAD_BYTES and "\n" in head else None
-    ]
+    is_cut = len(text) > _HEAD_BYTES and "\n" in head
+    lines = head.rstrip("\n").split("\n")[: -1 if is_cut else None]
     head = "\n".join(lines) + "\n"
     form = next((name for whole, name in _WHOLE_FILES.items() if re.fullmatch(whole, head)), "")
     for pattern in _WITH_COUNTS if lines[2:] else ():
         found = [re.fullmatch(pattern, line) for line in lines]
         counts = [int(one[1][:30]) for one in found if one]
-        values = {
-            line.replace(one[1], "", 1) for line, one in zip(lines, found, strict=True) if one
-        }
-        if (
-            len(values) == len(lines)
-            and counts == sorted(counts, reverse=True)
-            and counts[0] > counts[-1]
-        ):
+        values = {one[0].replace(one[1], "", 1) for one in found if one}
+        if len(values) == len(lines) and counts == sorted(counts, reverse=True) != counts[::-1]:
             form = form or "values with their counts"
     way_out = _REWRITE
     # Keras writes its token for unknown values first, and no last line end, which we always write.

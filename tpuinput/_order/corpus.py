@@ -43,15 +43,14 @@ def _with_shapes(file: File, config: Config) -> Config | None:
             if (block := next(open_source(file, config).blocks(0, rows, small=True), None)) is None:
                 return None
             chunk, sources = Chunk(config, block), sources_of(config)
-            widths = (first_width(chunk.columns[name], chunk.data) for name in config.data.dense)
+            found = (first_width(chunk.columns[name], chunk.data) for name in config.data.dense)
+            widths = config.dense_widths or tuple(found)
             stepped = {name for name, column in chunk.columns.items() if has_steps(column)}
             own = (
                 replace(one, has_steps=one.spec.sequence and not stepped.isdisjoint(one.columns))
                 for one in sources
             )
-            return with_sources(
-                with_dense_widths(config, config.dense_widths or tuple(widths)), own
-            )
+            return with_sources(with_dense_widths(config, widths), own)
     return config
 
 

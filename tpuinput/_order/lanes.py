@@ -67,9 +67,8 @@ class Reading:
     def in_order(self, start: int, stop: int) -> Iterator[Step]:
         lane = self._only_lane(start, stop)
         while pieces := lane.take(self._size, fill=True):
-            yield Step(
-                self._corpus.config, pieces, sum(p.stop - p.start for p in pieces), self._wide
-            )
+            size = sum(piece.stop - piece.start for piece in pieces)
+            yield Step(self._corpus.config, pieces, size, self._wide)
 
     def in_windows(
         self, start: int, stop: int, done: int, window: int, seeds: Sequence[int]
@@ -80,9 +79,8 @@ class Reading:
         for number in count(first):
             if not (pieces := lane.take(window)):
                 return
-            own = Window(
-                pieces, partial(shuffle.random_order, [*seeds, number]), self._pool, self._wide
-            )
+            order_of = partial(shuffle.random_order, [*seeds, number])
+            own = Window(pieces, order_of, self._pool, self._wide)
             yield from own.steps(self._corpus.config, done, self._size)
             done = 0
 

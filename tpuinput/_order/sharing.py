@@ -36,11 +36,8 @@ def _described(failure: BaseException) -> str:
     if not isinstance(failure, Error):
         return json.dumps(["", repr(failure)[:_MOST_MESSAGE], {}])
     is_plain = isinstance(failure.value, int | float | str) and len(str(failure.value)) < 1000
-    details = {
-        "path": failure.path,
-        "row": failure.row,
-        "value": failure.value if is_plain else None,
-    }
+    value = failure.value if is_plain else None
+    details = {"path": failure.path, "row": failure.row, "value": value}
     return json.dumps([type(failure).__name__, str(failure)[:_MOST_MESSAGE], details], default=int)
 
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 from tpuinput._batch import id_batch, runs
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, row_of, uniform
 from tpuinput._config.model import Data
-from tpuinput._parse import _cells
-from tpuinput._parse.faults import NULL_IN_LIST, Unreadable
-from tpuinput._sources import blocks, layouts
+from tpuinput._parse import _cells, faults
+from tpuinput._sources import layouts
+from tpuinput._sources.blocks import MAX_LIST_VALUES, MAX_ROW_BYTES, too_many_values
 from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, TEXT_TYPES, is_list, plain
 from tpuinput._spec.rules import Fault
 
@@ -48,7 +48,7 @@ class Walk(NamedTuple):
             return self.read(column, lists)
         valid = column.is_valid().to_numpy(zero_copy_only=False)
         if in_list and self.null is None:
-            raise Fault(int(valid.argmin()), [NULL_IN_LIST])
+            raise Fault(int(valid.argmin()), [faults.NULL_IN_LIST])
         rest = _grouped(offsets_of(valid), self.rows, column.drop_null(), lists, in_list)
         return self._filled(rest, ~valid, 1) if in_list else rest
 
@@ -62,31 +62,21 @@ class Walk(NamedTuple):
     def _of_steps(self, steps: Any) -> IdBatch:
         lengths = np.diff((ids := self.rows(steps)).offsets)
         if self.steps and lengths.max(initial=0) > 1:
-            reason = f"a step has {lengths.max()} ids, and a position of a sequence holds one."
-            raise Fault(
-                int(lengths.argmax()), [reason, " Write one id a step, or leave sequence out."]
-            )
+            raise Fault(int(lengths.argmax()), [faults.several_in_a_step(lengths.max())])
         return self._filled(ids, lengths == 0, 0) if self.steps and not lengths.all() else ids
 
     def _filled(self, rows: IdBatch, empty: Array, mark: float) -> IdBatch:
         cuts = offsets_of(empty)
         marks = None if mark == 1 else np.full(cuts[-1], mark, np.float32)
-        return side_by_side(
-            [rows, ragged(np.full(cuts[-1], self.null or 0, np.int32), cuts, marks)]
-        )
+        filler = ragged(np.full(cuts[-1], self.null or 0, np.int32), cuts, marks)
+        return side_by_side([rows, filler])
 
 
 def cells_of(texts: Any, lists: bytes, separator: str, data: Data) -> "_cells.Cells":
     """Returns what the parsers in cells/ take."""
     stored, offsets = layouts.buffers_of(texts)
-    if (
-        len(stored) > blocks.MAX_ROW_BYTES
-        and (sizes := np.diff(offsets)).max() > blocks.MAX_ROW_BYTES
-    ):
-        raise Fault(
-            int(sizes.argmax()),
-            [f"a cell may be at most {blocks.MAX_ROW_BYTES >> 20} MiB. Shorten it."],
-        )
+    if len(stored) > MAX_ROW_BYTES and (sizes := np.diff(offsets)).max() > MAX_ROW_BYTES:
+        raise Fault(int(sizes.argmax()), [f"a cell may be at most {MAX_ROW_BYTES >> 20} MiB."])
     missing = [word.encode().strip().decode() for word in data.missing]
     return stored, offsets, lists, separator, missing, data.decimal
 
@@ -96,21 +86,19 @@ def checked(
 ) -> IdBatch:
     """Returns the rows that a parser in cells/ gave. `why` words the refusal of an item."""
     _, offsets, width, missing, nulls, num_bad, bad_cell, bad_item = parsed
-    rows = id_batch.holding(
-        (values, None, offsets, width, len(values) // width if width > 0 else len(offsets) - 1)
-    )
+    size = len(values) // width if width > 0 else len(offsets) - 1
+    rows = id_batch.holding((values, None, offsets, width, size))
     if nulls is not None:
         if null is None:
-            raise Fault(row_of(rows.offsets, int(nulls[0])), [NULL_IN_LIST])
-        rows = id_batch.with_values(
-            rows, values := values.astype(object) if values.dtype == np.uint64 else values
-        )
+            raise Fault(row_of(rows.offsets, int(nulls[0])), [faults.NULL_IN_LIST])
+        values = values.astype(object) if values.dtype == np.uint64 else values
+        rows = id_batch.with_values(rows, values)
         values[nulls] = null
     if missing is not None:
         rows = marked_missing(rows, missing)
     if num_bad:
         item = bad_item.decode(errors="replace")
-        raise Unreadable(bad_cell, why(item), item, num_bad, rows)
+        raise faults.Unreadable(bad_cell, why(item), item, num_bad, rows)
     return rows
 
 
@@ -119,10 +107,7 @@ def stored_numbers(values: Any) -> Array:
     if pa.types.is_decimal(values.type):  # Arrow's own cast is off by more than a rounding.
         values = values.cast(pa.string()).cast(pa.float64())
     elif not any(is_kind(values.type) for is_kind in kinds):
-        raise Fault(
-            0,
-            [f"the column holds {values.type}. Store it as numbers or text, or a list of either."],
-        )
+        raise Fault(0, [f"the column holds {values.type}. Store numbers, text or lists of either."])
     numbers: Array = values.to_numpy(zero_copy_only=False)
     return numbers
 
@@ -140,9 +125,8 @@ def side_by_side(parts: Sequence[IdBatch]) -> IdBatch:
     if any(part.weights is not None for part in parts):
         parts = [marked_missing(part, np.zeros(0, int)) for part in parts]
     rows, widths = len(parts[0]), list(map(id_batch.width_of, parts))
-    whole = runs.take(
-        runs.join(parts), np.arange(len(parts) * rows).reshape(len(parts), rows).T.ravel()
-    )
+    order = np.arange(len(parts) * rows).reshape(len(parts), rows).T.ravel()
+    whole = runs.take(runs.join(parts), order)
     if min(widths) > 0:
         return uniform(whole.values, rows, sum(widths), whole.weights)
     return ragged(whole.values, np.ascontiguousarray(whole.offsets[:: len(parts)]), whole.weights)
@@ -150,11 +134,7 @@ def side_by_side(parts: Sequence[IdBatch]) -> IdBatch:
 
 def _flattened(lists: Any) -> tuple[Any, Array | int]:
     """Returns the items, and the offsets that cut them or the length of every row."""
-    if (
-        isinstance(lists, pa.FixedSizeListArray)
-        and not lists.null_count
-        and 0 < lists.type.list_size <= blocks.MAX_LIST_VALUES
-    ):
+    if not lists.null_count and 0 < getattr(lists.type, "list_size", 0) <= MAX_LIST_VALUES:
         return lists.flatten(), lists.type.list_size
     if lists.null_count or not isinstance(lists, pa.ListArray | pa.LargeListArray):
         items, cuts = lists.flatten(), layouts.list_offsets(lists)
@@ -162,9 +142,9 @@ def _flattened(lists: Any) -> tuple[Any, Array | int]:
         cuts = lists.offsets.to_numpy()
         items = lists.values[int(cuts[0]) : int(cuts[-1])]
     width, rest = divmod(len(items), len(lists))
-    if not rest or len(items) > blocks.MAX_LIST_VALUES:
-        if (longest := (cuts[1:] - cuts[:-1]).max()) > blocks.MAX_LIST_VALUES:
-            raise Fault(int(np.diff(cuts).argmax()), [blocks.too_many_values(longest)])
+    if not rest or len(items) > MAX_LIST_VALUES:
+        if (longest := (cuts[1:] - cuts[:-1]).max()) > MAX_LIST_VALUES:
+            raise Fault(int(np.diff(cuts).argmax()), [too_many_values(longest)])
         if longest == width > 0:  # Such rows are faster to shuffle and to pack.
             return items, width
     return items, np.subtract(cuts, cuts[0], dtype=np.int64)
@@ -192,6 +172,6 @@ def _grouped(cuts: Array | int, read: Callable[..., IdBatch], *arguments: Any) -
         return regrouped(read(*arguments))
     except Fault as fault:
         fault.row = fault.row // cuts if isinstance(cuts, int) else row_of(cuts, fault.row)
-        if isinstance(fault, Unreadable):
+        if isinstance(fault, faults.Unreadable):
             fault.rest = regrouped(fault.rest)
         raise

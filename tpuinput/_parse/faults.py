@@ -104,7 +104,8 @@ def why_no_id(source: FeatureSource, data: Data, item: str) -> str:
         way_out = f'For text, set parse = "hash"; for several words, also separator = "{mark[0]}".'
     else:
         way_out = 'For text, set parse = "hash".'
-    return f"{item!r} is not {'an unsigned hex' if source.parse == 'hex' else 'an integer'} id. {way_out}"
+    kind = "an unsigned hex" if source.parse == "hex" else "an integer"
+    return f"{item!r} is not {kind} id. {way_out}"
 
 
 def why_no_number(data: Data, item: str) -> str:
@@ -117,14 +118,16 @@ def why_no_number(data: Data, item: str) -> str:
 
 
 def rounded(dtype: object, exact: int) -> str:
-    return f"the column holds {dtype}, which is an id only if it is whole and under {exact}. Store ids as integers."
+    return f"it is a {dtype}, and so an id only if whole and under {exact}. Store ids as integers."
+
+
+def several_in_a_step(count: int) -> str:
+    return f"a step has {count} ids. Write one id a step, or leave sequence = true out."
 
 
 def unknown(vocabulary: str) -> str:
-    return (
-        f"a value is not in {vocabulary}, and oov_buckets is 0. Run `tpuinput vocabulary --extend`, "
-        'or set on_invalid = "drop".'
-    )
+    way_out = 'Run `tpuinput vocabulary --extend`, or set on_invalid = "drop".'
+    return f"a value is not in {vocabulary}, and oov_buckets is 0. {way_out}"
 
 
 def wrong_width(found: object, width: int, required: str | None) -> Parts:
@@ -132,8 +135,5 @@ def wrong_width(found: object, width: int, required: str | None) -> Parts:
         way_out = "If a record holds many rows, set batched_records = true under [data]."
         return [f"{required} holds one number, not ", found, f". {way_out}"]
     holds = "one number" if width == 1 else f"{width} numbers"
-    return [
-        f"this dense column holds {holds}, not ",
-        found,
-        ". Mend the row, or set dense_widths under [data].",
-    ]
+    way_out = "Mend the row, or set dense_widths under [data]."
+    return [f"this dense column holds {holds}, not ", found, f". {way_out}"]

@@ -83,16 +83,13 @@ def _little_endian_ids(values: Any) -> IdBatch:
         item = values[cell := int(bad.argmax())].as_buffer().to_pybytes().decode(errors="replace")
         raise faults.Unreadable(cell, faults.NO_INT64_BYTES, item, int(bad.sum()), rest)
     ids = np.require(stored.view("<i8"), np.int64, "A")
-    is_even = sizes.min() == sizes.max() > 0
-    return (
-        uniform(ids, len(sizes), int(sizes[0]) >> 3)
-        if is_even
-        else ragged(ids, cuts - cuts[0] >> 3)
-    )
+    if sizes.min() == sizes.max() > 0:
+        return uniform(ids, len(sizes), int(sizes[0]) >> 3)
+    return ragged(ids, cuts - cuts[0] >> 3)
 
 
 def _exact(values: Array, negatives: Array | None) -> Array:
-    """Takes what `parse_ids` gave. Where some ids are past int64, any negative ones have wrapped."""
+    """Takes what `parse_ids` gave. Beside ids past int64, any negative ones have wrapped."""
     if negatives is None:
         return values
     exact = values.astype(object)

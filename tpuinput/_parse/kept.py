@@ -26,9 +26,7 @@ def kept_values(column: Any, data: Data, unit: str) -> Array:
         return values
     else:
         items = column.to_pylist()
-    if (
-        unit != "row"
-    ):  # These formats have no type for text. Around a line's cell, spaces are layout.
+    if unit != "row":  # These have no type for text. Around a line's cell, spaces are layout.
         spaces = b" " * (unit == "line" and data.strip_spaces is not False)
         items = [_as_text(x.strip(spaces)) if isinstance(x, bytes) else x for x in items]
     if missing := {word.strip() for word in data.missing}:
@@ -50,7 +48,5 @@ def joined(parts: Sequence[Array]) -> Array:
 
 
 def padded(values: Array, size: int) -> Array:
-    filler = np.zeros(size - len(values), values.dtype)
-    return np.concatenate(
-        [values, np.full_like(filler, None) if filler.dtype == object else filler]
-    )
+    filler = np.full(size - len(values), None if values.dtype == object else 0).astype(values.dtype)
+    return np.concatenate([values, filler])

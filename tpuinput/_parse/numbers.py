@@ -90,6 +90,5 @@ def first_width(column: Any, data: Data) -> int:
 def signed_log1p(values: Array) -> None:
     """Works in place. NumPy vectorises log on more CPUs than log1p."""
     sums = 1 + (sizes := np.abs(values))
-    np.copysign(
-        np.log(sums) + (sizes - (sums - 1)) / sums, values, out=values
-    )  # Less the rounding.
+    rounding = (sizes - (sums - 1)) / sums
+    np.copysign(np.log(sums) + rounding, values, out=values)

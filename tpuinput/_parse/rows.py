@@ -8,20 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tpuinput._batch import _rows, runs
-from tpuinput._batch.id_batch import (
-    Array,
-    Held,
-    IdBatch,
-    held_by,
-    holding,
-    offsets_of,
-    ragged,
-    trimmed,
-    uniform,
-    width_of,
-    with_values,
-)
+from tpuinput._batch import _rows, id_batch, runs
+from tpuinput._batch.id_batch import Array, Held, IdBatch, offsets_of, ragged, uniform, width_of
 from tpuinput._batch.split import pad
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
 from tpuinput._parse import kept
@@ -32,9 +20,7 @@ _GATHERED_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 @dataclass(frozen=True)
 class Rows:
     ids: list[IdBatch]  # For each feature, in leaf order.
-    numbers: (
-        Array  # [rows, n], contiguous: the dense values, the labels, the sample weight, the split.
-    )
+    numbers: Array  # [rows, n], contiguous: dense values, labels, the sample weight, the split.
     kept: tuple[Array, ...] = ()
 
     def __len__(self) -> int:
@@ -46,12 +32,13 @@ class Rows:
         return Rows(ids, self.numbers[own], tuple(column[own] for column in self.kept))
 
     def trimmed(self) -> "Rows":
-        return Rows(list(map(trimmed, self.ids)), self.numbers, self.kept)
+        return Rows(list(map(id_batch.trimmed, self.ids)), self.numbers, self.kept)
 
     @cached_property
     def held(self) -> tuple[Held, ...]:
         """The columns as `_rows.gather` takes them, with the numbers last."""
-        return *map(held_by, self.ids), held_by(uniform(self.numbers.ravel(), *self.numbers.shape))
+        numbers = uniform(self.numbers.ravel(), *self.numbers.shape)
+        return tuple(map(id_batch.held_by, [*self.ids, numbers]))
 
     @cached_property
     def past_int64(self) -> list[int]:
@@ -95,12 +82,8 @@ def no_rows(config: Config) -> Rows:
         for source in sources_of(config)
     ]
     data = config.data
-    width = (
-        sum(dense_widths(config))
-        + len(data.labels)
-        + bool(data.sample_weight)
-        + bool(data.split_by)
-    )
+    others = len(data.labels) + bool(data.sample_weight) + bool(data.split_by)
+    width = sum(dense_widths(config)) + others
     return Rows(ids, np.zeros((0, width), np.float32), (np.zeros(0, object),) * len(data.keep))
 
 
@@ -162,7 +145,7 @@ class Deck:
         if columns is None:  # Some array is not aligned.
             views = [rows.view(start, stop) for rows, start, stop in self._parts]
             return join(views, wide=wide).reordered(positions)
-        *ids, numbers = map(holding, columns)
+        *ids, numbers = map(id_batch.holding, columns)
         for number, whole in self._joined.items():
             own = runs.take(whole, positions)
             ids.insert(number, widened(own) if wide else own)
@@ -190,4 +173,5 @@ def _joined(parts: Sequence[IdBatch], wide: bool) -> IdBatch:
 
 
 def widened(ids: IdBatch) -> IdBatch:
-    return with_values(ids, ids.values.astype(np.int64)) if ids.values.dtype == np.int32 else ids
+    is_narrow = ids.values.dtype == np.int32
+    return id_batch.with_values(ids, ids.values.astype(np.int64)) if is_narrow else ids

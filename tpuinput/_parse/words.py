@@ -166,9 +166,10 @@ def _spelled_numbers(values: Any, spelling: Spelling) -> tuple[IdBatch, Any]:
         encoded = compute.dictionary_encode(values.cast(_TEXT))
         rows, texts = uniform(encoded.indices.to_numpy(), len(values), 1), encoded.dictionary
     else:
-        numbers, table = stored_numbers(values), _words.WordTable()
-        places = table.add(numbers.view(np.uint8), np.arange(len(numbers) + 1) * numbers.itemsize)
-        rows, distinct = uniform(places, len(places), 1), table.take()[0].view(numbers.dtype)
+        numbers = stored_numbers(values)
+        encoded = compute.dictionary_encode(numbers.view(f"u{numbers.itemsize}"))
+        rows = uniform(encoded.indices.to_numpy(), len(values), 1)
+        distinct = encoded.dictionary.to_numpy().view(numbers.dtype)
         if numbers.dtype.kind != "f":  # Adding 0 makes a boolean an integer.
             return rows, pa.array(distinct + 0).cast(_TEXT)
         stored_ids(pa.array(np.where(numbers == np.floor(numbers), numbers, 0)))  # None is rounded.

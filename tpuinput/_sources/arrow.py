@@ -49,7 +49,7 @@ class ArrowSource:
     def row_bytes(self) -> int:
         with self._file.reading():
             batch = next(filter(len, self._batches(self._open(), 0)))
-        return _bytes_of(batch) // len(batch)
+        return int(batch.get_total_buffer_size()) // len(batch)
 
     def blocks(
         self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
@@ -59,7 +59,8 @@ class ArrowSource:
             stored = self._open()
             for batch in self._batches(stored, number):
                 # Each block costs time in Python, and none of these costs memory.
-                size = blocks.block_rows(len(batch), _bytes_of(batch) // _LARGER_BLOCKS)
+                counted = batch.get_total_buffer_size() // _LARGER_BLOCKS
+                size = blocks.block_rows(len(batch), counted)
                 for first in range(max(start, row), min(stop, row + len(batch)), size):
                     last = min(first + size, stop, row + len(batch))
                     load = partial(self._load, batch.slice(first - row, last - first), first)
@@ -86,9 +87,8 @@ class ArrowSource:
 
     def _reader(self, stored: Any, places: list[int]) -> Any:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=places)
-        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(
-            stored, options=options
-        )
+        open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
+        return open_reader(stored, options=options)
 
     def _batches(self, stored: Any, first: int) -> Iterator[Any]:
         places = self._fields[1]
@@ -114,9 +114,8 @@ class ArrowSource:
         stored = self._open()
         reader = self._reader(stored, [])
         numbers = () if self._is_stream else range(reader.num_record_batches)
-        batch = next(
-            filter(len, reader if self._is_stream else map(reader.get_batch, numbers)), None
-        )
+        batches = reader if self._is_stream else map(reader.get_batch, numbers)
+        batch = next(filter(len, batches), None)
         stored.seek(0)
         whole = stored.read_buffer()
         buffers = (one for column in batch.columns for one in column.buffers()) if batch else ()
@@ -132,7 +131,3 @@ class ArrowSource:
             self._check_size()
             batch.validate(full=True)  # Nothing else has looked at the offsets.
             return self._fields[0].pick(batch, first, rows)
-
-
-def _bytes_of(batch: Any) -> int:
-    return int(batch.get_total_buffer_size())

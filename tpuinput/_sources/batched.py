@@ -45,10 +45,8 @@ class BatchedSource(TfrecordSource):
             begin, end = max(start, row), min(stop, row := int(firsts[-1]))
             if begin < end:
                 a, b = np.searchsorted(firsts, [begin + 1, end]) - [1, 0]
-                run, counts = (
-                    Run(data, offsets[a : b + 1], numbers[a:b]),
-                    np.diff(firsts[a : b + 1]),
-                )
+                run = Run(data, offsets[a : b + 1], numbers[a:b])
+                counts = np.diff(firsts[a : b + 1])
                 part = slice(begin - firsts[a], end - firsts[a])
                 load = partial(self._rows, run, counts, part)
                 yield Block(self.file, "record", np.repeat(run.numbers, counts)[part], load)
@@ -64,9 +62,7 @@ class BatchedSource(TfrecordSource):
         counts = np.empty(len(run.numbers), np.int64)
         for index, number in enumerate(run.numbers.tolist()):
             ends = run.offsets[index : index + 2] + _FRAME
-            ((_, _, cuts, *_),), _, bad, _ = _decoders.parse_examples(
-                run.data, ends, [self._counted]
-            )
+            ((_, cuts, *_),), _, bad, _ = _decoders.parse_examples(run.data, ends, [self._counted])
             if bad >= 0:
                 self._messages(run)  # If it is damaged, say that.
                 raise self._no_example(number)

@@ -14,10 +14,7 @@ _BY_START = {
     rb"\x93NUMPY": ("one array in NumPy's .npy format", "Save each column by name with np.savez."),
     rb"ORC[\0-\x1f]": ("ORC", "Read it with pyarrow.orc.read_table, and save it as Parquet."),
     rb"\x89HDF": ("HDF5", _TO_PARQUET),
-    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": (
-        "ArrayRecord or Riegeli",
-        "Write its records as TFRecord.",
-    ),
+    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": ("ArrayRecord or Riegeli", "Write it as TFRecord."),
     rb"Obj\x01": ("Avro", _TO_PARQUET),
     rb"SEQ[\x04-\x06]": ("a Hadoop SequenceFile", _TO_PARQUET),
     rb"\x80[\x02-\x05][\x95\x63\x7d\x5d\x28]": ("a pickle, which is never loaded", _TO_PARQUET),
@@ -29,10 +26,7 @@ _BY_START = {
     rb"\xff\x06\0\0sNaPpY|\x82SNAPPY": ("Snappy-compressed", _DECOMPRESS),
     rb".{257}ustar[ \0]": ("a tar archive, such as WebDataset's", "Unpack it."),
     rb"7z\xbc\xaf|Rar!\x1a": ("an archive", "Unpack it."),
-    rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a": (
-        "a document or a picture",
-        "Move it out of the data.",
-    ),
+    rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a": ("a document or a picture", "Move it elsewhere."),
 }
 _BY_END = {b"FEA1": "Feather of version 1", b"LANC": "Lance"}
 _BY_TEXT = {
@@ -47,9 +41,8 @@ _BY_TEXT = {
         "Read each line with ast.literal_eval, and write it with json.dumps.",
     ),
 }
-_LIBSVM = re.compile(
-    rb"(?:[A-Za-z]\w*:)?[+-]?[\d.]+(?: \w+:(?:\d+:)?[+-]?[\d.]+(?:[eE][+-]?\d+)?)+ *"
-)
+_PAIR = rb" \w+:(?:\d+:)?[+-]?[\d.]+(?:[eE][+-]?\d+)?"
+_LIBSVM = re.compile(rb"(?:[A-Za-z]\w*:)?[+-]?[\d.]+(?:%b)+ *" % _PAIR)
 _VOWPAL = re.compile(rb"[+-]?[\d.]+ (?:[\d.]+ )?(?:'\S+ ?)?\|[A-Za-z]\w* \S.*")
 
 

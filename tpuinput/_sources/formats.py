@@ -41,9 +41,8 @@ def open_source(file: File, config: Config) -> Source:
     if head.startswith(b"PK\x03\x04"):
         _refuse_compression(file, "a zip archive", compression)
         if b".npy" not in file.sample(1024):  # The first member's name.
-            raise BatchError(
-                f"{file.name} is a zip archive or a workbook. Unpack it, or save it as CSV."
-            )
+            way_out = "Unpack it, or save it as CSV."
+            raise BatchError(f"{file.name} is a zip archive or a workbook. {way_out}")
         return NpzSource(file, config)
     foreign.refuse_binary(file, compression)
     text = Text(file, config, compression)

@@ -33,11 +33,8 @@ def partitions_of(file: File) -> dict[str, str | None]:
 def lacking(file: File, config: Config, names: Iterable[str]) -> set[str]:
     """Returns the config's columns that neither these names nor the file's folders give."""
     known = {*map(plain_name, names), *partitions_of(file)}
-    return {
-        name
-        for name in needed_columns(config)
-        if known.isdisjoint(map(plain_name, (name, position_in(name)[0])))
-    }
+    each = ((name, position_in(name)[0]) for name in needed_columns(config))
+    return {own[0] for own in each if known.isdisjoint(map(plain_name, own))}
 
 
 def find_columns(
@@ -49,6 +46,7 @@ def find_columns(
     folders name, is left out.
     """
     needed, alike, found = needed_columns(config), dict[str, list[int]](), dict[str, int]()
+    optional = config.data.optional
     for place, name in enumerate(names):
         alike.setdefault(plain_name(name), []).append(place)
     for wanted, user in needed.items():
@@ -56,24 +54,18 @@ def find_columns(
         places = alike.get(plain_name(name), [])
         exact = [place for place in places if names[place].strip() == name]
         places = exact or [place for place in places if names[place].strip() not in needed]
-        if not places and (
-            plain_name(name) in partitions_of(file) or wanted in config.data.optional
-        ):
+        if not places and (plain_name(name) in partitions_of(file) or wanted in optional):
             continue
         if not places:
             near = difflib.get_close_matches(plain_name(name), alike, n=3, cutoff=0.5)
             listed = [names[alike[key][0]] for key in near] or names
-            others = len(lacking(file, config, names) - {wanted, *config.data.optional})
+            others = len(lacking(file, config, names) - {wanted, *optional})
+            empty = f'If its cells are all empty here, set optional = ["{wanted}"] under [data].'
             raise BatchError(
                 f'{file.name} has no column "{wanted}", for {user}'
                 f"{f', and lacks {others} more' if others else ''}. "
                 f"{'The nearest names are' if near else 'It has'} "
-                f"{quoted(one[:40] for one in listed) or 'none'}. "
-                + (
-                    file.if_stray
-                    or hint
-                    or f'If its cells are all empty here, set optional = ["{wanted}"] under [data].'
-                )
+                f"{quoted(one[:40] for one in listed) or 'none'}. {file.if_stray or hint or empty}"
             )
         if len(places) > 1:
             raise BatchError(
@@ -94,7 +86,5 @@ def refuse_respelling(place: str, number: int, absent: str, present: Iterable[st
     """Where each row names its own columns, one that seems absent may be spelled another way."""
     for name in present:
         if plain_name(name) == plain_name(absent):
-            raise BatchError(
-                f'{place} {number} has "{name}" in place of "{absent}". Spell it one way in the whole file.',
-                row=number,
-            )
+            found = f'{place} {number} has "{name}" in place of "{absent}"'
+            raise BatchError(f"{found}. Spell it one way in the whole file.", row=number)

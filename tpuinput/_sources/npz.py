@@ -22,6 +22,7 @@ from tpuinput._spec.errors import BatchError, Error
 from tpuinput._storage.files import File
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends in the sizes of two fields that follow it.
+_DAMAGE = zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError
 
 
 class _Member(NamedTuple):
@@ -58,10 +59,8 @@ class NpzSource:
     def blocks(
         self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
     ) -> Iterator[Block]:
-        stop, size = (
-            min(stop, self._rows),
-            blocks.block_rows(self._rows, self._rows * self.row_bytes),
-        )
+        stop = min(stop, self._rows)
+        size = blocks.block_rows(self._rows, self._rows * self.row_bytes)
         with self._open() as (stored, archive), ExitStack() as stack:
             streams: dict[tuple[str, int], Any] = {}
 
@@ -92,33 +91,17 @@ class NpzSource:
                 yield Block(self._file, "row", numbers, partial(self._load, read, count))
 
     def _load(self, read: dict[_Member, Array], count: int, rows: Array | None = None) -> Any:
-        shaped = {
-            name: read[one].reshape(count, *one.shape[1:]) for name, one in self._members.items()
-        }
-        return {
-            name: column_of(name, one if rows is None else one[rows])
-            for name, one in shaped.items()
-        }
+        shaped = {k: read[one].reshape(count, *one.shape[1:]) for k, one in self._members.items()}
+        return {k: column_of(k, one if rows is None else one[rows]) for k, one in shaped.items()}
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, zipfile.ZipFile]]:
         try:
-            with (
-                self._file.reading(),
-                self._file.open() as stored,
-                zipfile.ZipFile(stored) as whole,
-            ):
-                yield stored, whole
+            with self._file.reading(), self._file.open() as stored, zipfile.ZipFile(stored) as own:
+                yield stored, own
         except Error:
             raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            struct.error,
-            EOFError,
-            ValueError,
-            RuntimeError,
-        ) as error:
+        except _DAMAGE as error:
             raise self._file.damaged(str(error)) from None
 
     def _member(self, archive: zipfile.ZipFile, key: str) -> _Member:

@@ -61,9 +61,7 @@ class ParquetSource:
                 for size in [4 if chunk.physical_type in _NARROW_TYPES else 8]
             )
         try:  # Only the sample shows what long words in a dictionary come to.
-            texts = (
-                one.name for one in self._schema if one.name in keys and _holds_words(one.type)
-            )
+            texts = (x.name for x in self._schema if x.name in keys and _holds_words(x.type))
             words = sum(plain(sample[name]).nbytes for name in texts) // len(sample)
             check_expansion(words * rows[number] * self._is_repetitive, rows[number])
         except Fault as fault:

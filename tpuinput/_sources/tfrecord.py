@@ -21,9 +21,7 @@ _MAX_SEARCH_BYTES = 64 * 2**20  # How far to look for a feature that the first r
 
 
 def is_tfrecord(head: bytes) -> bool:
-    _, fault, _ = _decoders.find_records(
-        np.frombuffer(head[:_HEADER_BYTES], np.uint8), MAX_ROW_BYTES
-    )
+    _, fault, _ = _decoders.find_records(np.frombuffer(head[:_HEADER_BYTES], np.uint8), 0)
     return len(head) >= _HEADER_BYTES and fault != _decoders.RecordFault.CHECKSUM
 
 
@@ -72,9 +70,8 @@ class TfrecordSource:
         """The file's name for each of the config's columns."""
         found, searched, optional = set[str](), 0, self._config.data.optional
         for run in self._runs():
-            _, own, bad, _ = _decoders.parse_examples(
-                *_decoders.open_records(run.data, run.offsets), []
-            )
+            messages = _decoders.open_records(run.data, run.offsets)
+            _, own, bad, _ = _decoders.parse_examples(*messages, [])
             found |= {name.decode(errors="replace") for name in own}
             if not (lacking := names.lacking(self.file, self._config, found)).difference(optional):
                 found |= {position_in(name)[0] for name in lacking}  # Later records may have them.
@@ -135,32 +132,20 @@ class TfrecordSource:
                 twin = _to_arrow(*_decoders.parse_examples(*messages, [other])[0][0])
                 ours = np.diff(arrays[key].offsets)[: len(twin)]
                 for row in np.flatnonzero((ours == 0) & (np.diff(twin.offsets) > 0)):
-                    names.refuse_respelling(
-                        f"{self.file.name}, record", int(run.numbers[row]), key, [other]
-                    )
+                    number = int(run.numbers[row])
+                    names.refuse_respelling(f"{self.file.name}, record", number, key, [other])
         return {name: arrays[key] for name, key in stored.items()}
 
     def _no_example(self, number: int) -> BatchError:
-        return BatchError(
-            f"{self.file.name}, record {number} is not a tf.train.Example or SequenceExample. "
-            "Write each row as one.",
-            row=number,
-        )
+        reason = "is not a tf.train.Example or SequenceExample. Write each row as one."
+        return BatchError(f"{self.file.name}, record {number} {reason}", row=number)
 
 
-def _to_arrow(
-    kind: _decoders.ListKind,
-    steps: Array,
-    offsets: Array,
-    integers: Array,
-    floats: Array,
-    data: Array,
-) -> Any:
-    if kind == _decoders.ListKind.BYTES:
+def _to_arrow(steps: Array, offsets: Array, integers: Array, floats: Array, data: Any) -> Any:
+    """Takes a column of `parse_examples`, whose `data` is None unless it holds bytes."""
+    if data is not None:
         values = words_array(data, np.append(0, integers))
-    elif kind in (_decoders.ListKind.FLOAT, _decoders.ListKind.INT64):
-        values = pa.array(floats if kind == _decoders.ListKind.FLOAT else integers)
     else:
-        values = pa.nulls(0)
+        values = pa.array(floats if len(floats) else integers) if offsets[-1] else pa.nulls(0)
     lists = lists_of(offsets, values, RECORD_VALUE)
     return lists_of(steps, lists, RECORD_STEP) if len(steps) else lists

@@ -24,9 +24,8 @@ def check_strays(files: Sequence[File]) -> None:
     """Refuses a file that is no data by its name, or a copy; and marks those that may be none."""
     names = [file.path.rpartition("/")[2] for file in files]
     endings = [name[name.rfind(".") :] if "." in name else "" for name in names]
-    data = [
-        (f, e) for f, n, e in zip(files, names, endings, strict=True) if not _NO_DATA.fullmatch(n)
-    ]
+    each = list(zip(files, names, endings, strict=True))
+    data = [(file, ending) for file, name, ending in each if not _NO_DATA.fullmatch(name)]
     counts, by_path = Counter(ending for _, ending in data), {file.path: file for file in files}
     usual = max(counts, key=counts.__getitem__, default="")
     folders = {os.path.dirname(file.name) for file, ending in data if ending == usual}
@@ -35,11 +34,10 @@ def check_strays(files: Sequence[File]) -> None:
         common = os.path.dirname(common).rstrip("/") or "."
     pattern = f", such as {common}/{'**/' * (len(folders) > 1)}*{usual}" * bool(usual)
     advice = f"If it is no data, move it, or pass a pattern that leaves it out{pattern}."
-    for file, name, ending in zip(files, names, endings, strict=True):
+    for file, name, ending in each:
         if file.size and data and _NO_DATA.fullmatch(name):
-            raise SpecError(
-                f"{file.name} lies among the data files, but its name is not one's. {advice}"
-            )
+            reason = "lies among the data files, but its name is not one's"
+            raise SpecError(f"{file.name} {reason}. {advice}")
         if ending in (".gz", ".zst", ".bz2") and (plain := by_path.get(file.path[: -len(ending)])):
             raise SpecError(
                 f"{plain.name} and {file.name} seem to hold the same rows. Move one, or pass a "
@@ -70,10 +68,7 @@ def check_logs(files: Sequence[File]) -> None:
         kind, above = "", root.removesuffix("/data")
         if log := listed(f"{root}/_delta_log", ""):
             kind = "" if _live_in_delta(log, read).issuperset(own) else "a Delta"
-        elif (
-            len(listed(f"{root}/.hoodie", "commit") + listed(f"{root}/.hoodie/timeline", "commit"))
-            > 1
-        ):
+        elif sum(len(listed(f"{root}/.hoodie{one}", "commit")) for one in ("", "/timeline")) > 1:
             kind = "a Hudi"
         elif above != root or root.endswith("/metadata"):
             states = listed(f"{above.removesuffix('/metadata')}/metadata", ".metadata.json")

@@ -110,8 +110,8 @@ def _under_rules_of(job: Job, version: int) -> Job:
         raise tpuinput.SpecError(
             "The checkpoint is from a release that hashed some words otherwise than this prepared "
             'data has them. Under [data], set hash_booleans = "as_written", and strip_spaces = '
-            "false (or true if most rows of its text files had spaces around their cells). Then run "
-            "tpuinput prepare again."
+            "false (or true if most rows of its text files had spaces around their cells). Then "
+            "run tpuinput prepare again."
         )
     origin = with_data(job.origin, rules_version=version)
     return dataclasses.replace(job, config=dataclasses.replace(config, prepared_from=origin))
@@ -124,7 +124,8 @@ def with_holdout_of(job: Job, saved: Record, *, warm: bool) -> Job:
     problem = ""
     if then.columns and then.columns != now.columns:
         by = f"split_by = {list(now.columns)}" if now.columns else "ids, until it is prepared again"
-        problem = f"The checkpoint held out rows by split_by = {list(then.columns)}, and this data goes by {by}."
+        before = f"split_by = {list(then.columns)}"
+        problem = f"The checkpoint held out rows by {before}, and this data goes by {by}."
     elif not then.columns and job.names_split:
         problem = "The checkpoint held out rows by their ids, so leave split_by out of the config."
     elif not then.columns and then.prepared not in (None, is_prepared):

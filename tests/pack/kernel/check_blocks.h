@@ -1,6 +1,5 @@
 // Holds the TensorFlow op's part of the kernel to Pack, on a random case.
-#ifndef TPUINPUT_TESTS_CHECK_BLOCKS_H_
-#define TPUINPUT_TESTS_CHECK_BLOCKS_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdlib>
@@ -46,5 +45,3 @@ inline void CheckBlocks(const uint8_t* bytes, size_t size) {
 }
 
 }  // namespace tpuinput::testing
-
-#endif  // TPUINPUT_TESTS_CHECK_BLOCKS_H_

@@ -1,6 +1,5 @@
 // Runs the TensorFlow op on a random case, and then on a node or tensors that have been damaged.
-#ifndef TPUINPUT_TESTS_CHECK_OP_H_
-#define TPUINPUT_TESTS_CHECK_OP_H_
+#pragma once
 
 #include <cstdlib>
 #include <cstring>
@@ -123,5 +122,3 @@ inline bool CheckOp(const uint8_t* bytes, size_t size) {
 }
 
 }  // namespace tpuinput::testing
-
-#endif  // TPUINPUT_TESTS_CHECK_OP_H_

@@ -1,6 +1,5 @@
 // Stands in for TensorFlow's C API, so that the op itself can run under sanitizers and a fuzzer.
-#ifndef TPUINPUT_TESTS_FAKE_TENSORFLOW_H_
-#define TPUINPUT_TESTS_FAKE_TENSORFLOW_H_
+#pragma once
 
 #include <cstring>
 #include <map>
@@ -39,5 +38,3 @@ struct Context {
 void RunOp(Construction node, Context& context);
 
 }  // namespace tpuinput::tf
-
-#endif  // TPUINPUT_TESTS_FAKE_TENSORFLOW_H_

@@ -1,6 +1,5 @@
 // Reads any bytes as a setup and a batch, sound or not, for the tests and the fuzzer.
-#ifndef TPUINPUT_TESTS_RANDOM_CASE_H_
-#define TPUINPUT_TESTS_RANDOM_CASE_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -31,5 +30,3 @@ struct Case {
 };
 
 }  // namespace tpuinput::testing
-
-#endif  // TPUINPUT_TESTS_RANDOM_CASE_H_

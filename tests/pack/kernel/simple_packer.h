@@ -1,6 +1,5 @@
 // A packer that is plainly right, for the kernel to be compared with.
-#ifndef TPUINPUT_TESTS_SIMPLE_PACKER_H_
-#define TPUINPUT_TESTS_SIMPLE_PACKER_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -14,5 +13,3 @@ namespace tpuinput::testing {
 Status CheckCase(const uint8_t* bytes, size_t size);
 
 }  // namespace tpuinput::testing
-
-#endif  // TPUINPUT_TESTS_SIMPLE_PACKER_H_

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tpuinput._analysis.offline import _native
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_of
 from tpuinput._analysis.runners.runner import Runner
 from tpuinput._batch.id_batch import Array, select
-from tpuinput._config import _words
 from tpuinput._config.model import Config, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import ahead, thread_pool
@@ -33,7 +33,7 @@ class Counts:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._tables = {name: _words.WordTable() for name in vocabularies_of(config)}
+        self._tables = {name: _native.Tally() for name in vocabularies_of(config)}
 
     def add(self, block: Block) -> None:
         chunk, held_out = Chunk(self._config, block), _held_out(block.numbers)
@@ -43,10 +43,9 @@ class Counts:
                 if unreadable:
                     raise chunk.error(unreadable, [name], source.path)
                 if rows.weights is not None or rows.values.min(initial=0) < 0:
-                    rows = select(
-                        rows, (rows.values >= 0) & (rows.weights is None or rows.weights > 0)
-                    )
-                counts = _words.count_numbers(rows.values, rows.offsets, held_out, len(words))
+                    is_real = rows.weights is None or rows.weights > 0
+                    rows = select(rows, (rows.values >= 0) & is_real)
+                counts = _native.count_numbers(rows.values, rows.offsets, held_out, len(words))
                 self.merge(source.spec.table.name, Counted(words, counts.reshape(-1, 2)))
 
     def merge(self, table: str, counted: Counted) -> None:

@@ -44,8 +44,8 @@ def contents(
     if len(odd := np.flatnonzero(~fits & used)):
         warnings.warn(
             f'table "{table}": {count_of(len(odd), "value")} left out as unknown, such as '
-            f"{words[int(odd[0])].as_py()[:80]!r}. A line of UTF-8 cannot hold a line break, a zero "
-            "byte, a byte-order mark, or bytes that are not text.",
+            f"{words[int(odd[0])].as_py()[:80]!r}. A line of UTF-8 cannot hold a line break, a "
+            "zero byte, a byte-order mark, or bytes that are not text.",
             stacklevel=1,
         )
     new, figures = ordering.order(old, counted, known, fits, shards)
@@ -57,8 +57,8 @@ def contents(
             refuse_other_forms(old.name, text)
     except SpecError:
         raise SpecError(
-            f'table "{table}": its values, such as {text[:60].splitlines()[0]!r}, look like another '
-            "form of vocabulary file. Set verbatim = true for the table, and run this again."
+            f'table "{table}": its values, such as {text[:60].splitlines()[0]!r}, look like '
+            "another form of vocabulary. Set verbatim = true for the table, and run this again."
         ) from None
     return text, figures
 

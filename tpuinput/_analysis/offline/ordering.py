@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpuinput._analysis.offline import _native
 from tpuinput._analysis.offline.counting import Counted
 from tpuinput._batch.id_batch import Array
-from tpuinput._config import _words
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._parse.words import buckets_of
 from tpuinput._sources.layouts import buffers_of
@@ -29,7 +29,7 @@ def order(
     `known` has each word's line in `old`, or -1; `fits` tells whether a line can hold it.
     """
     words, (uses, held_out) = counted.words, counted.counts.T
-    ranked = _words.rank_words(*buffers_of(words), uses * ((known < 0) & fits), old.min_count)
+    ranked = _native.rank_words(*buffers_of(words), uses * ((known < 0) & fits), old.min_count)
     uses, held_out = np.ascontiguousarray(uses), np.ascontiguousarray(held_out)
 
     def try_out() -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _choose(
         part = unknown[start : start + _HASHED_AT_ONCE]
         others[part] = buckets_of(words.take(part), old.oov_buckets)
     loads = _loads(others, uses, shards).tolist()
-    return _Choice(new, _words.balance_ids(uses[new], first, loads), others)
+    return _Choice(new, _native.balance_ids(uses[new], first, loads), others)
 
 
 def _loads(ids: Array, uses: Array, shards: int) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
+from tpuinput._analysis.offline import _native
 from tpuinput._analysis.runners.pieces import Piece
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, offsets_of
@@ -15,7 +16,6 @@ from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, dense_wi
 from tpuinput._order.shuffle import permuted
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
-from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.layouts import buffers_of, list_offsets
 from tpuinput._spec.errors import BatchError, SpecError
@@ -23,6 +23,7 @@ from tpuinput._spec.errors import BatchError, SpecError
 SHARD_BYTES = 2**26  # In memory. A thread holds about three times as much.
 DENSE = "dense/all"
 NO_ID = -1
+_BYTES, _FLOAT, _INT64 = 1, 2, 3  # The field numbers of tf.train.Feature.
 _GROUP_ROWS = 16384
 _PLACE = "\0place"  # The column of each row's place in the output.
 
@@ -163,27 +164,22 @@ def _write_parquet(table: Any, stream: Any) -> None:
 def _write_records(table: Any, stream: Any) -> None:
     for batch in table.to_batches(_GROUP_ROWS):
         columns = list(map(_as_lists, batch.schema.names, batch.columns))
-        stream.write(_decoders.write_records(columns, len(batch)))
+        stream.write(_native.write_records(columns, len(batch)))
 
 
-def _as_lists(name: str, column: Any) -> tuple[str, _decoders.ListKind, Array, Array, Array]:
+def _as_lists(name: str, column: Any) -> tuple[str, int, Array, Array, Array]:
     if hasattr(column, "value_lengths"):
         offsets, values = list_offsets(column), column.flatten()
     else:
         offsets, values = offsets_of(column.is_valid().to_numpy(False)), column.drop_null()
-    kind, kinds = values.type, _decoders.ListKind
+    kind = values.type
     try:
         if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or kind == pa.float32():
             is_float = kind == pa.float32()
             numbers = (values if is_float else values.cast(pa.int64())).to_numpy().view(np.uint8)
-            return name, kinds.FLOAT if is_float else kinds.INT64, offsets, numbers, offsets[:1]
+            return name, _FLOAT if is_float else _INT64, offsets, numbers, offsets[:1]
         is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-        return (
-            name,
-            kinds.BYTES,
-            offsets,
-            *buffers_of(values if is_bytes else values.cast(pa.string())),
-        )
+        return name, _BYTES, offsets, *buffers_of(values if is_bytes else values.cast(pa.string()))
     except pa.ArrowException as error:
         raise BatchError(
             f'A record cannot hold column "{name}": {error}. Write another format.'

@@ -46,7 +46,8 @@ class Piece(NamedTuple):
 def count_rows(corpus: Corpus, runner: Runner) -> int:
     if not isinstance(runner, LocalRunner) and any(isinstance(f, HeldTable) for f in corpus.files):
         raise SpecError(
-            "A runner's workers cannot reach a table in memory. Leave runner out, or write the table as Parquet."
+            "A runner's workers cannot reach a table in memory. Leave runner out, or write the "
+            "table as Parquet."
         )
     for number, index in enumerate(runner.map(partial(_index, corpus.config), corpus.files)):
         corpus.learn(number, index)

@@ -1,6 +1,5 @@
 // Slides a window of one SparseCore's rows over a stack's ids, and counts what each owner is asked.
-#ifndef TPUINPUT_ANALYSIS_WINDOW_H_
-#define TPUINPUT_ANALYSIS_WINDOW_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -62,5 +61,3 @@ class Window {
 };
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_ANALYSIS_WINDOW_H_

@@ -1,7 +1,6 @@
 // Copies picked rows of many parts into one batch, a column at a time.
 
-#ifndef TPUINPUT_BATCH_ROWS_GATHER_H_
-#define TPUINPUT_BATCH_ROWS_GATHER_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -42,5 +41,3 @@ void CopyRagged(const std::vector<Part>& parts, Picks picks, const int64_t* offs
                 const int64_t* starts, int64_t item_size, char* out);
 
 }  // namespace tpuinput::rows
-
-#endif  // TPUINPUT_BATCH_ROWS_GATHER_H_

@@ -1,6 +1,5 @@
 // Reads the forms that JAX programs hold their ids in, for all the features of a batch at once.
-#ifndef TPUINPUT_ROWS_READING_H_
-#define TPUINPUT_ROWS_READING_H_
+#pragma once
 
 #include <nanobind/nanobind.h>
 
@@ -25,5 +24,3 @@ nanobind::object ReadDense(const nanobind::list& leaves, nanobind::handle type);
 nanobind::list Join(const nanobind::list& columns, bool borrow);
 
 }  // namespace tpuinput::rows
-
-#endif  // TPUINPUT_ROWS_READING_H_

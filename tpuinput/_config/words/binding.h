@@ -1,8 +1,7 @@
 // What the bindings of the words, the decoders and the cell parsers share. Each checks its
 // arguments, releases the GIL, and hands the results to NumPy without a copy.
 
-#ifndef TPUINPUT_CONFIG_WORDS_BINDING_H_
-#define TPUINPUT_CONFIG_WORDS_BINDING_H_
+#pragma once
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -58,5 +57,3 @@ auto WithoutGil(Function function) {
 }
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_CONFIG_WORDS_BINDING_H_

@@ -1,5 +1,4 @@
-#ifndef TPUINPUT_CONFIG_WORDS_COLUMN_H_
-#define TPUINPUT_CONFIG_WORDS_COLUMN_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -13,8 +12,10 @@ struct Column {
   std::string_view data;
   const int64_t* offsets;  // Never falling, and within `data`.
   int64_t num_cells;
+
+  std::string_view at(int64_t i) const {
+    return {data.data() + offsets[i], static_cast<size_t>(offsets[i + 1] - offsets[i])};
+  }
 };
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_CONFIG_WORDS_COLUMN_H_

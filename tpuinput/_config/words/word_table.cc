@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
-#include <queue>
 #include <stdexcept>
-#include <utility>
 
 namespace tpuinput::cells {
 namespace {
@@ -13,11 +11,6 @@ namespace {
 constexpr int64_t kRun = 32;  // Words whose slots are fetched together.
 constexpr uint32_t kLong = ~uint32_t{0};
 constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
-
-std::string_view WordAt(const Column& words, int64_t i) {
-  return {words.data.data() + words.offsets[i],
-          static_cast<size_t>(words.offsets[i + 1] - words.offsets[i])};
-}
 
 // The first 8 bytes, little-endian, with zeros after a shorter word.
 uint64_t Head(const Column& words, std::string_view word) {
@@ -43,7 +36,7 @@ void WordTable::ForEachPlace(const Column& words, int64_t first, int64_t count, 
   Slot wanted[kRun];
   size_t starts[kRun];
   for (int64_t i = 0; i < count; ++i) {
-    const std::string_view word = WordAt(words, first + i);
+    const std::string_view word = words.at(first + i);
     if (const uint32_t size = word.size(); word.size() <= 11) {
       const uint64_t next = Head(words, word.substr(std::min(size, 8u)));
       wanted[i] = {Head(words, word), static_cast<uint32_t>(next) | size << 24};
@@ -53,7 +46,7 @@ void WordTable::ForEachPlace(const Column& words, int64_t first, int64_t count, 
     __builtin_prefetch(&slots_[starts[i] = Start(wanted[i])]);
   }
   for (int64_t i = 0; i < count; ++i) {
-    const std::string_view word = WordAt(words, first + i);
+    const std::string_view word = words.at(first + i);
     size_t place = starts[i];
     for (;; place = (place + 1) & (slots_.size() - 1)) {
       const Slot& slot = slots_[place];
@@ -105,46 +98,6 @@ void WordTable::Find(const Column& words, int32_t* numbers) const {
     ForEachPlace(words, first, std::min(kRun, words.num_cells - first),
                  [&](int64_t i, auto, auto, size_t place) { numbers[i] = slots_[place].number; });
   }
-}
-
-std::vector<int32_t> RankWords(const Column& words, const int64_t* counts, int64_t min_count) {
-  struct Entry {
-    int64_t count;
-    uint64_t head;  // Big-endian, so that it orders as the bytes do.
-    int32_t number;
-  };
-  std::vector<Entry> entries;
-  const auto is_kept = [&](int64_t count) { return count >= min_count; };
-  entries.reserve(std::count_if(counts, counts + words.num_cells, is_kept));
-  for (int32_t i = 0; i < words.num_cells; ++i) {
-    if (!is_kept(counts[i])) continue;
-    entries.push_back({counts[i], __builtin_bswap64(Head(words, WordAt(words, i))), i});
-  }
-  std::sort(entries.begin(), entries.end(), [&](const Entry& a, const Entry& b) {
-    if (a.count != b.count) return a.count > b.count;
-    return a.head != b.head ? a.head < b.head : WordAt(words, a.number) < WordAt(words, b.number);
-  });
-  std::vector<int32_t> order(entries.size());
-  for (size_t i = 0; i < order.size(); ++i) order[i] = entries[i].number;
-  return order;
-}
-
-std::vector<int32_t> BalanceIds(const int64_t* counts, int64_t size, int64_t first_id,
-                                const std::vector<int64_t>& loads) {
-  const int64_t shards = static_cast<int64_t>(loads.size()), end = first_id + size;
-  using Free = std::pair<int64_t, int64_t>;  // A shard's load, and its next id.
-  std::priority_queue<Free, std::vector<Free>, std::greater<>> least;
-  for (int64_t id = first_id; id < std::min(first_id + shards, end); ++id) {
-    least.emplace(loads[id % shards], id);
-  }
-  std::vector<int32_t> ids(size);
-  for (int64_t i = 0; i < size; ++i) {
-    const auto [load, id] = least.top();
-    least.pop();
-    ids[i] = static_cast<int32_t>(id);
-    if (id + shards < end) least.emplace(load + counts[i], id + shards);
-  }
-  return ids;
 }
 
 }  // namespace tpuinput::cells

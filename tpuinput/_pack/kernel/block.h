@@ -1,6 +1,5 @@
 // Memory that is kept for reuse, because faulting in fresh pages takes longer than packing.
-#ifndef TPUINPUT_KERNEL_BLOCK_H_
-#define TPUINPUT_KERNEL_BLOCK_H_
+#pragma once
 
 #include <cstddef>
 
@@ -25,5 +24,3 @@ class Block {
 };
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_BLOCK_H_

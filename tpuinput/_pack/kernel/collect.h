@@ -1,6 +1,5 @@
 // A task's first stage: reads one SparseCore's rows of each feature, cleans them, and makes keys.
-#ifndef TPUINPUT_KERNEL_COLLECT_H_
-#define TPUINPUT_KERNEL_COLLECT_H_
+#pragma once
 
 #include <cstdint>
 
@@ -66,5 +65,3 @@ class Collector {
 GainRule GainRuleOf(const Stack& stack, const Request& request);
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_COLLECT_H_

@@ -3,8 +3,7 @@
 // A block is int32 words: the step's minibatches; the entries used of each stack; for each stack,
 // the most ids and unique ids in a partition of the host; then each stack's four arrays, where
 // PlaceByCore puts them.
-#ifndef TPUINPUT_KERNEL_CORE_BLOCKS_H_
-#define TPUINPUT_KERNEL_CORE_BLOCKS_H_
+#pragma once
 
 #include <cstdint>
 
@@ -26,5 +25,3 @@ struct Step {
 Step PackBlocks(const Setup& setup, Request request, bool split);
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_CORE_BLOCKS_H_

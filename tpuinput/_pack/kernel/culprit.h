@@ -1,7 +1,6 @@
 // Finds the id, weight or row behind Status::kBadValue. It runs only after a failure, so it is
 // plain.
-#ifndef TPUINPUT_KERNEL_CULPRIT_H_
-#define TPUINPUT_KERNEL_CULPRIT_H_
+#pragma once
 
 #include <cstdint>
 
@@ -23,5 +22,3 @@ struct Culprit {
 Culprit FindCulprit(const Feature& feature, const Input& input, const uint8_t* mask);
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_CULPRIT_H_

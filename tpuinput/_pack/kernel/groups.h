@@ -2,8 +2,7 @@
 //
 // Stacked tables hold disjoint rows, so each can be sorted alone, on fewer bits and in less of the
 // cache, and their partitions joined afterwards. That pays unless the pieces are tiny.
-#ifndef TPUINPUT_KERNEL_GROUPS_H_
-#define TPUINPUT_KERNEL_GROUPS_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -31,5 +30,3 @@ uint32_t JoinGroups(const std::vector<Group>& groups, const KeyFormat& format, c
                     const Run* group_runs, uint32_t* cursors, const Entries& to, Run* runs);
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_GROUPS_H_

@@ -1,6 +1,5 @@
 // Where the buffers of all stacks lie in one block, and where a step's minibatches end.
-#ifndef TPUINPUT_KERNEL_LAYOUT_H_
-#define TPUINPUT_KERNEL_LAYOUT_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
@@ -28,5 +27,3 @@ bool FromNumbers(const std::vector<int64_t>& numbers, Setup& setup);
 uint64_t FewestCuts(const std::array<uint8_t, kNumBuckets>& reach);
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_LAYOUT_H_

@@ -1,6 +1,5 @@
 // The loops that touch every id. vector/ compiles them for each Path, and all give the same bits.
-#ifndef TPUINPUT_KERNEL_LOOPS_H_
-#define TPUINPUT_KERNEL_LOOPS_H_
+#pragma once
 
 #include <cstdint>
 
@@ -95,5 +94,3 @@ inline uint64_t Padded(uint64_t entries) { return (entries + kAlignment - 1) & ~
 inline uint32_t BitWidth(uint64_t value) { return value == 0 ? 0 : 64 - __builtin_clzll(value); }
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_LOOPS_H_

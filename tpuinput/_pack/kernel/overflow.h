@@ -1,6 +1,5 @@
 // What is done about a partition that passes its limits: dropping, or splitting into minibatches.
-#ifndef TPUINPUT_KERNEL_OVERFLOW_H_
-#define TPUINPUT_KERNEL_OVERFLOW_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
@@ -36,5 +35,3 @@ std::array<uint32_t, kNumBuckets> GroupByMinibatch(const Entries& from, uint32_t
                                                    const Entries& to);
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_OVERFLOW_H_

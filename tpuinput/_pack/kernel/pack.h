@@ -2,8 +2,7 @@
 //
 // The kernel fills the caller's memory and returns a status. It trusts no size or offset, throws
 // nothing but std::bad_alloc, and may be called from several threads at once.
-#ifndef TPUINPUT_KERNEL_PACK_H_
-#define TPUINPUT_KERNEL_PACK_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
@@ -136,5 +135,3 @@ Result Pack(const Setup& setup, const Request& request);
 Path WidestPath();
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_PACK_H_

@@ -1,7 +1,6 @@
 // How a row's combiner makes its gains. It is inlined into each path, and gives all the same
 // bits.
-#ifndef TPUINPUT_KERNEL_ROW_SCALE_H_
-#define TPUINPUT_KERNEL_ROW_SCALE_H_
+#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -74,5 +73,3 @@ TPUINPUT_INLINE float DivisorOf(Combiner combiner, float* weights, size_t length
 }
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_ROW_SCALE_H_

@@ -1,6 +1,5 @@
 // How a batch is cut into tasks, and the order in which threads take them.
-#ifndef TPUINPUT_KERNEL_SCHEDULE_H_
-#define TPUINPUT_KERNEL_SCHEDULE_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -29,5 +28,3 @@ Schedule ScheduleOf(const Setup& setup, const Request& request, const std::vecto
                     uint32_t num_threads);
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_SCHEDULE_H_

@@ -6,8 +6,7 @@
 //   sort     -> entries in buffer order, one for each distinct key and sample
 //   runs     -> one for each partition, held to the limits
 //   write    -> the buffers
-#ifndef TPUINPUT_KERNEL_SCRATCH_H_
-#define TPUINPUT_KERNEL_SCRATCH_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -89,5 +88,3 @@ class Scratch {
 };
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_SCRATCH_H_

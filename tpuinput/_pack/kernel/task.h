@@ -1,6 +1,5 @@
 // One stack on one SparseCore, from its ids to its part of the buffers.
-#ifndef TPUINPUT_KERNEL_TASK_H_
-#define TPUINPUT_KERNEL_TASK_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
@@ -72,5 +71,3 @@ class Task {
 inline uint32_t NumMinibatches(uint64_t cuts) { return __builtin_popcountll(cuts) + 1; }
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_TASK_H_

@@ -1,6 +1,5 @@
 // A lasting pool of threads, shared by all callers and started afresh after a fork.
-#ifndef TPUINPUT_KERNEL_THREAD_POOL_H_
-#define TPUINPUT_KERNEL_THREAD_POOL_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -26,5 +25,3 @@ bool SpinUntil(Condition holds) {
 }
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_THREAD_POOL_H_

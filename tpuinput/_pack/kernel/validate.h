@@ -1,6 +1,5 @@
 // The checks that make every later index safe, whatever the caller passed.
-#ifndef TPUINPUT_KERNEL_VALIDATE_H_
-#define TPUINPUT_KERNEL_VALIDATE_H_
+#pragma once
 
 #include "pack.h"
 #include "scratch.h"
@@ -26,5 +25,3 @@ inline uint64_t PointersPerCore(const Setup& setup) {
 }
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_VALIDATE_H_

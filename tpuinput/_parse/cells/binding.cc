@@ -52,14 +52,16 @@ NB_MODULE(_cells, m) {
                                 : nb::make_tuple(Fields<uint64_t>(std::move(ids)), IfAny(minus));
   });
 
-  m.def("parse_numbers", [](const Cells& cells) { return Fields<float>(Run(cells, ParseNumbers)); });
+  m.def("parse_numbers",
+        [](const Cells& cells) { return Fields<float>(Run(cells, ParseNumbers)); });
 
   m.def("split_words", [](const Cells& cells, int spaces, bool keep_empty) {
     WordTable distinct;
     auto parsed = Run(cells, [&](auto& column, auto& rules) {
       return SplitWords(column, rules, static_cast<Spaces>(spaces), keep_empty, distinct);
     });
-    return nb::make_tuple(Fields<int32_t>(std::move(parsed)), ToNumpy(distinct.data), ToNumpy(distinct.offsets));
+    return nb::make_tuple(Fields<int32_t>(std::move(parsed)), ToNumpy(distinct.data),
+                          ToNumpy(distinct.offsets));
   });
 
   m.def("odd_words",

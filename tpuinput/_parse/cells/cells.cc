@@ -21,8 +21,6 @@ constexpr std::array<uint8_t, 256> kHexDigits = [] {
   return digits;
 }();
 
-bool Has(std::string_view text, std::string_view part) { return text.find(part) != kNone; }
-
 bool IsAmong(std::string_view text, const std::vector<std::string>& words) {
   return std::find(words.begin(), words.end(), text) != words.end();
 }
@@ -270,17 +268,16 @@ Parsed<int32_t> SplitWords(const Column& column, const Rules& rules, Spaces spac
 
 std::vector<int64_t> OddWords(const Column& words, const std::vector<std::string>& marked) {
   std::vector<int64_t> odd;
-  const auto all =
-      words.data.substr(words.offsets[0], words.offsets[words.num_cells] - words.offsets[0]);
-  const bool has_marks = Has(all, ".") || Has(all, "+") || Has(all, ",") || Has(all, "dtype: ");
   for (int64_t i = 0; i < words.num_cells; ++i) {
-    const auto word = words.data.substr(words.offsets[i], words.offsets[i + 1] - words.offsets[i]);
+    const auto word = words.at(i);
     if (word.empty()) continue;
     const uint8_t first = word.front(), last = word.back();
-    const bool is_numeral =
-        has_marks && last >= '.' && last <= '9' && word.find_first_of(".+,") != kNone;
-    if (first <= ' ' || last <= ' ' || first == '=' || is_numeral || IsBoolean(word) ||
-        (has_marks && Has(word, "dtype: ")) || IsAmong(word, marked)) {
+    int points = 0, marks = 0;
+    for (char c : word) points += c == '.' || c == ',', marks += c == '+' || c == ':';
+    const bool is_float = points == 1 && first <= '9' && (last == '0' || last == '.');
+    const bool has_mark = marks && last <= '9' && (points || first <= '9');
+    if (first <= ' ' || last <= ' ' || first == '=' || is_float || has_mark || IsBoolean(word) ||
+        (marks && word.find("dtype: ") != kNone) || IsAmong(word, marked)) {
       odd.push_back(i);
     }
   }

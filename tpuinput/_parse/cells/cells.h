@@ -1,7 +1,6 @@
 // Parses a column of text cells into ids, numbers or words. Each rule looks at one cell.
 
-#ifndef TPUINPUT_PARSE_CELLS_CELLS_H_
-#define TPUINPUT_PARSE_CELLS_CELLS_H_
+#pragma once
 
 #include "word_table.h"
 
@@ -55,5 +54,3 @@ Parsed<int32_t> SplitWords(const Column& column, const Rules& rules, Spaces spac
 std::vector<int64_t> OddWords(const Column& words, const std::vector<std::string>& marked);
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_PARSE_CELLS_CELLS_H_

@@ -1,8 +1,7 @@
 // Reads a list as pandas, NumPy, Python, JSON, Spark and Postgres write one into a cell.
 // tf/_read/lists.py has the same grammar as regular expressions.
 
-#ifndef TPUINPUT_PARSE_CELLS_LISTS_H_
-#define TPUINPUT_PARSE_CELLS_LISTS_H_
+#pragma once
 
 #include "column.h"
 
@@ -41,5 +40,3 @@ class ListReader {
 };
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_PARSE_CELLS_LISTS_H_

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <set>
 
+#include "examples.h"
 #include "records.h"
 #include "rows.h"
 #include "split.h"
-#include "writing.h"
 
 using namespace tpuinput::cells;
 
@@ -39,11 +39,6 @@ NB_MODULE(_decoders, m) {
       .value("NONE", RecordFault::kNone)
       .value("CHECKSUM", RecordFault::kChecksum)
       .value("TOO_LONG", RecordFault::kTooLong);
-  nb::enum_<ListKind>(m, "ListKind")
-      .value("NONE", ListKind::kNone)
-      .value("BYTES", ListKind::kBytes)
-      .value("FLOAT", ListKind::kFloat)
-      .value("INT64", ListKind::kInt64);
 
   nb::class_<Dialect>(m, "Dialect")
       .def(nb::init<std::string, int64_t, bool, bool, bool, bool, bool, size_t, bool>());
@@ -97,26 +92,10 @@ NB_MODULE(_decoders, m) {
     nb::list columns, others;
     for (auto name : examples.other_names) others.append(ToBytes(name));
     for (ExampleColumn& column : examples.columns) {
-      columns.append(nb::make_tuple(column.kind, ToNumpy(column.steps), ToNumpy(column.offsets),
-                                    ToNumpy(column.integers), ToNumpy(column.floats),
-                                    ToNumpy(column.bytes)));
+      const nb::object bytes = column.kind == ListKind::kBytes ? ToNumpy(column.bytes) : nb::none();
+      columns.append(nb::make_tuple(ToNumpy(column.steps), ToNumpy(column.offsets),
+                                    ToNumpy(column.integers), ToNumpy(column.floats), bytes));
     }
     return nb::make_tuple(columns, others, examples.bad_record, examples.bad_column);
-  });
-
-  using Listing = std::tuple<std::string, ListKind, Input<int64_t>, Input<uint8_t>, Input<int64_t>>;
-  m.def("write_records", [](const std::vector<Listing>& given, int64_t num_rows) {
-    std::vector<ListColumn> columns;
-    for (const auto& [name, kind, offsets, data, cuts] : given) {
-      const size_t values = kind == ListKind::kBytes
-                                ? ToColumn(data, cuts).num_cells
-                                : data.size() / (kind == ListKind::kFloat ? 4 : 8);
-      CheckOffsets(offsets, values);
-      if (static_cast<int64_t>(offsets.size()) != num_rows + 1)
-        throw nb::value_error("Wrong rows.");
-      columns.push_back({name, kind, offsets.data(), View(data), cuts.data()});
-    }
-    auto file = WithoutGil([&] { return WriteRecords(columns, num_rows); });
-    return ToNumpy(file);
   });
 }

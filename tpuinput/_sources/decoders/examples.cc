@@ -55,8 +55,7 @@ bool ForEachField(std::string_view message, Visit visit) {
 // also a SequenceExample's context, and of the latter's feature lists.
 template <typename Visit>
 bool ForEachFeature(const Column& records, int64_t record, Visit visit) {
-  const int64_t start = records.offsets[record], size = records.offsets[record + 1] - start;
-  return ForEachField(records.data.substr(start, size), [&](const Field& features) {
+  return ForEachField(records.at(record), [&](const Field& features) {
     if (features.number > 2) return true;
     return features.wire == kSized && ForEachField(features.payload, [&](const Field& entry) {
              if (entry.number != 1) return true;

@@ -1,7 +1,6 @@
 // Turns serialised tf.train.Example and SequenceExample messages into columns.
 
-#ifndef TPUINPUT_SOURCES_DECODERS_EXAMPLES_H_
-#define TPUINPUT_SOURCES_DECODERS_EXAMPLES_H_
+#pragma once
 
 #include "column.h"
 
@@ -31,5 +30,3 @@ struct Examples {
 Examples ParseExamples(const Column& records, const std::vector<std::string>& names);
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_SOURCES_DECODERS_EXAMPLES_H_

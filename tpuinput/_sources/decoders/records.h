@@ -1,8 +1,7 @@
 // The framing of TFRecord files. A record is its length (8 bytes), that length's checksum (4), the
 // message, and the message's checksum (4).
 
-#ifndef TPUINPUT_SOURCES_DECODERS_RECORDS_H_
-#define TPUINPUT_SOURCES_DECODERS_RECORDS_H_
+#pragma once
 
 #include "column.h"
 
@@ -30,5 +29,3 @@ Messages OpenRecords(const Column& records);
 void AppendRecord(std::vector<char>& file, std::string_view message);
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_SOURCES_DECODERS_RECORDS_H_

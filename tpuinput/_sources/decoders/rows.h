@@ -1,7 +1,6 @@
 // Finds the rows of delimited text, which is UTF-8, and tidies them into the form of split.h.
 
-#ifndef TPUINPUT_SOURCES_DECODERS_ROWS_H_
-#define TPUINPUT_SOURCES_DECODERS_ROWS_H_
+#pragma once
 
 #include "column.h"
 
@@ -43,5 +42,3 @@ Rows FindRows(std::string_view text, bool at_end, const Dialect& dialect, int64_
 std::vector<std::string> JsonKeys(std::string_view text);
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_SOURCES_DECODERS_ROWS_H_

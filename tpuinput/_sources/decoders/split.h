@@ -1,7 +1,6 @@
 // Splits the plainest delimited text into columns, in about a third of the time that Arrow takes.
 
-#ifndef TPUINPUT_SOURCES_DECODERS_SPLIT_H_
-#define TPUINPUT_SOURCES_DECODERS_SPLIT_H_
+#pragma once
 
 #include "rows.h"
 
@@ -21,5 +20,3 @@ bool SplitPlain(std::string_view text, char delimiter, int64_t num_rows, int64_t
                 const std::vector<int64_t>& places, const SplitOutput& out);
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_SOURCES_DECODERS_SPLIT_H_

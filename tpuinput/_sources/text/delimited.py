@@ -10,16 +10,8 @@ from itertools import chain, islice
 import numpy as np
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._sources import _decoders
-from tpuinput._sources.blocks import (
-    MAX_ROW_BYTES,
-    NO_MARKS,
-    SAMPLE_ROWS,
-    Block,
-    Index,
-    Marker,
-    marks_around,
-)
+from tpuinput._sources import _decoders, blocks
+from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_MARKS, SAMPLE_ROWS, Block, Index
 from tpuinput._sources.text.dialect import SAMPLE_LINES, detect_dialect
 from tpuinput._sources.text.opening import Text
 from tpuinput._sources.text.splitting import Lines, Splitter, too_long
@@ -38,7 +30,7 @@ class TextSource:
 
     def index(self, most_marks: int) -> Index:
         """A mark is a row, the byte that it starts at, and the lines above it."""
-        marker = Marker(most_marks)
+        marker = blocks.Marker(most_marks)
         for lines, byte in self._scan(0, sys.maxsize, NO_MARKS):
             marker.add(byte + lines.offsets[:-1], lines.numbers - 1)
         return Index(marker.rows, self._text.stored_marks(marker.marks, self._text_bytes))
@@ -101,7 +93,7 @@ class TextSource:
             return
         row, pending = 0, b""
         if len(marks):
-            (row, byte, line), last_byte = marks_around(marks, start, stop)
+            (row, byte, line), last_byte = blocks.marks_around(marks, start, stop)
             pieces = self._text.pieces(byte, last_byte)
         else:
             pieces = self._text.pieces()

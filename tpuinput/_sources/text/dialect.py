@@ -78,12 +78,9 @@ def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> Dialect:
         raise BatchError(f"{file.name} has {len(names)} columns; at most {MAX_COLUMNS} are read.")
     places = find_columns(file, config, names, hint)
 
-    if (
-        header
-        and reading.delimiter in "| "
-        and re.fullmatch("[-:|+ ]{3,}", "".join(lines[at + 1 : at + 2]))
-    ):
-        at += "---" in lines[at + 1]  # The rule under the header of a printed table.
+    below = "".join(lines[at + 1 : at + 2])
+    if header and reading.delimiter in "| " and re.fullmatch("[-:|+ ]{3,}", below):
+        at += "---" in below  # The rule under the header of a printed table.
 
     # A header that ends in a delimiter has no further column, unless the rows fill one.
     num_cells = len(names)
@@ -170,13 +167,12 @@ def _refuse_rows_above(file: File, reading: _Reading, header: int) -> None:
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
         is_as_wide = len(cells) == len(reading.lines[header]) and len(filled) > 1
         is_terse = reading.delimiter != " " and not any(" " in cell for cell in filled)
-        if 0 < numbers == len(filled) or (
-            is_as_wide and (numbers or is_terse) and filled[0][0] != "#"
-        ):
+        is_row = is_as_wide and (numbers or is_terse) and filled[0][0] != "#"
+        if is_row or 0 < numbers == len(filled):
             raise BatchError(
-                f"{file.name} has {reading.delimiter.join(cells)[:60]!r} above its header, and that "
-                "looks like a row. Move it below the header; or, if it is part of a title, set "
-                "skip_lines under [data] to the number of lines above the header."
+                f"{file.name} has {reading.delimiter.join(cells)[:60]!r} above its header, and "
+                "that looks like a row. Move it below the header; or, if it is part of a title, "
+                "set skip_lines under [data] to the number of lines above the header."
             )
 
 
@@ -198,26 +194,19 @@ def _choose_delimiter(
     file: File, config: Config, columns: Sequence[str], readings: Sequence[_Reading]
 ) -> _Reading:
     """Returns the reading of a file with no header."""
-    if config.data.delimiter:
-        chosen = readings[0]
-    elif len(columns) == 1 or len(readings) == 1:
-        chosen = readings[-1]
-    else:
-        # What stands inside cells is a delimiter only if nothing else is.
-        inner = {" ", config.data.decimal, *(source.separator for source in sources_of(config))}
-        ranks = [
-            (fit >= 0.5, reading.delimiter not in inner, fit)
-            for reading in readings[:-1]
-            for fit in [reading.fit(len(columns), 0)]
-        ]
-        best = [one for one, rank in zip(readings, ranks, strict=False) if rank == max(ranks)]
-        if len(best) > 1 and max(ranks)[0]:
-            raise BatchError(
-                f"{file.name}: both {best[0].delimiter!r} and {best[1].delimiter!r} part its "
-                f"lines into {len(columns)} cells. Set delimiter under [data] to the right one."
-            )
-        chosen = max(best, key=lambda reading: sum(map(len, reading.lines)))
-    return chosen
+    if config.data.delimiter or len(columns) == 1 or len(readings) == 1:
+        return readings[0 if config.data.delimiter else -1]
+    # What stands inside cells is a delimiter only if nothing else is.
+    inner = {" ", config.data.decimal, *(source.separator for source in sources_of(config))}
+    fits = [(one.fit(len(columns), 0), one.delimiter not in inner) for one in readings[:-1]]
+    ranks = [(fit >= 0.5, is_outer, fit) for fit, is_outer in fits]
+    best = [one for one, rank in zip(readings, ranks, strict=False) if rank == max(ranks)]
+    if len(best) > 1 and max(ranks)[0]:
+        raise BatchError(
+            f"{file.name}: both {best[0].delimiter!r} and {best[1].delimiter!r} part its lines "
+            f"into {len(columns)} cells. Set delimiter under [data] to the right one."
+        )
+    return max(best, key=lambda reading: sum(map(len, reading.lines)))
 
 
 def _title_lines(
@@ -229,10 +218,7 @@ def _title_lines(
         if re.fullmatch("sep=.", lines[at]):
             count = at + 1
         elif any(cells):
-            is_words = re.search(r"[^\d.+-]", cells[0]) and cells[0].lower() not in (
-                "true",
-                "false",
-            )
+            is_words = not re.fullmatch(r"(?i)[\d.+-]*|true|false", cells[0])
             if len(columns) == 1 or any(cells[1:]) or not is_words:
                 break
             if config.data.label and not re.fullmatch(r"\w*\d\w*", cells[0]):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -36,20 +36,19 @@ class JsonSource(TextSource):
     @cached_property
     def _head(self) -> tuple[Splitter | None, int, int]:
         file, config, paths, first = self._file, self._config, dict[Path, None](), b""
+        skip, optional = config.data.skip_lines, set(config.data.optional)
         for number, line in enumerate(self._first_lines(), 1):
             first = first or line
-            if line.removeprefix(codecs.BOM_UTF8).strip() and number > config.data.skip_lines:
-                if new := [p for p in _paths(_object(file, line, number)) if p not in paths]:
-                    paths |= dict.fromkeys(new)
-                    if not names.lacking(file, config, map(".".join, paths)).difference(
-                        config.data.optional
-                    ):
-                        break
-        later = names.lacking(file, config, map(".".join, paths)).intersection(config.data.optional)
+            is_row = line.removeprefix(codecs.BOM_UTF8).strip() and number > skip
+            own = dict.fromkeys(_paths(_object(file, line, number)) if is_row else ())
+            if own.keys() - paths:
+                paths |= own
+                if names.lacking(file, config, map(".".join, paths)) <= optional:
+                    break
+        later = names.lacking(file, config, map(".".join, paths)) & optional
         known = [*paths, *{tuple(position_in(name)[0].split(".")) for name in later}]
         places = names.find_columns(file, config, list(map(".".join, known)))
         found = {name: known[place] for name, place in places.items()}
-        skip = self._config.data.skip_lines
         above = sum(map(len, islice(self._first_lines(), skip)))
         mark = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)
         return _JsonSplitter(self._file, self._config, found), above or mark, skip
@@ -77,9 +76,8 @@ class _JsonSplitter(Splitter):
         """Arrow takes a block whose types hold throughout. Any other is read row by row."""
         lines = lines.picked(rows)
         text = lines.text[lines.offsets[0] : lines.offsets[-1]]
-        schema = _type_of(
-            list(islice(self._objects(lines), _TYPED_ROWS)), list(self._paths.values())
-        )
+        sample = list(islice(self._objects(lines), _TYPED_ROWS))
+        schema = _type_of(sample, list(self._paths.values()))
         with suppress(pa.ArrowException):
             table = schema and arrow_json.read_json(
                 pa.BufferReader(pa.py_buffer(text)),
@@ -88,12 +86,9 @@ class _JsonSplitter(Splitter):
             )
             if table and len(table) == len(lines.numbers):
                 found = {k: field_of(table[top], rest) for k, (top, *rest) in self._paths.items()}
-                may_lack = any(
-                    one.null_count or len(self._paths[k]) > 1 for k, one in found.items()
-                )
-                if not (may_lack and self._respellings(text)) and all(
-                    map(self._is_exact, found.items())
-                ):
+                may_lack = any(x.null_count or self._paths[k][1:] for k, x in found.items())
+                is_doubtful = may_lack and self._respellings(text)
+                if not is_doubtful and all(map(self._is_exact, found.items())):
                     return found
         objects, others = list(self._objects(lines)), self._respellings(text)
         for one, number in zip(objects, lines.numbers.tolist(), strict=True) if others else ():
@@ -101,10 +96,8 @@ class _JsonSplitter(Splitter):
             for path in {p[: n + 1] for p in self._paths.values() for n in range(len(p))} - present:
                 beside = (other[-1] for other in present if other[:-1] == path[:-1])
                 names.refuse_respelling(f"{self._file.name}, line", number, path[-1], beside)
-        return {
-            k: array_of([_value_at(one, path) for one in objects])
-            for k, path in self._paths.items()
-        }
+        paths = self._paths.items()
+        return {name: array_of([_value_at(one, path) for one in objects]) for name, path in paths}
 
     def _respellings(self, text: Array) -> bool:
         """Tells whether some key is one of ours but for its case, spaces or dashes."""
@@ -121,9 +114,7 @@ class _JsonSplitter(Splitter):
         return self._config.data.hash_floats != "as_written" and largest < _EXACT_FLOATS
 
     def _objects(self, lines: Lines) -> Iterator[dict[str, Any]]:
-        for start, end, number in zip(
-            lines.offsets, lines.offsets[1:], lines.numbers, strict=False
-        ):
+        for (start, end), number in zip(pairwise(lines.offsets), lines.numbers, strict=True):
             yield _object(self._file, lines.text[start:end].tobytes(), int(number))
 
 
@@ -137,8 +128,8 @@ def _object(file: File, line: bytes, number: int) -> dict[str, Any]:
         reason = getattr(error, "msg", str(error))
     raise BatchError(
         f"{file.name}, line {number}: this is not a JSON object ({reason}). The line is "
-        f"{line[:80].decode(errors='ignore').strip()!r}. Write one whole object on each line, as pandas' "
-        'to_json(orient="records", lines=True) does.',
+        f"{line[:80].decode(errors='ignore').strip()!r}. Write one whole object on each line, as "
+        """pandas' to_json(orient="records", lines=True) does.""",
         row=number,
     )
 

@@ -29,10 +29,11 @@ class Text:
             yield from self._decoded(start, stop, size)
         except UnicodeError:
             line = encodings.first_bad_line(self._decoded())
+            wanted = self.config.data.encoding or "in the encoding of the lines above"
             raise BatchError(
-                f"{self.file.name}, line {line}: this is not "
-                f"{self.config.data.encoding or 'in the encoding of the lines above'}. Mend the line, or set encoding under [data] to the file's, "
-                f'such as "cp1252" for Latin-1. The file may also be truncated. {self.file.if_stray}'.strip(),
+                f"{self.file.name}, line {line}: this is not {wanted}. Mend the line, or set "
+                'encoding under [data] to that of the file, such as "cp1252" for Latin-1. The file '
+                f"may also be truncated. {self.file.if_stray}".strip(),
                 row=line,
             ) from None
 
@@ -46,12 +47,9 @@ class Text:
             return blocks.NO_MARKS
         if text_bytes == self.file.size:
             return marks
-        signs = (
-            data.delimiter or "",
-            *data.missing,
-            *(one.separator for one in sources_of(self.config)),
-        )
-        if data.encoding or not "".join(signs).isascii():
+        separators = (one.separator for one in sources_of(self.config))
+        signs = "".join([data.delimiter or "", *data.missing, *separators])
+        if data.encoding or not signs.isascii():
             return blocks.NO_MARKS
         moved, seen = marks.copy(), 0
         for piece in self.pieces():  # In the file, a character has only its first byte.

@@ -27,8 +27,8 @@ _REASONS = {
     "truncated. Copy it again; or, if the line is whole, end it.",
     RowFault.OPEN_QUOTE: "a quote opens a cell and none closes it. The file is truncated; or, if "
     "quotes are plain text in it, set quoting = false under [data].",
-    RowFault.SWALLOWED_ROWS: "a quote opens a cell that takes in what look like further rows. Under "
-    "[data], set quoting = false if quotes are plain text, or quoting = true if this is one cell.",
+    RowFault.SWALLOWED_ROWS: "a quote opens a cell that takes in what look like further rows. "
+    "Under [data], set quoting = false if quotes are text, or quoting = true if this is one cell.",
 }
 
 
@@ -67,9 +67,7 @@ class Splitter:
         # A blank line in a file of one column could be a row.
         self.doubts_blanks = dialect.num_cells == 1 and not data.empty_lines and not data.label
         words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
-        self._may_be_escaped = (
-            words & dialect.places.keys() if data.backslash_escapes is None else ()
-        )
+        self._doubted = words & set(dialect.places) if data.backslash_escapes is None else ()
 
     def find_rows(self, text: Array, at_end: bool, most: int, tidy: bool = False) -> Any:
         return _decoders.find_rows(text, at_end, self._rules, most, tidy)
@@ -81,15 +79,13 @@ class Splitter:
         first, *others = self.dialect.delimiter.encode()
         is_plain = not (others or first == ord(" ") or self._data.backslash_escapes)
         if (columns := self._split(text, first, len(numbers)) if is_plain else None) is None:
-            tidy, found, _, used, _, fault, cells = self.find_rows(
-                text, True, len(numbers), tidy=True
-            )
+            tidy, found, _, used, _, fault, cells = self.find_rows(text, True, len(numbers), True)
             if fault != RowFault.NONE:
                 is_first = lines.are_first and not len(found)
                 raise self.refusal(fault, int(numbers[len(found)]), text[used:], cells, is_first)
             columns = self._split(tidy, _TIDY_DELIMITER, len(numbers))
             assert columns is not None
-            for name in self._may_be_escaped if (tidy == ord("\\")).any() else ():
+            for name in self._doubted if (tidy == ord("\\")).any() else ():
                 # A list in a cell has escapes of its own.
                 for row in _matching(columns[name], r'^\s*([^\s\[({][^(]*)?\\"'):
                     raise self._at(int(numbers[row]), _ESCAPES)
@@ -102,10 +98,8 @@ class Splitter:
         return columns
 
     def _split(self, text: Array, delimiter: int, rows: int) -> dict[str, Any] | None:
-        dialect, places = self.dialect, sorted(set(self.dialect.places.values()))
-        split = _decoders.split_plain(
-            text, delimiter, rows, dialect.num_cells, places, pa.allocate_buffer
-        )
+        cells, places = self.dialect.num_cells, sorted(set(self.dialect.places.values()))
+        split = _decoders.split_plain(text, delimiter, rows, cells, places, pa.allocate_buffer)
         if split is None:
             return None
         buffers = [None, split[1], split[0]]
@@ -113,7 +107,7 @@ class Splitter:
             place: pa.Array.from_buffers(pa.large_binary(), rows, buffers, 0, number * (rows + 1))
             for number, place in enumerate(places)
         }
-        return {name: arrays[place] for name, place in dialect.places.items()}
+        return {name: arrays[place] for name, place in self.dialect.places.items()}
 
     def refusal(
         self, fault: RowFault, line: int, text: Array, cells: int = 0, first: bool = False
@@ -123,9 +117,8 @@ class Splitter:
             return too_long(self._file, line)
         dialect, row = self.dialect, text[: 2**16].tobytes().splitlines()[0].decode(errors="ignore")
         shown = f"The line is {row[:80]!r}{'...' * (len(row) > 80)}."
-        if self._data.backslash_escapes is None and (
-            '\\"' in row or f"\\{dialect.delimiter}" in row
-        ):
+        has_escape = '\\"' in row or f"\\{dialect.delimiter}" in row
+        if has_escape and self._data.backslash_escapes is None:
             return self._at(line, f"{_ESCAPES} {shown}")
         if fault in _REASONS:
             return self._at(line, f"{_REASONS[fault]} {shown}")
@@ -136,10 +129,8 @@ class Splitter:
         else:
             way_out = 'If empty cells are left off the end, set short_lines = "pad" under [data].'
         named = "the header has" if dialect.has_header else "[data] columns names"
-        return self._at(
-            line,
-            f"{cells} cell{'s' * (cells != 1)}, but {named} {dialect.num_cells}. {shown} {way_out}",
-        )
+        found = f"{cells} cell{'s' * (cells != 1)}"
+        return self._at(line, f"{found}, but {named} {dialect.num_cells}. {shown} {way_out}")
 
     def _at(self, line: int, reason: str) -> BatchError:
         return BatchError(f"{self._file.name}, line {line}: {reason}", row=line)

@@ -43,9 +43,8 @@ class Column:
             why = [reason] if isinstance(reason, str) else reason(at)
             if items is None:
                 return [*self.place(at), *why]
-            item = tf.strings.unicode_transcode(
-                _assertions.text([items.values[at]]), "UTF-8", "UTF-8"
-            )
+            stored = _assertions.text([items.values[at]])
+            item = tf.strings.unicode_transcode(stored, "UTF-8", "UTF-8")
             return [*self.place(items.value_rowids()[at]), '"', item, '": ', *why]
 
         with self.after_checks():  # A fault comes before any that it causes.

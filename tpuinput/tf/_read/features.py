@@ -45,9 +45,7 @@ def parsed(
     config: Config, columns: Columns, lines: Mapping[str, Any], size: int | None, others: Any
 ) -> dict[str, Any]:
     """Returns the element of checked features and dense input, with `others`' keys too."""
-    features = [
-        _feature(one, columns, lines.get(one.spec.table.name)) for one in sources_of(config)
-    ]
+    features = [_feature(x, columns, lines.get(x.spec.table.name)) for x in sources_of(config)]
     data, widths = config.data, model.dense_widths(config)
     parts = [columns[name].fixed(width) for name, width in zip(data.dense, widths, strict=True)]
     dense = tf.concat([tf.zeros([tf.size(features[0].lengths), 0]), *parts], axis=1)
@@ -119,11 +117,8 @@ def _ids(source: FeatureSource, column: Column, lines: Any) -> tuple[Any, Any]:
     rows, plain, absent = column.words(source, spelling_of(source, column.data))
     vocabulary, invalid = source.vocabulary, np.int64(invalid_id(source))
     buckets = vocabulary.oov_buckets if vocabulary else source.spec.table.vocabulary_size
-    ids = (
-        tf.strings.to_hash_bucket_fast(plain, buckets)
-        if buckets
-        else tf.fill(tf.shape(plain), invalid)
-    )
+    hashed = tf.strings.to_hash_bucket_fast
+    ids = hashed(plain, buckets) if buckets else tf.fill(tf.shape(plain), invalid)
     if lines is not None:
         ids = tf.where((found := lines(rows.values, plain)) < 0, ids, found + buckets)
     if source.spec.on_invalid == "drop":

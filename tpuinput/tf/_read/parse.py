@@ -46,9 +46,8 @@ class _Parse(tf.Module):  # type: ignore[misc]
         self._data = model.value_rules(config.data, is_text=True)
         for one in model.sources_of(config):
             if one.vocabulary and one.vocabulary.size and one.spec.table.name not in self._lines:
-                self._lines[one.spec.table.name] = Lines(
-                    one.vocabulary, spelling_of(one, self._data)
-                )
+                spelling = spelling_of(one, self._data)
+                self._lines[one.spec.table.name] = Lines(one.vocabulary, spelling)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -67,17 +66,17 @@ class _Parse(tf.Module):  # type: ignore[misc]
         with tf.control_dependencies([size]):
             for name, whole in given.items():
                 tensor = tensors[whole] if whole in tensors else tf.fill([size], "")
-                rows = tf.RaggedTensor.from_row_splits(
-                    *read(name, tensor, None)[:2], validate=False
-                )
-                own = Column(
-                    name, rows, tensor.shape.rank == 1, data, lambda n: ["row ", n], checks
-                )
+                rows = tf.RaggedTensor.from_row_splits(*read(name, tensor, None)[:2], None, False)
+                own = Column(name, rows, tensor.shape.rank == 1, data, _place, checks)
                 position, separator = model.position_in(name)[1], model.separator_of(config, name)
                 cells[name] = own if whole == name else own.position(position, separator)
             widths = config.dense_widths or tuple(_width(tensors.get(k)) for k in data.dense)
             config = model.with_dense_widths(config, widths)
             return features.parsed(config, cells, self._lines, known and known[1], {})
+
+
+def _place(row: Any) -> list[Any]:
+    return ["row ", row]
 
 
 def _as_tensor(name: str, column: Any) -> Any:

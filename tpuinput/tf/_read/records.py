@@ -101,9 +101,7 @@ def _schema_of(file: File, config: Config) -> _Schema:
 def _completed(schemas: Sequence[_Schema]) -> list[_Schema]:
     """Where a file's first records show no value of a column, another file's type stands in."""
     known = {name: dtype for one in schemas for name, _, dtype in one if dtype}
-    return [
-        tuple((name, key, dtype or known.get(name)) for name, key, dtype in one) for one in schemas
-    ]
+    return [tuple((name, key, own or known.get(name)) for name, key, own in x) for x in schemas]
 
 
 def _needs_no_parsing(config: Config, dtypes: Mapping[str, Any]) -> bool:
@@ -171,9 +169,7 @@ def _columns(
     for number, schema in enumerate(schemas):
         # Each schema sees the records of the others as empty.
         own = tf.where(schema_of_row == number, serialized, "") if schemas[1:] else serialized
-        spec = {
-            key: tf.io.RaggedFeature(kind, row_splits_dtype=tf.int64) for _, key, kind in schema
-        }
+        spec = {key: tf.io.RaggedFeature(own, row_splits_dtype=tf.int64) for _, key, own in schema}
         parsed = tf.io.parse_example(own, spec)
         for name, key, _ in schema:
             found.setdefault(name, []).append(parsed[key])

@@ -40,7 +40,7 @@ class Lines(tf.Module):  # type: ignore[misc]
 
 
 def spelled(spelling: Spelling, words: Any, bare: Any) -> tuple[Any, Any]:
-    """Returns the exact and the plain spellings. `bare` is the words, stripped if they are to be."""
+    """Returns the exact and the plain spellings. `bare` is the words, stripped if they must be."""
     if spelling.data.hash_floats == "as_integers":
         is_float = matches(bare, spelling.whole_float)
         is_power = is_float & matches(bare, r".*\+.*")

@@ -1,7 +1,6 @@
 // NumPy's arrays, into the kernel and out of it. Its C API takes a tenth of the time of a generic
 // cast, and a batch has hundreds of arrays.
-#ifndef TPUINPUT_KERNEL_PYTHON_ARRAYS_H_
-#define TPUINPUT_KERNEL_PYTHON_ARRAYS_H_
+#pragma once
 
 #include <nanobind/nanobind.h>
 
@@ -29,5 +28,3 @@ nb::tuple NewLoads(const Setup& setup, Loads& loads);
 nb::dict BuffersIn(const Setup& setup, nb::handle block, const nb::list& names, nb::handle type);
 
 }  // namespace tpuinput::python
-
-#endif  // TPUINPUT_KERNEL_PYTHON_ARRAYS_H_

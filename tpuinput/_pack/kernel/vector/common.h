@@ -1,7 +1,6 @@
 // What a path includes before it turns its instructions on. Anything defined here can be shared
 // with other files by the linker, and so must run on every CPU.
-#ifndef TPUINPUT_KERNEL_VECTOR_COMMON_H_
-#define TPUINPUT_KERNEL_VECTOR_COMMON_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -35,5 +34,3 @@ template <size_t kCount, typename T = uint32_t>
 using Vector = typename VectorOf<T, kCount>::Type;
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_KERNEL_VECTOR_COMMON_H_

@@ -2,8 +2,7 @@
 //
 // The functions are looked up in the TensorFlow that loads this library. So one binary serves every
 // release, and building it needs none.
-#ifndef TPUINPUT_OP_C_API_H_
-#define TPUINPUT_OP_C_API_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -68,5 +67,3 @@ TPUINPUT_TF_FUNCTIONS(TPUINPUT_DECLARE)
 bool FindFunctions();
 
 }  // namespace tpuinput::tf
-
-#endif  // TPUINPUT_OP_C_API_H_

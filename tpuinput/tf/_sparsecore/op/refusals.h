@@ -1,7 +1,6 @@
 // Words the op's errors. The sentences come from Python, where each rule has its one wording, with
 // blanks for the numbers.
-#ifndef TPUINPUT_OP_REFUSALS_H_
-#define TPUINPUT_OP_REFUSALS_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -32,5 +31,3 @@ class Refusals {
 };
 
 }  // namespace tpuinput
-
-#endif  // TPUINPUT_OP_REFUSALS_H_

@@ -1,7 +1,6 @@
 // Turns columns into a TFRecord file of tf.train.Example, one a row.
 
-#ifndef TPUINPUT_SOURCES_DECODERS_WRITING_H_
-#define TPUINPUT_SOURCES_DECODERS_WRITING_H_
+#pragma once
 
 #include "examples.h"
 
@@ -18,5 +17,3 @@ struct ListColumn {
 std::vector<char> WriteRecords(const std::vector<ListColumn>& columns, int64_t num_rows);
 
 }  // namespace tpuinput::cells
-
-#endif  // TPUINPUT_SOURCES_DECODERS_WRITING_H_

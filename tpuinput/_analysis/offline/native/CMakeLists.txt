@@ -1,0 +1,5 @@
+set(decoders ${PROJECT_SOURCE_DIR}/tpuinput/_sources/decoders)
+nanobind_add_module(_native NB_STATIC NOMINSIZE binding.cc ranking.cc writing.cc ${decoders}/records.cc)
+target_include_directories(_native PRIVATE ${decoders})
+target_link_libraries(_native PRIVATE words)
+install(TARGETS _native LIBRARY DESTINATION tpuinput/_analysis/offline)
