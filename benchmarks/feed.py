@@ -16,9 +16,9 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-import feed_data
 import numpy as np
 from absl import app, flags
+from synthetic import feed_data
 from timing import status_bytes
 
 import tpuinput

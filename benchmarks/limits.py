@@ -9,8 +9,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import feed_data
 from absl import app, flags
+from synthetic import feed_data
 from timing import status_bytes
 
 import tpuinput

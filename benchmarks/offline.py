@@ -17,7 +17,7 @@ import polars
 import pyarrow as pa
 from absl import app, flags
 from pyarrow import compute, csv, parquet
-from synthetic_criteo import write_criteo
+from synthetic.criteo import write_criteo
 from timing import status_bytes
 from workloads import zipf
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import pyarrow as pa
 from absl import app, flags
 from pyarrow import csv
-from synthetic_criteo import write_criteo
+from synthetic.criteo import write_criteo
 from timing import status_bytes
 
 import tpuinput

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
-from feed_data import DENSE, GROUP_ROWS, RECORD_ROWS, Job
 from jax_tpu_embedding.sparsecore.lib.nn import embedding
 from pyarrow import csv, parquet
+from synthetic.feed_data import DENSE, GROUP_ROWS, RECORD_ROWS, Job
 
 import tpuinput
 import tpuinput.jax

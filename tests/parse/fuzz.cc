@@ -7,6 +7,8 @@
 
 #include "cells.h"
 #include "examples.h"
+#include "lists.h"
+#include "ranking.h"
 #include "records.h"
 #include "rows.h"
 #include "split.h"
@@ -25,35 +27,42 @@ void RequireOffsets(const std::vector<int64_t>& offsets, size_t num_values) {
   Require(std::is_sorted(offsets.begin(), offsets.end()));
 }
 
+Column Of(const WordTable& table) {
+  return {{table.data.data(), table.data.size()}, table.offsets.data(), table.size()};
+}
+
 // A cell of nothing but digits must give what the C library gives, and any cell must give the
 // same in a column, where shortcuts are taken, as alone and with spaces before it.
 void FuzzCells(const Column& column, std::string_view separator, bool flag) {
   std::vector<int64_t> negatives;
-  std::vector<char> words;
-  const auto ids = ParseIds(column, separator, flag, negatives);
-  const auto numbers = ParseNumbers(column, separator, flag ? ',' : '.');
-  const auto ends = SplitWords(column, separator, true, words);
+  const Rules rules{separator, {"NA"}, flag ? ',' : '.', "\1"};
+  WordTable table;
+  const auto ids = ParseIds(column, rules, flag, negatives);
+  const auto numbers = ParseNumbers(column, rules);
+  const auto words = SplitWords(column, rules, Spaces::kStripWords, flag, table);
   RequireOffsets(ids.offsets, ids.values.size());
   RequireOffsets(numbers.offsets, numbers.values.size());
-  RequireOffsets(ends.offsets, ends.values.size());
-  Require((ends.values.empty() ? 0 : ends.values.back()) == static_cast<int64_t>(words.size()));
+  RequireOffsets(words.offsets, words.values.size());
+  for (int32_t number : words.values) Require(0 <= number && number < table.size());
+  for (int64_t i = 0; i < table.size(); ++i) Require(Trim(Of(table).at(i)) == Of(table).at(i));
+  OddWords(column, rules.missing);
   for (int64_t place : negatives) Require(static_cast<int64_t>(ids.values.at(place)) < 0);
 
   int64_t num_bad = 0;
   for (int64_t i = 0; i < column.num_cells; ++i) {
-    const std::string cell(
-        column.data.substr(column.offsets[i], column.offsets[i + 1] - column.offsets[i]));
+    const std::string cell(column.at(i));
     const std::vector<uint64_t> own(ids.values.begin() + ids.offsets[i],
                                     ids.values.begin() + ids.offsets[i + 1]);
     const std::string spaced = std::string(9, ' ') + cell;
     const int64_t cuts[] = {0, static_cast<int64_t>(spaced.size())};
-    const auto alone = ParseIds({spaced, cuts, 1}, separator, flag, negatives);
+    const auto alone = ParseIds({spaced, cuts, 1}, rules, flag, negatives);
     Require(own == alone.values);
     num_bad += alone.num_bad;
     const char* digits = flag ? "0123456789abcdefABCDEF" : "0123456789";
     if (!cell.empty() && cell.size() <= 15 && cell.find_first_not_of(digits) == cell.npos) {
       Require(own.size() == 1 && own[0] == std::strtoull(cell.c_str(), nullptr, flag ? 16 : 10));
-      Require(flag || numbers.values.at(numbers.offsets[i]) == std::strtod(cell.c_str(), nullptr));
+      const float number = std::strtod(cell.c_str(), nullptr);
+      Require(flag || numbers.values.at(numbers.offsets[i]) == number);
     }
   }
   Require(num_bad == ids.num_bad);
@@ -73,9 +82,12 @@ void FuzzList(const Column& column) {
   }
   list += ']';
   const int64_t cuts[] = {0, static_cast<int64_t>(list.size())};
-  std::vector<char> words;
-  Require(!SplitWords({list, cuts, 1}, ",", true, words).num_bad);
-  Require(std::string(words.begin(), words.end()) == joined);
+  WordTable table;
+  const auto words = SplitWords({list, cuts, 1}, {",", {}, '.', "\1"}, Spaces::kKeep, false, table);
+  std::string found;
+  for (int32_t number : words.values) found += Of(table).at(number);
+  joined.erase(std::remove(joined.begin(), joined.end(), ','), joined.end());
+  Require(!words.num_bad && found == joined);
 }
 
 // The table must number words as a map does, and rank them in the map's order.
@@ -86,26 +98,22 @@ void FuzzTable(const Column& words) {
   table.Find(words, found.data());
   std::map<std::string_view, int32_t> plain;
   for (int64_t i = 0; i < words.num_cells; ++i) {
-    const auto word = words.data.substr(words.offsets[i], words.offsets[i + 1] - words.offsets[i]);
+    const auto word = words.at(i);
     Require(plain.emplace(word, plain.size()).first->second == numbers[i] &&
             found[i] == numbers[i]);
   }
   const std::vector<int64_t> ones(table.size(), 1);
-  const Column distinct{{table.data.data(), table.data.size()}, table.offsets.data(), table.size()};
   auto next = plain.begin();
-  for (int32_t number : RankWords(distinct, ones.data(), 1)) Require(number == next++->second);
+  for (int32_t number : RankWords(Of(table), ones.data(), 1)) Require(number == next++->second);
 }
 
 // Counting must find the rows that tidying finds, and a cut anywhere must change nothing.
 void FuzzRows(std::string_view text, uint8_t bits, uint8_t more) {
-  const std::string_view delimiters[] = {",", "\t", "::", " "};
+  const std::string delimiters[] = {",", "\t", "::", " "};
   const auto bit = [&](int i) { return (bits >> i & 1) != 0; };
   const int kind = bits & 3;
-  const Dialect dialect{delimiters[kind], kind < 2 ? delimiters[kind][0] : '\x1f',
-                        1 + more % 4,     bit(2),
-                        bit(3),           bit(4),
-                        bit(5),           bit(6),
-                        SIZE_MAX,         bit(7)};
+  const Dialect dialect{delimiters[kind], 1 + more % 4, bit(2),   bit(3), bit(4),
+                        bit(5),           bit(6),       SIZE_MAX, bit(7)};
   const Rows whole = FindRows(text, true, dialect, INT64_MAX, true);
   const Rows counted = FindRows(text, true, dialect, INT64_MAX, false);
   Require(counted.lines.size() >= whole.lines.size());
@@ -141,10 +149,8 @@ void FuzzSplit(std::string_view text, int64_t num_cells) {
 }
 
 void FuzzExamples(const Column& records) {
-  int64_t bad_record;
-  bool has_lists;
-  FeatureNames(records, bad_record, has_lists);
   const Examples examples = ParseExamples(records, {"", "a", "b"});
+  const int64_t bad_record = ParseExamples(records, {}).bad_record;
   Require(bad_record < 0 || (examples.bad_record >= 0 && examples.bad_record <= bad_record));
   if (examples.bad_record >= 0) return;
   for (const ExampleColumn& column : examples.columns) {
@@ -161,6 +167,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   const std::string_view text(reinterpret_cast<const char*>(input) + 2, size - 2);
   FuzzRows(text, input[0], input[1]);
   FuzzSplit(text, 1 + input[1] % 4);
+  for (const std::string& key : JsonKeys(text)) Require(text.find(key) != text.npos);
   Require(FindRecords(text, 99).offsets.back() <= static_cast<int64_t>(text.size()));
 
   std::vector<char> data;

@@ -13,9 +13,8 @@ from tests.conftest import ROOT
 from tests.samples import SHOP, config_of, example, rows_of, tfrecord, written
 from tpuinput import Error
 
-FOLDERS = [
-    ROOT / "tpuinput" / name for name in ("_config/words", "_sources/decoders", "_parse/cells")
-]
+NAMES = ("_config/words", "_sources/decoders", "_parse/cells", "_analysis/offline/native")
+FOLDERS = [ROOT / "tpuinput" / name for name in NAMES]
 SEEDS = [
     b'a,b\r\n1,"x\n""y"\n\n,\n 2 , "z" \n',
     b"1::2\t3\n",

@@ -1,11 +1,13 @@
-"""Vocabularies, prepared folders, states and pickles that 66caf8d wrote, with what it then read."""
+"""Vocabularies, prepared folders, states and pickles of each version, with what was read then."""
 
 import json
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from pyarrow import parquet
 
 import tpuinput
 from tests.released.objects import HERE
@@ -62,6 +64,26 @@ def test_a_state_in_mid_epoch_gives_each_host_the_rest_of_its_batches(case):
         assert [one["row"].values.tolist() for one in features] == expected
         for one in features:  # The words are thé, café and an unknown one, in turn.
             np.testing.assert_array_equal(one["word"].values, (one["row"].values + 1) % 3)
+
+
+def test_a_prepared_folder_of_version_2_has_the_split_of_its_raw_rows():
+    config, found = tpuinput.load_config(WORDS / "prepared_arrow_v2/config.toml"), []
+    raw = config.prepared_from
+    assert rows_in(config, WORDS / "prepared_arrow_v2/data") == rows_in(raw, WORDS / "rows.parquet")
+    config = replace(config, data=replace(config.data, split_by=raw.data.split_by))
+    for own, files in ((config, "prepared_arrow_v2/data"), (raw, "rows.parquet")):
+        (batch,) = tpuinput.read(own, WORDS / files, per_host_batch_size=len(ROWS))
+        found.append(dict(zip(batch["keep"]["request"], batch["split"], strict=True)))
+    assert found[0] == found[1] and len(set(found[0].values())) > 90
+
+
+def test_a_pickled_parser_and_its_configs(monkeypatch):
+    monkeypatch.chdir(HERE)
+    stored = pickle.loads((HERE / "objects_v3.pickle").read_bytes())
+    assert stored["config"] == tpuinput.load_config(WORDS / "job.toml")
+    assert stored["prepared"] == tpuinput.load_config(WORDS / "prepared_arrow_v2/config.toml")
+    batch = stored["parse"](parquet.read_table(WORDS / "rows.parquet")[:16])
+    assert batch["features"] == stored["batch"]["features"]
 
 
 def test_pickled_configs_with_vocabularies(monkeypatch):

@@ -18,7 +18,7 @@ from tests.samples import written
 from tests.scripts.runs import near
 
 FAST = ["--epochs=1", "--hidden_units=2"]
-MEMORISING = ["--holdout=0.2", "--epochs=6", "--learning_rate=0.5", "--noeval_each_epoch"]
+MEMORISING = ["--holdout=0.2", "--epochs=3", "--learning_rate=0.5", "--noeval_each_epoch"]
 NOISE = """
 global_batch_size = 128
 tpu = "v3-8"
@@ -137,6 +137,15 @@ def test_an_old_checkpoint_of_spaced_text_is_refused_with_the_setting(train, wor
     config.write_text(config.read_text().replace("[data]", "[data]\nstrip_spaces = true"))
     scores = scores_in(train(config, *flags, f"--export={words}/model"))
     assert scores == pytest.approx(then["scores"], abs=1e-5) == served(words / "model", rows)
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+def test_a_stored_checkpoint_of_format_3_has_its_held_out_rows(train, words, framework):
+    run = words / f"checkpoint_{framework}_v3"
+    flags = ["--holdout=0.25", "--eval_only", f"--model_dir={run}", f"--framework={framework}"]
+    ready = words / "prepared_arrow_v2"
+    found = train(ready / "config.toml", ready / "data", *flags)
+    assert found == near(json.loads((run / "results.json").read_text())["metrics"])
 
 
 def test_an_old_prepared_folder_holds_out_by_ids_and_refuses_the_raw_files(train, words):

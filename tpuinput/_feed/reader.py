@@ -28,7 +28,7 @@ def read(
     filesystem: Any = None,
     num_threads: int | None = None,
 ) -> "Reader":
-    """Reads one epoch of this host's batches from text, Parquet, Arrow or TFRecord files.
+    """Reads one epoch of this host's batches from files, or from a table in memory.
 
     Each host takes one equal run of the files' rows, so every row is read once and all hosts take
     the same steps. For that, several hosts first count the rows, which parses no cell.
@@ -55,7 +55,7 @@ def read(
         An iterator of dicts. `"features"` has an `IdBatch` for each feature, with its weights. The
         ids are checked but left as the file has them, for `pack` or `to_ids` to clean. `"dense"` is
         float32 `[batch, columns]`, `"label"` is float32 `[batch]` or None, and `"mask"` is True
-        on real rows.
+        on real rows. `"sample_weight"`, `"split"` and `"keep"` come if the config asks for them.
     """
     from tpuinput._order.epoch import Epoch
 

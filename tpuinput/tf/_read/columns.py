@@ -45,7 +45,8 @@ class Column:
                 return [*self.place(at), *why]
             stored = _assertions.text([items.values[at]])
             item = tf.strings.unicode_transcode(stored, "UTF-8", "UTF-8")
-            return [*self.place(items.value_rowids()[at]), '"', item, '": ', *why]
+            row = tf.math.count_nonzero(items.row_splits <= at) - 1
+            return [*self.place(row), '"', item, '": ', *why]
 
         with self.after_checks():  # A fault comes before any that it causes.
             self.checks.append(require(~tf.reduce_any(bad), message))
@@ -152,10 +153,11 @@ class Column:
         found, bad = lists.items(cells, may_be_lists, separator, self.data.missing, of_words)
         reason = "this list is nested, shortened or broken, or the feature has no separator."
         self.refuse(bad, reason, self.cells)
-        rows = self.cells.with_values(found).merge_dims(1, 2)
+        splits = tf.gather(found.row_splits, self.cells.row_splits)
+        rows = tf.RaggedTensor.from_row_splits(found.values, splits, validate=False)
         if not nulls and (separator or not of_words):
-            found = rows.with_values(rows.values == lists.NULL)
-            self.refuse(tf.reduce_any(found, 1), faults.NULL_IN_LIST)
+            shown = rows.with_values(tf.fill(tf.shape(rows.values), "null"))
+            self.refuse(rows.values == lists.NULL, faults.NULL_IN_LIST, shown)
         return rows
 
     def _numerals(self, separator: str, *, nulls: bool) -> Any:

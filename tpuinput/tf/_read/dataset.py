@@ -50,8 +50,8 @@ def read_dataset(
     Returns:
         A dataset of dicts with a static batch size, already sharded. `"features"` holds an int64
         `RaggedTensor` for each feature, ready for `clean`; if any has weights, it holds the pair
-        `(ids, weights)`. Then come `"dense"`, `"mask"`, and those of `"label"`, `"sample_weight"`
-        and `"keep"` that the config has.
+        `(ids, weights)`. Then come `"dense"`, `"mask"`, and those of `"label"`, `"sample_weight"`,
+        `"split"` and `"keep"` that the config has.
     """
     epoch = Epoch(
         config,

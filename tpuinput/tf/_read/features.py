@@ -93,7 +93,7 @@ def _feature(source: FeatureSource, columns: Columns, lines: Any) -> graph_rules
     if any(absent is not None for _, absent in parts):
         flags = (is_in(own.values, []) if absent is None else absent for own, absent in parts)
         each = [own.with_values(one) for (own, _), one in zip(parts, flags, strict=True)]
-        rows = rows.select(~tf.concat(each, 1).values)
+        rows = rows.select(~(tf.concat(each, 1) if each[1:] else each[0]).values)
     if source.weights:
         given = (column := columns[source.weights]).numbers(source.separator)
         counts, found = ids.row_lengths(), given.row_lengths()

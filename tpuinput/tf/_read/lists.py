@@ -1,6 +1,7 @@
 """A text cell's items, in standard TensorFlow ops. `_parse/cells/lists.cc` is the definition."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,9 @@ _POSTGRES_ITEM = rf'{_SPACE}*(?:{_IN_DOUBLES}{_SPACE}*|[^",\t-\r ][^,]*|)'
 _BYTES = np.array([bytes([n]) for n in range(256)], object)
 _LETTERS = np.arange(256)
 _LETTERS[list(b"bfnrt")] = list(b"\b\f\n\r\t")
+shared_apart: Callable[[Any], Any] = tf.function(
+    autograph=False, reduce_retracing=True, experimental_attributes={"_noinline": True}
+)
 
 
 @shared
@@ -58,6 +62,8 @@ def items(cells: Any, may_be_lists: Any, separator: str, missing: Any, of_words:
     return tf.concat([found, selected(whole, is_missing)], 1) if missing else found, bad
 
 
+# Inlined for each column, this rare branch would double the time of a model's first call.
+@shared_apart
 def _lists(stored: Any, separator: str, of_words: bool) -> tuple[Any, Any, Any]:
     """Returns the items of the cells that are lists, which those are, and which are unreadable."""
     text = tf.strings.unicode_transcode(stored, "UTF-8", "UTF-8")  # Patterns need it valid.

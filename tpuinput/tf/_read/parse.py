@@ -29,9 +29,9 @@ def parse(config: Config | PathLike) -> Any:
 
     The function takes a dict with a tensor for each column that a feature or the dense input
     reads; its attribute `columns` names them. `[batch]` text is cells, as a text file has them.
-    `[batch, n]` text, ragged or padded with `""`, is lists. Integers and floats are taken as they
-    are. It returns `{"features": ..., "dense": ...}` as `read_dataset` does, and a cell that
-    `read` would refuse raises `InvalidArgumentError`.
+    `[batch, n]` text, ragged or padded with `""`, is lists. Numbers are taken as stored ones are,
+    but a float is a word only if it is whole. It returns `{"features": ..., "dense": ...}` as
+    `read_dataset` does, and a cell that `read` would refuse raises `InvalidArgumentError`.
 
     Args:
         config: A config from `load_config`, or its path.

@@ -17,6 +17,7 @@ from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.tfrecord import TfrecordSource
 from tpuinput._storage.files import File, cached_by_file
+from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._read import features
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.order import Stored, batches_of_records
@@ -58,6 +59,7 @@ def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
     schema_numbers[filled] = list(map(distinct.index, schemas))
     files = list(map(_stored, sources))
 
+    @plain_python
     def parse(serialized: Any, file_numbers: Any, numbers: Any) -> dict[str, Any]:
         # An empty Example with the number 0 is a row of padding.
         serialized, file_numbers, numbers = (

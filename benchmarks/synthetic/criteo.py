@@ -1,6 +1,6 @@
 """Writes synthetic rows in Criteo's format.
 
-python benchmarks/synthetic_criteo.py FILE ROWS
+python benchmarks/synthetic/criteo.py FILE ROWS
 """
 
 import sys
