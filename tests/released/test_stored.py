@@ -7,10 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from pyarrow import parquet
 
 import tpuinput
+import tpuinput.tf
+from tests import tf_devices  # noqa: F401
 from tests.released.objects import HERE
+from tests.samples import one_feature, written, xs_of
 
 WORDS, STATES = HERE / "words", HERE / "states"
 ROWS = json.loads((WORDS / "rows.json").read_text())  # Three features, dense and label, by request.
@@ -95,3 +99,16 @@ def test_pickled_configs_with_vocabularies(monkeypatch):
     batch = next(tpuinput.read(stored["config"], WORDS / "rows.parquet", per_host_batch_size=16))
     assert batch["features"]["colour"] == stored["batch"]["features"]["colour"]
     assert tpuinput.pack(stored["plan"], stored["batch"]["features"]).stats
+
+
+def test_the_first_rules_for_values_are_kept_for_what_was_trained_under_them(tmp_path):
+    """The ids are those that 66caf8d read from this text."""
+    cells = ["a,NA", "NA", "True", "260.0,x", "['a, b', 'c']"]
+    then = [[939, 856], [], [897], [959, 970], [284, 872]]
+    data = "missing=['NA']\nstrip_spaces=false"
+    config = one_feature(tmp_path, "parse='hash'\nseparator=','", data, size=1000)
+    config = replace(config, data=replace(config.data, rules_version=1))
+    assert xs_of(config, written(tmp_path, "x,y\n" + "".join(f'"{x}",1\n' for x in cells))) == then
+    assert tpuinput.tf.parse(config)({"x": cells[:4]})["features"]["x"].to_list() == then[:4]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="this list"):
+        tpuinput.tf.parse(config)({"x": cells})

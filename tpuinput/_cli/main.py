@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 
 from absl import flags
@@ -32,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.stdout is None:  # It was closed, as by `>&-`.
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     try:
-        code = _run(list(sys.argv[1:] if argv is None else argv))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+            code = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return code
     except _WrongCall as error:

@@ -70,6 +70,12 @@ def value_rules(data: Data, *, is_text: bool) -> Data:
     )
 
 
+def missing_cell(data: Data) -> str:
+    """Returns the pattern of what `missing` matched under the first rules: whole cells of text."""
+    spaces = r"\s*" * bool(data.strip_spaces)
+    return f"{spaces}(?:{'|'.join(map(re.escape, data.missing))}){spaces}"
+
+
 def _names(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else value or ()
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
-Cells: TypeAlias = tuple[_Array, _Array, bytes, str, Sequence[str], str]
+Cells: TypeAlias = tuple[_Array, _Array, bytes, str, Sequence[str], str, bool]
 Parsed: TypeAlias = tuple[_Array, Any, int, _Array | None, _Array | None, int, int, bytes]
 
 def parse_ids(cells: Cells, is_hex: bool, /) -> tuple[Parsed, _Array | None]: ...

@@ -1,13 +1,16 @@
 """A block's columns, under the config's names, and the place in the file of a fault in them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import pyarrow as pa
+from pyarrow import compute
 
 from tpuinput._config import model
 from tpuinput._parse.words import position_of
 from tpuinput._sources.blocks import Block
+from tpuinput._sources.layouts import TEXT_TYPES, plain
 from tpuinput._sources.names import SECOND_HEADER, partitions_of, plain_name
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
@@ -32,8 +35,11 @@ class Chunk:
 
     def read(self, name: str, parse: Callable[..., _T], *more: Any, path: str | None = None) -> _T:
         """Returns `parse(column, data, *more)`. A fault becomes an error with its place."""
+        column, data = self.columns[name], self.data
+        if data.missing and data.rules_version == 1:
+            column, data = _under_first_rules(plain(column), data)
         try:
-            return parse(self.columns[name], self.data, *more)
+            return parse(column, data, *more)
         except Fault as fault:
             raise self.error(fault, [name], path) from None
 
@@ -63,3 +69,10 @@ class Chunk:
         except (ValueError, OverflowError):  # Text that is not UTF-8, or a time Python cannot hold.
             return "?"
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _under_first_rules(column: Any, data: model.Data) -> tuple[Any, model.Data]:
+    if column.type.id in TEXT_TYPES:
+        is_missing = compute.match_substring_regex(column, f"^{model.missing_cell(data)}$")
+        column = compute.if_else(is_missing, None, column)
+    return column, data if isinstance(column, pa.UnionArray) else replace(data, missing=())

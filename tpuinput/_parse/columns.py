@@ -78,7 +78,7 @@ def cells_of(texts: Any, lists: bytes, separator: str, data: Data) -> "_cells.Ce
     if len(stored) > MAX_ROW_BYTES and (sizes := np.diff(offsets)).max() > MAX_ROW_BYTES:
         raise Fault(int(sizes.argmax()), [f"a cell may be at most {MAX_ROW_BYTES >> 20} MiB."])
     missing = [word.encode().strip().decode() for word in data.missing]
-    return stored, offsets, lists, separator, missing, data.decimal
+    return stored, offsets, lists, separator, missing, data.decimal, data.rules_version > 1
 
 
 def checked(

@@ -8,9 +8,9 @@ using namespace tpuinput::cells;
 
 namespace {
 
-// Bytes, their offsets, which may be lists, the separator, the missing words, the decimal mark.
+// Bytes, their offsets, which may be lists, and the other fields of `Rules`.
 using Cells = std::tuple<Input<uint8_t>, Input<int64_t>, nb::bytes, std::string,
-                         std::vector<std::string>, char>;
+                         std::vector<std::string>, char, bool>;
 
 nb::object IfAny(std::vector<int64_t>& places) {
   return places.empty() ? nb::none() : ToNumpy(places);
@@ -18,9 +18,9 @@ nb::object IfAny(std::vector<int64_t>& places) {
 
 template <typename Parse>
 auto Run(const Cells& cells, Parse parse) {
-  const auto& [data, offsets, lists, separator, missing, decimal] = cells;
+  const auto& [data, offsets, lists, separator, missing, decimal, parts_quoted] = cells;
   const Column column = ToColumn(data, offsets);
-  const Rules rules{separator, missing, decimal, {lists.c_str(), lists.size()}};
+  const Rules rules{separator, missing, decimal, {lists.c_str(), lists.size()}, parts_quoted};
   if (lists.size() != 1 && lists.size() != offsets.size() - 1) throw nb::value_error("Wrong rows.");
   return WithoutGil([&] { return parse(column, rules); });
 }

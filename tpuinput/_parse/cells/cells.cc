@@ -43,7 +43,8 @@ void ForEachItem(std::string_view cell, Listed listed, const ListReader& list, c
   if (listed == Listed::kNo) return Split(cell, rules.separator, take);
   if (listed == Listed::kUnreadable) return parsed.Refuse(cell);
   for (std::string_view item : list.items) {
-    item.data() ? Split(item, rules.separator, take) : parsed.KeepPlace(parsed.nulls);
+    const auto separator = rules.parts_quoted || !list.IsQuoted(item) ? rules.separator : "";
+    item.data() ? Split(item, separator, take) : parsed.KeepPlace(parsed.nulls);
   }
 }
 

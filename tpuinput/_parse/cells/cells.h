@@ -11,7 +11,8 @@ struct Rules {
   std::string_view separator;        // It may be empty. Between numbers it is no digit.
   std::vector<std::string> missing;  // Such a cell is never parted.
   char decimal;
-  std::string_view lists;  // Not 0 where a cell may be a list: one byte a cell, or one for all.
+  std::string_view lists;    // Not 0 where a cell may be a list: one byte a cell, or one for all.
+  bool parts_quoted = true;  // Whether the separator parts a list's quoted items too.
 };
 
 template <typename T>

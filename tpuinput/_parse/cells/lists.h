@@ -25,6 +25,10 @@ class ListReader {
   // separator a cell holds one word, so any list is unreadable.
   Listed Words(std::string_view cell, std::string_view separator);
 
+  bool IsQuoted(std::string_view item) const {
+    return item.data() >= unescaped_.data() && item.data() <= unescaped_.data() + unescaped_.size();
+  }
+
   std::vector<std::string_view> items;  // They last until the next call. A null has no data().
 
  private:

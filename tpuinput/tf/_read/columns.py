@@ -151,6 +151,8 @@ class Column:
         cells, may_be_lists = self.cells.values, tf.identity(not as_text and self.may_be_lists)
         cells = tf.strings.strip(cells) if self.data.strip_spaces == "cells" else cells
         found, bad = lists.items(cells, may_be_lists, separator, self.data.missing, of_words)
+        if of_words and self.data.rules_version == 1:  # Then a request could hold no such list.
+            bad = lists.items(cells, may_be_lists, "", (), True)[1]
         reason = "this list is nested, shortened or broken, or the feature has no separator."
         self.refuse(bad, reason, self.cells)
         splits = tf.gather(found.row_splits, self.cells.row_splits)

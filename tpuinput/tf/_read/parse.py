@@ -1,6 +1,7 @@
 """`parse`: a config's reading of raw columns, for a served model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ from tpuinput.tf._elements import static_rows
 from tpuinput.tf._ids.graph_rules import read
 from tpuinput.tf._read import features
 from tpuinput.tf._read.columns import Column
+from tpuinput.tf._read.numerals import matches
 from tpuinput.tf._read.words import Lines
 from tpuinput.tf._rows import common_rows
 
@@ -55,7 +57,9 @@ class _Parse(tf.Module):  # type: ignore[misc]
 
     @plain_python
     def __call__(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        config, data = self._config, self._data
+        config, data, blank = self._config, self._data, ""
+        if data.missing and data.rules_version == 1:
+            data, blank = replace(data, missing=()), model.missing_cell(data)
         given = {k: k if k in columns else model.position_in(k)[0] for k in self.columns}
         if missing := [k for k in given if given[k] not in columns and k not in data.optional]:
             raise ShapeError(f"The columns lack {quoted(missing)}.")
@@ -66,6 +70,8 @@ class _Parse(tf.Module):  # type: ignore[misc]
         with tf.control_dependencies([size]):
             for name, whole in given.items():
                 tensor = tensors[whole] if whole in tensors else tf.fill([size], "")
+                if blank and tensor.dtype == tf.string and tensor.shape.rank == 1:
+                    tensor = tf.where(matches(tensor, blank), "", tensor)
                 rows = tf.RaggedTensor.from_row_splits(*read(name, tensor, None)[:2], None, False)
                 own = Column(name, rows, tensor.shape.rank == 1, data, _place, checks)
                 position, separator = model.position_in(name)[1], model.separator_of(config, name)
