@@ -21,6 +21,8 @@ CELLS = "x,y\nplum,1\nfig,1\npear,1\nkiwi,1\n"
         ("30 plum\n20 fig\n7 pear\n", "counts: line 1 is '30 plum'"),
         ("plum\t30\nfig\t20\npear\t7\n", r"counts: line 1 is 'plum\\t30'"),
         (",x\n0,plum\n1,fig\n2,pear\n", "index: line 1 is ',x'"),
+        ('plum\n"fig, dried"\npear\n', "a CSV column"),
+        ("".join(f"w{n} {20 - n}\n" for n in range(12)), "counts: line 1 is 'w0 20'"),
         ('["plum", "fig", "pear"]', 'JSON list: line 1 is .."plum"'),
         ('[\n  "plum",\n  "fig"\n]\n', "JSON list"),
         ("[11, 22]\n", "JSON list"),
@@ -127,3 +129,18 @@ def test_one_bad_byte_is_an_error_with_its_line(tmp_path, lines):
     written(tmp_path, good + b"th\xe9\nplum\n", "t.txt")
     with pytest.raises(SpecError, match=f"t.txt, line {lines + 1}: "):
         tpuinput.load_config(one_table(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["iOS 17", "Android 14", "Windows 11"],
+        ["Köln", "NESTLÉ®", "„Viel Spaß“", "«\xa0café\xa0»"],
+        [*(f"word{n}" for n in range(150_000)), "Köln"],
+    ],
+    ids=["numbered names", "pairs that are UTF-8 by chance", "a late accent"],
+)
+def test_ordinary_values_in_latin_1_load(tmp_path, words):
+    written(tmp_path, "\n".join(words).encode("cp1252"), "t.txt")
+    found = tpuinput.load_config(one_table(tmp_path)).vocabularies["t"].lines()
+    assert found.decode().splitlines() == words

@@ -4,6 +4,8 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -105,3 +107,25 @@ def test_a_request_is_left_as_it_was(tmp_path):
 def test_a_bad_request(tmp_path, request_, message):
     with pytest.raises(tpuinput.Error, match=message):
         tpuinput.parse(one_feature(tmp_path, data="dense=['d']"))(request_)
+
+
+def test_another_row_never_changes_how_a_decimal_or_a_time_is_spelled(tmp_path):
+    parse = tpuinput.parse(one_feature(tmp_path, "parse='hash'", size=2**31 - 1))
+    noon = datetime(2024, 1, 2, 12)
+    spelled = {
+        Decimal("4.5"): "4.5",
+        Decimal("0.00000125"): "0.00000125",
+        Decimal(260): "260",
+        Decimal(0): "0",
+        noon: "2024-01-02 12:00:00",
+        noon.replace(tzinfo=UTC): "2024-01-02 12:00:00Z",
+        noon.replace(microsecond=250_000): "2024-01-02 12:00:00.25",
+    }
+    for part in (slice(4), slice(4, None)):
+        found, expected = (parse({"x": list(own)[part]}) for own in (spelled, spelled.values()))
+        assert found["features"] == expected["features"]
+
+
+def test_a_column_that_is_not_read_may_be_of_no_arrow_type(tmp_path):
+    frame = pl.DataFrame({"x": [3], "other": pl.Series([2**100], dtype=pl.Int128)})
+    assert tpuinput.parse(one_feature(tmp_path))(frame)["features"]["x"].tolist() == [[3]]

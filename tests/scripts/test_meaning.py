@@ -148,6 +148,17 @@ def test_a_stored_checkpoint_of_format_3_has_its_held_out_rows(train, words, fra
     assert found == near(json.loads((run / "results.json").read_text())["metrics"])
 
 
+def test_an_old_checkpoint_takes_newly_prepared_data_once_the_advice_is_followed(train, words):
+    config, rows, run = words / "job.toml", words / "spaced.csv", words / "checkpoint_spaced_v2"
+    flags = "--eval_only", f"--model_dir={run}"
+    with pytest.raises(tpuinput.SpecError, match="Set rules_version = 1"):
+        train(words / "prepared_arrow_v2/config.toml", words / "prepared_arrow_v2/data", *flags)
+    settings = "[data]\nrules_version = 1\nstrip_spaces = true"
+    config.write_text(config.read_text().replace("[data]", settings))
+    tpuinput.prepare(config, rows, ready := words / "ready")
+    assert train(ready / "config.toml", ready / "data", *flags) == near(train(config, rows, *flags))
+
+
 def test_an_old_prepared_folder_holds_out_by_ids_and_refuses_the_raw_files(train, words):
     ready, flags = words / "prepared_arrow_v1", ["--holdout=0.25", f"--model_dir={words}/run"]
     assert 0 < train(ready / "config.toml", ready / "data", *flags, *FAST)["rows"] < 48

@@ -31,7 +31,7 @@ _TOP_KEYS = ("version", *_PLAN_KEYS, "replicate_below", "data", "tables", "featu
 _VOCABULARY_KEYS = ("vocabulary", "oov_buckets", "min_count", "max_size", "verbatim")
 _TABLE_KEYS = ("vocabulary_size", "dim", "combiner", *_VOCABULARY_KEYS)
 _SPEC_KEYS = tuple(field.name for field in fields(FeatureSpec))
-DATA_KEYS = tuple(field.name for field in fields(Data))[:-1]
+DATA_KEYS = tuple(field.name for field in fields(Data))
 SOURCE_KEYS = ("column", "parse", "separator", "weights", "padding", "lists")
 
 
@@ -174,7 +174,7 @@ def _origin(stored: Any, config: Config, folder: str, version: int) -> Config:
         raise SpecError("dense_widths must be a list.")
     return replace(
         config,
-        data=replace(_data(_section(stored["data"], DATA_KEYS)), rules_version=version),
+        data=_data({"rules_version": version} | _section(stored["data"], DATA_KEYS)),
         _sources=tuple(sources),
         _dense_widths=tuple(whole_number("dense_widths", one) for one in stored["dense_widths"]),
         _vocabularies=tuple(vocabularies.items()),
@@ -200,6 +200,8 @@ def _data(section: dict[str, Any]) -> Data:
             settings[key] = _one_or_more(key, value)
         elif key in ("quoting", "strip_spaces", "batched_records", "backslash_escapes", "header"):
             _switch(key, value)
+        elif key == "rules_version":
+            whole_number(key, value, maximum=2)
         elif key == "skip_lines":
             whole_number(key, value, minimum=0, maximum=1000)
         else:

@@ -43,8 +43,7 @@ class Data:
     hash_booleans: str | None = None
     optional: tuple[str, ...] = ()
     split_by: tuple[str, ...] = ()
-    # No key sets it. It is 1 for the ids in a checkpoint up to format 2, or a prepared folder of 1.
-    rules_version: int = 2
+    rules_version: int = 2  # It is 1 in a checkpoint up to format 2, and a prepared folder of 1.
 
     @property
     def labels(self) -> tuple[str, ...]:

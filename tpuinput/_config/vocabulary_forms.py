@@ -9,11 +9,13 @@ _HEAD_BYTES = 2**16
 _REWRITE = "Write one value a line, and nothing else."
 _BINARY = {b"PAR1\x15": "Parquet", b"ARROW1\0": "Feather", b"\x93NUMPY": "NumPy"}
 _BINARY |= {b"\x1f\x8b": "gzip", b"\x80\x04\x95": "pickle", b"\x80\x05\x95": "pickle"}
-# Each has a group of numbers, which never rise if they are counts.
-_WITH_COUNTS = (r"(\d+)[ \t,].+", r".+[ \t,](\d+)")
+# Each has a group of numbers, which never rise if they are counts; and the lines that it takes
+# to tell them from names such as iOS 17.
+_WITH_COUNTS = {r"(\d+)[ \t,].+": 3, r".+[\t,](\d+)": 3, r".+ (\d+)": 12}
 _WHOLE_FILES = {
     r'\s*\[\s*("|-?\d+\s*,)[^]]*\]?\s*|\s*\[\s*"(?s:.*)",\s*"[^\n]*\s*\]\s*': "a JSON list",
     r'\s*\{\s*"[^"\n]*"\s*:[^}]*\}*\s*': "a JSON map",
+    r'([^,"\n]*\n)*".*,.*"\n(([^,"\n]*|".*")\n)*': "a CSV column, with quotes around some values",
     r"(b'.*'\n)+": "Python's bytes",
     r"(.*\n)?0[,\t].+\n1[,\t].+\n2[,\t].+\n(\d+[,\t].+\n)*": "a table with an index",
 }
@@ -33,7 +35,7 @@ def refuse_other_forms(path: str, text: bytes) -> None:
     lines = head.rstrip("\n").split("\n")[: -1 if is_cut else None]
     head = "\n".join(lines) + "\n"
     form = next((name for whole, name in _WHOLE_FILES.items() if re.fullmatch(whole, head)), "")
-    for pattern in _WITH_COUNTS if lines[2:] else ():
+    for pattern in (one for one, least in _WITH_COUNTS.items() if len(lines) >= least):
         found = [re.fullmatch(pattern, line) for line in lines]
         counts = [int(one[1][:30]) for one in found if one]
         values = {one[0].replace(one[1], "", 1) for one in found if one}

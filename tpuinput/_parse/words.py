@@ -1,5 +1,6 @@
 """A column as words, and the id that a hash or a vocabulary gives each."""
 
+from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from tpuinput._spec.specs import FeatureSpec, TableSpec
 
 _NULL = -1  # The place of a null in a list.
 _TEXT = pa.large_string()
+_END_ZEROS = r"(\.\d*[1-9])0+|\.0+"
 
 
 class Words(NamedTuple):
@@ -140,8 +142,7 @@ def _as_written(
         first, kind = sum(map(len, found)), values.type
         if pa.types.is_date(kind) or pa.types.is_time(kind) or pa.types.is_timestamp(kind):
             # ISO 8601. Writers differ in their unit, which would show as trailing zeros.
-            zeros = r"(\.\d*[1-9])0+|\.0+"
-            values = compute.replace_substring_regex(values.cast(pa.string()), zeros, r"\1")
+            values = compute.replace_substring_regex(values.cast(pa.string()), _END_ZEROS, r"\1")
         elif kind.id not in layouts.TEXT_TYPES:
             rows, distinct = _spelled_numbers(values, spelling)
             found.append(distinct.view(pa.large_binary()))
@@ -162,9 +163,11 @@ def _as_written(
 
 def _spelled_numbers(values: Any, spelling: Spelling) -> tuple[IdBatch, Any]:
     """Returns each number's place among the distinct ones, and their text as Python writes it."""
-    if pa.types.is_decimal(values.type):
+    if pa.types.is_decimal(values.type):  # Its zeros at the end follow from the other rows.
         encoded = compute.dictionary_encode(values.cast(_TEXT))
-        rows, texts = uniform(encoded.indices.to_numpy(), len(values), 1), encoded.dictionary
+        texts = pa.array([f"{Decimal(x):f}" for x in encoded.dictionary.to_pylist()], _TEXT)
+        rows = uniform(encoded.indices.to_numpy(), len(values), 1)
+        texts = compute.replace_substring_regex(texts, f"(?:{_END_ZEROS})$", r"\1")
     else:
         numbers = stored_numbers(values)
         encoded = compute.dictionary_encode(numbers.view(f"u{numbers.itemsize}"))
@@ -175,11 +178,10 @@ def _spelled_numbers(values: Any, spelling: Spelling) -> tuple[IdBatch, Any]:
         stored_ids(pa.array(np.where(numbers == np.floor(numbers), numbers, 0)))  # None is rounded.
         whole, rows = distinct == np.floor(distinct), marked_missing(rows, np.isnan(numbers))
         texts = pa.array(np.where(whole, distinct, 0).astype(np.int64)).cast(_TEXT)
-        if not spelling.keeps_floats and whole.all():
+        if spelling.keeps_floats:  # Otherwise a stored number leaves no doubt that it is whole.
+            texts = compute.replace_substring_regex(texts, "(.+)", r"\1.0")
+        elif whole.all():
             return rows, texts
         others = pa.array(distinct[~whole].astype(str), _TEXT)
-        texts = compute.replace_substring_regex(texts, "(.+)", r"\1.0")
         texts = compute.replace_with_mask(texts, ~whole, others)
-    if not spelling.keeps_floats:  # A stored number leaves no doubt that it is whole.
-        texts = compute.replace_substring_regex(texts, r"\.0+$", "")
     return rows, compute.replace_substring(texts, ".", spelling.data.decimal)

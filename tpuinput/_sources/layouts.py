@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -105,15 +106,17 @@ def words_array(data: Array, offsets: Array) -> Any:
 def array_of(values: Sequence[Any], depth: int = 0) -> Any:
     """Returns Python values as an array in which each keeps its own type, whatever the others'."""
     kinds = set(map(type, values)) - {type(None)}
-    if len(kinds) > 1 and kinds - _LISTS:
+    has_zones = any(issubclass(kind, datetime) for kind in kinds)  # An array has only one.
+    has_zones = has_zones and len({_kind_of(x) for x in values if x is not None}) > 1
+    if has_zones or (len(kinds) > 1 and kinds - _LISTS):
         if not depth and any(isinstance(x, float) and x != x for x in values):  # Pandas' null.
             return array_of([None if isinstance(x, float) and x != x else x for x in values])
-        order = {kind: number for number, kind in enumerate({*map(type, values)})}
-        codes = np.array([order[type(x)] for x in values], np.int8)
-        places = np.zeros(len(codes), np.int32)
-        for number in order.values():
-            places[codes == number] = np.arange(np.count_nonzero(codes == number))
-        parts = [array_of([x for x in values if type(x) is kind], depth) for kind in order]
+        order: dict[Any, int] = {}
+        codes = np.array([order.setdefault(_kind_of(x), len(order)) for x in values], np.int8)
+        places, parts = np.zeros(len(codes), np.int32), []
+        for own in (np.flatnonzero(codes == number) for number in order.values()):
+            places[own] = np.arange(len(own))
+            parts.append(array_of([values[row] for row in own.tolist()], depth))
         return pa.UnionArray.from_dense(pa.array(codes), pa.array(places), parts)
     if kinds and kinds <= _LISTS and depth < MAX_DEPTH:
         items = array_of([item for x in values if x is not None for item in x], depth + 1)
@@ -130,6 +133,10 @@ def array_of(values: Sequence[Any], depth: int = 0) -> Any:
             return array_of([x and _wide_integer(x) for x in values], depth)
         spelled = (x if kind is str or x is None else json.dumps(x) for x in values)
         return pa.array([x and x.encode(errors="replace") for x in spelled], pa.binary())
+
+
+def _kind_of(value: Any) -> tuple[type, str]:
+    return type(value), str(getattr(value, "tzinfo", ""))
 
 
 def _wide_integer(number: int) -> Any:

@@ -36,6 +36,7 @@ class HeldTable(File):
 
 def table_of(config: Config, given: Any) -> Any:
     """Converts only the columns that may be needed, since others may be of no Arrow type."""
+    given = given.to_dict() if hasattr(given, "get_columns") else given  # Polars'.
     if not isinstance(given, Mapping) and not hasattr(given, "iloc"):
         try:
             return pa.RecordBatchReader.from_stream(given).read_all()

@@ -61,6 +61,7 @@ def find_columns(
             listed = [names[alike[key][0]] for key in near] or names
             others = len(lacking(file, config, names) - {wanted, *optional})
             empty = f'If its cells are all empty here, set optional = ["{wanted}"] under [data].'
+            empty *= wanted not in (*config.data.labels, config.data.sample_weight)
             raise BatchError(
                 f'{file.name} has no column "{wanted}", for {user}'
                 f"{f', and lacks {others} more' if others else ''}. "

@@ -2,13 +2,14 @@
 
 import codecs
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage.encodings import encoding_of, first_bad_line, in_utf8
+from tpuinput._storage.encodings import HEAD_BYTES, encoding_of, first_bad_line, in_utf8
 
 PathLike = str | os.PathLike[str]
 _PIPE_BYTES = 2**27
@@ -35,7 +36,9 @@ def read_bytes(path: PathLike, what: str, max_bytes: int) -> bytes:
 
 def as_utf8(path: PathLike, data: bytes) -> bytes:
     """Returns a file's text with plain line ends, whichever common encoding it was saved in."""
-    encoding = encoding_of(data)
+    telling = None if data.isascii() else re.search(rb"[\x80-\xff]", data)
+    start = max(telling.start() // 4 * 4 - HEAD_BYTES // 2, 0) if telling else 0
+    encoding = encoding_of(data[start : start + HEAD_BYTES])
     try:
         text = b"".join(in_utf8([data], encoding))
     except UnicodeError:

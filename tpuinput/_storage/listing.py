@@ -50,7 +50,8 @@ def list_files(files: Any, filesystem: Any, hold: Callable[[Any], File]) -> list
             found.append(hold(item))
             continue
         if not isinstance(item, str | os.PathLike) or not os.fspath(item):
-            raise SpecError(f"files must be paths, globs or tables, not {reprlib.repr(item)}.")
+            kinds = "paths, globs, or tables that are loaded, as by collect() or to_table()"
+            raise SpecError(f"files must be {kinds}; not {reprlib.repr(item)}.")
         try:
             found += _expand(os.fspath(item), filesystem)
         except (OSError, pa.ArrowException, UnicodeError) as error:

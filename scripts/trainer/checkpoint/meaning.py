@@ -100,18 +100,11 @@ def _under_rules_of(job: Job, version: int) -> Job:
         return job
     if not config.prepared_from:
         return dataclasses.replace(job, config=with_data(config, rules_version=version))
-    hashes = any(source.parse == "hash" for source in job.origin.sources.values())
-    if hashes and version > 1:
+    if data.missing or any(source.reads_words for source in job.origin.sources.values()):
         raise tpuinput.SpecError(
-            "An earlier release prepared this data, and hashed some words otherwise than the "
-            "checkpoint has them. Run tpuinput prepare again."
-        )
-    if hashes and (data.strip_spaces is None or data.hash_booleans is None):
-        raise tpuinput.SpecError(
-            "The checkpoint is from a release that hashed some words otherwise than this prepared "
-            'data has them. Under [data], set hash_booleans = "as_written", and strip_spaces = '
-            "false (or true if most rows of its text files had spaces around their cells). Then "
-            "run tpuinput prepare again."
+            f"The checkpoint reads values by rules_version = {version}, and this data was prepared "
+            f"by {data.rules_version}, so some have other ids. Set rules_version = {version} under "
+            "[data] in the first config, and run tpuinput prepare again."
         )
     origin = with_data(job.origin, rules_version=version)
     return dataclasses.replace(job, config=dataclasses.replace(config, prepared_from=origin))

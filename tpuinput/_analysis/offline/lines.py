@@ -56,8 +56,9 @@ def contents(
         if not old.verbatim:
             refuse_other_forms(old.name, text)
     except SpecError:
+        first = text[:60].splitlines()[0].decode(errors="ignore")
         raise SpecError(
-            f'table "{table}": its values, such as {text[:60].splitlines()[0]!r}, look like '
+            f'table "{table}": its values, such as {first!r}, look like '
             "another form of vocabulary. Set verbatim = true for the table, and run this again."
         ) from None
     return text, figures

@@ -5,7 +5,7 @@ from typing import Any
 import tomli_w
 
 from tpuinput._analysis.offline import shards
-from tpuinput._config.loading import DATA_KEYS, ORIGIN, SOURCE_KEYS
+from tpuinput._config.loading import DATA_KEYS, ORIGIN, SOURCE_KEYS, VERSION
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
 from tpuinput._config.vocabulary import Vocabulary
 
@@ -37,7 +37,7 @@ def text_of(config: Config, top: dict[str, Any], format: str, *, has_split: bool
         settings["stacking"] = stacking if isinstance(stacking, str) else dict(stacking)
     dense = {"dense": [shards.DENSE]} if data.dense else {}
     document = {
-        "version": (config.prepared_from or config).data.rules_version,
+        "version": VERSION,
         **top,
         **settings,
         "data": _fields(data, "label", "sample_weight", "keep", *["split_by"] * has_split) | dense,

@@ -29,7 +29,7 @@ class Text:
             yield from self._decoded(start, stop, size)
         except UnicodeError:
             line = encodings.first_bad_line(self._decoded())
-            wanted = self.config.data.encoding or "in the encoding of the lines above"
+            wanted = self.config.data.encoding or "in the encoding of the rest"
             raise BatchError(
                 f"{self.file.name}, line {line}: this is not {wanted}. Mend the line, or set "
                 'encoding under [data] to that of the file, such as "cp1252" for Latin-1. The file '

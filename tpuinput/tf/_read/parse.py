@@ -62,7 +62,7 @@ class _Parse(tf.Module):  # type: ignore[misc]
             data, blank = replace(data, missing=()), model.missing_cell(data)
         given = {k: k if k in columns else model.position_in(k)[0] for k in self.columns}
         if missing := [k for k in given if given[k] not in columns and k not in data.optional]:
-            raise ShapeError(f"The columns lack {quoted(missing)}.")
+            raise ShapeError(f"The columns lack {quoted(missing)}. Give a dict of tensors.")
         tensors = {k: _as_tensor(k, columns[k]) for k in given.values() if k in columns}
         known = static_rows(list(tensors), list(tensors.values()))
         size = common_rows(list(tensors), list(tensors.values()))
@@ -88,7 +88,13 @@ def _place(row: Any) -> list[Any]:
 def _as_tensor(name: str, column: Any) -> Any:
     if not tf.is_tensor(column):
         is_lists = isinstance(column, list) and any(isinstance(row, list) for row in column)
-        column = tf.ragged.constant(column) if is_lists else tf.convert_to_tensor(column)
+        make = tf.ragged.constant if is_lists else tf.convert_to_tensor
+        try:
+            is_float = (tensor := make(column)).dtype == tf.float32 and isinstance(column, list)
+        except (TypeError, ValueError):
+            way_out = 'Write a missing cell as "", or use tpuinput.parse, which takes any table.'
+            raise ShapeError(f'column "{name}" is no tensor, and makes none. {way_out}') from None
+        column = make(column, dtype=tf.float64) if is_float else tensor
     if column.shape.rank not in (1, 2):
         raise ShapeError(f'column "{name}" has shape {column.shape}. Give [batch] or [batch, n].')
     return column
