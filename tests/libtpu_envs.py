@@ -21,7 +21,7 @@ REQUIREMENTS = {
     "tensorflow-2.19": [
         *PROJECT["optional-dependencies"]["tf"],
         *("tensorflow==2.19.1", "tf-keras==2.19.*", "protobuf==5.29.*"),
-        *("hypothesis", "jax", "keras-rs", "pytest"),
+        *("google-crc32c", "hypothesis", "jax", "keras-rs", "pandas", "polars", "pytest"),
     ],
 }
 OFFLINE = ["unshare", *(["--map-root-user"] if os.geteuid() else []), "--net"]
