@@ -19,7 +19,7 @@ from tpuinput.tf._ids.graph_rules import read
 from tpuinput.tf._read import features
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.numerals import matches
-from tpuinput.tf._read.words import Lines
+from tpuinput.tf._read.words import VocabularyLookup
 from tpuinput.tf._rows import common_rows
 
 
@@ -44,12 +44,12 @@ def parse(config: Config | PathLike) -> Any:
 class _Parse(tf.Module):  # type: ignore[misc]
     def __init__(self, config: Config) -> None:
         super().__init__(name="parse")
-        self._config, self._lines = config, dict[str, Lines]()
+        self._config, self._lines = config, dict[str, VocabularyLookup]()
         self._data = model.value_rules(config.data, is_text=True)
         for one in model.sources_of(config):
             if one.vocabulary and one.vocabulary.size and one.spec.table.name not in self._lines:
                 spelling = spelling_of(one, self._data)
-                self._lines[one.spec.table.name] = Lines(one.vocabulary, spelling)
+                self._lines[one.spec.table.name] = VocabularyLookup(one.vocabulary, spelling)
 
     @property
     def columns(self) -> tuple[str, ...]:

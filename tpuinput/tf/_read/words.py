@@ -15,7 +15,7 @@ from tpuinput._parse.words import other_spellings
 from tpuinput.tf._read.numerals import is_in, matches, replaced
 
 
-class Lines(tf.Module):  # type: ignore[misc]
+class VocabularyLookup(tf.Module):  # type: ignore[misc]
     """A vocabulary's tables. Its file becomes an asset of what holds it."""
 
     def __init__(self, vocabulary: Vocabulary, spelling: Spelling) -> None:
@@ -55,7 +55,7 @@ def spelled(spelling: Spelling, words: Any, bare: Any) -> tuple[Any, Any]:
 
 
 def keys_of_words(plain: Any) -> Any:
-    """Is `split.keys_of_words`."""
+    """Returns the int64 that stands for each word in a holdout, as `_parse/split.py` does."""
     is_integer = matches(plain, split.INTEGER)
     numbers = tf.strings.to_number(tf.where(is_integer, plain, "0"), tf.int64)
     return tf.where(is_integer, numbers, tf.bitcast(tf.fingerprint(plain), tf.int64))
