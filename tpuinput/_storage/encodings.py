@@ -34,7 +34,8 @@ def in_utf8(pieces: Iterable[bytes], encoding: str, *, is_named: bool = False) -
     for piece in chain(pieces, [b""]):
         if name not in ASCII_IN_ONE_BYTE or not piece.isascii() or decoder.getstate()[0]:
             if name == LATIN and not is_named and _UTF8_LETTER.search(piece):
-                piece.decode("utf-8").encode().decode("ascii")  # Always raises, with a place.
+                # Raises at the first byte that is not UTF-8, or else at the first beyond ASCII.
+                piece.decode("utf-8").encode().decode("ascii")
             text = decoder.decode(piece, final=not piece)
             piece = piece if name == "utf-8" else text.encode()
         if piece:
