@@ -30,7 +30,7 @@ CELLS = "x,y\nplum,1\nfig,1\npear,1\nkiwi,1\n"
         ('{\n  "plum": 1,\n  "fig": 2\n}\n', "JSON map"),
         ("b'plum'\nb'fig'\n", "Python's bytes: line 1 is .b'plum'"),
         (pd.DataFrame({"x": ["plum"]}).to_parquet(), "a Parquet file: it starts b'PAR1"),
-        (gzip.compress(b"plum\n"), "a gzip file"),
+        (gzip.compress(b"plum\n", mtime=0), "a gzip file"),
         (pickle.dumps(["plum"]), "a pickle file"),
         (np.arange(100).tobytes(), "a binary file"),
     ],
