@@ -30,6 +30,8 @@ def check_call(arguments: list[str]) -> None:
         wrong_call("Give a config and at least one data file.")
     if FLAGS.holdout and FLAGS.eval_files:
         wrong_call("Give --holdout or --eval_files, not both.")
+    if FLAGS.trained_on and not FLAGS.holdout:
+        wrong_call("--trained_on is for --holdout.")
     if FLAGS.eval_only and not FLAGS.model_dir:
         wrong_call("--eval_only needs the --model_dir of a trained model.")
     if FLAGS.eval_only and FLAGS.warm_start:

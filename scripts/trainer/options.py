@@ -81,6 +81,13 @@ flags.DEFINE_integer(
 flags.DEFINE_string(
     "warm_start", None, "An earlier run's --model_dir to start from. Tables may have grown since."
 )
+flags.DEFINE_enum(
+    "trained_on",
+    None,
+    ["raw", "prepared", "other_rows"],
+    "For --holdout, where a checkpoint does not record it: whether it was trained on raw files, on "
+    "prepared data, or (for --warm_start) on none of these rows.",
+)
 flags.DEFINE_multi_string("predict", [], "A file or pattern to score. It needs no label.")
 flags.DEFINE_string(
     "predictions", None, "The .csv or .parquet file for the scores. Default: standard output."

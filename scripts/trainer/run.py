@@ -8,7 +8,7 @@ from typing import Any
 import tpuinput
 from trainer import metrics, progress
 from trainer.backend import Backend, module_of
-from trainer.checkpoint import meaning
+from trainer.checkpoint import leaks, meaning
 from trainer.checkpoint.record import Record
 from trainer.job import Job, binary_labels, with_dense_widths
 from trainer.options import FLAGS, say
@@ -57,7 +57,9 @@ class _Run:
         self.record = fresh = meaning.record_of(backend.job, task)
         if found:
             (self._check_warm_start if warm else self._check_resuming)(*found)
-            backend.job = meaning.with_holdout_of(backend.job, found[1], warm=warm)
+            backend.job = leaks.with_holdout_of(
+                backend.job, found[1], warm=warm, quiet=not self.chief
+            )
             own = {"rules": fresh.rules, "holdout": backend.job.holdout}
             self.record = dataclasses.replace(fresh if warm else found[1], **own)
         self.job = dataclasses.replace(backend.job, mixes_files=self.record.mixes_files)

@@ -96,6 +96,24 @@ def test_split_by_holds_out_whole_users_and_cannot_change(train, tmp_path, evalu
         train(config, rows, "--holdout=0.2", "--eval_only", folder)
 
 
+def test_a_warm_start_holds_out_no_row_that_was_trained_on(train, tmp_path):
+    config, rows = noise(tmp_path)
+    train(config, rows, "--holdout=0.1", *FAST, f"--model_dir={tmp_path}/tenth")
+    train(config, rows, *FAST, f"--model_dir={tmp_path}/whole")
+    by_user = written(tmp_path, NOISE.format(data='split_by = ["user"]', table=""), "users.toml")
+    for job, run, share, message in [
+        (config, "whole", 0.1, "held out none, so evaluate on --eval_files"),
+        (config, "tenth", 0.2, "pass --holdout=0.1"),
+        (by_user, "tenth", 0.1, r"this data goes by split_by = \['user'\]"),
+    ]:
+        flags = [f"--warm_start={tmp_path / run}", f"--model_dir={tmp_path}/warm", *FAST]
+        with pytest.raises(tpuinput.SpecError, match=f"{message}.*--trained_on=other_rows"):
+            train(job, rows, f"--holdout={share}", *flags)
+        assert not list(tmp_path.glob("warm/ckpt*"))
+    again = [by_user, rows, "--holdout=0.2", "--trained_on=other_rows", *flags]
+    assert 200 < train(*again)["rows"] == train(*again)["rows"] < 400
+
+
 @pytest.fixture
 def words(tmp_path):
     return shutil.copytree(WORDS, tmp_path / "words")

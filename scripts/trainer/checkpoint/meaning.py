@@ -7,7 +7,7 @@ from typing import Any
 import tpuinput
 from trainer.checkpoint.record import Record
 from trainer.job import Job, with_data
-from trainer.options import FLAGS, say
+from trainer.options import FLAGS
 
 # How the training files are written. Files for evaluation may be written another way.
 _FORMAT_KEYS = ("columns", "decimal", "encoding", "quoting", "backslash_escapes")
@@ -108,40 +108,6 @@ def _under_rules_of(job: Job, version: int) -> Job:
         )
     origin = with_data(job.origin, rules_version=version)
     return dataclasses.replace(job, config=dataclasses.replace(config, prepared_from=origin))
-
-
-def with_holdout_of(job: Job, saved: Record, *, warm: bool) -> Job:
-    """Returns the job with a checkpoint's held-out rows, so that none was trained on."""
-    then, now, share = saved.holdout, job.holdout, saved.settings["--holdout"]
-    is_prepared = bool(job.config.prepared_from)
-    problem = ""
-    if then.columns and then.columns != now.columns:
-        by = f"split_by = {list(now.columns)}" if now.columns else "ids, until it is prepared again"
-        before = f"split_by = {list(then.columns)}"
-        problem = f"The checkpoint held out rows by {before}, and this data goes by {by}."
-    elif not then.columns and job.names_split:
-        problem = "The checkpoint held out rows by their ids, so leave split_by out of the config."
-    elif not then.columns and then.prepared not in (None, is_prepared):
-        form = "prepared data" if then.prepared else "the raw files"
-        problem = f"The checkpoint held out rows by their ids in {form}, so only that has the same."
-    if warm and (problem or not share or FLAGS.holdout > share):
-        if FLAGS.holdout:
-            say(
-                "warning: --warm_start held out other rows. If it was trained on any of these "
-                "files, the held-out metrics will be too good."
-            )
-        if problem or not share:
-            return job
-    if problem and share and FLAGS.holdout:
-        raise tpuinput.SpecError(f"{problem} With other rows, --holdout would score trained ones.")
-    if not then.columns and then.prepared is None:
-        then = dataclasses.replace(then, prepared=is_prepared)
-        if share and FLAGS.holdout:
-            say(
-                "warning: this checkpoint holds out rows by their ids, which prepared data and raw "
-                "files do not share. Give it the kind that it was trained on."
-            )
-    return dataclasses.replace(job, holdout=then) if share else job
 
 
 def grown(saved: Record, job: Job, now: Record) -> Record:
