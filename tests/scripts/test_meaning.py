@@ -100,7 +100,8 @@ def test_a_warm_start_holds_out_no_row_that_was_trained_on(train, tmp_path):
     config, rows = noise(tmp_path)
     train(config, rows, "--holdout=0.1", *FAST, f"--model_dir={tmp_path}/tenth")
     train(config, rows, *FAST, f"--model_dir={tmp_path}/whole")
-    by_user = written(tmp_path, NOISE.format(data='split_by = ["user"]', table=""), "users.toml")
+    text = config.read_text().replace("[data]", '[data]\nsplit_by = ["user"]')
+    by_user = written(tmp_path, text, "users.toml")
     for job, run, share, message in [
         (config, "whole", 0.1, "held out none, so evaluate on --eval_files"),
         (config, "tenth", 0.2, "pass --holdout=0.1"),
@@ -142,6 +143,20 @@ def test_an_old_checkpoint_of_parquet_keeps_its_meaning_and_its_held_out_rows(
     assert tpuinput.build_vocabularies(config, rows, extend=True)["tables"]["users"]["added"]
     train(config, rows, "--holdout=0.25", "--epochs=1", f"--warm_start={run}")
     assert evaluated == ages
+
+
+def test_an_old_checkpoint_asks_once_what_it_was_trained_on_if_that_matters(train, words):
+    config, run = words / "job.toml", words / "checkpoint_parquet_v2"
+    frame = pd.read_parquet(words / "rows.parquet")
+    frame.loc[0, "town"] = None
+    frame.to_parquet(rows := words / "gap.parquet")
+    call = config, rows, "--holdout=0.25", f"--model_dir={run}"
+    with pytest.raises(tpuinput.SpecError, match=r'feature "town".*--trained_on=raw or'):
+        train(*call, "--eval_only")
+    with pytest.raises(tpuinput.SpecError, match="in prepared data, so give it prepared data"):
+        train(*call, "--eval_only", "--trained_on=prepared")
+    told = train(*call, "--epochs=2", "--trained_on=raw")
+    assert train(*call, "--eval_only") == near(told)
 
 
 def test_an_old_checkpoint_of_spaced_text_is_refused_with_the_setting(train, words):

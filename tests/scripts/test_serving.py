@@ -240,6 +240,7 @@ def test_a_bad_row_late_in_the_file_leaves_the_old_predictions(run, tmp_path):
         (["--model_dir=m", "--predict=a.csv", "--predictions=a.txt"], "must end in"),
         (["--model_dir=m", "--export=e", "--holdout=0.1"], "needs data files"),
         (["r.csv", "--export=e", "--strategy=tpu"], "run on one machine"),
+        (["r.csv", "--trained_on=raw"], "is for --holdout"),
     ],
 )
 def test_wrong_calls(train, capsys, flags, words):
