@@ -64,6 +64,23 @@ def test_a_frame_may_have_an_index_and_columns_of_no_arrow_type(tmp_path):
     assert xs_of(one_feature(tmp_path), paths) == [[4]]
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_the_advice_on_a_column_of_intervals_works(tmp_path, stored):
+    def xs(frame, feature):
+        frame.to_feather(path := tmp_path / "data.arrow")
+        return xs_of(one_feature(tmp_path, feature, size=SIZE), path if stored else frame)
+
+    frame = pd.DataFrame({"x": pd.cut([3, 15], [1, 10, 20])})
+    advice = r'astype\("string"\)' if stored else 'column = "x.left"'
+    with pytest.raises(tpuinput.BatchError, match=advice):
+        xs(frame, "")
+    if stored:
+        words = hashed("(1, 10]", "(10, 20]")
+        assert xs(frame.astype("string"), "parse='hash'") == [[one] for one in words]
+    else:
+        assert xs(frame, "column='x.left'") == [[1], [10]]
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

@@ -14,6 +14,7 @@ from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_MARKS, Block, Index, thinned
 from tpuinput._sources.fields import Fields
+from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
 _LARGER_BLOCKS = 4
@@ -88,7 +89,13 @@ class ArrowSource:
     def _reader(self, stored: Any, places: list[int]) -> Any:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=places)
         open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
-        return open_reader(stored, options=options)
+        try:
+            return open_reader(stored, options=options)
+        except TypeError:  # From pandas' type for intervals, once pandas has registered it.
+            raise BatchError(
+                f"{self._file.name} has a column that pandas cannot read back, as those of pd.cut "
+                'are. Store it as text, with .astype("string").'
+            ) from None
 
     def _batches(self, stored: Any, first: int) -> Iterator[Any]:
         places = self._fields[1]
