@@ -64,21 +64,21 @@ def test_a_frame_may_have_an_index_and_columns_of_no_arrow_type(tmp_path):
     assert xs_of(one_feature(tmp_path), paths) == [[4]]
 
 
-@pytest.mark.parametrize("stored", [False, True])
-def test_the_advice_on_a_column_of_intervals_works(tmp_path, stored):
-    def xs(frame, feature):
-        frame.to_feather(path := tmp_path / "data.arrow")
-        return xs_of(one_feature(tmp_path, feature, size=SIZE), path if stored else frame)
-
+def test_intervals_in_a_frame_are_advised_their_field(tmp_path):
     frame = pd.DataFrame({"x": pd.cut([3, 15], [1, 10, 20])})
-    advice = r'astype\("string"\)' if stored else 'column = "x.left"'
-    with pytest.raises(tpuinput.BatchError, match=advice):
-        xs(frame, "")
-    if stored:
-        words = hashed("(1, 10]", "(10, 20]")
-        assert xs(frame.astype("string"), "parse='hash'") == [[one] for one in words]
-    else:
-        assert xs(frame, "column='x.left'") == [[1], [10]]
+    with pytest.raises(tpuinput.BatchError, match=r'column = "x\.left"'):
+        xs_of(one_feature(tmp_path), frame)
+    assert xs_of(one_feature(tmp_path, "column='x.left'"), frame) == [[1], [10]]
+
+
+def test_intervals_in_a_feather_file_are_advised_to_be_text(tmp_path):
+    frame, path = pd.DataFrame({"x": pd.cut([3, 15], [1, 10, 20])}), tmp_path / "data.arrow"
+    frame.to_feather(path)
+    with pytest.raises(tpuinput.BatchError, match=r'astype\("string"\)'):
+        xs_of(one_feature(tmp_path), path)
+    frame.astype("string").to_feather(path)
+    expected = [[one] for one in hashed("(1, 10]", "(10, 20]")]
+    assert xs_of(one_feature(tmp_path, "parse='hash'", size=SIZE), path) == expected
 
 
 @pytest.mark.parametrize(

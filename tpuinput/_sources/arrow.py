@@ -93,8 +93,8 @@ class ArrowSource:
             return open_reader(stored, options=options)
         except TypeError:  # From pandas' type for intervals, once pandas has registered it.
             raise BatchError(
-                f"{self._file.name} has a column that pandas cannot read back, as those of pd.cut "
-                'are. Store it as text, with .astype("string").'
+                f"{self._file.name} has a column that cannot be read back, such as one from "
+                'pd.cut. Store that column as text, with .astype("string").'
             ) from None
 
     def _batches(self, stored: Any, first: int) -> Iterator[Any]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config
-from tpuinput._sources.layouts import list_offsets, plain, taken
+from tpuinput._sources.layouts import list_offsets, plain, taken, unwrapped
 from tpuinput._sources.names import find_columns, lacking, plain_name
 from tpuinput._spec.nest import MAX_DEPTH
 from tpuinput._storage.files import File
@@ -52,20 +52,13 @@ def field_of(column: Any, path: Sequence[str]) -> Any:
 
 
 def _inner(field: Any, above: Path = ()) -> Iterator[Path]:
-    path, kind = (*above, field.name), _stored(field.type)
+    path, kind = (*above, field.name), unwrapped(field.type)
     is_list = pa.types.is_nested(kind) and hasattr(kind, "value_type") and not pa.types.is_map(kind)
-    kind = _stored(kind.value_type) if is_list else kind
+    kind = unwrapped(kind.value_type) if is_list else kind
     if pa.types.is_struct(kind) and len(path) < MAX_DEPTH:
         for child in kind:
             yield (*path, child.name)
             yield from _inner(child, path)
-
-
-def _stored(kind: Any) -> Any:
-    """Returns the type of a column once it is `plain`."""
-    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
-        return _stored(kind.value_type)
-    return _stored(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
 
 
 def _range_indexes(schema: Any) -> dict[Path, tuple[int, int]]:

@@ -42,6 +42,13 @@ def plain(column: Any) -> Any:
     return column.storage.cast(pa.bool_()) if is_boolean else plain(column.storage)
 
 
+def unwrapped(kind: Any) -> Any:
+    """Returns the type inside the dictionaries, runs and extensions that `plain` takes off."""
+    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
+        return unwrapped(kind.value_type)
+    return unwrapped(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
+
+
 def _expanded(values: Any, indices: Any) -> Any:
     if values.type.id in TEXT_TYPES and values.nbytes * len(indices) > _MOST_TEXT:
         sizes = compute.binary_length(values).take(indices)
