@@ -38,5 +38,5 @@ def small_blocks(monkeypatch):
 
     monkeypatch.setattr(blocks, "PIECE_BYTES", 37)
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 5)
-    monkeypatch.setattr(blocks, "MARK_ROWS", 2)
+    monkeypatch.setattr(blocks, "SEEK_POINT_ROWS", 2)
     monkeypatch.setattr(parquet, "_WHOLE_GROUP_BYTES", 100)

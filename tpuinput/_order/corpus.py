@@ -15,7 +15,7 @@ from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
 from tpuinput._parse.numbers import first_width
 from tpuinput._parse.rows import Rows
-from tpuinput._sources.blocks import NO_MARKS, SAMPLE_ROWS, Block, Index, Source, thinned
+from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.memory import HeldTable
@@ -31,8 +31,8 @@ _OPEN_SOURCES = 128  # Each keeps its file's footer or dialect.
 
 
 @cached_by_file
-def _index(file: File, config: Config, most_marks: int) -> Index:
-    return open_source(file, config).index(most_marks)
+def _index(file: File, config: Config, most_seek_points: int) -> Index:
+    return open_source(file, config).index(most_seek_points)
 
 
 @cached_by_file
@@ -162,7 +162,9 @@ class Corpus:
         """Returns the row that it stopped at."""
         index, known, row = self._indexes[number], self._counts[number], start
         source: Source = self.source(number)
-        for block in source.blocks(start, stop, index.marks if index else NO_MARKS, small=small):
+        for block in source.blocks(
+            start, stop, index.seek_points if index else NO_SEEK_POINTS, small=small
+        ):
             row += len(block.numbers)
             yield block
         if row < stop and known is not None and row != max(known, start):

@@ -21,7 +21,7 @@ from tpuinput._order.sharing import raise_on_all_hosts, share_indexes
 from tpuinput._order.steps import Step
 from tpuinput._order.workers import ahead, thread_pool
 from tpuinput._pack.minibatches import Agree
-from tpuinput._sources.blocks import MARK_ROWS
+from tpuinput._sources.blocks import SEEK_POINT_ROWS
 from tpuinput._spec.checks import check_divides, one_of, round_up, whole_number
 from tpuinput._spec.errors import Error, ShapeError, SpecError
 from tpuinput._storage.documents import PathLike, check_version
@@ -84,7 +84,7 @@ class Epoch:
         except Error as error:
             failure = error
         raise_on_all_hosts(agree, self.host_index, failure, "read a file")
-        share_indexes(corpus, agree, own, with_marks=self.shuffle)
+        share_indexes(corpus, agree, own, with_seek_points=self.shuffle)
         return corpus
 
     def later(self, epochs: int) -> "Epoch":
@@ -190,7 +190,7 @@ class Epoch:
     def lanes(self) -> list[list[layout.Span]]:
         """Returns this host's rows under `shuffle=True`."""
         indexes, (start, stop) = self.corpus.indexes(), self.host_rows()
-        counts, starts = [one.rows for one in indexes], [one.marks[:, 0] for one in indexes]
+        counts, starts = [one.rows for one in indexes], [one.seek_points[:, 0] for one in indexes]
         spans = layout.cut(counts, starts, self.num_hosts)
         self._warn_of_few_places(spans)
         return layout.deal(spans, self.seed, start, stop)
@@ -198,7 +198,9 @@ class Epoch:
     def _warn_of_few_places(self, spans: Array) -> None:
         places, sizes = layout.places(spans, self.num_hosts), spans[:, 2] - spans[:, 1]
         is_one_window = self.num_hosts == 1 and self.num_rows <= self.window
-        is_tiny = sizes.max() <= max(self.batch_size, MARK_ROWS)  # No other format would help.
+        is_tiny = sizes.max() <= max(
+            self.batch_size, SEEK_POINT_ROWS
+        )  # No other format would help.
         if places < _FEW_PLACES and not is_one_window and not is_tiny:
             most = max(self.num_rows // (layout.LANES * self.num_hosts), 1)
             _warn_once(

@@ -7,7 +7,7 @@ import numpy as np
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._pack.minibatches import Agree, maximum_over_hosts
-from tpuinput._sources.blocks import NO_MARKS, Index
+from tpuinput._sources.blocks import NO_SEEK_POINTS, Index
 from tpuinput._spec.errors import BatchError, CapacityError, Error, ShapeError, SpecError
 
 _MOST_VALUES = 2**20  # In one call of `agree`.
@@ -41,21 +41,21 @@ def _described(failure: BaseException) -> str:
     return json.dumps([type(failure).__name__, str(failure)[:_MOST_MESSAGE], details], default=int)
 
 
-def share_indexes(corpus: Corpus, agree: Agree, own: range, *, with_marks: bool) -> None:
+def share_indexes(corpus: Corpus, agree: Agree, own: range, *, with_seek_points: bool) -> None:
     """Learns the other hosts' files from them, given the `own` ones that this host indexed."""
     heads = np.zeros((len(corpus.files), 2), np.int64)
     for file in own:
         index = corpus.index(file)
-        heads[file] = index.rows, len(index.marks) * with_marks
+        heads[file] = index.rows, len(index.seek_points) * with_seek_points
     heads = _pooled(agree, heads)
     cuts = offsets_of(heads[:, 1])
-    marks = np.zeros((cuts[-1], NO_MARKS.shape[1]), np.int64)
-    for file in own if with_marks else ():
-        marks[cuts[file] : cuts[file + 1]] = corpus.index(file).marks
-    marks = _pooled(agree, marks)
+    seek_points = np.zeros((cuts[-1], NO_SEEK_POINTS.shape[1]), np.int64)
+    for file in own if with_seek_points else ():
+        seek_points[cuts[file] : cuts[file + 1]] = corpus.index(file).seek_points
+    seek_points = _pooled(agree, seek_points)
     for file, (rows, _) in enumerate(heads.tolist()):
         if file not in own:
-            corpus.learn(file, Index(rows, marks[cuts[file] : cuts[file + 1]]))
+            corpus.learn(file, Index(rows, seek_points[cuts[file] : cuts[file + 1]]))
 
 
 def _pooled(agree: Agree, numbers: Array) -> Array:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
-from tpuinput._sources.blocks import NO_MARKS, Block, Index, thinned
+from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
 from tpuinput._sources.fields import Fields
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
@@ -32,19 +32,19 @@ class ArrowSource:
         self._file, self._config = file, config
         self._is_stream = not head.startswith(_FILE_MAGIC)
 
-    def index(self, most_marks: int) -> Index:
+    def index(self, most_seek_points: int) -> Index:
         """A mark is a row, the number of its record batch, and that batch's first row."""
         with self._file.reading():
             counts = list(map(len, self._batches(self._open(), 0)))
         firsts = offsets_of(counts)
         total = int(firsts[-1])
         # Reading can begin anywhere in a batch that needs no decoding.
-        stride = max(-(-total // most_marks), blocks.MARK_ROWS)
+        stride = max(-(-total // most_seek_points), blocks.SEEK_POINT_ROWS)
         rows = np.arange(0, total, stride) if self._is_mapped else np.unique(firsts[firsts < total])
         numbers = np.searchsorted(firsts, rows, side="right") - 1
-        marks = np.stack([rows, numbers, firsts[numbers]], axis=1)
+        seek_points = np.stack([rows, numbers, firsts[numbers]], axis=1)
         can_seek = self._is_mapped or not self._is_stream
-        return Index(total, thinned(marks, most_marks) if can_seek else NO_MARKS)
+        return Index(total, thinned(seek_points, most_seek_points) if can_seek else NO_SEEK_POINTS)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -53,9 +53,9 @@ class ArrowSource:
         return int(batch.get_total_buffer_size()) // len(batch)
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
-        (_, number, row), _ = blocks.marks_around(marks, start, stop)
+        (_, number, row), _ = blocks.seek_points_around(seek_points, start, stop)
         with self._file.reading():
             stored = self._open()
             for batch in self._batches(stored, number):

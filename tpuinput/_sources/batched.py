@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._sources import _decoders, blocks
-from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index
 from tpuinput._sources.layouts import RECORD_VALUE, lists_of
 from tpuinput._sources.tfrecord import Run, TfrecordSource
 from tpuinput._spec.errors import BatchError
@@ -19,16 +19,16 @@ _FRAME = np.array([12, -4])  # From a record's ends to its message's.
 class BatchedSource(TfrecordSource):
     """A record has as many rows as its label has values; with no label, as its first column."""
 
-    def index(self, most_marks: int) -> Index:
+    def index(self, most_seek_points: int) -> Index:
         """A mark is a row, the byte that its record starts at, and the records before it."""
-        marks, rows, size = [NO_MARKS], 0, 0
+        seek_points, rows, size = [NO_SEEK_POINTS], 0, 0
         for run in self._runs():
             firsts = rows + offsets_of(self._counts(run))
             own = np.stack([firsts[:-1], size + run.offsets[:-1], run.numbers - 1], axis=1)
-            marks.append(own[np.diff(firsts) > 0])
+            seek_points.append(own[np.diff(firsts) > 0])
             rows, size = int(firsts[-1]), size + int(run.offsets[-1])
-        found = blocks.thinned(np.concatenate(marks), most_marks).copy()
-        return Index(rows, NO_MARKS if self.compression else found)
+        found = blocks.thinned(np.concatenate(seek_points), most_seek_points).copy()
+        return Index(rows, NO_SEEK_POINTS if self.compression else found)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -37,9 +37,9 @@ class BatchedSource(TfrecordSource):
         return next(2 * size // rows for size, rows in sizes if rows)
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
-        (row, byte, record), last_byte = blocks.marks_around(marks, start, stop)
+        (row, byte, record), last_byte = blocks.seek_points_around(seek_points, start, stop)
         for data, offsets, numbers in self._runs(record, byte, last_byte):
             firsts = row + offsets_of(self._counts(Run(data, offsets, numbers)))
             begin, end = max(start, row), min(stop, row := int(firsts[-1]))

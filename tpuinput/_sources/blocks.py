@@ -1,4 +1,4 @@
-"""What the sources of all formats have in common: blocks of rows, and marks to seek to."""
+"""What the sources of all formats have in common: blocks of rows, and seek points."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -14,9 +14,9 @@ MAX_ROW_BYTES = 16 * 2**20  # For a line, a record, or a stored cell.
 MAX_LIST_VALUES = MAX_ROW_BYTES // 2  # As many as a line can hold.
 BLOCK_BYTES = 8 * 2**20  # Decoded, for the formats that store columns.
 BLOCK_ROWS = 32768
-MARK_ROWS = 64  # The closest that marks stand. The shuffle's layout depends on it.
+SEEK_POINT_ROWS = 64  # The closest that seek points stand. The shuffle's layout depends on it.
 SAMPLE_ROWS = 256
-NO_MARKS = np.zeros((0, 3), np.int64)
+NO_SEEK_POINTS = np.zeros((0, 3), np.int64)
 
 
 class Index(NamedTuple):
@@ -24,7 +24,7 @@ class Index(NamedTuple):
 
     rows: int
     # [n, 3], rising: a row where reading can begin, and two numbers that tell its format where.
-    marks: Array
+    seek_points: Array
 
 
 class Block(NamedTuple):
@@ -44,7 +44,7 @@ class Block(NamedTuple):
 class Source(Protocol):
     """One file of rows."""
 
-    def index(self, most_marks: int) -> Index:
+    def index(self, most_seek_points: int) -> Index:
         """Scans the file."""
 
     @property
@@ -52,34 +52,42 @@ class Source(Protocol):
         """About what a row takes in memory, by a sample. The file must have rows."""
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
         """Yields the rows from `start` up to `stop` or the file's end. None is empty.
 
-        `marks` spare it the way to `start`. `small` says that many such runs are read at once.
+        It seeks to `start` through `seek_points`. `small` says that many runs are read at once.
         """
 
 
 class Marker:
-    """Keeps evenly spaced marks of a file that is scanned, however long it turns out to be."""
+    """Keeps evenly spaced seek points of a file that is scanned, however long it is."""
 
     def __init__(self, most: int) -> None:
-        self.rows, self._most, self._stride, self.marks = 0, most, MARK_ROWS, NO_MARKS
+        self.rows, self._most, self._stride, self.seek_points = (
+            0,
+            most,
+            SEEK_POINT_ROWS,
+            NO_SEEK_POINTS,
+        )
 
     def add(self, starts: Array, lines: Array) -> None:
         """Takes the next rows: the byte that each starts at, and the lines above it."""
         own = np.arange(-self.rows % self._stride, len(starts), self._stride)
         new = np.stack([own + self.rows, starts[own], lines[own]], axis=1)
-        self.marks, self.rows = np.concatenate([self.marks, new]), self.rows + len(starts)
-        while len(self.marks) > self._most:
-            self.marks, self._stride = self.marks[::2].copy(), 2 * self._stride
+        self.seek_points, self.rows = (
+            np.concatenate([self.seek_points, new]),
+            self.rows + len(starts),
+        )
+        while len(self.seek_points) > self._most:
+            self.seek_points, self._stride = self.seek_points[::2].copy(), 2 * self._stride
 
 
-def marks_around(marks: Array, start: int, stop: int) -> tuple[list[int], int | None]:
+def seek_points_around(seek_points: Array, start: int, stop: int) -> tuple[list[int], int | None]:
     """Returns the last mark up to `start`, or zeros; and the place of the first from `stop` on."""
-    before, after = np.searchsorted(marks[:, 0], [start + 1, stop]).tolist()
-    mark = marks[before - 1].tolist() if before else [0, 0, 0]
-    return mark, int(marks[after, 1]) if after < len(marks) else None
+    before, after = np.searchsorted(seek_points[:, 0], [start + 1, stop]).tolist()
+    mark = seek_points[before - 1].tolist() if before else [0, 0, 0]
+    return mark, int(seek_points[after, 1]) if after < len(seek_points) else None
 
 
 def thinned(items: Array, most: int) -> Array:
@@ -98,10 +106,10 @@ def joined_rows(data: Array, offsets: Array, rows: Array) -> tuple[Array, Array]
     return own.values, own.offsets
 
 
-def evenly_marked(rows: int, most_marks: int) -> Index:
+def evenly_marked(rows: int, most_seek_points: int) -> Index:
     """The index of a file that can be entered at any row."""
-    marks = np.arange(0, rows, max(-(-rows // most_marks), MARK_ROWS))
-    return Index(rows, np.pad(marks[:, None], ((0, 0), (0, 2))))
+    seek_points = np.arange(0, rows, max(-(-rows // most_seek_points), SEEK_POINT_ROWS))
+    return Index(rows, np.pad(seek_points[:, None], ((0, 0), (0, 2))))
 
 
 def too_many_values(count: int) -> str:

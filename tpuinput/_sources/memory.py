@@ -12,7 +12,7 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, needed_columns, position_in
 from tpuinput._sources import blocks
-from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index
 from tpuinput._sources.fields import Fields
 from tpuinput._sources.layouts import array_of, lists_of, plain
 from tpuinput._sources.names import plain_name
@@ -97,8 +97,8 @@ class TableSource:
     def __init__(self, file: HeldTable, config: Config) -> None:
         self._file, self._fields = file, Fields(file, config, file.table.schema)
 
-    def index(self, most_marks: int) -> Index:
-        return blocks.evenly_marked(self._file.size, most_marks)
+    def index(self, most_seek_points: int) -> Index:
+        return blocks.evenly_marked(self._file.size, most_seek_points)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -106,7 +106,7 @@ class TableSource:
         return sum(int(column.nbytes) for column in columns) // self._file.size
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
         table, rows = self._file.table, self._file.size
         size = blocks.block_rows(rows, rows and rows * self.row_bytes)

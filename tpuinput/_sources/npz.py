@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
-from tpuinput._sources.blocks import NO_MARKS, Block, Index
+from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index
 from tpuinput._sources.memory import column_of
 from tpuinput._sources.names import stored_names
 from tpuinput._spec.errors import BatchError, Error
@@ -50,14 +50,14 @@ class NpzSource:
         self._rows = max(lengths.values())
         self.row_bytes = sum(one.width * one.dtype.itemsize for one in self._members.values())
 
-    def index(self, most_marks: int) -> Index:
+    def index(self, most_seek_points: int) -> Index:
         """A mark is a row."""
         if any(member.entry.compress_type for member in self._members.values()):
-            return Index(self._rows, NO_MARKS)
-        return blocks.evenly_marked(self._rows, most_marks)
+            return Index(self._rows, NO_SEEK_POINTS)
+        return blocks.evenly_marked(self._rows, most_seek_points)
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
         stop = min(stop, self._rows)
         size = blocks.block_rows(self._rows, self._rows * self.row_bytes)

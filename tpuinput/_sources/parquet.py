@@ -11,7 +11,7 @@ from pyarrow import parquet
 from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
-from tpuinput._sources.blocks import NO_MARKS, Block, Index, thinned
+from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
 from tpuinput._sources.fields import Fields
 from tpuinput._sources.layouts import TEXT_TYPES, check_expansion, plain
 from tpuinput._spec.errors import BatchError
@@ -41,10 +41,12 @@ class ParquetSource:
         if (np.diff(self._firsts) < 0).any() or self._firsts[-1] != self._footer.num_rows:
             raise file.damaged("its row groups do not add up to its rows")
 
-    def index(self, most_marks: int) -> Index:
+    def index(self, most_seek_points: int) -> Index:
         """A mark is the first row of a row group."""
-        marks = np.pad(self._firsts[np.flatnonzero(np.diff(self._firsts)), None], ((0, 0), (0, 2)))
-        return Index(int(self._firsts[-1]), thinned(marks, most_marks))
+        seek_points = np.pad(
+            self._firsts[np.flatnonzero(np.diff(self._firsts)), None], ((0, 0), (0, 2))
+        )
+        return Index(int(self._firsts[-1]), thinned(seek_points, most_seek_points))
 
     @cached_property
     def row_bytes(self) -> int:
@@ -69,7 +71,7 @@ class ParquetSource:
         return int(stored // rows[number] + words)
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
         keys = self._fields.tops
         for group in range(row_of(self._firsts, start), len(self._firsts) - 1):

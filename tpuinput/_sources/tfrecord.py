@@ -11,7 +11,14 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, position_in
 from tpuinput._sources import _decoders, blocks, names
-from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_MARKS, SAMPLE_ROWS, Block, Index, Marker
+from tpuinput._sources.blocks import (
+    MAX_ROW_BYTES,
+    NO_SEEK_POINTS,
+    SAMPLE_ROWS,
+    Block,
+    Index,
+    Marker,
+)
 from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, lists_of, words_array
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
@@ -37,13 +44,13 @@ class TfrecordSource:
     def __init__(self, file: File, config: Config, compression: str | None) -> None:
         self.file, self.compression, self._config = file, compression, config
 
-    def index(self, most_marks: int) -> Index:
+    def index(self, most_seek_points: int) -> Index:
         """A mark is a record, and the byte that it starts at."""
-        marker, size = Marker(most_marks), 0
+        marker, size = Marker(most_seek_points), 0
         for run in self._runs():
             marker.add(size + run.offsets[:-1], np.zeros_like(run.numbers))
             size += int(run.offsets[-1])
-        return Index(marker.rows, NO_MARKS if self.compression else marker.marks)
+        return Index(marker.rows, NO_SEEK_POINTS if self.compression else marker.seek_points)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -52,9 +59,9 @@ class TfrecordSource:
         return 3 * int(np.mean(list(islice(sizes, SAMPLE_ROWS))))
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
-        (first, byte, _), last_byte = blocks.marks_around(marks, start, stop)
+        (first, byte, _), last_byte = blocks.seek_points_around(seek_points, start, stop)
         for data, offsets, numbers in self._runs(first, byte, last_byte):
             begin, end = max(start - first, 0), min(stop - first, len(numbers))
             if begin < end:

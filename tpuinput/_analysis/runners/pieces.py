@@ -25,7 +25,7 @@ class Span(NamedTuple):
     file: File
     start: int
     stop: int
-    marks: Array  # The two around it.
+    seek_points: Array  # The two around it.
 
 
 class Piece(NamedTuple):
@@ -35,8 +35,8 @@ class Piece(NamedTuple):
     spans: list[Span]
 
     def blocks(self, config: Config) -> Iterator[Block]:
-        for file, start, stop, marks in self.spans:
-            for block in open_source(file, config).blocks(start, stop, marks, small=True):
+        for file, start, stop, seek_points in self.spans:
+            for block in open_source(file, config).blocks(start, stop, seek_points, small=True):
                 start += len(block.numbers)
                 yield block
             if start != stop:
@@ -66,7 +66,7 @@ def pieces_of(corpus: Corpus, fewest_rows: int = 1024) -> list[Piece]:
     size = max(min(total // _PIECES, _MOST_PIECE_BYTES // max(corpus.row_bytes, 1)), fewest_rows)
     firsts = offsets_of([index.rows for index in indexes])
     entries = np.concatenate(
-        [firsts, *(n + one.marks[:, 0] for n, one in zip(firsts, indexes, strict=False))]
+        [firsts, *(n + one.seek_points[:, 0] for n, one in zip(firsts, indexes, strict=False))]
     )
     cuts = [0]
     for row in np.unique(entries).tolist():
@@ -84,11 +84,11 @@ def pieces_at(corpus: Corpus, runs: Sequence[tuple[int, int]]) -> list[Piece]:
         for number in range(
             np.searchsorted(firsts, start, "right") - 1, np.searchsorted(firsts, stop)
         ):
-            (rows, marks), first = indexes[number], int(firsts[number])
+            (rows, seek_points), first = indexes[number], int(firsts[number])
             begin, end = max(start - first, 0), min(stop - first, rows)
-            before, after = np.searchsorted(marks[:, 0], [begin + 1, end])
+            before, after = np.searchsorted(seek_points[:, 0], [begin + 1, end])
             if begin < end:
-                around = np.concatenate([marks[:before][-1:], marks[after:][:1]])
+                around = np.concatenate([seek_points[:before][-1:], seek_points[after:][:1]])
                 yield Span(corpus.files[number], begin, end, around)
 
     return [Piece(start, list(spans(start, stop))) for start, stop in runs]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._sources import _decoders, blocks
-from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_MARKS, SAMPLE_ROWS, Block, Index
+from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index
 from tpuinput._sources.text.dialect import SAMPLE_LINES, detect_dialect
 from tpuinput._sources.text.opening import Text
 from tpuinput._sources.text.splitting import Lines, Splitter, too_long
@@ -28,24 +28,26 @@ class TextSource:
         self._text, self._file, self._config = text, text.file, text.config
         self._text_bytes = -1  # Known once a scan has reached the end.
 
-    def index(self, most_marks: int) -> Index:
+    def index(self, most_seek_points: int) -> Index:
         """A mark is a row, the byte that it starts at, and the lines above it."""
-        marker = blocks.Marker(most_marks)
-        for lines, byte in self._scan(0, sys.maxsize, NO_MARKS):
+        marker = blocks.Marker(most_seek_points)
+        for lines, byte in self._scan(0, sys.maxsize, NO_SEEK_POINTS):
             marker.add(byte + lines.offsets[:-1], lines.numbers - 1)
-        return Index(marker.rows, self._text.stored_marks(marker.marks, self._text_bytes))
+        return Index(
+            marker.rows, self._text.stored_seek_points(marker.seek_points, self._text_bytes)
+        )
 
     @cached_property
     def row_bytes(self) -> int:
         """The text is held beside its ids, which take about twice as much."""
-        sample = [np.diff(lines.offsets) for lines, _ in self._scan(0, SAMPLE_ROWS, NO_MARKS)]
+        sample = [np.diff(lines.offsets) for lines, _ in self._scan(0, SAMPLE_ROWS, NO_SEEK_POINTS)]
         return 3 * int(np.median(np.concatenate(sample)))
 
     def blocks(
-        self, start: int, stop: int, marks: Array = NO_MARKS, *, small: bool = False
+        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
         if splitter := self._head[0]:
-            for lines, _ in self._scan(start, stop, marks):
+            for lines, _ in self._scan(start, stop, seek_points):
                 load = partial(splitter.columns, lines)
                 yield Block(self._file, "line", lines.numbers, load, lines.are_first)
 
@@ -83,7 +85,7 @@ class TextSource:
         skip += len(b"".join(rows[: dialect.header_lines]).splitlines())
         return Splitter(self._file, self._config, dialect), mark + sum(map(len, lines[:skip])), skip
 
-    def _scan(self, start: int, stop: int, marks: Array) -> Iterator[tuple[Lines, int]]:
+    def _scan(self, start: int, stop: int, seek_points: Array) -> Iterator[tuple[Lines, int]]:
         """Yields runs of rows, each with the byte of the text where its `offsets` count from.
 
         This is all that one thread must do for a file, so it leaves the cells alone.
@@ -92,8 +94,8 @@ class TextSource:
         if splitter is None:
             return
         row, pending = 0, b""
-        if len(marks):
-            (row, byte, line), last_byte = blocks.marks_around(marks, start, stop)
+        if len(seek_points):
+            (row, byte, line), last_byte = blocks.seek_points_around(seek_points, start, stop)
             pieces = self._text.pieces(byte, last_byte)
         else:
             pieces = self._text.pieces()

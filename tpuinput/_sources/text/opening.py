@@ -24,7 +24,7 @@ class Text:
         self._encoding = config.data.encoding or _encoding_of(file, compression)
 
     def pieces(self, start: int = 0, stop: int | None = None, size: int = 0) -> Iterator[bytes]:
-        """Yields the text in pieces, none empty. `start` and `stop` are the bytes of marks."""
+        """Yields the text in pieces, none empty. `start` and `stop` are bytes of seek points."""
         try:
             yield from self._decoded(start, stop, size)
         except UnicodeError:
@@ -37,24 +37,24 @@ class Text:
                 row=line,
             ) from None
 
-    def stored_marks(self, marks: Array, text_bytes: int) -> Array:
-        """Moves marks from the text, which has so many bytes, to the file; or drops them.
+    def stored_seek_points(self, seek_points: Array, text_bytes: int) -> Array:
+        """Moves seek points from the text, which has so many bytes, to the file; or drops them.
 
-        Stored states depend on which files have marks.
+        Stored states depend on which files have seek_points.
         """
         data, name = self.config.data, codecs.lookup(self._encoding).name
         if self._compression or name not in encodings.ASCII_IN_ONE_BYTE:
-            return blocks.NO_MARKS
+            return blocks.NO_SEEK_POINTS
         if text_bytes == self.file.size:
-            return marks
+            return seek_points
         separators = (one.separator for one in sources_of(self.config))
         signs = "".join([data.delimiter or "", *data.missing, *separators])
         if data.encoding or not signs.isascii():
-            return blocks.NO_MARKS
-        moved, seen = marks.copy(), 0
+            return blocks.NO_SEEK_POINTS
+        moved, seen = seek_points.copy(), 0
         for piece in self.pieces():  # In the file, a character has only its first byte.
             later_bytes = np.flatnonzero(np.frombuffer(piece, np.uint8) >> 6 == 2)
-            moved[:, 1] -= np.searchsorted(later_bytes, marks[:, 1] - seen)
+            moved[:, 1] -= np.searchsorted(later_bytes, seek_points[:, 1] - seen)
             seen += len(piece)
         return moved
 

@@ -49,7 +49,7 @@ def output_shape(spec: FeatureSpec, rows: int | None) -> Any:
     return tf.TensorShape([rows, *([spec.max_length] if spec.sequence else []), spec.table.dim])
 
 
-def _lookup_rows(table: Any, spec: FeatureSpec, rows: graph_rules.Rows) -> tuple[Any, Any]:
+def _lookup_rows(table: Any, spec: FeatureSpec, rows: graph_rules.GraphIds) -> tuple[Any, Any]:
     """Looks up clean ids that come as values and row splits. A sequence also gets its mask."""
     vectors = tf.gather(table, rows.values)
     weights = tf.ones_like(rows.values, tf.float32) if rows.weights is None else rows.weights

@@ -63,7 +63,7 @@ def clean(
             Keras 3. Gaps hold id 0 with weight 0. The width is `max_length`, or else the input's.
         weighted: Whether the ids are the first of a pair `(ids, weights)`. By default they are
             if the second holds floats and follows `features`.
-        masked: Whether elements are `(batch, mask)`, from `remainder="pad"`. Rows marked False
+        masked: Whether elements are `(batch, mask)`, from `remainder="pad"`. GraphIds marked False
             then give no ids. A `"mask"` beside `"features"` has that effect without this.
         count_dropped: Whether to give `(ids, weights, dropped)`. For each feature, `dropped` has
             the ids of each row that `on_invalid="drop"` and `truncate` removed, as `[batch]`.

@@ -22,7 +22,7 @@ def in_batch(path: str) -> Place:
     return partial(rules.place_in_batch, path)
 
 
-class Rows(NamedTuple):
+class GraphIds(NamedTuple):
     """An `IdBatch` in the graph."""
 
     values: Any
@@ -38,19 +38,19 @@ class Rows(NamedTuple):
         """Returns the row that holds the value at `position`."""
         return tf.searchsorted(self.splits, [position], side="right")[0] - 1
 
-    def select(self, keep: Any) -> "Rows":
+    def select(self, keep: Any) -> "GraphIds":
         """Returns the same number of rows, with only the values that `keep` marks."""
         kept = tf.where(keep)[:, 0]
         return self._take(kept, tf.searchsorted(kept, self.splits, out_type=tf.int64))
 
-    def narrow(self, starts: Any, ends: Any) -> "Rows":
+    def narrow(self, starts: Any, ends: Any) -> "GraphIds":
         """Returns rows that are `values[starts[n]:ends[n]]`."""
         kept = tf.ragged.range(starts, ends)
         return self._take(kept.values, kept.row_splits)
 
-    def _take(self, positions: Any, splits: Any) -> "Rows":
+    def _take(self, positions: Any, splits: Any) -> "GraphIds":
         weights = None if self.weights is None else tf.gather(self.weights, positions)
-        return Rows(tf.gather(self.values, positions), splits, weights)
+        return GraphIds(tf.gather(self.values, positions), splits, weights)
 
     def dense(self, rows: int | None, width: int | None) -> tuple[Any, Any]:
         """Returns the ids and their weights as `[rows, width]`, with 0 for both in the gaps."""
@@ -63,13 +63,13 @@ class Rows(NamedTuple):
         )
         return ids, weights
 
-    def after(self, check: Any) -> "Rows":
+    def after(self, check: Any) -> "GraphIds":
         """Returns the same rows, to be used only once `check` has passed."""
         with tf.control_dependencies([check]):
             return self._replace(values=tf.identity(self.values), splits=tf.identity(self.splits))
 
 
-def read(path: str, ids: Any, weights: Any) -> Rows:
+def read(path: str, ids: Any, weights: Any) -> GraphIds:
     """Returns one feature's ids with their weights. Both are of rank 1 or 2, with equal rows."""
     rows = _as_rows(f'feature "{path}"', ids)
     if weights is None:
@@ -86,7 +86,7 @@ def read(path: str, ids: Any, weights: Any) -> Rows:
     return rows._replace(weights=weight_rows.values).after(lined_up)
 
 
-def clean(place: Place, spec: FeatureSpec, rows: Rows, mask: Any) -> tuple[Rows, Any]:
+def clean(place: Place, spec: FeatureSpec, rows: GraphIds, mask: Any) -> tuple[GraphIds, Any]:
     """Returns int32 ids with float32 weights, and how many ids each row had dropped."""
     dtype = rows.values.dtype
     # Few ops take uint64. As int64, its upper half reads as negative, which is as far outside.
@@ -105,15 +105,15 @@ def clean(place: Place, spec: FeatureSpec, rows: Rows, mask: Any) -> tuple[Rows,
     return rows._replace(values=tf.cast(rows.values, tf.int32)), dropped
 
 
-def _as_rows(label: str, tensor: Any) -> Rows:
+def _as_rows(label: str, tensor: Any) -> GraphIds:
     if isinstance(tensor, tf.RaggedTensor):
-        return Rows(tensor.values, tf.cast(tensor.row_splits, tf.int64))
+        return GraphIds(tensor.values, tf.cast(tensor.row_splits, tf.int64))
     row_numbers = tf.range(count_rows(tensor) + 1)
     if isinstance(tensor, tf.SparseTensor):
         rows, values = _in_order(label, tensor)
-        return Rows(values, tf.searchsorted(rows, row_numbers, out_type=tf.int64))
+        return GraphIds(values, tf.searchsorted(rows, row_numbers, out_type=tf.int64))
     width = tf.shape(tensor, tf.int64)[1] if tensor.shape.rank == 2 else 1
-    return Rows(tf.reshape(tensor, [-1]), row_numbers * width)
+    return GraphIds(tf.reshape(tensor, [-1]), row_numbers * width)
 
 
 def _in_order(label: str, tensor: Any) -> tuple[Any, Any]:
@@ -147,7 +147,7 @@ def _in_order(label: str, tensor: Any) -> tuple[Any, Any]:
     return ordered
 
 
-def finite_weights(place: Place, rows: Rows) -> Rows:
+def finite_weights(place: Place, rows: GraphIds) -> GraphIds:
     weights = tf.cast(rows.weights, tf.float32)
     finite = tf.math.is_finite(weights)
 
@@ -159,7 +159,7 @@ def finite_weights(place: Place, rows: Rows) -> Rows:
     return rows._replace(weights=weights).after(require(tf.reduce_all(finite), message))
 
 
-def _apply_on_invalid(place: Place, spec: FeatureSpec, rows: Rows, unsigned: bool) -> Rows:
+def _apply_on_invalid(place: Place, spec: FeatureSpec, rows: GraphIds, unsigned: bool) -> GraphIds:
     ids, size = rows.values, spec.table.vocabulary_size
     if spec.on_invalid == "mod":
         wrapped = ids % size
@@ -190,7 +190,7 @@ def _apply_on_invalid(place: Place, spec: FeatureSpec, rows: Rows, unsigned: boo
     return rows.after(require((tf.reduce_min(ids) >= 0) & (tf.reduce_max(ids) < size), message))
 
 
-def _apply_truncate(place: Place, spec: FeatureSpec, rows: Rows) -> Rows:
+def _apply_truncate(place: Place, spec: FeatureSpec, rows: GraphIds) -> GraphIds:
     if spec.max_length is None:
         return rows
     if spec.truncate == "error":

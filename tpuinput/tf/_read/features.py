@@ -84,10 +84,10 @@ def places(config: Config, columns: Columns) -> Any:
     return tf.cast(split.places_of(each, shift), tf.float32) / 2**24
 
 
-def _feature(source: FeatureSource, columns: Columns, lines: Any) -> graph_rules.Rows:
+def _feature(source: FeatureSource, columns: Columns, lines: Any) -> graph_rules.GraphIds:
     parts = [_ids(source, columns[name], lines) for name in source.columns]
     ids, first = tf.concat([rows for rows, _ in parts], 1), columns[source.columns[0]]
-    rows = graph_rules.Rows(ids.values, ids.row_splits)
+    rows = graph_rules.GraphIds(ids.values, ids.row_splits)
     if source.weights:  # Each id's place in its row, until it has a weight.
         rows = rows._replace(weights=tf.ragged.range(rows.lengths).values)
     if any(absent is not None for _, absent in parts):
@@ -105,7 +105,7 @@ def _feature(source: FeatureSource, columns: Columns, lines: Any) -> graph_rules
         rows = graph_rules.finite_weights(column.place, rows)
     if rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
         with first.after_checks():
-            stored = graph_rules.Rows(*map(tf.identity, rows[:2]))
+            stored = graph_rules.GraphIds(*map(tf.identity, rows[:2]))
         first.checks.append(graph_rules.clean(first.place, source.spec, stored, None)[0].splits)
     return rows
 

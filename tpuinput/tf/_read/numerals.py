@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpuinput.tf._ids.graph_rules import Rows
+from tpuinput.tf._ids.graph_rules import GraphIds
 
 _NUMBER = r"(?i)[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)"
 _DIGITS = np.zeros(256, np.int64)
@@ -26,7 +26,7 @@ def replaced(text: Any, pattern: str, new: str | bytes) -> Any:
 
 
 def selected(rows: Any, keep: Any) -> Any:
-    kept = Rows(rows.values, rows.row_splits).select(keep)
+    kept = GraphIds(rows.values, rows.row_splits).select(keep)
     return tf.RaggedTensor.from_row_splits(kept.values, kept.splits, validate=False)
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tpuinput._order import shuffle
 from tpuinput._order.epoch import Epoch
 from tpuinput._order.shuffle import Span
-from tpuinput._sources.blocks import marks_around
+from tpuinput._sources.blocks import seek_points_around
 
 _BUFFER_BYTES = 2**20  # For each open file.
 _RUN_RECORDS = 256  # Numbering records one by one would take longer than reading them.
@@ -80,7 +80,7 @@ def _table(epoch: Epoch, files: Sequence[Stored], spans: Sequence[Span]) -> tupl
     """Returns the arguments of `_run` for each span, as tensors."""
     rows = []
     for file, start, stop in spans:
-        (first, byte, _), _ = marks_around(epoch.corpus.index(file).marks, start, stop)
+        (first, byte, _), _ = seek_points_around(epoch.corpus.index(file).seek_points, start, stop)
         rows.append((*files[file], file, byte, first, start, stop))
     kinds = (tf.string, tf.string, *[tf.int64] * 5)
     return tuple(tf.constant([row[i] for row in rows], kind) for i, kind in enumerate(kinds))
