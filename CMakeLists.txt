@@ -16,3 +16,6 @@ add_subdirectory(tpuinput/_pack/kernel)
 add_subdirectory(tpuinput/tf/_sparsecore/op)
 add_subdirectory(tpuinput/_analysis/window)
 add_subdirectory(tpuinput/_analysis/offline/native)
+
+# `tpuinput launch --install` builds tpuinput again on each host, from these and the package.
+install(FILES pyproject.toml CMakeLists.txt README.md DESTINATION tpuinput/_launch/project)

@@ -30,7 +30,7 @@ use_environment() {
   stamp=$(
     cd "$root" && echo "$python $root $extras" &&
       find pyproject.toml CMakeLists.txt tpuinput -type f \
-        \( -name '*.cc' -o -name '*.h' -o -name '*.toml' -o -name '*.txt' \) -exec cksum {} + | sort
+        \( -name '*.cc' -o -name '*.h' -o -name pyproject.toml -o -name CMakeLists.txt \) -exec cksum {} + | sort
   )
   if [ "$(cat "$folder/stamp" 2>/dev/null)" != "$stamp" ]; then
     echo "Installing tpuinput$extras into $folder. This takes a few minutes the first time." >&2

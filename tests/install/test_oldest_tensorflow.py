@@ -13,7 +13,7 @@ from tests.libtpu_envs import copy_code, python_of
 @pytest.mark.large
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="TensorFlow 2.19 ends at Python 3.12")
 @pytest.mark.parametrize(
-    "tests", ["tests/tf", "tests/keras", "tests/meaning", "tests/scripts/test_train.py"]
+    "tests", ["tests/tf", "tests/keras", "tests/meaning", "tests/train/test_train.py"]
 )
 def test_on_tensorflow_2_19(tests):
     python = python_of("tensorflow-2.19")
