@@ -4,21 +4,24 @@ The adapters are imported by name, each with its framework: `tpuinput.tf`, `tpui
 `tpuinput.jax`.
 """
 
-from tpuinput._analysis.check import check
+from tpuinput._analysis.check import Finding, check
 from tpuinput._analysis.offline.prepare import prepare
 from tpuinput._analysis.offline.vocabularies import build_vocabularies
-from tpuinput._analysis.profile import profile
+from tpuinput._analysis.profile import Profile, profile
 from tpuinput._batch.id_batch import IdBatch
 from tpuinput._batch.ids import to_ids
 from tpuinput._batch.split import pad, shard, unshard
 from tpuinput._config.limits_file import load_limits, save_limits
 from tpuinput._config.loading import load_config
-from tpuinput._feed.feed import feed
+from tpuinput._config.model import Config
+from tpuinput._feed.feed import Feed, feed
 from tpuinput._feed.parse import parse
-from tpuinput._feed.reader import read
+from tpuinput._feed.reader import Reader, read
+from tpuinput._feed.stats import FeedStats
 from tpuinput._pack.fit import fit_limits
 from tpuinput._pack.lookup import lookup
 from tpuinput._pack.pack import pack
+from tpuinput._pack.results import Packed
 from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import BatchError, CapacityError, Error, ShapeError, SpecError
@@ -31,11 +34,18 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchError",
     "CapacityError",
+    "Config",
     "Error",
     "FeatureSpec",
+    "Feed",
+    "FeedStats",
+    "Finding",
     "IdBatch",
     "Limits",
+    "Packed",
     "Plan",
+    "Profile",
+    "Reader",
     "ShapeError",
     "SpecError",
     "TableSpec",

@@ -117,16 +117,16 @@ class FeatureSource:
 
 @dataclass(frozen=True)
 class Config:
-    """A loaded config file. It is frozen, hashable and picklable.
+    """A job's features and settings, from `load_config`. It is frozen, hashable and picklable.
 
     Attributes:
         tpu: The TPU that the file names, or None.
         num_hosts: That TPU's hosts, if the file gives them.
         global_batch_size: The file's batch size, or None.
-        stacking: As for `Plan`.
-        on_overflow: As for `Plan`.
-        layout: As for `Plan`.
-        replicate_below: As for `Plan`.
+        stacking: Which tables share a stack, in the form that `Plan` takes.
+        on_overflow: What `pack` does with a batch that exceeds the limits.
+        layout: The format of the buffers that `pack` writes.
+        replicate_below: The size under which a table is copied to every core, and not sharded.
         data: The `[data]` section, with an attribute for each key, such as `label` and `dense`.
         prepared_from: For a config that `prepare` wrote, the one that reads the raw rows.
     """

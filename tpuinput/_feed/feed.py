@@ -104,10 +104,11 @@ _Result = tuple[_Position, Prepared]  # With the position after it.
 
 
 class Feed(Iterator[dict[str, Any]]):
-    """One host's batches. `feed` makes it.
+    """An iterator over one host's packed batches, as `feed` returns it.
 
     Its threads start with the first batch, and end when it is used up, closed or dropped. Threads
-    may share it, and a forked child goes on by itself.
+    may share it, and a `with` block closes it. In a forked process it continues from the same
+    position, independently of the parent.
     """
 
     def __init__(
@@ -149,6 +150,9 @@ class Feed(Iterator[dict[str, Any]]):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Moves to a position from `get_state`. The epochs and the threads may differ.
+
+        Args:
+            state: The saved position, from any host.
 
         Raises:
             SpecError: The files have changed, or the state is for other arguments.

@@ -77,9 +77,10 @@ def read(
 
 
 class Reader(Iterator[dict[str, Any]]):
-    """One epoch of one host's batches. `read` makes it.
+    """An iterator over one epoch of one host's batches, as `read` returns it.
 
-    Threads may share it, and each batch goes to one of them. A forked child goes on by itself.
+    Threads may share it, and each batch goes to one of them. In a forked process it continues
+    from the same position, independently of the parent.
     """
 
     def __init__(self, epoch: "Epoch") -> None:
@@ -127,6 +128,9 @@ class Reader(Iterator[dict[str, Any]]):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Moves to a position from `get_state`.
+
+        Args:
+            state: The saved position, from any host.
 
         Raises:
             SpecError: The files have changed, or the state is for other arguments.

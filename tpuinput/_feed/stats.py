@@ -15,15 +15,15 @@ _CLOSE = 0.92
 
 @dataclass(frozen=True)
 class FeedStats:
-    """This host's figures, over the batches that the consumer has taken.
+    """The value of `Feed.stats`: this host's figures, over the batches that the consumer has taken.
 
     Input holds the TPU back if `seconds_waited` keeps growing by a large share of `seconds`.
 
     Attributes:
-        steps: The batches.
-        rows: Their real rows.
-        seconds: From the request for the first batch to the arrival of the last.
-        seconds_waited: The part of those that the consumer spent waiting for batches.
+        steps: The number of batches.
+        rows: The number of rows in them, without padding.
+        seconds: The time from the request for the first batch to the arrival of the last.
+        seconds_waited: The part of `seconds` that the consumer spent waiting for batches.
         dropped_ids: The ids that `on_invalid`, `truncate` and `on_overflow` removed in packing.
         peak_use: For each stack, the largest share of any of its three limits that a batch needed.
             Above 1, that batch was split or lost ids.

@@ -24,7 +24,7 @@ class Stats:
 
     Attributes:
         max_ids_per_partition: The limit that would hold the batch whole, in one minibatch.
-        max_unique_ids_per_partition: Likewise.
+        max_unique_ids_per_partition: The limit on distinct ids that would hold the batch whole.
         buffer_size_per_core: The buffer that would hold it whole, in the minibatches it was given.
         dropped_ids: The sum of the next three.
         invalid_ids: Removed by `on_invalid="drop"`.
@@ -54,7 +54,7 @@ class Loads(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Packed:
-    """One host's input to the SparseCores for one step.
+    """One host's input to the SparseCores for one step, as `pack` returns it.
 
     Attributes:
         buffers: The `Buffers` of each stack, by name.
