@@ -7,15 +7,19 @@ from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tpuinput._analysis import unknown
 from tpuinput._analysis.advice import advise
 from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._analysis.replication import worth_replicating
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
 from tpuinput._analysis.runners.runner import Runner
+from tpuinput._analysis.scale import scale_advice
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
-from tpuinput._config.model import Config, sources_of, vocabularies_of
+from tpuinput._batch.id_batch import Array
+from tpuinput._config.model import Config, dense_widths, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus, leniently
 from tpuinput._order.epoch import MAX_BATCH_SIZE
 from tpuinput._order.workers import thread_pool
@@ -47,9 +51,11 @@ class _Tallies:
     rows: int
     features: dict[str, FeatureTally]
     packing: PackingTally | None
+    largest_dense: Array  # The largest magnitude at each position.
 
     def merge(self, later: "_Tallies") -> "_Tallies":
         self.rows += later.rows
+        self.largest_dense = np.maximum(self.largest_dense, later.largest_dense)
         for path, tally in self.features.items():
             tally.merge(later.features[path])
         if self.packing and later.packing:
@@ -73,7 +79,8 @@ def _tally(
     shards = num_sparsecores(plan.topology)
     raw = (config.prepared_from or config).sources
     features = {one.path: FeatureTally(one, shards, raw[one.path].vocabulary) for one in sources}
-    found = _Tallies(0, features, packing)
+    width = sum(dense_widths(config))
+    found = _Tallies(0, features, packing, np.zeros(width, np.float32))
 
     def clean_rows() -> Iterator[Rows]:
         for chunk, rows in chunks:
@@ -82,6 +89,8 @@ def _tally(
             if any(tally.examples for tally in found.features.values()):
                 found.packing = None  # No limits can come of this run, but the counting goes on.
             found.rows += len(rows)
+            largest = np.abs(rows.numbers[:, :width]).max(axis=0, initial=0)
+            found.largest_dense = np.maximum(found.largest_dense, largest)
             show_progress(found.rows)
             if found.packing:
                 yield Rows(ids, rows.numbers[:, :0])
@@ -162,7 +171,8 @@ def survey(
         result |= _stack_results(plan, packing)
         loads = {path: tally.loads for path, tally in features.items()}
         result["replicate"] = worth_replicating(config, plan, loads, result["features"])
-    result["advice"] = advise(config, plan, result)
+    too_large = scale_advice(config, dense_widths(config), found.largest_dense)
+    result["advice"] = too_large + advise(config, plan, result)
     return Survey(result, plan, packing)
 
 
