@@ -12,13 +12,14 @@ import pytest
 from tests.conftest import ROOT
 from tpuinput._pack import _kernel
 
-pytestmark = pytest.mark.large
-
 KERNEL, TESTS = ROOT / "tpuinput/_pack/kernel", ROOT / "tests/pack/kernel"
 OP = ROOT / "tpuinput/tf/_sparsecore/op"
 SIMDE = ["-DTPUINPUT_SIMDE", "-mavx2", "-Wno-psabi"]
 FUZZ_SECONDS = int(os.environ.get("TPUINPUT_FUZZ_SECONDS", 60))
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# The quickest to compile. Under the address randomisation of newer kernels, older runtimes of
+# AddressSanitizer cannot start a position-independent program.
+QUICK_SANITIZE = [*SANITIZE, "-O0", "-no-pie"]
 
 
 def tool(name, package):
@@ -69,22 +70,30 @@ def widest():
     return "portable" if _kernel.widest_path() == _kernel.Path.PORTABLE else "AVX-512"
 
 
+def test_a_few_cases_under_gccs_sanitizers(tmp_path):
+    assert "200 cases" in run(build(tmp_path, "g++", *QUICK_SANITIZE), "200")
+
+
+@pytest.mark.large
 def test_every_path_as_gcc_compiles_it(tmp_path):
     program = build(tmp_path, tool("g++", "g++"), "-O3", simde=needs_simde())
     assert f"5000 cases up to the {widest()} path" in run(program, "5000")
 
 
+@pytest.mark.large
 def test_address_and_undefined_behaviour_sanitizers(tmp_path):
     program = build(tmp_path, tool("clang++", "clang"), *SANITIZE, simde=needs_simde())
     assert f"2000 cases up to the {widest()} path" in run(program)
 
 
+@pytest.mark.large
 def test_thread_sanitizer(tmp_path):
     program = build(tmp_path, tool("clang++", "clang"), "-fsanitize=thread", simde=needs_simde())
     # Older runtimes cannot start under the address randomisation of newer kernels.
     assert "1000 cases" in run(tool("setarch", "util-linux"), "-R", program, "1000")
 
 
+@pytest.mark.large
 def test_fuzzer(tmp_path):
     flags = [*SANITIZE, "-fsanitize=fuzzer"]
     program = build(
@@ -97,6 +106,7 @@ def test_fuzzer(tmp_path):
     assert "DONE" in report
 
 
+@pytest.mark.large
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
 def test_the_oldest_x86_64(tmp_path):
     emulator = tool("qemu-x86_64", "qemu-user")
@@ -104,12 +114,14 @@ def test_the_oldest_x86_64(tmp_path):
     assert "portable path" in run(emulator, "-cpu", "Opteron_G1", program, "300")
 
 
+@pytest.mark.large
 def test_arm(tmp_path):
     emulator = tool("qemu-aarch64", "qemu-user")
     program = build(tmp_path, tool("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu"), "-static")
     assert "portable path" in run(emulator, program, "300")
 
 
+@pytest.mark.large
 def test_bazel():
     bazel, environment = shutil.which("bazel"), dict(os.environ)
     if not bazel:

@@ -10,6 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.conftest import ROOT
+from tests.pack.test_kernel_builds import QUICK_SANITIZE, SANITIZE
 from tests.samples import SHOP, config_of, example, rows_of, tfrecord, written
 from tpuinput import Error
 
@@ -26,15 +27,33 @@ SEEDS = [
 ]
 
 
+def build(program, compiler, *options):
+    sources = [path for one in FOLDERS for path in one.glob("*.cc") if path.name != "binding.cc"]
+    sources += [ROOT / "tests/parse/fuzz.cc", *(f"-I{folder}" for folder in FOLDERS)]
+    command = [compiler, "-std=c++17", "-D_GLIBCXX_ASSERTIONS", *options, *sources, "-o", program]
+    subprocess.run(command, check=True, timeout=600)
+    return program
+
+
+def test_mangled_seeds_under_gccs_sanitizers(tmp_path):
+    program = build(tmp_path / "fuzz", "g++", *QUICK_SANITIZE, ROOT / "tests/parse/fuzz_main.cc")
+    rng, alphabet, inputs = random.Random(0), b"".join(SEEDS), bytearray()
+    for _ in range(2000):
+        content = bytearray(rng.choice(SEEDS))
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(content) + 1)
+            content[at : at + rng.randrange(9)] = rng.choices(alphabet, k=rng.randrange(3))
+        if rng.random() < 0.3:
+            del content[rng.randrange(len(content) + 1) :]
+        inputs += bytes([2 + len(content)]) + rng.randbytes(2) + content
+    done = subprocess.run([program], input=inputs, capture_output=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, b"2000 inputs\n"), done.stderr[-4000:]
+
+
 @pytest.mark.large
 @pytest.mark.skipif(not shutil.which("clang++"), reason="libFuzzer comes with clang")
 def test_libfuzzer_finds_nothing(tmp_path):
-    fuzzer = tmp_path / "fuzz"
-    sources = [path for one in FOLDERS for path in one.glob("*.cc") if path.name != "binding.cc"]
-    sources += [ROOT / "tests/parse/fuzz.cc", *(f"-I{folder}" for folder in FOLDERS)]
-    options = ["-std=c++17", "-O1", "-g", "-D_GLIBCXX_ASSERTIONS", "-fno-sanitize-recover=all"]
-    build = ["clang++", *options, "-fsanitize=fuzzer,address,undefined", *sources, "-o", fuzzer]
-    subprocess.run(build, check=True, timeout=600)
+    fuzzer = build(tmp_path / "fuzz", "clang++", *SANITIZE, "-fsanitize=fuzzer", "-O1", "-g")
     (tmp_path / "seeds").mkdir()
     for number, seed in enumerate(SEEDS):
         written(tmp_path / "seeds", b"\x34\x41" + seed, str(number))
