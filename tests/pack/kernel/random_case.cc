@@ -141,7 +141,7 @@ Case::Case(const uint8_t* bytes, size_t size) {
     request.cuts =
         choose.Below(uint64_t{1} << 63) & choose.Among<uint64_t>({UINT64_MAX, 0x10001000100});
   }
-  request.find_reach = request.cuts == 0;
+  request.find_max_ends = request.cuts == 0;
   request.memory_limit = 64 << 20;
   const uint32_t rows = choose.OneIn(12) ? 300 / sparsecores : choose.Among({1, 2, 5, 16});
 

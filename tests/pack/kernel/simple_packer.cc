@@ -35,7 +35,7 @@ struct Expected {
   bool bad = false;
   std::vector<double> output;  // The gains' gaps are NaN.
   std::vector<Stats> stats;
-  Reach reach;
+  MinibatchEnds max_ends;
 };
 
 Pairs CleanRow(const Case& c, const Feature& feature, uint64_t row, Stats& stats, bool& bad) {
@@ -101,7 +101,8 @@ Partitions Collect(const Case& c, const Stack& stack, uint32_t sparsecore, Stats
   return partitions;
 }
 
-void LimitReach(const Stack& stack, uint32_t owner, const Partition& partition, Reach& reach) {
+void LimitMinibatchEnds(const Stack& stack, uint32_t owner, const Partition& partition,
+                        MinibatchEnds& max_ends) {
   uint64_t ids[kNumBuckets] = {};
   std::set<uint32_t> rows[kNumBuckets];
   for (const auto& [place, entry] : partition) {
@@ -109,16 +110,16 @@ void LimitReach(const Stack& stack, uint32_t owner, const Partition& partition, 
     rows[BucketOf(owner, place.first)].insert(place.first);
   }
   for (uint32_t begin = 0; begin < kNumBuckets; ++begin) {
-    for (uint64_t end = begin, total = 0, unique = 0; end < reach[begin]; ++end) {
+    for (uint64_t end = begin, total = 0, unique = 0; end < max_ends[begin]; ++end) {
       total += ids[end], unique += rows[end].size();
-      if (total > stack.max_ids || unique > stack.max_unique_ids) reach[begin] = end;
+      if (total > stack.max_ids || unique > stack.max_unique_ids) max_ends[begin] = end;
     }
   }
 }
 
 // Measures the partitions, and takes out what dropping would.
 void Measure(const Case& c, const Stack& stack, Partitions& partitions, Stats& stats,
-             Reach& reach) {
+             MinibatchEnds& max_ends) {
   uint64_t padded = 0;
   for (auto& [which, partition] : partitions) {
     std::set<uint32_t> rows;
@@ -134,9 +135,9 @@ void Measure(const Case& c, const Stack& stack, Partitions& partitions, Stats& s
     stats.max_ids = std::max<uint64_t>(stats.max_ids, partition.size());
     stats.max_unique_ids = std::max<uint64_t>(stats.max_unique_ids, rows.size());
     padded += (partition.size() + 7) / 8 * 8;
-    if (c.request.find_reach &&
+    if (c.request.find_max_ends &&
         (partition.size() > stack.max_ids || rows.size() > stack.max_unique_ids)) {
-      LimitReach(stack, which.second, partition, reach);
+      LimitMinibatchEnds(stack, which.second, partition, max_ends);
     }
     partition = kept;
   }
@@ -156,7 +157,7 @@ void PackCore(const Case& c, const Stack& stack, uint32_t core, Stats& stats, Ex
   uint64_t position = 0;
   for (uint32_t place = 0; place < per_core; ++place) {
     Partitions partitions = Collect(c, stack, core * per_core + place, stats, expected.bad);
-    Measure(c, stack, partitions, stats, expected.reach);
+    Measure(c, stack, partitions, stats, expected.max_ends);
     const uint64_t origin = base + (setup.contiguous ? 0 : place * capacity);
     if (!setup.contiguous) position = 0;
     for (int minibatch = 0; minibatch <= __builtin_popcountll(c.request.cuts); ++minibatch) {
@@ -182,7 +183,7 @@ void PackCore(const Case& c, const Stack& stack, uint32_t core, Stats& stats, Ex
 Expected PackSimply(const Case& c) {
   Expected expected;
   expected.output.assign(c.request.output_size, kGapId);
-  expected.reach.fill(kNumBuckets);
+  expected.max_ends.fill(kNumBuckets);
   for (const Stack& stack : c.setup.stacks) {
     Stats& stats = expected.stats.emplace_back();
     for (uint32_t core = 0; core < c.setup.cores; ++core) PackCore(c, stack, core, stats, expected);
@@ -198,7 +199,7 @@ auto Fields(const Stats& s) {
 void Compare(const Case& c, const Expected& expected, const Result& result, const int32_t* output) {
   EXPECT(result.status == (expected.bad ? Status::kBadValue : Status::kOk));
   if (expected.bad) return;
-  EXPECT(result.reach == expected.reach);
+  EXPECT(result.max_ends == expected.max_ends);
   for (size_t s = 0; s < c.setup.stacks.size(); ++s) {
     const Stack& stack = c.setup.stacks[s];
     EXPECT(Fields(result.stats[s]) == Fields(expected.stats[s]));

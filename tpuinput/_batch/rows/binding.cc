@@ -23,8 +23,8 @@ PyArrayObject* PlainVector(nb::handle object, int type, int other_type = NPY_NOT
   if (!PyArray_Check(object.ptr())) return nullptr;
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const bool is_plain = PyArray_NDIM(array) == 1 && PyArray_ISCARRAY_RO(array);
-  const int own = PyArray_TYPE(array);
-  return is_plain && (PyArray_EquivTypenums(own, type) || own == other_type) ? array : nullptr;
+  const int found = PyArray_TYPE(array);
+  return is_plain && (PyArray_EquivTypenums(found, type) || found == other_type) ? array : nullptr;
 }
 
 struct Column {
@@ -40,12 +40,12 @@ struct Column {
   bool Add(const nb::tuple& held, bool wide) {
     PyArrayObject* array = PlainVector(held[0], NPY_INT64, NPY_INT32);
     if (!array && !(array = PlainVector(held[0], NPY_FLOAT32))) return false;
-    const int64_t own_width = nb::cast<int64_t>(held[3]), size = PyArray_ITEMSIZE(array);
-    PyArrayObject* cuts = own_width < 0 ? PlainVector(held[2], NPY_INT64) : nullptr;
-    if (own_width < 0 && !cuts) return false;
-    const auto* own_offsets = cuts ? static_cast<const int64_t*>(PyArray_DATA(cuts)) : nullptr;
-    width = values.empty() || width == own_width ? own_width : -1;
-    values.push_back({PyArray_BYTES(array), size, own_offsets, own_width});
+    const int64_t part_width = nb::cast<int64_t>(held[3]), size = PyArray_ITEMSIZE(array);
+    PyArrayObject* cuts = part_width < 0 ? PlainVector(held[2], NPY_INT64) : nullptr;
+    if (part_width < 0 && !cuts) return false;
+    const auto* part_offsets = cuts ? static_cast<const int64_t*>(PyArray_DATA(cuts)) : nullptr;
+    width = values.empty() || width == part_width ? part_width : -1;
+    values.push_back({PyArray_BYTES(array), size, part_offsets, part_width});
     if (PyArray_TYPE(array) == NPY_FLOAT32) {
       type = NPY_FLOAT32;
     } else if (wide || size == 8) {
@@ -53,7 +53,7 @@ struct Column {
     }
     if (nb::object(held[1]).is_none()) return true;
     PyArrayObject* gains = PlainVector(held[1], NPY_FLOAT32);
-    if (gains) weights.push_back({PyArray_BYTES(gains), 4, own_offsets, own_width});
+    if (gains) weights.push_back({PyArray_BYTES(gains), 4, part_offsets, part_width});
     return gains != nullptr;
   }
 
@@ -77,9 +77,9 @@ nb::object Gather(const nb::list& parts, nb::handle chosen, bool wide,
                   const nb::callable& allocate) {
   PyArrayObject* array = PlainVector(chosen, NPY_INT64);
   if (!array || parts.size() == 0) throw nb::value_error("There are no parts, or no picks.");
-  std::vector<Reach> reaches(parts.size());
+  std::vector<RowRange> ranges(parts.size());
   const Picks picks{static_cast<const int64_t*>(PyArray_DATA(array)), PyArray_DIM(array, 0),
-                    reaches.data()};
+                    ranges.data()};
   std::vector<Column> columns(nb::cast<nb::tuple>(parts[0]).size());
   std::vector<int64_t> rows(parts.size(), INT64_MAX);
   for (size_t p = 0; p < parts.size(); ++p) {
@@ -106,8 +106,8 @@ nb::object Gather(const nb::list& parts, nb::handle chosen, bool wide,
           RowOf(*pick) >= rows[PartOf(*pick)]) {
         throw nb::index_error("A pick is outside the parts.");
       }
-      Reach& reach = reaches[PartOf(*pick)];
-      reach = {std::min(reach.start, RowOf(*pick)), std::max(reach.stop, RowOf(*pick) + 1)};
+      RowRange& range = ranges[PartOf(*pick)];
+      range = {std::min(range.start, RowOf(*pick)), std::max(range.stop, RowOf(*pick) + 1)};
     }
     for (Column& column : columns) {
       if (column.width < 0) Measure(column.values, picks, column.offsets, column.starts);

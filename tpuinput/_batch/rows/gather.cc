@@ -23,7 +23,7 @@ template <typename Place>
 void Sweep(const std::vector<Part>& parts, Picks picks, Place place) {
   const auto each = [&](auto visit) {
     for (size_t p = 0; p < parts.size(); ++p) {
-      const auto [start, stop] = picks.reaches[p];
+      const auto [start, stop] = picks.ranges[p];
       if (start < stop) visit(place(parts[p], start), place(parts[p], stop));
     }
   };

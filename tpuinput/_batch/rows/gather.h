@@ -12,14 +12,14 @@ inline int64_t PartOf(int64_t pick) { return pick >> 32; }
 inline int64_t RowOf(int64_t pick) { return pick & 0xffffffff; }
 
 // The rows of one part that the picks lie among.
-struct Reach {
+struct RowRange {
   int64_t start = INT64_MAX, stop = 0;
 };
 
 struct Picks {
   const int64_t* data;
   int64_t size;
-  const Reach* reaches;  // By part.
+  const RowRange* ranges;  // By part.
 };
 
 // One column of one part.

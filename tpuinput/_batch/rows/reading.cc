@@ -108,12 +108,12 @@ size_t AllocateValues(std::vector<Column>& columns) {
   for (Column& column : columns) {
     if (column.type == NPY_NOTYPE) continue;
     npy_intp size = column.Ends()[column.count];
-    char* const own = column.whole ? PyArray_BYTES(column.whole) : data;
-    if (own == nullptr) {
+    char* const memory = column.whole ? PyArray_BYTES(column.whole) : data;
+    if (memory == nullptr) {
       column.values = Checked(PyArray_SimpleNew(1, &size, column.type));
       continue;
     }
-    column.values = Checked(PyArray_SimpleNewFromData(1, &size, column.type, own));
+    column.values = Checked(PyArray_SimpleNewFromData(1, &size, column.type, memory));
     const nb::handle base = column.whole ? PyArray_BASE(column.whole) : owner.ptr();
     if (PyArray_SetBaseObject(AsArray(column.values.ptr()), base.inc_ref().ptr()) < 0)
       throw nb::python_error();

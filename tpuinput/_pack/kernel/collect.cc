@@ -144,10 +144,10 @@ Status Collector::AddCleaned(const KeyRule& rule, const Feature& feature, const 
       !gains_.per_sample && !HasMaskedRow(slice)) {
     uint32_t* const samples = samples_ + count_;
     const uint32_t first = feature.sample_offset, rows = slice.rows;
-    const Id* const own = ids + slice.begin;
+    const Id* const slice_ids = ids + slice.begin;
     bool invalid = false;
     for (uint32_t row = 0; row < rows; ++row) {
-      const Id id = own[row];
+      const Id id = slice_ids[row];
       kept[size] = id;
       samples[size] = first + row;
       size += id != padding;

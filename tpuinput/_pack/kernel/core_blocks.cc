@@ -72,13 +72,13 @@ Step PackBlocks(const Setup& setup, Request request, bool split) {
     step.overfull_stack = FirstOverfull(setup, step.result, first_of_two);
     return step.overfull_stack < 0;
   };
-  request.find_reach = split;
+  request.find_max_ends = split;
   if (!run(split)) return step;
   const std::vector<Stats> unsplit = step.result.stats;
-  if (split && (request.cuts = FewestCuts(step.result.reach)) != 0) {
+  if (split && (request.cuts = FewestCuts(step.result.max_ends)) != 0) {
     // The first run may have written past where this one ends.
     request.fill_tails = true;
-    request.find_reach = false;
+    request.find_max_ends = false;
     step.num_minibatches = NumMinibatches(request.cuts);
     if (!run(false)) return step;
   }

@@ -76,9 +76,10 @@ bool FromNumbers(const std::vector<int64_t>& numbers, Setup& setup) {
 
 // Taking the longest run each time gives the fewest. A bucket that is too full even alone, which
 // only dropping allows, is a minibatch of its own.
-uint64_t FewestCuts(const std::array<uint8_t, kNumBuckets>& reach) {
+uint64_t FewestCuts(const std::array<uint8_t, kNumBuckets>& max_ends) {
   uint64_t cuts = 0;
-  for (uint32_t start = 0; (start = std::max<uint32_t>(reach[start], start + 1)) < kNumBuckets;) {
+  for (uint32_t start = 0;
+       (start = std::max<uint32_t>(max_ends[start], start + 1)) < kNumBuckets;) {
     cuts |= uint64_t{1} << (start - 1);
   }
   return cuts;

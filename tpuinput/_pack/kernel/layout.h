@@ -23,7 +23,7 @@ void PlaceByCore(Setup& setup, uint64_t first);
 std::vector<int64_t> ToNumbers(Setup setup);
 bool FromNumbers(const std::vector<int64_t>& numbers, Setup& setup);
 
-// Returns Request::cuts for the fewest minibatches that Result::reach allows.
-uint64_t FewestCuts(const std::array<uint8_t, kNumBuckets>& reach);
+// Returns Request::cuts for the fewest minibatches that Result::max_ends allows.
+uint64_t FewestCuts(const std::array<uint8_t, kNumBuckets>& max_ends);
 
 }  // namespace tpuinput

@@ -26,8 +26,8 @@ uint32_t CutToLimits(const Entries& entries, const Stack& stack, Run& run) {
   return cut;
 }
 
-void LimitReach(const Entries& entries, const Run& run, const Stack& stack, uint32_t local_bits,
-                Reach& reach, Stats& stats) {
+void LimitMinibatchEnds(const Entries& entries, const Run& run, const Stack& stack,
+                        uint32_t local_bits, MinibatchEnds& max_ends, Stats& stats) {
   // Element b + 1 counts bucket b at first, and then buckets 0 to b.
   std::array<uint32_t, kNumBuckets + 1> ids{}, unique{};
   uint32_t previous = ~0u;
@@ -49,7 +49,7 @@ void LimitReach(const Entries& entries, const Run& run, const Stack& stack, uint
            unique[end + 1] - unique[begin] <= stack.max_unique_ids) {
       ++end;
     }
-    reach[begin] = std::min<uint32_t>(reach[begin], end);
+    max_ends[begin] = std::min<uint32_t>(max_ends[begin], end);
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace tpuinput {
 
-using Reach = std::array<uint8_t, kNumBuckets>;
+using MinibatchEnds = std::array<uint8_t, kNumBuckets>;
 
 // Depends on the id's place in its stack alone, so all hosts put an id in the same bucket.
 inline uint32_t BucketOf(uint32_t owner, uint32_t local_row) {
@@ -25,9 +25,9 @@ inline bool Overflows(const Run& run, const Stack& stack) {
 // Keeps the longest start of the run that is within the limits. Returns the ids cut.
 uint32_t CutToLimits(const Entries& entries, const Stack& stack, Run& run);
 
-// Shortens `reach` to what this run allows, and notes its fullest bucket in `stats`.
-void LimitReach(const Entries& entries, const Run& run, const Stack& stack, uint32_t local_bits,
-                Reach& reach, Stats& stats);
+// Lowers `max_ends` to what this run allows, and notes its fullest bucket in `stats`.
+void LimitMinibatchEnds(const Entries& entries, const Run& run, const Stack& stack,
+                        uint32_t local_bits, MinibatchEnds& max_ends, Stats& stats);
 
 // Copies sorted entries to `to`, minibatch by minibatch, and returns where each minibatch ends.
 std::array<uint32_t, kNumBuckets> GroupByMinibatch(const Entries& from, uint32_t count,

@@ -59,13 +59,13 @@ class Call {
         outcomes_(schedule.first_task.back()) {}
 
   void RunTasks(const Scratch& scratch) {
-    Reach reach;
-    reach.fill(kNumBuckets);
+    MinibatchEnds max_ends;
+    max_ends.fill(kNumBuckets);
     const std::vector<Turn>& turns = schedule_.turns;
     for (size_t next; (next = next_.fetch_add(1, std::memory_order_relaxed)) < turns.size();) {
       const Turn& turn = turns[next];
       for (uint32_t task = turn.first; task < turn.end; ++task) {
-        RunTask(turn.stack, task, scratch, reach);
+        RunTask(turn.stack, task, scratch, max_ends);
       }
     }
 #if defined(__x86_64__)
@@ -73,7 +73,7 @@ class Call {
 #endif
     std::lock_guard<std::mutex> lock(mutex_);
     for (uint32_t b = 0; b < kNumBuckets; ++b)
-      result_.reach[b] = std::min(result_.reach[b], reach[b]);
+      result_.max_ends[b] = std::min(result_.max_ends[b], max_ends[b]);
   }
 
   void Gather() {
@@ -102,7 +102,7 @@ class Call {
   }
 
  private:
-  void RunTask(size_t stack, uint32_t number, const Scratch& scratch, Reach& reach) {
+  void RunTask(size_t stack, uint32_t number, const Scratch& scratch, MinibatchEnds& max_ends) {
     const uint32_t parts = schedule_.parts[stack], per_core = setup_.sparsecores_per_core;
     const uint32_t sparsecore = number / parts, part = number % parts;
     const Owners owners = {part * setup_.num_shards / parts,
@@ -125,7 +125,7 @@ class Call {
       std::lock_guard<std::mutex> lock(load_locks_[core % std::size(load_locks_)].mutex);
       task.AddLoads(*request_.loads, core * setup_.num_shards);
     }
-    const uint64_t size = built ? task.Fit(outcome.stats, reach) : 0;
+    const uint64_t size = built ? task.Fit(outcome.stats, max_ends) : 0;
     if (request_.output == nullptr) return;
 
     const uint32_t sharing = parts * (setup_.contiguous ? per_core : 1);
@@ -137,14 +137,14 @@ class Call {
 
   // Returns the sizes of the tasks before this one in the same buffers. Tasks are taken in order,
   // so those are running or done, and none waits for anything before it knows its size.
-  uint64_t TakePlace(Outcome& own, uint32_t earlier, uint64_t size) {
-    own.size = size;
+  uint64_t TakePlace(Outcome& outcome, uint32_t earlier, uint64_t size) {
+    outcome.size = size;
     if (waiting_ != 0) {
       std::lock_guard<std::mutex> lock(mutex_);
       sized_.notify_all();
     }
     uint64_t start = 0;
-    for (const Outcome* other = &own - earlier; other != &own; start += other++->size) {
+    for (const Outcome* other = &outcome - earlier; other != &outcome; start += other++->size) {
       if (SpinUntil([&] { return other->size != kUnknown; })) continue;
       std::unique_lock<std::mutex> lock(mutex_);
       ++waiting_;
@@ -202,7 +202,7 @@ class Call {
   std::vector<Outcome> outcomes_;  // By task.
   alignas(64) std::atomic<size_t> next_{0};
   alignas(64) std::atomic<uint32_t> waiting_{0};
-  std::mutex mutex_;  // For the reach, and to wait for a size.
+  std::mutex mutex_;  // For max_ends, and to wait for a size.
   std::condition_variable sized_;
   Lock load_locks_[16];
 };
@@ -211,7 +211,7 @@ class Call {
 
 Result Pack(const Setup& setup, const Request& request) {
   Result result;
-  result.reach.fill(kNumBuckets);
+  result.max_ends.fill(kNumBuckets);
   result.stats.resize(setup.stacks.size());
   if (!IsSound(setup, request)) {
     result.status = Status::kBadSetup;

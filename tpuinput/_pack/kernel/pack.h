@@ -94,9 +94,9 @@ struct Request {
   bool fill_tails = true;        // False if the caller has zeroed what lies past the last pointers.
   const Loads* loads = nullptr;  // Optional.
 
-  uint64_t cuts = 0;         // Bit b ends a minibatch after bucket b. Needs the contiguous layout.
-  bool find_reach = false;   // Whether to fill Result::reach.
-  uint32_t num_threads = 1;  // At most. With 0, the CPUs that this process may run on.
+  uint64_t cuts = 0;  // Bit b ends a minibatch after bucket b. Needs the contiguous layout.
+  bool find_max_ends = false;  // Whether to fill Result::max_ends.
+  uint32_t num_threads = 1;    // At most. With 0, the CPUs that this process may run on.
   uint64_t memory_limit = std::numeric_limits<uint64_t>::max();  // Bytes of working memory.
   Path path = Path::kAvx512;  // The widest to use, if the CPU has it.
   // Waking a thread costs about as much as packing this many ids.
@@ -125,8 +125,8 @@ struct Result {
   Status status = Status::kOk;
   uint32_t stack = 0;  // The first stack with that status.
   std::vector<Stats> stats;
-  // A minibatch that starts at bucket b fits every limit if it ends before bucket reach[b].
-  std::array<uint8_t, kNumBuckets> reach{};
+  // A minibatch that starts at bucket b fits every limit if it ends before bucket max_ends[b].
+  std::array<uint8_t, kNumBuckets> max_ends{};
 };
 
 Result Pack(const Setup& setup, const Request& request);

@@ -43,8 +43,8 @@ TPUINPUT_INLINE double TotalOf(const float* weights, uint32_t length) {
       Ints bits, mask;
       std::memcpy(&bits, weights, sizeof bits);
       std::memcpy(&mask, live + lane, sizeof mask);
-      const Floats own = Floats(bits & mask);
-      const Doubles terms = {own[0], own[1], own[2], own[3]};
+      const Floats kept = Floats(bits & mask);
+      const Doubles terms = {kept[0], kept[1], kept[2], kept[3]};
       sums[lane / 4 % 2] += kSquares ? terms * terms : terms;
     }
   } while ((left -= 32) > 0);

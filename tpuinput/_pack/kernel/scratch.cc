@@ -50,10 +50,10 @@ Scratch::Scratch(const ScratchSize& size) : block_(size.Bytes()) {
   totals = Carve<double>(size.weighted_ids);
   scales = Carve<float>(size.scales);
   for (uint32_t*& array : spare) array = Carve<uint32_t>(size.ids);
-  for (Entries* own : {&entries, &other_entries}) {
-    own->keys = Carve<uint32_t>(size.ids);
-    own->samples = Carve<uint32_t>(size.ids);
-    own->gains = Carve<float>(size.ids);
+  for (Entries* copy : {&entries, &other_entries}) {
+    copy->keys = Carve<uint32_t>(size.ids);
+    copy->samples = Carve<uint32_t>(size.ids);
+    copy->gains = Carve<float>(size.ids);
   }
   entries.counts = Carve<uint32_t>(size.ids);
   other_entries.counts = Carve<uint32_t>(size.ids);

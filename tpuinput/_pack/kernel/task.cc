@@ -108,7 +108,7 @@ void Task::AddLoads(const Loads& loads, size_t first) const {
   }
 }
 
-uint64_t Task::Fit(Stats& stats, Reach& reach) {
+uint64_t Task::Fit(Stats& stats, MinibatchEnds& max_ends) {
   const Stack& stack = *work_.stack;
   Run* const begin = scratch_.runs;
   Run* const end = begin + first_run_[num_minibatches_];
@@ -126,8 +126,8 @@ uint64_t Task::Fit(Stats& stats, Reach& reach) {
 
   for (Run* run = begin; run != end; ++run) {
     if (!Overflows(*run, stack)) continue;
-    if (request_.find_reach)
-      LimitReach(entries_, *run, stack, work_.format.local_bits, reach, stats);
+    if (request_.find_max_ends)
+      LimitMinibatchEnds(entries_, *run, stack, work_.format.local_bits, max_ends, stats);
     if (setup_.drop) {
       padded -= Padded(run->size);
       stats.over_limits += CutToLimits(entries_, stack, *run);

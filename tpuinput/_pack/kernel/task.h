@@ -44,7 +44,7 @@ class Task {
   // Adds the runs to the core's loads, which start at `first`. Call it before Fit.
   void AddLoads(const Loads& loads, size_t first) const;
   // Measures the runs and deals with those that overflow. Returns the padded size of what is left.
-  uint64_t Fit(Stats& stats, Reach& reach);
+  uint64_t Fit(Stats& stats, MinibatchEnds& max_ends);
   // Writes every minibatch from `position` on, and returns the padded end.
   uint32_t Write(Destination to, uint32_t position, Stats& stats) const;
 

@@ -24,9 +24,9 @@ PyArrayObject* AsArray(nb::handle array) { return reinterpret_cast<PyArrayObject
 PyArrayObject* PlainVector(nb::handle object, char kind, npy_intp size) {
   if (!PyArray_Check(object.ptr())) return nullptr;
   PyArrayObject* array = AsArray(object);
-  const npy_intp own = PyArray_ITEMSIZE(array);
-  const bool fits =
-      PyArray_DESCR(array)->kind == kind && (size ? own == size : own == 4 || own == 8);
+  const npy_intp item_size = PyArray_ITEMSIZE(array);
+  const bool fits = PyArray_DESCR(array)->kind == kind &&
+                    (size ? item_size == size : item_size == 4 || item_size == 8);
   return fits && PyArray_NDIM(array) == 1 && PyArray_ISCARRAY_RO(array) ? array : nullptr;
 }
 
@@ -138,9 +138,9 @@ nb::dict BuffersIn(const Setup& setup, nb::handle block, const nb::list& names, 
                        view(NPY_INT32, stack.embedding_ids_at, stack.buffer_size),
                        view(NPY_INT32, stack.sample_ids_at, stack.buffer_size),
                        view(NPY_FLOAT32, stack.gains_at, stack.buffer_size)));
-    const nb::object own = nb::steal(PyTuple_Type.tp_new(tuples, arguments.ptr(), nullptr));
-    if (!own) throw nb::python_error();
-    buffers[names[i]] = own;
+    const nb::object arrays = nb::steal(PyTuple_Type.tp_new(tuples, arguments.ptr(), nullptr));
+    if (!arrays) throw nb::python_error();
+    buffers[names[i]] = arrays;
   }
   return buffers;
 }

@@ -26,7 +26,7 @@ bool Takes(const Setup& setup, const nb::list& inputs) {
 }
 
 nb::tuple Run(const Setup& setup, const nb::list& inputs, nb::handle mask, nb::handle output,
-              bool fill_tails, bool with_loads, uint64_t cuts, bool find_reach,
+              bool fill_tails, bool with_loads, uint64_t cuts, bool find_max_ends,
               uint32_t num_threads, uint64_t memory_limit, Path path) {
   Request request;
   Require(python::ReadInputs(setup, inputs, request));
@@ -37,7 +37,7 @@ nb::tuple Run(const Setup& setup, const nb::list& inputs, nb::handle mask, nb::h
   if (with_loads) request.loads = &loads;
   request.fill_tails = fill_tails;
   request.cuts = cuts;
-  request.find_reach = find_reach;
+  request.find_max_ends = find_max_ends;
   request.num_threads = num_threads;
   request.memory_limit = memory_limit;
   request.path = path;
@@ -59,7 +59,7 @@ nb::tuple Run(const Setup& setup, const nb::list& inputs, nb::handle mask, nb::h
   }
   return nb::make_tuple(result.status == Status::kOk ? nb::none() : nb::cast(result.status),
                         result.stack, stats, fits,
-                        nb::bytes(result.reach.data(), result.reach.size()), load_arrays);
+                        nb::bytes(result.max_ends.data(), result.max_ends.size()), load_arrays);
 }
 
 void AddStack(Setup& setup, uint32_t max_ids, uint32_t max_unique_ids, uint32_t buffer_size) {
@@ -76,10 +76,10 @@ nb::tuple Places(const Setup& setup, uint64_t words) {
 }
 
 uint64_t Cuts(const nb::bytes& bytes) {
-  std::array<uint8_t, kNumBuckets> reach;
-  Require(bytes.size() == reach.size());
-  std::copy_n(bytes.c_str(), reach.size(), reach.begin());
-  return FewestCuts(reach);
+  std::array<uint8_t, kNumBuckets> max_ends;
+  Require(bytes.size() == max_ends.size());
+  std::copy_n(bytes.c_str(), max_ends.size(), max_ends.begin());
+  return FewestCuts(max_ends);
 }
 
 void AddFeature(Setup& setup, uint32_t input, uint32_t rows, uint32_t vocabulary_size,

@@ -12,7 +12,7 @@
 // clang-format off
 #include "lanes.h"
 #include "keys.h"
-#include "deal.h"
+#include "scatter.h"
 #include "network.h"
 #include "weigh.h"
 #include "merge.h"

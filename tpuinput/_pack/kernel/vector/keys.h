@@ -90,11 +90,11 @@ bool NumberRows(const Rows& given) {
 uint32_t KeepKeys(uint32_t* keys, uint32_t* lows, uint32_t count, uint32_t first, uint32_t last) {
   size_t kept = 0;
   for (size_t i = 0; i < count; i += kLanes) {
-    const Lanes own = Load(keys + i);
-    const uint32_t outside = GreaterBits(All(first), own) | GreaterBits(own, All(last));
+    const Lanes loaded = Load(keys + i);
+    const uint32_t outside = GreaterBits(All(first), loaded) | GreaterBits(loaded, All(last));
     const uint32_t bits = ~outside & FirstBits(count - i);
     Append(lows + kept, Load(lows + i), bits);
-    kept = Append(keys + kept, own - first, bits) - keys;
+    kept = Append(keys + kept, loaded - first, bits) - keys;
   }
   return kept;
 }

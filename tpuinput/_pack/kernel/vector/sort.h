@@ -1,9 +1,10 @@
 // The sort. See all.h.
 //
-// One counting pass deals the ids into buckets by their keys' top bits. An item then needs only the
-// other bits, so it fits one lane together with its sample. The pass is stable, so a small table is
-// already sorted. Otherwise neighbouring buckets go through a network, as many as fit it at a time.
-// A bucket that is too large mostly holds one common id, whose items are in order as they stand.
+// One counting pass scatters the ids into buckets by their keys' top bits. An item then needs only
+// the other bits, so it fits one lane together with its sample. The pass is stable, so a small
+// table is already sorted. Otherwise neighbouring buckets go through a network, as many as fit it
+// at a time. A bucket that is too large mostly holds one common id, whose items are in order as
+// they stand.
 
 // The sorted items wait for the merge until there are this many, which the first-level cache holds.
 constexpr size_t kMergeAfter = 1024;
@@ -69,7 +70,8 @@ class Sorter {
     for (uint32_t pass = 0; pass < kPasses; ++pass) {
       const uint32_t shift = rest + pass * bits;
       for (const auto& [from, to] : {std::pair{lows, to_lows}, std::pair{keys, to_keys}}) {
-        Deal(DigitsOf<false>(keys, lows, count, shift, bits), from, count, scratch_.counters, to);
+        Scatter(DigitsOf<false>(keys, lows, count, shift, bits), from, count, scratch_.counters,
+                to);
       }
       std::swap(keys, to_keys), std::swap(lows, to_lows);
     }
@@ -92,8 +94,8 @@ class Sorter {
       return merger_.Add(sorted, count, first_key);
     }
     const uint32_t shift = key_bits - digit_bits;
-    Deal(DigitsOf<true>(keys, lows, count, shift, digit_bits), lows, count, scratch_.counters,
-         items);
+    Scatter(DigitsOf<true>(keys, lows, count, shift, digit_bits), lows, count, scratch_.counters,
+            items);
 
     // The items of one segment agree in the bits that they have lost.
     const size_t buckets = size_t{1} << (kept_bits - shift);
@@ -156,10 +158,10 @@ class Sorter {
     uint32_t rest[kMostNetwork + kLanes], sorted[kMostNetwork + kLanes];
     uint32_t *const equals = scratch_.spare[2], *equal = equals, *other = rest;
     for (size_t i = 0; i < count; i += kLanes) {
-      const Lanes own = Load(items + i);
-      const uint32_t same = EqualBits(own >> low_bits, All(key)), live = FirstBits(count - i);
-      equal = Append(equal, own, same & live);
-      other = Append(other, own, ~same & live);
+      const Lanes loaded = Load(items + i);
+      const uint32_t same = EqualBits(loaded >> low_bits, All(key)), live = FirstBits(count - i);
+      equal = Append(equal, loaded, same & live);
+      other = Append(other, loaded, ~same & live);
       if (other > rest + kMostNetwork) return false;
     }
     const size_t others = other - rest;
@@ -182,12 +184,12 @@ class Sorter {
     uint32_t* const greaters = scratch_.spare[2];
     uint32_t *less = items, *equal = equals, *greater = greaters;
     const auto sort_out = [&](size_t i, uint32_t live) __attribute__((always_inline)) {
-      const Lanes own = Load(items + i);
-      const uint32_t below = GreaterBits(pivot, own >> low_bits) & live;
-      const uint32_t above = GreaterBits(own >> low_bits, pivot) & live;
-      less = Append(less, own, below);
-      equal = Append(equal, own, live ^ below ^ above);
-      greater = Append(greater, own, above);
+      const Lanes loaded = Load(items + i);
+      const uint32_t below = GreaterBits(pivot, loaded >> low_bits) & live;
+      const uint32_t above = GreaterBits(loaded >> low_bits, pivot) & live;
+      less = Append(less, loaded, below);
+      equal = Append(equal, loaded, live ^ below ^ above);
+      greater = Append(greater, loaded, above);
     };
     size_t i = 0;
     for (; i + kLanes < count; i += kLanes) sort_out(i, kEveryLane);

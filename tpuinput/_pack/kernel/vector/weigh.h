@@ -62,10 +62,10 @@ TPUINPUT_INLINE void Scale(const uint32_t* samples, size_t count, const float* s
                            float* gains) {
   size_t i = 0;
   for (; i + 4 <= count; i += 4) {
-    const Vector<4, float> own = Load<Vector<4, float>>(gains + i);
+    const Vector<4, float> loaded = Load<Vector<4, float>>(gains + i);
     const Vector<4, float> by = {scales[samples[i]], scales[samples[i + 1]], scales[samples[i + 2]],
                                  scales[samples[i + 3]]};
-    Store(gains + i, kDivide ? own / by : own * by);
+    Store(gains + i, kDivide ? loaded / by : loaded * by);
   }
   for (; i < count; ++i)
     gains[i] = kDivide ? gains[i] / scales[samples[i]] : gains[i] * scales[samples[i]];

@@ -75,8 +75,8 @@ TPUINPUT_INLINE void PutBlocks(const Entries& entries, const Blocks& blocks, siz
                        Step gap) __attribute__((always_inline)) {
 #pragma GCC unroll 8
     for (size_t i = 0; i < kSteps; ++i) {
-      const Step own = Load<Step>(static_cast<const uint32_t*>(values) + from[i]) & mask;
-      Put<kStream>(static_cast<uint32_t*>(array) + position + i * kStep, live[i] ? own : gap);
+      const Step loaded = Load<Step>(static_cast<const uint32_t*>(values) + from[i]) & mask;
+      Put<kStream>(static_cast<uint32_t*>(array) + position + i * kStep, live[i] ? loaded : gap);
     }
   };
   put(to.embedding_ids, entries.keys, local_mask, All<Step>(kGapId));

@@ -15,8 +15,8 @@ TPUINPUT_INLINE void AddHalves(Lanes& sums, Lanes& totals) {
 TPUINPUT_INLINE void ExclusiveScan(uint32_t* counts, size_t size) {
   Lanes before = {};
   for (size_t i = 0; i < size; i += kLanes) {
-    const Lanes own = Load(counts + i);
-    Lanes sums = {}, total = own;
+    const Lanes counted = Load(counts + i);
+    Lanes sums = {}, total = counted;
     AddHalves<1>(sums, total);
     Store(counts + i, before + sums);
     before += total;
@@ -50,12 +50,12 @@ __attribute__((noinline)) void CountDigits(const uint32_t* keys, uint32_t* lows,
   const Lanes after[] = {Load(lows + count), Load(lows + count + kLanes)};
   size_t counted = 0;
   for (size_t i = 0; i < count; i += kPair) {
-    const Lanes own[] = {Load(keys + i), Load(keys + i + kLanes)};
+    const Lanes loaded[] = {Load(keys + i), Load(keys + i + kLanes)};
     const uint32_t mask = size - 1;
-    Store(digits + i, Narrowed(own[0] >> how.shift & mask, own[1] >> how.shift & mask));
+    Store(digits + i, Narrowed(loaded[0] >> how.shift & mask, loaded[1] >> how.shift & mask));
     for (size_t j = 0; kPack && j < 2; ++j) {
       uint32_t* const low = lows + i + j * kLanes;
-      Store(low, own[j] << how.low_bits | (Load(low) - how.first_low));
+      Store(low, loaded[j] << how.low_bits | (Load(low) - how.first_low));
     }
     if (i < kLag) continue;
 #pragma GCC unroll 4
@@ -71,8 +71,8 @@ __attribute__((noinline)) void CountDigits(const uint32_t* keys, uint32_t* lows,
 // Moves each value to the next place for its digit. Taking eight places before storing to any lets
 // the counters' loads run ahead; one at a time, the CPU waits to see if a store hit them.
 // Fetching each bucket's next line early saves a sixth of a task that outgrows the cache.
-__attribute__((noinline)) void Deal(const uint16_t* digits, const uint32_t* values, size_t count,
-                                    uint32_t* next, uint32_t* to) {
+__attribute__((noinline)) void Scatter(const uint16_t* digits, const uint32_t* values, size_t count,
+                                       uint32_t* next, uint32_t* to) {
   size_t i = 0;
   for (; i + 8 <= count; i += 8) {
     uint32_t places[8];
