@@ -1,6 +1,8 @@
 """Reading through a vocabulary file, against Keras's `StringLookup`."""
 
 import pickle
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ import tpuinput
 from tests.analysis.offline.logs import one_table
 from tests.samples import rows_of, written
 from tpuinput import SpecError
+from tpuinput._config import _words, vocabulary
 
 WORDS = ["café", "a b", " a", "7", "007", "Drama", "drama", "日本", "a,b", "x" * 300]
 
@@ -88,3 +91,62 @@ def test_limits_and_states_notice_a_change_of_order_alone(tmp_path):
     for reader, state in zip(readers(changed), states, strict=True):
         with pytest.raises(SpecError, match="vocabulary has changed"):
             reader.set_state(state)
+
+
+@pytest.fixture
+def word_tables(monkeypatch):
+    """The tables of vocabulary files that are still in memory."""
+    alive = weakref.WeakSet()
+
+    class Watched(_words.WordTable):
+        def __init__(self):
+            super().__init__()
+            alive.add(self)
+
+    monkeypatch.setattr(vocabulary, "_words", SimpleNamespace(WordTable=Watched))
+    return alive
+
+
+def ids_of(config, words):
+    return tpuinput.parse(config)({"x": words})["features"]["x"].values.tolist()
+
+
+def test_extending_frees_the_old_versions_and_their_configs_keep_their_ids(tmp_path, word_tables):
+    path, words, configs = one_table(tmp_path), ["a", "b", "c", "d", "e"], []
+    for word in words:
+        data = written(tmp_path, f"x\n{word}\n", f"{word}.csv")
+        tpuinput.build_vocabularies(path, data, extend=True)
+        configs.append(tpuinput.load_config(path))
+        assert [row["x"] for row in rows_of(configs[-1], data)] == [[len(configs)]]
+        assert len(word_tables) == 1
+    assert ids_of(configs[0], words) == [1, 0, 0, 0, 0]
+    assert ids_of(configs[2], words) == [1, 2, 3, 0, 0]
+    assert ids_of(configs[4], words) == [1, 2, 3, 4, 5]
+    assert len(word_tables) == 1
+
+
+def test_an_old_config_does_not_see_a_later_word_with_spaces(tmp_path):
+    written(tmp_path, "a\n", "t.txt")
+    old = tpuinput.load_config(path := one_table(tmp_path))
+    written(tmp_path, "a\n b\n", "t.txt")
+    assert ids_of(tpuinput.load_config(path), ["a", "b"]) == [1, 2]
+    assert ids_of(old, ["a", "b"]) == [1, 0]
+
+
+def test_of_a_rewritten_file_only_the_version_before_is_kept(tmp_path, word_tables):
+    path, configs = one_table(tmp_path), []
+    for text in ("a\n", "b\na\n", "c\nb\na\n"):
+        written(tmp_path, text, "t.txt")
+        configs.append(tpuinput.load_config(path))
+    assert len(word_tables) == 2
+    with pytest.raises(SpecError, match="has changed since the config was loaded"):
+        ids_of(configs[0], ["a"])
+    assert [ids_of(config, ["a"]) for config in configs[1:]] == [[2], [3]]
+
+
+def test_an_unchanged_file_is_not_read_again(tmp_path, word_tables):
+    written(tmp_path, "a\n", "t.txt")
+    tpuinput.load_config(path := one_table(tmp_path))
+    before = set(word_tables)
+    assert ids_of(tpuinput.load_config(path), ["a"]) == [1]
+    assert set(word_tables) == before and len(before) == 1

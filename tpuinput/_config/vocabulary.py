@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,14 +18,28 @@ from tpuinput._storage.documents import as_utf8, read_bytes
 
 MAX_VOCABULARY_BYTES = 16 * 2**30
 _KEPT_FILES = 1024
+_KEPT_REWRITES = 2  # So that a server can go on with one config while it loads the next.
 _lock = threading.Lock()  # So that threads do not each read the same large file.
 
 
+class _FirstWords(NamedTuple):
+    """A vocabulary as it was before it was extended, looked up in the longer one's table."""
+
+    table: "_words.WordTable | _FirstWords"
+    size: int
+
+    def find(self, data: Array, offsets: Array, /) -> Array:
+        lines = self.table.find(data, offsets)
+        return np.where(lines < self.size, lines, -1)
+
+
 class _Loaded(NamedTuple):
-    table: _words.WordTable
+    table: "_words.WordTable | _FirstWords"
     size: int
     digest: str
     spaced: dict[bytes, int]  # The values with spaces at an end, and their lines.
+    stamp: tuple[int, ...]  # It changes whenever the file is written.
+    digests: frozenset[str]  # With those of the versions that this one extends.
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,7 @@ class Vocabulary:
         path: Its full path.
         oov_buckets: The first ids, into which unknown values hash.
         min_count: For `build_vocabularies`, the uses that a value needs.
-        max_size: Likewise, the most values, or None.
+        max_size: For `build_vocabularies`, the most values to keep, or None.
         size: The values in the file.
         digest: Tells its content from any other's, however it is encoded.
         verbatim: Whether its lines are values, even if they look like another form of file.
@@ -54,18 +69,13 @@ class Vocabulary:
     def lines(self) -> bytes:
         """Returns the file as plain UTF-8, with a line feed after each value."""
         lines = _read(self.path, verbatim=True)
-        self._check_unchanged(_digest(lines))
+        if _digest(lines) != self.digest:
+            raise _changed(self)
         return lines
 
     def starts_with(self, size: int, digest: str) -> bool:
         """Tells whether its first `size` values are the vocabulary that had this digest."""
-        lines = self.lines()
-        ends = np.flatnonzero(np.frombuffer(b"\n" + lines, np.uint8) == ord("\n"))
-        return size < len(ends) and _digest(lines[: ends[size]]) == digest
-
-    def _check_unchanged(self, digest: str) -> None:
-        if digest != self.digest:
-            raise SpecError(f"{self.path} has changed since the config was loaded. Load it again.")
+        return _digest_of_first(size, self.lines()) == digest
 
 
 def with_contents(vocabulary: Vocabulary) -> Vocabulary:
@@ -74,20 +84,31 @@ def with_contents(vocabulary: Vocabulary) -> Vocabulary:
             f"{vocabulary.path} does not exist. `tpuinput vocabulary CONFIG FILE...` writes it."
         )
     about = os.stat(vocabulary.path)
-    version = about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
+    stamp = about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns, vocabulary.verbatim
     with _lock:
-        _, size, digest, _ = _loaded(vocabulary.path, version, vocabulary.verbatim)
-        _versions[vocabulary.path, digest] = version, vocabulary.verbatim
-    return replace(vocabulary, size=size, digest=digest)
+        kept = (one for one in _versions_of(vocabulary.path) if one.stamp == stamp)
+        found = next(kept, None) or _load(vocabulary.path, stamp, verbatim=vocabulary.verbatim)
+    return replace(vocabulary, size=found.size, digest=found.digest)
 
 
 def loaded(vocabulary: Vocabulary) -> _Loaded:
     """Its `table.find` gives each word's line from 0, or -1."""
+    size, digest = vocabulary.size, vocabulary.digest
     with _lock:
-        key = vocabulary.path, vocabulary.digest
-        found = _loaded(vocabulary.path, *_versions.get(key, (key, True)))
-    vocabulary._check_unchanged(found.digest)  # noqa: SLF001
-    return found
+        kept = (one for one in _versions_of(vocabulary.path) if digest in one.digests)
+        found = next(kept, None) or _load(vocabulary.path, (), verbatim=True)
+    if found.digest == digest:
+        return found
+    if digest not in found.digests:
+        raise _changed(vocabulary)
+    spaced = {word: line for word, line in found.spaced.items() if line < size}
+    return found._replace(
+        table=_FirstWords(found.table, size), size=size, digest=digest, spaced=spaced
+    )
+
+
+def _changed(vocabulary: Vocabulary) -> SpecError:
+    return SpecError(f"{vocabulary.path} has changed since the config was loaded. Load it again.")
 
 
 def words_in(lines: bytes) -> tuple[Array, Array]:
@@ -97,11 +118,14 @@ def words_in(lines: bytes) -> tuple[Array, Array]:
     return np.frombuffer(lines.replace(b"\n", b""), np.uint8), offsets
 
 
-_versions: dict[tuple[str, str], tuple[object, bool]] = {}
-
-
 @lru_cache(_KEPT_FILES)
-def _loaded(path: str, version: object, verbatim: bool) -> _Loaded:
+def _versions_of(path: str) -> deque[_Loaded]:
+    """Returns the versions of a file that are in memory. None of them extends an earlier one."""
+    return deque(maxlen=_KEPT_REWRITES)
+
+
+def _load(path: str, stamp: tuple[int, ...], *, verbatim: bool) -> _Loaded:
+    """Reads a file and keeps it, in place of the versions that it extends."""
     lines, table = _read(path, verbatim=verbatim), _words.WordTable()
     data, offsets = words_in(lines)
     if len(blank := np.flatnonzero(offsets[1:] == offsets[:-1])):
@@ -121,15 +145,22 @@ def _loaded(path: str, version: object, verbatim: bool) -> _Loaded:
     ends = np.stack([data[offsets[:-1]], data[offsets[1:] - 1]])
     spaced = np.flatnonzero(np.isin(ends, list(b" \t\v\f")).any(axis=0)).tolist()
     by_word = {data[offsets[line] : offsets[line + 1]].tobytes(): line for line in spaced}
-    return _Loaded(table, len(numbers), _digest(lines), by_word)
+    versions, digest = _versions_of(path), _digest(lines)
+    digests = frozenset([digest])
+    for old in list(versions):
+        if _digest_of_first(old.size, lines) == old.digest:
+            digests |= old.digests
+            versions.remove(old)
+    versions.append(_Loaded(table, len(numbers), digest, by_word, stamp, digests))
+    return versions[-1]
 
 
 def _read(path: str, *, verbatim: bool) -> bytes:
     if "://" in path:  # A copy for the workers of a cluster.
         from pyarrow import fs
 
-        system, own = fs.FileSystem.from_uri(path)
-        with system.open_input_stream(own, compression=None) as stream:
+        system, stored_at = fs.FileSystem.from_uri(path)
+        with system.open_input_stream(stored_at, compression=None) as stream:
             stored = stream.read()
     else:
         stored = read_bytes(path, "vocabulary", MAX_VOCABULARY_BYTES)
@@ -143,3 +174,8 @@ def _read(path: str, *, verbatim: bool) -> bytes:
 
 def _digest(lines: bytes) -> str:
     return hashlib.sha256(lines).hexdigest()[:32]
+
+
+def _digest_of_first(size: int, lines: bytes) -> str | None:
+    ends = np.flatnonzero(np.frombuffer(b"\n" + lines, np.uint8) == ord("\n"))
+    return _digest(lines[: ends[size]]) if size < len(ends) else None
