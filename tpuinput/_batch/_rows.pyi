@@ -1,16 +1,15 @@
 from collections.abc import Callable
-from typing import Any
 
-from numpy.typing import NDArray
+from _typeshed import WriteableBuffer
 
-from tpuinput._batch.id_batch import Held, IdBatch
+from tpuinput._batch.id_batch import Array, Held, IdBatch, RowsLike
 
-def read_dense(leaves: list[Any], kind: type[IdBatch], /) -> list[IdBatch] | None: ...
-def join(columns: list[Any], borrow: bool, /) -> list[tuple[NDArray[Any], NDArray[Any]] | None]: ...
+def read_dense(leaves: list[RowsLike], kind: type[IdBatch], /) -> list[IdBatch] | None: ...
+def join(columns: list[RowsLike], borrow: bool, /) -> list[tuple[Array, Array] | None]: ...
 def gather(
     parts: list[tuple[Held, ...]],
-    picks: NDArray[Any],
+    picks: Array,
     wide: bool,
-    allocate: Callable[[int], Any],
+    allocate: Callable[[int], WriteableBuffer],
     /,
 ) -> list[Held] | None: ...

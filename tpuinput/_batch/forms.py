@@ -6,23 +6,21 @@ TensorFlow and Arrow values are known by their attributes, so that neither is im
 import re
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tpuinput._batch.id_batch import (
-    Array,
-    IdBatch,
-    exact_array,
-    offsets_of,
-    ragged,
-    row_of,
-    uniform,
-)
+from tpuinput._batch import id_batch
+from tpuinput._batch.id_batch import Array, IdBatch, RowsLike, exact_array, offsets_of, ragged
 from tpuinput._spec import rules
 from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.errors import BatchError, CapacityError, Error, ShapeError, within
+from tpuinput._spec.nest import Nest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 try:  # The first compiled module that `import tpuinput` reaches.
     import tpuinput._batch._rows as _rows
@@ -54,7 +52,7 @@ def weights_leaf(path: str) -> Leaf:
     return Leaf(path, "the weights of feature ")
 
 
-def is_python_rows(container: Any) -> bool:
+def is_python_rows(container: Nest[RowsLike]) -> bool:
     """Tells a list of numbers, or of lists of numbers, from a list that is part of a nest."""
     if not isinstance(container, list):
         return False
@@ -99,7 +97,7 @@ def convert(leaf: Leaf, value: Any) -> Array | IdBatch:
     return array
 
 
-def read_dense(leaves: list[Any]) -> list[IdBatch] | None:
+def read_dense(leaves: list[RowsLike]) -> list[IdBatch] | None:
     """A short cut for a batch of integer arrays alone, which is the usual form."""
     return _rows.read_dense(leaves, IdBatch)
 
@@ -110,10 +108,10 @@ def with_rows_joined(leaves: list[Any]) -> list[Any]:
     The values may be the rows' own memory, so they are only to be read.
     """
     joined = _rows.join(leaves, True)
-    return [ragged(*own) if own else leaf for leaf, own in zip(leaves, joined, strict=True)]
+    return [ragged(*rows) if rows else leaf for leaf, rows in zip(leaves, joined, strict=True)]
 
 
-def as_rows(leaf: Leaf, value: Any) -> IdBatch:
+def as_rows(leaf: Leaf, value: RowsLike) -> IdBatch:
     """Returns one feature's ids or weights as an `IdBatch`, without looking at the values."""
     data = convert(leaf, value)
     if isinstance(data, IdBatch):
@@ -126,17 +124,17 @@ def as_rows(leaf: Leaf, value: Any) -> IdBatch:
             f" has {data.size} values, and at most {INT32_MAX} are copied to make them "
             "contiguous. Use a smaller batch.",
         )
-    return uniform(data.ravel(), len(data), data.shape[1] if data.ndim == 2 else 1)
+    return id_batch.uniform(data.ravel(), len(data), data.shape[1] if data.ndim == 2 else 1)
 
 
-def _has_nullable_integers(value: Any) -> bool:
+def _has_nullable_integers(value: RowsLike) -> bool:
     """NumPy would turn such a column of pandas or Polars into floats, if it has a gap."""
     is_column = type(value).__module__.startswith(("pandas", "polars"))
     kind = str(getattr(value, "dtype", "")) if is_column else ""
     return bool(re.match(r"U?Int\d+$|u?int\d+\[pyarrow\]", kind))
 
 
-def _numpy(leaf: Leaf, value: Any) -> Array:
+def _numpy(leaf: Leaf, value: RowsLike) -> Array:
     if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
         raise leaf.error(
             BatchError,
@@ -171,14 +169,12 @@ def _from_rows(leaf: Leaf, rows: Sequence[Any]) -> Array | IdBatch:
         return exact_array(rows)
     if not kinds <= {list, tuple}:
         rows = [_python_row(leaf, number, row) for number, row in enumerate(rows)]
-    try:
+    with suppress(TypeError, ValueError):
         offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
         values = exact_array([*chain.from_iterable(rows)])
-    except (TypeError, ValueError):
-        raise _too_deep(leaf, "rows that are not flat lists") from None
-    if values.ndim != 1:
-        raise _too_deep(leaf, "rows that are not flat lists")
-    return ragged(values, offsets)
+        if values.ndim == 1:
+            return ragged(values, offsets)
+    raise _too_deep(leaf, "rows that are not flat lists")
 
 
 def _python_row(leaf: Leaf, number: int, row: Any) -> Any:
@@ -224,7 +220,7 @@ def _from_sparse_tensor(leaf: Leaf, tensor: Any) -> IdBatch:
     return checked(leaf, values, offsets_of(np.bincount(indices[:, 0], minlength=shape[0])))
 
 
-def _from_arrow(leaf: Leaf, array: Any) -> Array | IdBatch:
+def _from_arrow(leaf: Leaf, array: "pa.Array | pa.ChunkedArray") -> Array | IdBatch:
     if not hasattr(array, "null_count") or not hasattr(array, "type"):
         raise leaf.error(BatchError, f" is an Arrow {type(array).__name__}. Pass one column of it.")
     if hasattr(array, "chunks"):
@@ -247,14 +243,14 @@ def _from_arrow(leaf: Leaf, array: Any) -> Array | IdBatch:
     if getattr(flat, "storage", flat).type.num_fields:
         raise _too_deep(leaf, f"type {array.type}")
     if flat.null_count:
-        row = row_of(offsets, int(_arrow_values(flat.is_null()).argmax()))
+        row = id_batch.row_of(offsets, int(_arrow_values(flat.is_null()).argmax()))
         raise leaf._replace(row=row).error(
             BatchError, ": the list holds a null. Remove the nulls from it."
         )
     return ragged(_arrow_values(flat), offsets)
 
 
-def _arrow_values(array: Any) -> Array:
+def _arrow_values(array: "pa.Array") -> Array:
     values: Array = array.to_numpy(zero_copy_only=False)
     return values
 

@@ -1,9 +1,9 @@
 """The one form that ids take inside the library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -105,14 +105,24 @@ class IdBatch:
             for part in ("offsets", "values", "weights")
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        own = trimmed(self)  # A shard must not take the whole batch with it.
-        return IdBatch, (own.values, own.offsets, own.weights)
+    def __reduce__(self) -> tuple[type["IdBatch"], tuple[Array, Array, Array | None]]:
+        used = trimmed(self)  # A shard must not take the whole batch with it.
+        return IdBatch, (used.values, used.offsets, used.weights)
 
     def __repr__(self) -> str:
         weights = "" if self._weights is None else f", weights={self._weights!r}"
         return f"IdBatch(values={self._values!r}, offsets={self.offsets!r}{weights})"
 
+
+class CompositeLike(Protocol):
+    """A ragged or sparse tensor."""
+
+    @property
+    def values(self) -> ArrayLike: ...
+
+
+# One feature's ids or weights, in any of the forms that `to_ids` lists.
+RowsLike = ArrayLike | IdBatch | CompositeLike | Sequence[ArrayLike | None]
 
 # A batch as it is held: values, weights, offsets, width and rows. The width is -1 unless all rows
 # have it, and only then may the offsets be None.
@@ -176,7 +186,7 @@ def select(batch: IdBatch, keep: Array) -> IdBatch:
     return ragged(batch.values[keep], offsets_of(keep)[batch.offsets], weights)
 
 
-def exact_array(items: Any) -> Array:
+def exact_array(items: ArrayLike) -> Array:
     """Like `np.asarray`, but a list of integers never becomes floats, and nor does an empty one."""
     array = np.asarray(items)
     if array.dtype.kind in "fO" and array.ndim == 1 and isinstance(items, list | tuple):

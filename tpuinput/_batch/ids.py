@@ -5,32 +5,24 @@ from collections.abc import MutableMapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from tpuinput._batch import id_batch
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.forms import Leaf, as_rows, read_dense, weights_leaf
-from tpuinput._batch.id_batch import (
-    Array,
-    IdBatch,
-    exact_array,
-    held_by,
-    ragged,
-    row_of,
-    trimmed,
-    uniform,
-    width_of,
-)
+from tpuinput._batch.id_batch import Array, IdBatch, RowsLike, ragged, trimmed, width_of
 from tpuinput._spec import rules
 from tpuinput._spec.errors import BatchError, ShapeError, SpecError
-from tpuinput._spec.nest import Structure
+from tpuinput._spec.nest import Nest, Structure
 from tpuinput._spec.rules import Fault
-from tpuinput._spec.specs import flatten_features
+from tpuinput._spec.specs import Features, flatten_features
 
 
 def to_ids(
-    features: Any,
-    batch: Any,
+    features: Features,
+    batch: Nest[RowsLike],
     *,
-    weights: Any = None,
+    weights: Nest[RowsLike] | None = None,
     dropped: MutableMapping[str, int] | None = None,
 ) -> Any:
     """Converts, checks and cleans a batch of ids.
@@ -42,7 +34,7 @@ def to_ids(
         [[2, 4], []]
 
     Args:
-        features: Any nest of `FeatureSpec`.
+        features: Features nest of `FeatureSpec`.
         batch: The ids, in the structure of `features`. Each feature's are an integer array `[B]`
             or `[B, k]`, a list of lists, an object array of arrays, an `IdBatch`, an Arrow array,
             or an eager dense, ragged or sparse TensorFlow tensor.
@@ -71,7 +63,9 @@ def to_ids(
     return structure.unflatten(result.ids for result in cleaned)
 
 
-def read_features(structure: Structure, batch: Any, weights: Any) -> list[IdBatch]:
+def read_features(
+    structure: Structure, batch: Nest[RowsLike], weights: Nest[RowsLike] | None
+) -> list[IdBatch]:
     """Returns each feature's integer ids with their weights, not yet cleaned."""
     leaves = structure.match(batch, "the batch")
     if weights is None:
@@ -80,11 +74,11 @@ def read_features(structure: Structure, batch: Any, weights: Any) -> list[IdBatc
     return list(map(read_feature, structure.paths, leaves, leaf_weights))
 
 
-def read_feature(path: str, ids: Any, weights: Any = None) -> IdBatch:
+def read_feature(path: str, ids: RowsLike, weights: RowsLike | None = None) -> IdBatch:
     """Returns one feature's integer ids with their weights, not yet cleaned."""
     if type(ids) is IdBatch and weights is None:  # A short cut.
-        values, own, *_ = held_by(ids)
-        if values.dtype.kind in "iu" and (own is None or own.dtype.kind == "f"):
+        values, attached, *_ = id_batch.held_by(ids)
+        if values.dtype.kind in "iu" and (attached is None or attached.dtype.kind == "f"):
             return ids
     batch = as_rows(Leaf(path), ids)
     if batch.values.dtype.kind not in "iu":
@@ -116,7 +110,7 @@ def common_rows(paths: Sequence[str], leaves: Sequence[Sized]) -> int:
     return rows
 
 
-def read_mask(mask: Any, rows: int) -> Array:
+def read_mask(mask: ArrayLike, rows: int) -> Array:
     array = np.asarray(mask)
     if array.dtype != bool:
         raise BatchError(f"mask must be bool, True on real rows, not {array.dtype}.")
@@ -128,14 +122,14 @@ def read_mask(mask: Any, rows: int) -> Array:
 def _integers(path: str, batch: IdBatch) -> Array:
     values = batch.values
     if values.dtype == object or not len(values):
-        exact = exact_array(values.tolist())
+        exact = id_batch.exact_array(values.tolist())
         if exact.dtype.kind in "iu" or all(type(value) is int for value in exact):
             return exact
     odd = (i for i, value in enumerate(values) if not isinstance(value, int | np.integer))
     position = next(odd, 0)
     if values.dtype.kind == "f":
         position = int((values != np.floor(values)).argmax())
-    row = max(row_of(batch.offsets, position), 0)
+    row = max(id_batch.row_of(batch.offsets, position), 0)
     value = values[position : position + 1].tolist()[0]
     found = f"ids must be integers, but {reprlib.repr(value)} is {type(values[position]).__name__}."
     way_out = rules.how_to_get_integers(values.dtype.kind == "f")
@@ -155,7 +149,7 @@ def _with_weights(path: str, ids: IdBatch, weights: IdBatch) -> IdBatch:
             path=path,
         )
     if width_of(ids) == width_of(weights) >= 0:
-        return uniform(ids.values, len(ids), width_of(ids), weights.values)
+        return id_batch.uniform(ids.values, len(ids), width_of(ids), weights.values)
     ids, weights = trimmed(ids), trimmed(weights)
     if ids.offsets is not weights.offsets and not np.array_equal(ids.offsets, weights.offsets):
         id_counts, weight_counts = np.diff(ids.offsets), np.diff(weights.offsets)

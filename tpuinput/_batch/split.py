@@ -4,20 +4,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tpuinput._batch import runs
 from tpuinput._batch.forms import Leaf, convert, is_python_rows
-from tpuinput._batch.id_batch import Array, IdBatch, ragged, trimmed
+from tpuinput._batch.id_batch import Array, IdBatch, RowsLike, ragged, trimmed
 from tpuinput._batch.ids import common_rows, read_mask
 from tpuinput._spec import nest
 from tpuinput._spec.checks import check_divides, whole_number
 from tpuinput._spec.errors import ShapeError
+from tpuinput._spec.specs import Features
 from tpuinput._spec.topology import MAX_CORES
 
-_Leaf = Array | IdBatch | None
+_Batch = nest.Nest[RowsLike]
+_Converted = Array | IdBatch | None
 
 
-def pad(batch: Any, batch_size: int, *, features: Any = None) -> tuple[Any, Array]:
+def pad(batch: _Batch, batch_size: int, *, features: Features | None = None) -> tuple[Any, Array]:
     """Adds rows to a short batch: zeros to dense leaves, empty rows to the others.
 
     A padded row of dense ids reads as id 0, so pass the mask on to `pack` and to the loss.
@@ -28,7 +31,7 @@ def pad(batch: Any, batch_size: int, *, features: Any = None) -> tuple[Any, Arra
         ([1, 1, 1, 0], [[4], [5, 6], [], []], [True, True, True, False])
 
     Args:
-        batch: Any nest of dense, ragged and sparse data. A list of lists is ragged, and None
+        batch: _Batch nest of dense, ragged and sparse data. A list of lists is ragged, and None
             stays None.
         batch_size: The rows it should have.
         features: A nest, such as the specs, whose leaves stand where the batch has one leaf. A
@@ -49,7 +52,7 @@ def pad(batch: Any, batch_size: int, *, features: Any = None) -> tuple[Any, Arra
     return padded, np.arange(batch_size) < rows
 
 
-def shard(batch: Any, num_shards: int, *, features: Any = None) -> list[Any]:
+def shard(batch: _Batch, num_shards: int, *, features: Features | None = None) -> list[Any]:
     """Splits a batch into equal runs of rows, one for each host or core.
 
     Examples:
@@ -57,7 +60,7 @@ def shard(batch: Any, num_shards: int, *, features: Any = None) -> list[Any]:
         [[0, 1], [2, 3]]
 
     Args:
-        batch: Any nest of dense, ragged and sparse data, as for `pad`.
+        batch: _Batch nest of dense, ragged and sparse data, as for `pad`.
         num_shards: The number of parts. It must divide the rows.
         features: As for `pad`.
 
@@ -77,7 +80,9 @@ def shard(batch: Any, num_shards: int, *, features: Any = None) -> list[Any]:
     ]
 
 
-def unshard(shards: Iterable[Any], mask: Any = None, *, features: Any = None) -> Any:
+def unshard(
+    shards: Iterable[_Batch], mask: ArrayLike | None = None, *, features: Features | None = None
+) -> Any:
     """Joins shards in order, and drops the padded rows.
 
     Examples:
@@ -108,7 +113,7 @@ def unshard(shards: Iterable[Any], mask: Any = None, *, features: Any = None) ->
     return structure.unflatten(leaf if keep is None else _keep(leaf, keep) for leaf in joined)
 
 
-def _open(batch: Any, features: Any) -> tuple[nest.Structure, list[_Leaf], int]:
+def _open(batch: _Batch, features: Features | None) -> tuple[nest.Structure, list[_Converted], int]:
     if features is not None:
         structure, _ = nest.flatten(features)
         return structure, *_convert(structure, structure.match(batch, "the batch"))
@@ -118,7 +123,9 @@ def _open(batch: Any, features: Any) -> tuple[nest.Structure, list[_Leaf], int]:
     return structure, *_convert(structure, leaves)
 
 
-def _convert(structure: nest.Structure, leaves: Sequence[Any]) -> tuple[list[_Leaf], int]:
+def _convert(
+    structure: nest.Structure, leaves: Sequence[RowsLike | None]
+) -> tuple[list[_Converted], int]:
     converted = [
         None if leaf is None else convert(Leaf(path, ""), leaf)
         for path, leaf in zip(structure.paths, leaves, strict=True)
@@ -129,7 +136,7 @@ def _convert(structure: nest.Structure, leaves: Sequence[Any]) -> tuple[list[_Le
     return converted, common_rows([path for path, _ in present], [leaf for _, leaf in present])
 
 
-def _pad(leaf: _Leaf, extra: int) -> _Leaf:
+def _pad(leaf: _Converted, extra: int) -> _Converted:
     if leaf is None or not extra:
         return leaf
     if isinstance(leaf, IdBatch):
@@ -140,19 +147,19 @@ def _pad(leaf: _Leaf, extra: int) -> _Leaf:
     return np.concatenate([leaf, padding])
 
 
-def _rows(leaf: _Leaf, start: int, end: int) -> _Leaf:
+def _rows(leaf: _Converted, start: int, end: int) -> _Converted:
     if isinstance(leaf, IdBatch):
         return runs.cut(leaf, start, end)
     return None if leaf is None else leaf[start:end]
 
 
-def _describe(leaf: _Leaf) -> str:
+def _describe(leaf: _Converted) -> str:
     if isinstance(leaf, IdBatch):
         return "ragged" if leaf.weights is None else "ragged with weights"
     return "None" if leaf is None else f"dense with rows of shape {leaf.shape[1:]}"
 
 
-def _join(path: str, parts: Sequence[Any]) -> _Leaf:
+def _join(path: str, parts: Sequence[Any]) -> _Converted:
     for number, part in enumerate(parts):
         if _describe(part) != _describe(parts[0]):
             raise ShapeError(
@@ -181,7 +188,7 @@ def _check_types(path: str, arrays: Sequence[Array]) -> None:
             )
 
 
-def _keep(leaf: _Leaf, mask: Array) -> _Leaf:
+def _keep(leaf: _Converted, mask: Array) -> _Converted:
     if isinstance(leaf, IdBatch):
         return runs.take(leaf, np.flatnonzero(mask))
     return None if leaf is None else leaf[mask]

@@ -1,11 +1,7 @@
 """The table in words/. Its header gives the rules."""
 
-from typing import Any, TypeAlias
-
-from numpy.typing import NDArray
-
-_Array: TypeAlias = NDArray[Any]
+from tpuinput._batch.id_batch import Array
 
 class WordTable:
-    def add(self, data: _Array, offsets: _Array, /) -> _Array: ...
-    def find(self, data: _Array, offsets: _Array, /) -> _Array: ...
+    def add(self, data: Array, offsets: Array, /) -> Array: ...
+    def find(self, data: Array, offsets: Array, /) -> Array: ...

@@ -15,6 +15,8 @@ FORMAT = "tpuinput-limits"
 VERSION = 2  # It adds "holds_for". Limits with nothing to say there are still version 1.
 MAX_LIMITS_BYTES = 64 * 2**20
 
+_Json = str | int | float | list["_Json"] | dict[str, "_Json"] | None
+
 _REFIT = "Fit limits for this job with `tpuinput profile --out`."
 
 
@@ -132,8 +134,8 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() else number  # Some JSON tools write 12 as 12.0.
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, _Json]]) -> dict[str, _Json]:
+    found: dict[str, _Json] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
             raise SpecError(f'"{key}" is given twice, with different values. Remove one.')
@@ -141,12 +143,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _difference(place: str, saved: Any, wanted: Any) -> str:
+def _difference(place: str, saved: _Json, wanted: _Json) -> str:
     """Words the first way in which the file differs from the job, or returns nothing."""
     if saved == wanted:
         return ""
     if isinstance(saved, list) and isinstance(wanted, list) and len(saved) == len(wanted):
-        saved, wanted = dict(enumerate(saved)), dict(enumerate(wanted))
+        saved, wanted = ({str(i): x for i, x in enumerate(one)} for one in (saved, wanted))
     if not isinstance(saved, dict) or not isinstance(wanted, dict):
         return f"{place} is {saved!r:.200} in the file and {wanted!r:.200} in this job"
     # A key that holds null may be left out, as some JSON tools do.

@@ -11,14 +11,14 @@ from typing import Any
 
 from tpuinput._config import model
 from tpuinput._config.model import PARSES, Config, Data, FeatureSource, sources_of
-from tpuinput._config.syntax import parse_toml
+from tpuinput._config.syntax import TomlValue, parse_toml
 from tpuinput._config.vocabulary import Vocabulary, with_contents
 from tpuinput._plan.plan import LAYOUTS, OVERFLOW_MODES, FrozenMap
 from tpuinput._plan.stacking import explicit_groups
 from tpuinput._spec.checks import one_of, quoted, suggest, whole_number
 from tpuinput._spec.errors import SpecError, within
 from tpuinput._spec.nest import MAX_DEPTH
-from tpuinput._spec.specs import FeatureSpec, TableSpec, flatten_features, tables_of
+from tpuinput._spec.specs import Features, FeatureSpec, TableSpec, flatten_features, tables_of
 from tpuinput._spec.topology import Topology
 from tpuinput._storage.documents import PathLike, check_version, read_document
 
@@ -33,6 +33,8 @@ _TABLE_KEYS = ("vocabulary_size", "dim", "combiner", *_VOCABULARY_KEYS)
 _SPEC_KEYS = tuple(field.name for field in fields(FeatureSpec))
 DATA_KEYS = tuple(field.name for field in fields(Data))
 SOURCE_KEYS = ("column", "parse", "separator", "weights", "padding", "lists")
+
+_Tables = Mapping[str, tuple[TableSpec, Vocabulary | None]]
 
 
 def load_config(path: PathLike) -> Config:
@@ -56,7 +58,7 @@ def as_config(config: Config | PathLike) -> Config:
     return config if isinstance(config, Config) else load_config(config)
 
 
-def _section(value: Any, known: Sequence[str] = ()) -> dict[str, Any]:
+def _section(value: TomlValue, known: Sequence[str] = ()) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise SpecError(f"This must be a section of keys, not {reprlib.repr(value)}.")
     for key in value:
@@ -68,13 +70,13 @@ def _section(value: Any, known: Sequence[str] = ()) -> dict[str, Any]:
     return value
 
 
-def _text(key: str, value: Any) -> str:
+def _text(key: str, value: TomlValue) -> str:
     if not isinstance(value, str) or not value:
         raise SpecError(f"{key} must be text in quotes, and not empty; found {value!r:.60}.")
     return value
 
 
-def _texts(key: str, value: Any) -> tuple[str, ...]:
+def _texts(key: str, value: TomlValue) -> tuple[str, ...]:
     if not isinstance(value, list):
         raise SpecError(f'{key} must be a list, as in ["a", "b"], not {reprlib.repr(value)}.')
     texts = tuple(_text(f"each of {key}", item) for item in value)
@@ -84,11 +86,11 @@ def _texts(key: str, value: Any) -> tuple[str, ...]:
     return texts
 
 
-def _one_or_more(key: str, value: Any) -> str | tuple[str, ...]:
+def _one_or_more(key: str, value: TomlValue) -> str | tuple[str, ...]:
     return _texts(key, value) if isinstance(value, list) and value else _text(key, value)
 
 
-def _switch(key: str, value: Any) -> bool:
+def _switch(key: str, value: TomlValue) -> bool:
     if not isinstance(value, bool):
         raise SpecError(f"{key} must be true or false, not {reprlib.repr(value)}.")
     return value
@@ -135,7 +137,7 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
         tuple(sources[path] for path in structure.paths),
         whole_number("replicate_below", top.get("replicate_below", 0), minimum=0),
         widths,
-        _vocabularies=tuple((name, own) for name, (_, own) in tables.items() if own),
+        _vocabularies=tuple((name, words) for name, (_, words) in tables.items() if words),
     )
     listed = {*(data.columns or ()), *data.partitions, *data.optional}
     for name, user in model.needed_columns(config).items():
@@ -154,22 +156,22 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
     return config
 
 
-def _origin(stored: Any, config: Config, folder: str, version: int) -> Config:
+def _origin(section: TomlValue, config: Config, folder: str, version: int) -> Config:
     """The model's features and tables, as the raw rows spell them. It opens no vocabulary."""
     empty: dict[str, Any] = {"data": {}, "tables": {}, "features": {}, "dense_widths": []}
-    stored = empty | _section(stored, list(empty))
+    stored = empty | _section(section, list(empty))
     sources, vocabularies = [], {}
-    for own in sources_of(config):
-        table, section = own.spec.table, _section(stored["features"]).get(own.path)
+    for feature in sources_of(config):
+        table, spelled = feature.spec.table, _section(stored["features"]).get(feature.path)
         if words := _section(_section(stored["tables"]).get(table.name, {})):
             size = whole_number("size", words.get("size"), minimum=0)
-            digest = _text("digest", words.get("digest"))
+            digest = _text("digest", words.get("digest", ""))
             vocabularies[table.name] = replace(_vocabulary(words, folder), size=size, digest=digest)
-        if section is None:
-            raise SpecError(f'It has no feature "{own.path}". Run tpuinput prepare again.')
+        if spelled is None:
+            raise SpecError(f'It has no feature "{feature.path}". Run tpuinput prepare again.')
         tables = {table.name: (table, vocabularies.get(table.name))}
-        keys = tuple(own.path.split("/"))
-        sources.append(_source(keys, _section(section) | {"table": table.name}, tables))
+        keys = tuple(feature.path.split("/"))
+        sources.append(_source(keys, _section(spelled) | {"table": table.name}, tables))
     if not isinstance(stored["dense_widths"], list):
         raise SpecError("dense_widths must be a list.")
     return replace(
@@ -224,12 +226,12 @@ def _data(section: dict[str, Any]) -> Data:
 
 
 def _table(
-    name: str, section: Any, folder: str, fill: Callable[[Vocabulary], Vocabulary]
+    name: str, section: TomlValue, folder: str, fill: Callable[[Vocabulary], Vocabulary]
 ) -> tuple[TableSpec, Vocabulary | None]:
     with within(f"[tables.{name}]"):
         settings, vocabulary = dict(_section(section, _TABLE_KEYS)), None
-        if own := {key: settings.pop(key) for key in _VOCABULARY_KEYS if key in settings}:
-            vocabulary = fill(_vocabulary(own, folder))
+        if given := {key: settings.pop(key) for key in _VOCABULARY_KEYS if key in settings}:
+            vocabulary = fill(_vocabulary(given, folder))
             rows = vocabulary.oov_buckets + vocabulary.size
             size = settings.setdefault("vocabulary_size", max(rows, 1))
             if whole_number("vocabulary_size", size) < rows:
@@ -241,7 +243,7 @@ def _table(
     return TableSpec(name, **settings), vocabulary
 
 
-def _vocabulary(section: dict[str, Any], folder: str) -> Vocabulary:
+def _vocabulary(section: dict[str, TomlValue], folder: str) -> Vocabulary:
     if "vocabulary" not in section:
         raise SpecError(f'{next(iter(section))} is for a table with vocabulary = "FILE".')
     name, most = _text("vocabulary", section["vocabulary"]), section.get("max_size")
@@ -258,24 +260,24 @@ def _vocabulary(section: dict[str, Any], folder: str) -> Vocabulary:
 
 
 def _features(
-    group: dict[str, Any],
+    group: dict[str, TomlValue],
     parents: tuple[str, ...],
-    tables: Mapping[str, tuple[TableSpec, Vocabulary | None]],
+    tables: _Tables,
     sources: dict[str, FeatureSource],
-) -> dict[str, Any]:
+) -> dict[str, Features]:
     """Returns a nest of specs, and adds each feature to `sources`."""
     if len(parents) == MAX_DEPTH:
         raise SpecError(f"Features may be at most {MAX_DEPTH} levels deep.")
-    nest: dict[str, Any] = {}
+    nest: dict[str, Features] = {}
     for name, section in group.items():
         keys = (*parents, name)
-        values = section.values() if isinstance(section, dict) else ()
-        if values and all(isinstance(value, dict) for value in values):
-            nest[name] = _features(section, keys, tables, sources)
+        inner = section if isinstance(section, dict) else {}
+        if inner and all(isinstance(value, dict) for value in inner.values()):
+            nest[name] = _features(inner, keys, tables, sources)
             continue
         with within(f"[features.{'.'.join(keys)}]"):
             source = _source(keys, _section(section, _SPEC_KEYS + SOURCE_KEYS), tables)
-            if "padding" not in section:
+            if "padding" not in inner:
                 _check_padding_id(source)
         sources[source.path], nest[name] = source, source.spec
     return nest
@@ -291,11 +293,7 @@ def _check_padding_id(source: FeatureSource) -> None:
         )
 
 
-def _source(
-    keys: tuple[str, ...],
-    section: dict[str, Any],
-    tables: Mapping[str, tuple[TableSpec, Vocabulary | None]],
-) -> FeatureSource:
+def _source(keys: tuple[str, ...], section: dict[str, Any], tables: _Tables) -> FeatureSource:
     if "table" not in section:
         raise SpecError(f"table is missing. The tables are {quoted(tables) or 'none'}.")
     plain = ["table", "parse", "separator", "weights"]

@@ -1,12 +1,13 @@
 """A loaded config: a job's features, and where in the data each one is."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._plan.plan import Plan, view_of
+from tpuinput._plan.stacking import Stacking
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.nest import Structure
 from tpuinput._spec.specs import FeatureSpec
@@ -134,7 +135,7 @@ class Config:
     tpu: str | None
     num_hosts: int | None
     global_batch_size: int | None
-    stacking: str | Mapping[str, Sequence[str]] | None
+    stacking: Stacking
     on_overflow: str
     layout: str
     data: Data
@@ -184,7 +185,7 @@ class Config:
 
         Args:
             tpu: A TPU name, such as `v5p-32`.
-            num_hosts: Its hosts, where the name does not settle them.
+            num_hosts: Its hosts, where the name does not determine them.
             topology: Any topology, in place of a TPU name.
             global_batch_size: The rows of one step, over all hosts.
             **options: `limits`, `stacking`, `on_overflow`, `layout` and `replicate_below`, as
@@ -204,8 +205,8 @@ class Config:
         if global_batch_size is None:
             raise SpecError("There is no global_batch_size. Put one in the config, or pass it.")
         keys = ("stacking", "on_overflow", "layout", "replicate_below")
-        own = {key: getattr(self, key) for key in keys} | options
-        plan = Plan(self.features, topology, global_batch_size=global_batch_size, **own)
+        settings = {key: getattr(self, key) for key in keys} | options
+        plan = Plan(self.features, topology, global_batch_size=global_batch_size, **settings)
         for leaf, path, _ in view_of(plan).replicated:
             if self._sources[leaf].is_multivalent and not self._sources[leaf].spec.max_length:
                 raise SpecError(

@@ -2,17 +2,19 @@
 
 import re
 import tomllib
-from typing import Any
+from datetime import date, time
 
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.nest import MAX_DEPTH
+
+TomlValue = str | int | float | date | time | list["TomlValue"] | dict[str, "TomlValue"]
 
 # tomllib takes quadratic time over a long dotted key, so one is refused before it looks.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{2 * MAX_DEPTH}}}")
 
 
-def parse_toml(text: str) -> dict[str, Any]:
+def parse_toml(text: str) -> dict[str, TomlValue]:
     too_deep = SpecError(f"A config may be at most {MAX_DEPTH} levels deep.")
     if _DEEP_KEY.search(text):
         raise too_deep

@@ -2,28 +2,32 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 from tpuinput._order.workers import THREAD_PREFIX, on_our_thread, thread_pool
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
+_SubmitAll = Callable[[Executor], Iterator[Future[_T]]]
 
 
 class Background(Generic[_T]):
-    """One thread that submits tasks to a pool, at most `depth` ahead of `take`.
+    """One thread that submits tasks to a pool, at most `depth` ahead of `advance`.
 
     Args:
+        owner: The threads stop when it is dropped, or when the program exits.
         submit_all: Given the pool, it yields each task's future in order.
         num_threads: The pool's threads.
         depth: The results that may wait, or be in the making.
     """
 
     def __init__(
-        self, submit_all: Callable[[Executor], Iterator[Future[_T]]], num_threads: int, depth: int
+        self, owner: object, submit_all: _SubmitAll[_T], num_threads: int, depth: int
     ) -> None:
         # These queues take no lock that a garbage collection, which may call `stop`, could hold.
         self._results: SimpleQueue[Future[_T] | None] = SimpleQueue()
@@ -36,6 +40,7 @@ class Background(Generic[_T]):
             None, self._lead, f"{THREAD_PREFIX}feed", (submit_all, num_threads), daemon=True
         )
         self._leader.start()
+        self.stop = weakref.finalize(owner, self._stop)  # It runs once at most.
 
     def peek(self) -> _T | None:
         """Waits for the next result, or raises its error. None is the end."""
@@ -48,16 +53,14 @@ class Background(Generic[_T]):
         self._next.clear()
         self._permits.put(None)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         """Drops the tasks that have not begun, and waits for the threads to end."""
         self._stopped = True
         self._permits.put(None)
         if os.getpid() == self._process and not on_our_thread():
             self._leader.join()
 
-    def _lead(
-        self, submit_all: Callable[[Executor], Iterator[Future[_T]]], num_threads: int
-    ) -> None:
+    def _lead(self, submit_all: _SubmitAll[_T], num_threads: int) -> None:
         with thread_pool(num_threads, wait=True) as pool:
             try:
                 futures = submit_all(pool)
@@ -80,10 +83,10 @@ class Background(Generic[_T]):
 class InSpan(Executor):
     """Runs a pool's tasks inside a context, such as a profiler's."""
 
-    def __init__(self, pool: Executor, span: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, pool: Executor, span: Callable[[], AbstractContextManager[object]]) -> None:
         self._pool, self._span = pool, span
 
-    def submit(self, task: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+    def submit(self, task: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         def run() -> _T:
             with self._span():
                 return task(*args, **kwargs)

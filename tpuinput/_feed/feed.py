@@ -2,11 +2,11 @@
 
 import threading
 import time
-import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, Executor, Future
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config, check_plan_of
@@ -18,9 +18,11 @@ from tpuinput._pack.minibatches import Agree
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage.documents import PathLike, check_version
+from tpuinput._storage.documents import Files, PathLike, check_version
 
 if TYPE_CHECKING:  # Arrow comes with these modules, and `import tpuinput` must not load it.
+    from pyarrow import fs
+
     from tpuinput._order.epoch import Epoch
     from tpuinput._order.steps import Step
 
@@ -31,7 +33,7 @@ _SPARE_STEPS = 2  # Ready beyond one for each thread.
 
 def feed(
     config: Config | PathLike,
-    files: Any,
+    files: Files,
     plan: Plan,
     *,
     host_index: int = 0,
@@ -42,7 +44,7 @@ def feed(
     agree: Agree | None = None,
     num_threads: int | None = None,
     shuffle_buffer_size: int = 0,
-    filesystem: Any = None,
+    filesystem: "fs.FileSystem | None" = None,
     where: Where | None = None,
 ) -> "Feed":
     """Reads, shuffles and packs this host's batches in the background.
@@ -103,7 +105,7 @@ class _Position(NamedTuple):
 _Result = tuple[_Position, Prepared]  # With the position after it.
 
 
-class Feed(Iterator[dict[str, Any]]):
+class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
     """An iterator over one host's packed batches, as `feed` returns it.
 
     Its threads start with the first batch, and end when it is used up, closed or dropped. Threads
@@ -117,7 +119,7 @@ class Feed(Iterator[dict[str, Any]]):
         self._first, self._epochs, self._packer = first, epochs, packer
         self._tally, self._agree = tally, agree
         self._position, self._closed, self._ended = _Position(0, 0), False, False
-        self._running: tuple[Background[_Result], Any] | None = None  # With its finalizer.
+        self._running: Background[_Result] | None = None
         self._lock = threading.Lock()
         after_fork(self, Feed._restart)
 
@@ -171,9 +173,6 @@ class Feed(Iterator[dict[str, Any]]):
         self._closed = True
         self._stop()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -191,9 +190,10 @@ class Feed(Iterator[dict[str, Any]]):
             raise_on_all_hosts(self._agree, self._first.host_index, failure, "make this step")
         if failure or result is None:
             raise failure or StopIteration
-        prepared = self._packer.finish(result[1], self._first.corpus.num_threads)
+        position, prepared = result
+        prepared = self._packer.finish(prepared, self._first.corpus.num_threads)
         background.advance()
-        return result[0], prepared
+        return position, prepared
 
     def _start(self) -> Background[_Result]:
         if self._closed:
@@ -204,14 +204,13 @@ class Feed(Iterator[dict[str, Any]]):
             # The threads must not refer to the feed, or dropping it would not end them.
             steps = partial(_submit_steps, self._first, self._epochs, self._packer, self._position)
             threads = self._first.corpus.num_threads
-            background = Background(steps, threads, threads + _SPARE_STEPS)
-            running = self._running = background, weakref.finalize(self, background.stop)
-        return running[0]
+            running = self._running = Background(self, steps, threads, threads + _SPARE_STEPS)
+        return running
 
     def _stop(self) -> None:
         running, self._running = self._running, None
         if running:
-            running[1]()
+            running.stop()
 
     def _restart(self) -> object:
         inherited, self._running, self._lock = self._running, None, threading.Lock()

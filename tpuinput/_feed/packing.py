@@ -5,6 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from numpy.typing import ArrayLike
+
+from tpuinput._batch.id_batch import Array
 from tpuinput._batch.ids import read_mask
 from tpuinput._pack.engine import Draft
 from tpuinput._pack.minibatches import Agree
@@ -15,8 +18,8 @@ from tpuinput._spec.errors import BatchError, SpecError, within
 if TYPE_CHECKING:  # Arrow comes with this module, and `import tpuinput` must not load it.
     from tpuinput._order.steps import Step
 
-Span = Callable[[str], AbstractContextManager[Any]]
-Where = Callable[[dict[str, Any]], Any]
+Span = Callable[[str], AbstractContextManager[object]]
+Where = Callable[[dict[str, Any]], ArrayLike]
 
 
 class Prepared(NamedTuple):
@@ -64,15 +67,16 @@ class Packer:
         return prepared if self._agree else self.finish(prepared, num_threads=1)
 
     def finish(self, prepared: Prepared, num_threads: int) -> Prepared:
-        """Settles the minibatches with the other hosts, so all must call it in step order."""
+        """All-reduces the minibatch split, so all hosts must call it in step order."""
         if self._engine is None or prepared.draft is None:
             return prepared
         packed = self._engine.finish(prepared.draft, self._agree, num_threads)
         return Prepared({"packed": packed, **prepared.batch}, prepared.rows)
 
-    def _chosen(self, batch: dict[str, Any]) -> Any:
+    def _chosen(self, batch: dict[str, Any]) -> Array:
+        mask: Array = batch["mask"]
         if self._where is None:
-            return batch["mask"]
+            return mask
         chosen = self._where(batch)
         with within("The result of where"):
-            return batch["mask"] & read_mask(chosen, self._size)
+            return mask & read_mask(chosen, self._size)

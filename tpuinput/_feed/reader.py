@@ -1,21 +1,23 @@
 """`read`: one host's batches, from files, with a position that can be saved."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config
 from tpuinput._order.workers import after_fork
-from tpuinput._storage.documents import PathLike
+from tpuinput._pack.minibatches import Agree
+from tpuinput._storage.documents import Files, PathLike
 
-if TYPE_CHECKING:  # Arrow comes with this module, and `import tpuinput` must not load it.
+if TYPE_CHECKING:  # Arrow comes with these modules, and `import tpuinput` must not load it.
+    from pyarrow import fs
+
     from tpuinput._order.epoch import Epoch
 
 
 def read(
     config: Config | PathLike,
-    files: Any,
+    files: Files,
     *,
     per_host_batch_size: int,
     host_index: int = 0,
@@ -24,8 +26,8 @@ def read(
     shuffle: bool = False,
     shuffle_buffer_size: int = 0,
     seed: int = 0,
-    agree: Callable[[Array], Array] | None = None,
-    filesystem: Any = None,
+    agree: Agree | None = None,
+    filesystem: "fs.FileSystem | None" = None,
     num_threads: int | None = None,
 ) -> "Reader":
     """Reads one epoch of this host's batches from files, or from a table in memory.
@@ -41,7 +43,7 @@ def read(
         num_hosts: The hosts that share the rows.
         remainder: What to do with rows that do not fill a last step: `"pad"` it, `"drop"` them,
             or raise an `"error"`.
-        shuffle: Whether to mix all the files. The seed deals runs of rows to the hosts, and each
+        shuffle: Whether to mix all the files. The seed assigns runs of rows to the hosts, and each
             host draws its batches from 32 of them at a time. The rows are counted first.
         shuffle_buffer_size: The rows that this host shuffles at a time. Without `shuffle`, no row
             leaves its buffer, and 0 keeps their order. With it, 0 picks a size.

@@ -52,30 +52,24 @@ class Tally:
     def __init__(self, plan: Plan) -> None:
         self.stats = FeedStats()
         self._first_asked: float | None = None
-        self._limits = {
-            name: (
-                own.max_ids_per_partition,
-                own.max_unique_ids_per_partition,
-                buffer_size(name, own, plan.topology, plan.layout),
-            )
-            for name, own in plan.limits.items()
-            if plan.topology.sparsecores_per_core
+        self._limits = plan.limits if plan.topology.sparsecores_per_core else {}
+        self._buffer_sizes = {
+            name: buffer_size(name, limits, plan.topology, plan.layout)
+            for name, limits in self._limits.items()
         }
 
     def add(self, rows: int, packed: Packed | None, asked: float, given: float) -> None:
         before, self._first_asked = self.stats, self._first_asked or asked
         peaks, dropped = dict(before.peak_use), before.dropped_ids
-        for name, own in packed.stats.items() if packed else ():
-            dropped += own.dropped_ids
-            if name not in self._limits:  # A replicated table.
-                continue
-            ids, unique, size = self._limits[name]
-            peaks[name] = max(
-                peaks.get(name, 0.0),
-                own.max_ids_per_partition / ids,
-                own.max_unique_ids_per_partition / unique,
-                own.buffer_size_per_core / size,
-            )
+        for name, needs in packed.stats.items() if packed else ():
+            dropped += needs.dropped_ids
+            if limits := self._limits.get(name):  # A replicated table has none.
+                peaks[name] = max(
+                    peaks.get(name, 0.0),
+                    needs.max_ids_per_partition / limits.max_ids_per_partition,
+                    needs.max_unique_ids_per_partition / limits.max_unique_ids_per_partition,
+                    needs.buffer_size_per_core / self._buffer_sizes[name],
+                )
         waited = before.seconds_waited + given - asked
         self.stats = FeedStats(
             before.steps + 1, before.rows + rows, given - self._first_asked, waited, dropped, peaks

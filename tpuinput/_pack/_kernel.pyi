@@ -1,13 +1,10 @@
 from enum import Enum
-from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-# Ids, weights, offsets, the width of a row where there are no offsets, and the rows.
-_Arrays: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None, NDArray[Any] | None, int, int]
-
-_Tuple = TypeVar("_Tuple", bound=tuple[Any, ...])
+from tpuinput._batch.id_batch import Held
+from tpuinput._pack.results import Buffers
 
 ALIGNMENT: int
 NUM_BUCKETS: int
@@ -69,13 +66,13 @@ class Setup:
         padding_id: int,
         /,
     ) -> None: ...
-    def takes(self, inputs: list[_Arrays], /) -> bool: ...
+    def takes(self, inputs: list[Held], /) -> bool: ...
     def buffers_in(
-        self, block: NDArray[np.int32], names: list[str], kind: type[_Tuple], /
-    ) -> dict[str, _Tuple]: ...
+        self, block: NDArray[np.int32], names: list[str], kind: type[Buffers], /
+    ) -> dict[str, Buffers]: ...
     def run(
         self,
-        inputs: list[_Arrays],
+        inputs: list[Held],
         mask: NDArray[np.bool_] | None,
         output: NDArray[np.int32] | None,
         fill_tails: bool,
@@ -85,8 +82,10 @@ class Setup:
         num_threads: int,
         memory_limit: int,
         path: Path,
-    ) -> tuple[Status | None, int, list[tuple[int, ...]], bool, bytes, tuple[Any, ...] | None]: ...
+    ) -> tuple[
+        Status | None, int, list[tuple[int, ...]], bool, bytes, tuple[NDArray[np.int32], ...] | None
+    ]: ...
 
-def fewest_cuts(reach: bytes, /) -> int: ...
+def fewest_cuts(max_ends: bytes, /) -> int: ...
 def allocate(words: int, zeroed: bool, /) -> NDArray[np.int32]: ...
 def widest_path() -> Path: ...

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from tpuinput._batch.id_batch import RowsLike
 from tpuinput._pack.pack import check_packable, measure
 from tpuinput._pack.results import Stats
 from tpuinput._plan.limits import ALIGNMENT, Limits, full_buffer_size
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import BatchError, SpecError, within
+from tpuinput._spec.nest import Nest
 from tpuinput._spec.topology import num_sparsecores
 
 MAX_HEADROOM = 1000
@@ -22,7 +24,7 @@ _SPLIT_GROWTH = 2
 _SPLIT_MINIBATCHES = 16
 
 
-def fit_limits(plan: Plan, batches: Iterable[Any], *, headroom: float = 0.1) -> Plan:
+def fit_limits(plan: Plan, batches: Iterable[Nest[RowsLike]], *, headroom: float = 0.1) -> Plan:
     """Returns the plan with limits that hold every one of `batches`.
 
     Each limit is the largest that any batch needs, plus the headroom. Limits the plan already
@@ -50,7 +52,7 @@ def fit_limits(plan: Plan, batches: Iterable[Any], *, headroom: float = 0.1) -> 
         batch, mask = _batch_and_mask(element)
         with within(f"batch {number}"):
             stats = measure(plan, batch, mask)
-        peaks = {name: peak(own, peaks.get(name, own)) for name, own in stats.items()}
+        peaks = {name: peak(needs, peaks.get(name, needs)) for name, needs in stats.items()}
     if not peaks:
         raise BatchError("There are no batches to fit limits on. Was the iterator already used?")
     limits = {name: fitted_limits(plan, stats, headroom) for name, stats in peaks.items()}

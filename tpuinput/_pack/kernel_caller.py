@@ -1,6 +1,6 @@
 """The Python side of the kernel: feeds it arrays, and words its refusals."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -11,15 +11,12 @@ from tpuinput._batch.id_batch import Array, Held, IdBatch, held_by
 from tpuinput._pack import _kernel
 from tpuinput._pack.machine import memory_limit
 from tpuinput._pack.results import Buffers, Loads
-from tpuinput._pack.setups import setup_of
-from tpuinput._plan.limits import Limits
-from tpuinput._plan.stack import Member, Stack, in_leaf_order, members_of
+from tpuinput._plan.stack import Stack, in_leaf_order, members_of
 from tpuinput._spec import rules
 from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.errors import BatchError, CapacityError, ShapeError
 from tpuinput._spec.rules import Terms
 from tpuinput._spec.specs import FeatureSpec
-from tpuinput._spec.topology import Topology
 
 _FLOAT32 = np.dtype(np.float32)
 _ID_TYPES = frozenset(map(np.dtype, (np.int32, np.uint32, np.int64, np.uint64)))
@@ -39,36 +36,36 @@ class Counts(NamedTuple):
     bucket_unique_ids: int
 
 
+class KernelInput(NamedTuple):
+    batches: Sequence[IdBatch]  # By leaf.
+    arrays: list[Held]  # By member, as the kernel reads them.
+    mask: Array | None
+    num_threads: int  # For 0 the kernel counts the CPUs.
+
+
 class Outcome(NamedTuple):
     """What one run of the kernel found."""
 
     counts: list[tuple[int, ...]]  # The fields of `Counts`, for each stack.
     fits: bool  # Whether all are within their limits.
-    reach: bytes  # Of each bucket.
+    max_ends: bytes  # For each bucket, the latest end of a minibatch that starts there.
     loads: Loads | None
 
 
 class KernelCaller:
     """Stacks in the kernel's form, and the one block of memory that holds all their buffers.
 
-    Without `limits` it can only measure.
+    `setup` and `sizes` come from `setup_of`. A setup with no limits can only measure.
     """
 
     path = _kernel.widest_path()  # Tests and benchmarks set a narrower one.
 
     def __init__(
-        self,
-        topology: Topology,
-        stacks: Sequence[Stack],
-        limits: Mapping[str, Limits] | None,
-        layout: str,
-        drop: bool,
-        terms: Terms,
+        self, stacks: Sequence[Stack], setup: _kernel.Setup, sizes: dict[str, int], terms: Terms
     ) -> None:
         self.stacks = tuple(stacks)
         self.members = in_leaf_order(stacks)
-        self._terms = terms
-        self._setup, self._sizes = setup_of(topology, stacks, limits, layout, drop, terms)
+        self._setup, self._sizes, self._terms = setup, sizes, terms
         self._names, self._leaves = list(self._sizes), [member.index for member in self.members]
         self.words = self._setup.place_buffers()
 
@@ -100,7 +97,7 @@ class KernelCaller:
             batch = batches[member.index]
             ids, weights, offsets, width, rows = held_by(batch)
             if rows != member.per_host_batch_size:
-                raise _wrong_rows(member, rows)
+                raise wrong_rows(member.path, rows, member.per_host_batch_size)
             if ids.dtype not in _ID_TYPES or not _is_plain(ids):
                 ids = _readable_ids(member.spec, ids)
             if weights is not None and (weights.dtype != _FLOAT32 or not _is_plain(weights)):
@@ -115,27 +112,25 @@ class KernelCaller:
 
     def run(
         self,
-        batches: Sequence[IdBatch],
-        inputs: list[Held],
-        mask: Array | None,
-        num_threads: int,
-        block: Array | None = None,
-        fill_tails: bool = True,
+        given: KernelInput,
+        block: Array | None,
+        fill_tails: bool,
+        *,
         with_loads: bool = False,
         cuts: int = 0,
-        find_reach: bool = False,
+        find_max_ends: bool = False,
     ) -> Outcome:
         """Packs into `block`, or only measures."""
         try:
-            status, stack, counts, fits, reach, loads = self._setup.run(
-                inputs,
-                mask,
+            status, stack, counts, fits, max_ends, loads = self._setup.run(
+                given.arrays,
+                given.mask,
                 block,
                 fill_tails,
                 with_loads,
                 cuts,
-                find_reach,
-                num_threads,
+                find_max_ends,
+                given.num_threads,
                 memory_limit(),
                 self.path,
             )
@@ -145,12 +140,11 @@ class KernelCaller:
                 "row, or fewer threads."
             ) from None
         if status is not None:
-            self._explain(status, self.stacks[stack], batches, mask)
-        return Outcome(counts, fits, reach, Loads(*loads) if loads else None)
+            self._explain(status, self.stacks[stack], given)
+        return Outcome(counts, fits, max_ends, Loads(*loads) if loads else None)
 
-    def _explain(
-        self, status: _kernel.Status, stack: Stack, batches: Sequence[IdBatch], mask: Array | None
-    ) -> NoReturn:
+    def _explain(self, status: _kernel.Status, stack: Stack, given: KernelInput) -> NoReturn:
+        batches = given.batches
         if status == _kernel.Status.TOO_LARGE:
             ids = sum(len(batches[member.index].values) for member in members_of(stack))
             raise CapacityError(
@@ -167,7 +161,7 @@ class KernelCaller:
         for member in self.members:
             batch = batches[member.index]
             checked(Leaf(member.path), batch.values, batch.offsets)
-            clean(member.path, member.spec, batch, mask, self._terms)
+            clean(member.path, member.spec, batch, given.mask, self._terms)
         if status == _kernel.Status.BAD_SETUP:
             raise RuntimeError(f'The kernel refused the layout of stack "{stack.name}".')
         raise BatchError(
@@ -193,15 +187,14 @@ def _readable_ids(spec: FeatureSpec, ids: Array) -> Array:
     return np.where(keep, ids, outside).astype(np.int64 if (padding_id or 0) < 0 else np.uint64)
 
 
-def _wrong_rows(member: Member, rows: int) -> ShapeError:
-    size = member.per_host_batch_size
+def wrong_rows(path: str, rows: int, size: int) -> ShapeError:
     way_out = (
         f"For a short batch, use pad(batch, {size}) and pass its mask."
         if rows < size
         else "Pass this host's share of the global batch; shard(batch, num_hosts) cuts it."
     )
     return ShapeError(
-        f'feature "{member.path}" has {rows} rows, but per_host_batch_size is {size}. {way_out}',
-        path=member.path,
+        f'feature "{path}" has {rows} rows, but per_host_batch_size is {size}. {way_out}',
+        path=path,
         value=rows,
     )

@@ -1,9 +1,10 @@
 """Computes activations from packed buffers alone, as the SparseCores would."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._pack.pack import check_packable
@@ -19,7 +20,7 @@ from tpuinput._spec.topology import num_sparsecores
 _CHUNK_VALUES = 2**22  # The most table values gathered at once.
 
 
-def lookup(plan: Plan, packed: Packed, tables: Mapping[str, Any]) -> Any:
+def lookup(plan: Plan, packed: Packed, tables: Mapping[str, ArrayLike]) -> Any:
     """Returns the vectors that the SparseCores would compute from one host's buffers.
 
     It is for tests and debugging: it runs in NumPy, and needs no TPU.
@@ -55,7 +56,7 @@ def lookup(plan: Plan, packed: Packed, tables: Mapping[str, Any]) -> Any:
         if stack.name not in packed.buffers:
             raise SpecError(f'There are no buffers for stack "{stack.name}". Pack with this plan.')
         entries = _entries(plan, stack.name, packed.buffers[stack.name], minibatches)
-        results.update(_activations(plan, stack, tables, *entries))
+        results.update(_activations(plan, stack, tables, entries))
     for leaf, path, spec in view_of(plan).replicated:
         if path not in getattr(packed, "replicated", ()):
             raise SpecError(f'There are no ids for feature "{path}". Pack with this plan.')
@@ -64,12 +65,13 @@ def lookup(plan: Plan, packed: Packed, tables: Mapping[str, Any]) -> Any:
 
 
 def _entries(plan: Plan, name: str, buffers: Buffers, minibatches: int) -> tuple[Array, ...]:
-    """Returns each entry's asking SparseCore, owner, local row, sample id and gain."""
+    """Returns the entries' asking SparseCores, owners, local rows, sorted sample ids and gains."""
     topology = plan.topology
     cores, per_core = topology.cores_per_host, topology.sparsecores_per_core
     pointers = np.asarray(buffers.row_pointers)
     columns = [np.asarray(a) for a in (buffers.embedding_ids, buffers.sample_ids, buffers.gains)]
-    size = columns[0].shape[-1]
+    local_rows, sample_ids, _ = columns
+    size = local_rows.shape[-1]
     if pointers.shape != (cores, pointers_per_core(topology, plan.layout)) or any(
         column.shape != (cores, size) for column in columns
     ):
@@ -89,38 +91,37 @@ def _entries(plan: Plan, name: str, buffers: Buffers, minibatches: int) -> tuple
     offsets = offsets_of(sizes)
     partition = np.repeat(np.arange(len(sizes)), sizes)
     positions = np.arange(offsets[-1]) + (starts.ravel() - offsets[:-1])[partition]
+    order = np.argsort(sample_ids.ravel()[positions], kind="stable")
+    partition, positions = partition[order], positions[order]
     asker, owner = partition // (minibatches * segment), partition % segment
     return asker, owner, *(column.ravel()[positions] for column in columns)
 
 
 def _activations(
-    plan: Plan, stack: Stack, tables: Mapping[str, Any], *entries: Array
+    plan: Plan, stack: Stack, tables: Mapping[str, ArrayLike], entries: Sequence[Array]
 ) -> Iterator[tuple[int, Array]]:
     shards = num_sparsecores(plan.topology)
     rows = plan.per_core_batch_size // plan.topology.sparsecores_per_core
-    order = np.argsort(entries[3], kind="stable")
-    asker, owner, local_row, sample, gain = (column[order] for column in entries)
+    asker, owner, local_row, sample, gain = entries
     claimed = 0
     for member in members_of(stack):
         spec, samples = member.spec, rows * samples_per_row(member.spec)
         table = _table(tables, spec.table)
-        first, last = np.searchsorted(
-            sample, [member.sample_offset, member.sample_offset + samples]
-        )
-        own = slice(first, last)
-        ids = (local_row[own].astype(np.int64) - member.row_offset) * shards
-        ids += (owner[own] - member.rotation) % shards
+        bounds = member.sample_offset, member.sample_offset + samples
+        span = slice(*np.searchsorted(sample, bounds))
+        ids = (local_row[span].astype(np.int64) - member.row_offset) * shards
+        ids += (owner[span] - member.rotation) % shards
         if len(ids) and (ids.min() < 0 or ids.max() >= len(table)):
             raise BatchError(
                 f'feature "{member.path}": the buffers point outside table "{spec.table.name}". '
                 "They were not packed with this plan."
             )
-        targets = asker[own] * samples + (sample[own] - member.sample_offset)
+        targets = asker[span] * samples + (sample[span] - member.sample_offset)
         total = np.zeros((plan.per_host_batch_size * samples_per_row(spec), spec.table.dim))
         step = max(1, _CHUNK_VALUES // spec.table.dim)
         for start in range(0, len(ids), step):
             part = slice(start, start + step)
-            np.add.at(total, targets[part], table[ids[part]] * gain[own][part, None].astype(float))
+            np.add.at(total, targets[part], table[ids[part]] * gain[span][part, None].astype(float))
         shape = (plan.per_host_batch_size, *([-1] if spec.sequence else []), spec.table.dim)
         dtype = np.float64 if table.dtype == np.float64 else np.float32
         claimed += len(ids)
@@ -134,16 +135,14 @@ def _gathered(spec: FeatureSpec, table: Array, ids: Array, weights: Array) -> Ar
         ids, weights = ids[..., None], weights[..., None]
     gains = weights.astype(float)[..., None]
     if spec.table.combiner != "sum":
-        mean = spec.table.combiner == "mean"
-        divisors = (
-            gains.sum(-2, keepdims=True) if mean else np.linalg.norm(gains, axis=-2, keepdims=True)
-        )
+        total = np.sum if spec.table.combiner == "mean" else np.linalg.norm
+        divisors = total(gains, axis=-2, keepdims=True)
         gains = np.divide(gains, divisors, np.zeros_like(gains), where=divisors != 0)
     vectors: Array = (table[ids] * gains).sum(-2)
     return vectors.astype(np.float64 if table.dtype == np.float64 else np.float32)
 
 
-def _table(tables: Mapping[str, Any], spec: TableSpec) -> Array:
+def _table(tables: Mapping[str, ArrayLike], spec: TableSpec) -> Array:
     if not isinstance(tables, Mapping) or spec.name not in tables:
         raise SpecError(f'tables must be {{table name: array}}, and "{spec.name}" is not in it.')
     table = np.asarray(tables[spec.name])

@@ -1,7 +1,10 @@
 """`pack`, for a `Plan`."""
 
-from typing import Any
+from functools import partial
 
+from numpy.typing import ArrayLike
+
+from tpuinput._batch.id_batch import RowsLike
 from tpuinput._batch.ids import read_features
 from tpuinput._pack.engine import Engine
 from tpuinput._pack.minibatches import Agree
@@ -9,14 +12,15 @@ from tpuinput._pack.results import Packed, Stats
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import SpecError
+from tpuinput._spec.nest import Nest
 
 
 def pack(
     plan: Plan,
-    batch: Any,
+    batch: Nest[RowsLike],
     *,
-    weights: Any = None,
-    mask: Any = None,
+    weights: Nest[RowsLike] | None = None,
+    mask: ArrayLike | None = None,
     agree: Agree | None = None,
     num_threads: int | None = None,
 ) -> Packed:
@@ -54,23 +58,18 @@ def pack(
     """
     view = view_of(plan)
     engine: Engine = view.cache.get("engine") or engine_of(plan)
-    return engine.pack(
-        lambda: read_features(view.structure, batch, weights),
-        mask,
-        agree=agree,
-        num_threads=num_threads,
-    )
+    read = partial(read_features, view.structure, batch, weights)
+    return engine.pack(read, mask, agree=agree, num_threads=num_threads)
 
 
-def measure(plan: Plan, batch: Any, mask: Any = None) -> dict[str, Stats]:
+def measure(plan: Plan, batch: Nest[RowsLike], mask: ArrayLike | None = None) -> dict[str, Stats]:
     """Returns the statistics that `pack` would, with no limits and no buffers."""
     check_packable(plan, needs_limits=False)
-    engine: Engine | None = view_of(plan).cache.get("measurer")
-    if engine is None:
-        engine = view_of(plan).cache["measurer"] = Engine(
-            plan.topology, [*plan.stacks.values()], None
-        )
-    return engine.pack(read_features(view_of(plan).structure, batch, None), mask).stats
+    view = view_of(plan)
+    if "measurer" not in view.cache:
+        view.cache["measurer"] = Engine(plan.topology, [*plan.stacks.values()], None)
+    engine: Engine = view.cache["measurer"]
+    return engine.pack(read_features(view.structure, batch, None), mask).stats
 
 
 def engine_of(plan: Plan) -> Engine:

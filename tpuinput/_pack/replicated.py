@@ -6,9 +6,9 @@ import numpy as np
 
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, IdBatch
+from tpuinput._pack.kernel_caller import wrong_rows
 from tpuinput._pack.results import Stats
 from tpuinput._plan.stack import Replicated
-from tpuinput._spec.errors import ShapeError
 
 
 def dense_ids(
@@ -19,12 +19,7 @@ def dense_ids(
     stats: dict[str, Stats] = {}
     for leaf, path, spec in features:
         if len(batches[leaf]) != rows:
-            raise ShapeError(
-                f'feature "{path}" has {len(batches[leaf])} rows, but per_host_batch_size is '
-                f"{rows}.",
-                path=path,
-                value=len(batches[leaf]),
-            )
+            raise wrong_rows(path, len(batches[leaf]), rows)
         kept, _, truncated, dropped = clean(path, spec, batches[leaf], mask)
         shape = rows, spec.max_length or 1
         ids, weights = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
@@ -35,8 +30,8 @@ def dense_ids(
             filled = np.arange(shape[1]) < np.diff(kept.offsets)[:, None]
             ids[filled], weights[filled] = kept.values, gains
         dense[path] = ids, weights
-        own = stats.setdefault(spec.table.name, Stats(0, 0, 0))
-        own.dropped_ids += dropped
-        own.truncated_ids += truncated
-        own.invalid_ids += dropped - truncated
+        drops = stats.setdefault(spec.table.name, Stats(0, 0, 0))
+        drops.dropped_ids += dropped
+        drops.truncated_ids += truncated
+        drops.invalid_ids += dropped - truncated
     return dense, stats

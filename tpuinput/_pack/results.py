@@ -86,6 +86,6 @@ def loads_of(packed: Packed) -> Loads:
     return loads
 
 
-def stacks_of(packed: Any) -> tuple[Stack, ...] | None:
+def stacks_of(packed: Packed) -> tuple[Stack, ...] | None:
     """Returns the stacks that a step was packed for, or None for buffers made elsewhere."""
     return packed._stacks if isinstance(packed, Packed) else None  # noqa: SLF001

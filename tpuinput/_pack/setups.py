@@ -24,9 +24,9 @@ def setup_of(
     # The kernel's inputs are the members in leaf order, which has gaps for replicated features.
     inputs = {member.index: number for number, member in enumerate(in_leaf_order(stacks))}
     for stack in stacks:
-        own = Limits(INT32_MAX, INT32_MAX) if limits is None else limits[stack.name]
-        size = 0 if limits is None else buffer_size(stack.name, own, topology, layout, terms)
-        setup.add_stack(own.max_ids_per_partition, own.max_unique_ids_per_partition, size)
+        bounds = Limits(INT32_MAX, INT32_MAX) if limits is None else limits[stack.name]
+        size = 0 if limits is None else buffer_size(stack.name, bounds, topology, layout, terms)
+        setup.add_stack(bounds.max_ids_per_partition, bounds.max_unique_ids_per_partition, size)
         sizes[stack.name] = size
         for member in members_of(stack):
             _add_feature(setup, member, inputs[member.index])

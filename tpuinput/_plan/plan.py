@@ -2,17 +2,18 @@
 
 import reprlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from tpuinput._plan.limits import Coverage, Limits, buffer_size
 from tpuinput._plan.stack import Replicated, Stack, lay_out, replicated_features
-from tpuinput._plan.stacking import Groups, automatic_groups, explicit_groups
+from tpuinput._plan.stacking import Groups, Stacking, automatic_groups, explicit_groups
 from tpuinput._spec.checks import check_divides, one_of, quoted, suggest, whole_number
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.nest import Structure
 from tpuinput._spec.specs import (
+    Features,
     FeatureSpec,
     TableSpec,
     flatten_features,
@@ -57,7 +58,7 @@ class FittedLimits(FrozenMap[Limits]):
         self.coverage = coverage
 
 
-def coverage_of(limits: Any) -> Coverage | None:
+def coverage_of(limits: Mapping[str, Limits] | None) -> Coverage | None:
     return limits.coverage if isinstance(limits, FittedLimits) else None
 
 
@@ -117,19 +118,19 @@ class Plan(_Derived):
     topology: Topology
     global_batch_size: int
     limits: Mapping[str, Limits]
-    stacking: str | Mapping[str, Sequence[str]] | None
+    stacking: Stacking
     on_overflow: str
     layout: str
     replicate_below: int
 
     def __init__(
         self,
-        features: Any,
+        features: Features,
         topology: Topology,
         *,
         global_batch_size: int,
         limits: Mapping[str, Limits] | None = None,
-        stacking: str | Mapping[str, Sequence[str]] | None = None,
+        stacking: Stacking = None,
         on_overflow: str = "error",
         layout: str = "sliced",
         replicate_below: int = 0,
@@ -197,18 +198,13 @@ class Plan(_Derived):
             if index not in replicated:
                 stack = stack_of.get(spec.table.name, spec.table.name)
                 members.setdefault(stack, []).append((index, path, spec))
-        return {
-            name: lay_out(
-                name,
-                [self._view.tables[table] for table in groups.get(name, [name])],
-                features,
-                self.topology,
-                self.per_core_batch_size,
-            )
-            for name, features in members.items()
-        }
+        stacks = {}
+        for name, features in members.items():
+            tables = [self._view.tables[table] for table in groups.get(name, [name])]
+            stacks[name] = lay_out(name, tables, features, self.topology, self.per_core_batch_size)
+        return stacks
 
-    def _checked_limits(self, limits: Any) -> dict[str, Limits]:
+    def _checked_limits(self, limits: Mapping[str, Limits]) -> dict[str, Limits]:
         if not isinstance(limits, Mapping):
             raise SpecError(
                 f"limits must be {{stack name: Limits}}, not {reprlib.repr(limits)}. "
@@ -228,7 +224,7 @@ class Plan(_Derived):
                 buffer_size(name, value, self.topology, self.layout)
         return {name: limits[name] for name in self.stacks if name in limits}
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[Hashable, ...]:
         settings = (getattr(self, field.name) for field in fields(self) if field.name != "features")
         return (self._view.structure, self._view.specs, *settings)
 
@@ -268,7 +264,7 @@ def view_of(plan: Plan) -> PlanView:
 
 
 def check_tpu_of(plan: Plan, tpu: str) -> None:
-    """Refuses a plan that is for another slice. The name does not settle the hosts."""
+    """Refuses a plan that is for another slice. The name does not determine the hosts."""
     named = Topology.from_name(tpu)
     ours = plan.topology
     if (named.num_cores, named.sparsecores_per_core) != (ours.num_cores, ours.sparsecores_per_core):
@@ -278,7 +274,7 @@ def check_tpu_of(plan: Plan, tpu: str) -> None:
         )
 
 
-def _check_topology(topology: Any, global_batch_size: int) -> None:
+def _check_topology(topology: Topology, global_batch_size: int) -> None:
     if not isinstance(topology, Topology):
         raise SpecError(
             f"topology must be a Topology, not {reprlib.repr(topology)}. "

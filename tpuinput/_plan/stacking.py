@@ -2,9 +2,8 @@
 
 import hashlib
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tpuinput._plan.stack import padded_dim, padded_rows
 from tpuinput._spec.checks import INT32_MAX, quoted, suggest
@@ -18,6 +17,7 @@ MAX_ACTIVATION_BYTES = 2 * 2**20  # For one stack, on one SparseCore.
 _MAX_NAME_LENGTH = 50
 
 Groups = dict[str, tuple[str, ...]]
+Stacking = str | Mapping[str, Sequence[str]] | None  # As `Plan` takes it.
 
 
 @dataclass
@@ -38,10 +38,8 @@ def automatic_groups(
         kind, size = (dim, table.combiner), 4 * dim * samples[name]
         candidates = roomy.setdefault(kind, [])
         for stack in candidates:
-            if (
-                stack.activation_bytes + size <= MAX_ACTIVATION_BYTES
-                and stack.rows + rows <= INT32_MAX
-            ):
+            has_memory = stack.activation_bytes + size <= MAX_ACTIVATION_BYTES
+            if has_memory and stack.rows + rows <= INT32_MAX:
                 break
         else:
             stack = _OpenStack()
@@ -71,7 +69,9 @@ def _stack_name(table_names: list[str]) -> str:
     return f"{name[:_MAX_NAME_LENGTH]}...{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
-def explicit_groups(stacking: Any, tables: Mapping[str, TableSpec], topology: Topology) -> Groups:
+def explicit_groups(
+    stacking: Stacking, tables: Mapping[str, TableSpec], topology: Topology
+) -> Groups:
     """Checks the user's `{stack name: [table names]}`."""
     if not isinstance(stacking, Mapping):
         raise SpecError(

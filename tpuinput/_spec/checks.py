@@ -59,14 +59,10 @@ def check_divides(name: str, size: int, parts: int, what: str, remedy: str = "")
     """
     if size % parts:
         below = size - size % parts
-        nearest = (
-            f"sizes that do are {below} and {below + parts}"
-            if below
-            else f"size that does is {parts}"
-        )
+        nearest = f"sizes that do are {below} and" if below else "size that does is"
         raise ShapeError(
             f"{name} is {size}, which does not divide over {what}. "
-            f"The nearest {nearest}. {remedy}".rstrip(),
+            f"The nearest {nearest} {below + parts}. {remedy}".rstrip(),
             value=size,
         )
 

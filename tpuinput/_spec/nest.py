@@ -4,9 +4,9 @@ Leaves are ordered as TensorFlow and JAX order them: by position, with dict keys
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from tpuinput._spec.checks import quoted, suggest
 from tpuinput._spec.errors import ShapeError, SpecError
@@ -15,14 +15,18 @@ MAX_DEPTH = 32
 MAX_NODES = 200_000
 ROOT_PATH = "input"  # The path of a leaf that is not inside anything.
 
+_T = TypeVar("_T")
+# One leaf, or a container. Type checkers infer no common type for mixed contents, so it names none.
+Nest: TypeAlias = _T | Mapping[Any, Any] | Sequence[Any]
+
 
 @dataclass(frozen=True, slots=True)
 class _Node:
     kind: type[Any]
-    keys: tuple[Any, ...]
+    keys: tuple[Hashable, ...]
     children: tuple["_Node | None", ...]  # None stands for a leaf.
     path: str = field(compare=False)
-    written_keys: tuple[Any, ...] = field(compare=False)  # A dict's keys in the user's order.
+    written_keys: tuple[Hashable, ...] = field(compare=False)  # A dict's, in the user's order.
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +90,7 @@ def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[St
     return Structure(walk(nest, "", 0), tuple(paths)), leaves
 
 
-def _kind(container: Any) -> type:
+def _kind(container: Mapping[Hashable, _T] | Sequence[_T]) -> type:
     # Keras wraps the containers that a layer stores; a plan must not keep the wrappers.
     if isinstance(container, Mapping):
         return OrderedDict if isinstance(container, OrderedDict) else dict

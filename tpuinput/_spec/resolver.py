@@ -8,12 +8,14 @@ import numpy as np
 from tpuinput._spec import nest
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import ShapeError
-from tpuinput._spec.specs import flatten_features
+from tpuinput._spec.specs import Features, flatten_features
 
 Dims = tuple[int | None, ...]
 
 
-def per_core_batch_size(shapes: Any, *, features: Any = None, expected: int | None = None) -> int:
+def per_core_batch_size(
+    shapes: Any, *, features: Features | None = None, expected: int | None = None
+) -> int:
     """Returns the first dimension that the shapes of one core's input agree on.
 
     Examples:
@@ -40,20 +42,19 @@ def per_core_batch_size(shapes: Any, *, features: Any = None, expected: int | No
     if not leaves:
         raise ShapeError("The nest of shapes is empty, so it has no batch size.")
 
-    first: tuple[str, int] | None = None
+    first_path, first_size = "", None
     for path, leaf in zip(structure.paths, leaves, strict=True):
         size = _batch_size(path, leaf)
-        if size is None:
-            continue
-        first = first or (path, size)
-        if size != first[1]:
+        if first_size is None:
+            first_path, first_size = path, size
+        elif size not in (None, first_size):
             raise ShapeError(
-                f'"{first[0]}" has a batch size of {first[1]} but "{path}" has {size}. '
+                f'"{first_path}" has a batch size of {first_size} but "{path}" has {size}. '
                 "Batch all features together, so that they have the same rows.",
                 path=path,
                 value=size,
             )
-    if first is None:
+    if first_size is None:
         if expected is None:
             raise ShapeError(
                 "No shape has a known batch size, as happens when all features are sparse or the "
@@ -61,14 +62,14 @@ def per_core_batch_size(shapes: Any, *, features: Any = None, expected: int | No
                 "layer), or batch with a static size (drop_remainder=True, or pad the last batch)."
             )
         return expected
-    if expected is not None and expected != first[1]:
+    if expected not in (None, first_size):
         raise ShapeError(
-            f'"{first[0]}" has a batch size of {first[1]}, but {expected} a core was expected. '
+            f'"{first_path}" has a batch size of {first_size}, but {expected} a core was expected. '
             "Check that the input is one core's share of the global batch.",
-            path=first[0],
-            value=first[1],
+            path=first_path,
+            value=first_size,
         )
-    return first[1]
+    return first_size
 
 
 def dims_of(path: str, leaf: Any) -> Dims | None:
@@ -91,7 +92,7 @@ def _is_dim(value: Any) -> bool:
     return value is None or (isinstance(value, int | np.integer) and not isinstance(value, bool))
 
 
-def _is_shape(container: Any) -> bool:
+def _is_shape(container: nest.Nest[Dims]) -> bool:
     if not isinstance(container, list | tuple) or hasattr(container, "_fields"):
         return False
     # An empty tuple is the shape of a scalar; an empty list is an empty nest.

@@ -4,7 +4,10 @@ NumPy and TensorFlow each find what breaks a rule, and both word it here. So a w
 parts, of which the numbers may be tensors.
 """
 
+from collections.abc import Sized
 from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
 
 from tpuinput._spec.errors import BatchError, ShapeError
 from tpuinput._spec.specs import FeatureSpec
@@ -14,6 +17,7 @@ MISSING_WORD = r"(?i:nan|na|#?n/a|null|none|nil|<na>|\\n|[-?.])"  # What often s
 REFIT = "`tpuinput profile CONFIG FILE... --out limits.json`"
 
 Parts = list[Any]
+Number = ArrayLike  # A number, a scalar tensor, or the text that stands for one in a template.
 
 
 class Terms(NamedTuple):
@@ -46,7 +50,7 @@ def joined(parts: Parts) -> str:
     return "".join(map(str, parts))
 
 
-def place_in_batch(path: str, row: Any) -> Parts:
+def place_in_batch(path: str, row: Number) -> Parts:
     return [f'feature "{path}", row ', row, ": "]
 
 
@@ -54,7 +58,7 @@ def may_refuse_ids(spec: FeatureSpec) -> bool:
     return spec.on_invalid == "error" or bool(spec.max_length and spec.truncate == "error")
 
 
-def check_rank(label: str, shape: Any, path: str | None = None) -> None:
+def check_rank(label: str, shape: Sized, path: str | None = None) -> None:
     if len(shape) > MAX_RANK:
         raise too_deep(label, f"shape {shape}", path)
 
@@ -80,16 +84,16 @@ def unreal_weights(path: str) -> BatchError:
     return BatchError(f'feature "{path}": weights must be real numbers.', path=path)
 
 
-def uneven_weights(ids: Any, weights: Any) -> Parts:
+def uneven_weights(ids: Number, weights: Number) -> Parts:
     return [ids, " ids but ", weights, " weights. Give one weight for each id."]
 
 
-def infinite_weight(weight: Any) -> Parts:
+def infinite_weight(weight: Number) -> Parts:
     return ["weight ", weight, " is not a finite float32. Replace it, or remove its id."]
 
 
 def outside_table(
-    spec: FeatureSpec, value: Any, others: Parts, way_out: Parts, terms: Terms = OUR_TERMS
+    spec: FeatureSpec, value: Number, others: Parts, way_out: Parts, terms: Terms = OUR_TERMS
 ) -> Parts:
     """`others` is `more_outside` or nothing, and `way_out` one of the three that follow it."""
     table = f'table "{spec.table.name}" (vocabulary_size={spec.table.vocabulary_size})'
@@ -99,15 +103,15 @@ def outside_table(
     ]
 
 
-def more_outside(count: Any) -> Parts:
+def more_outside(count: Number) -> Parts:
     return [" ", count, " ids of this batch are outside it."]
 
 
-def may_be_padding(value: Any, terms: Terms = OUR_TERMS) -> Parts:
+def may_be_padding(value: Number, terms: Terms = OUR_TERMS) -> Parts:
     return [f"Ids start at 0. If it marks padding, {terms.remove_padding}", value]
 
 
-def needs_rows(count: Any) -> Parts:
+def needs_rows(count: Number) -> Parts:
     return ["The table needs at least ", count, " rows"]
 
 
@@ -116,7 +120,7 @@ def fits_no_table(count: int | None = None) -> Parts:
     return [f"No table has the {rows} this needs. Map the ids to a smaller range"]
 
 
-def too_long(spec: FeatureSpec, length: Any, longest: Any) -> Parts:
+def too_long(spec: FeatureSpec, length: Number, longest: Number) -> Parts:
     return [
         *(length, f" ids are more than max_length={spec.max_length}. This batch needs max_length="),
         *(longest, '; or set truncate="keep_first" or "keep_last".'),
@@ -130,8 +134,8 @@ def gain_too_large(paths: list[str]) -> str:
     )
 
 
-def passes_limit(key: str, needed: Any, limit: Any) -> str:
-    return f"{key}={needed} (the limit is {limit})"
+def passes_limit(key: str, needed: Number, limit: Number) -> str:
+    return f"{key}={needed!s} (the limit is {limit!s})"
 
 
 def overflows(stack: str, needs: str) -> str:

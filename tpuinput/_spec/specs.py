@@ -4,7 +4,6 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
 
 from tpuinput._spec import nest
 from tpuinput._spec.checks import one_of, whole_number
@@ -94,12 +93,15 @@ class FeatureSpec:
             object.__setattr__(self, "padding_id", padding)
 
 
+Features = nest.Nest[FeatureSpec]
+
+
 def samples_per_row(spec: FeatureSpec) -> int:
     """Returns the number of vectors that one row of the feature gives."""
     return spec.max_length if spec.sequence and spec.max_length else 1
 
 
-def flatten_features(features: Any) -> tuple[nest.Structure, list[FeatureSpec]]:
+def flatten_features(features: Features) -> tuple[nest.Structure, list[FeatureSpec]]:
     """Flattens a nest of `FeatureSpec`, and refuses anything else."""
     structure, specs = nest.flatten(features)
     if not specs:

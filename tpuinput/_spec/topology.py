@@ -104,7 +104,7 @@ class Topology:
         Args:
             name: An accelerator type: v2, v3, v4, v5e (or v5litepod), v5p, v6e or tpu7x, a dash,
                 and the size.
-            num_hosts: The hosts, where the name does not settle them. An 8-chip v5e or v6e slice
+            num_hosts: The hosts, where the name does not determine them. An 8-chip v5e or v6e slice
                 is taken for one host, and can be two.
         """
         generation, chips = parse_tpu(name)

@@ -4,14 +4,23 @@ import codecs
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeVar
 
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage.encodings import HEAD_BYTES, encoding_of, first_bad_line, in_utf8
 
+
+class ArrowStream(Protocol):
+    """A table in memory, such as one of Arrow, pandas or Polars."""
+
+    def __arrow_c_stream__(self) -> object: ...  # It returns a capsule, which has no public type.
+
+
 PathLike = str | os.PathLike[str]
+Files = PathLike | ArrowStream | Iterable[PathLike | ArrowStream]
+_Path = TypeVar("_Path", bound=PathLike)
 _PIPE_BYTES = 2**27
 
 
@@ -64,12 +73,13 @@ def write_document(path: PathLike, text: str) -> None:
     write_together({path: text.encode(errors="backslashreplace")})
 
 
-def write_together(contents: Mapping[Any, Any]) -> None:
+def write_together(contents: Mapping[_Path, bytes | memoryview]) -> None:
     """Writes bytes by path, so that a reader, or a crash, finds each file old or new and no other.
 
     No file is replaced until all are on the disk.
     """
     drafts: dict[Path, Path] = {}
+    path: PathLike
     try:
         for path, content in contents.items():
             check_writable(path)

@@ -33,7 +33,7 @@ class File:
     path: str  # As its file system knows it.
     size: int
     modified_ns: int | None
-    system: Any = field(hash=False)
+    system: Any = field(hash=False)  # Arrow's; or, for data in memory, what tells it from others.
     bytes_read: int = field(default=0, compare=False)  # Of `size`, for a progress bar.
     if_stray: str = field(default="", compare=False)  # Advice, if its ending is rare in its folder.
     above: str = field(default="", compare=False)  # The start of `path` that no user gave.
@@ -80,7 +80,7 @@ class File:
                 "the files unchanged while they are read."
             )
 
-    def open(self) -> Any:
+    def open(self) -> pa.NativeFile:
         """Returns an Arrow file. Call it within `reading`."""
         if self.is_local:
             stream = self.system.open_input_file(self.path)
@@ -119,10 +119,10 @@ class _Retrying(io.RawIOBase):
 
     def __init__(self, file: File) -> None:
         self._file, self._at = file, 0
-        self._stream: Any = None
+        self._stream: pa.NativeFile | None = None
         self._size: int = self._retried(lambda stream: stream.size())
 
-    def _retried(self, action: Callable[[Any], Any]) -> Any:
+    def _retried(self, action: Callable[[pa.NativeFile], _T]) -> _T:
         waits = iter(RETRY_SECONDS)
         while True:
             try:
@@ -146,13 +146,13 @@ class _Retrying(io.RawIOBase):
         left = max(self._size - self._at, 0)
         wanted = left if size is None or size < 0 else min(size, left)
 
-        def whole(stream: Any) -> bytes:
+        def whole(stream: pa.NativeFile) -> bytes:
             data: bytes = stream.read_at(wanted, self._at)
             if len(data) < wanted:
                 raise OSError(f"only {len(data)} of {wanted} bytes came")
             return data
 
-        data: bytes = self._retried(whole) if wanted else b""
+        data = self._retried(whole) if wanted else b""
         self._at += wanted
         return data
 

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 from urllib.parse import unquote
 
 from pyarrow import fs
@@ -64,10 +63,10 @@ def check_logs(files: Sequence[File]) -> None:
         with system.open_input_stream(path) as stream:
             return bytes(stream.read())
 
-    for root, own in roots.items():
+    for root, paths in roots.items():
         kind, above = "", root.removesuffix("/data")
         if log := listed(f"{root}/_delta_log", ""):
-            kind = "" if _live_in_delta(log, read).issuperset(own) else "a Delta"
+            kind = "" if _live_in_delta(log, read).issuperset(paths) else "a Delta"
         elif sum(len(listed(f"{root}/.hoodie{one}", "commit")) for one in ("", "/timeline")) > 1:
             kind = "a Hudi"
         elif above != root or root.endswith("/metadata"):
@@ -87,7 +86,7 @@ def _live_in_delta(log: Sequence[str], read: Callable[[str], bytes]) -> set[str]
     live: set[str] = set()
     for path in (path for path in log if re.search(r"/\d{20}\.json$", path)):
         try:
-            actions: list[Any] = [json.loads(line) for line in read(path).splitlines() if line]
+            actions = [json.loads(line) for line in read(path).splitlines() if line]
             live -= {unquote(one["remove"]["path"]) for one in actions if "remove" in one}
             added = (one["add"] for one in actions if "add" in one)
             live |= {unquote(one["path"]) for one in added if not one.get("deletionVector")}

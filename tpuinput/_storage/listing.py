@@ -7,7 +7,7 @@ import re
 import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import pyarrow as pa
 from pyarrow import fs
@@ -15,6 +15,7 @@ from pyarrow import fs
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage import folders
+from tpuinput._storage.documents import ArrowStream, Files
 from tpuinput._storage.files import File
 
 _URI = re.compile(r"[A-Za-z][\w+.-]+://")
@@ -23,11 +24,13 @@ _SAMPLE_BYTES = 2**16
 _MAX_SAMPLES = 128
 
 
-def _is_table(value: object) -> bool:
+def _is_table(value: Files) -> TypeGuard[ArrowStream]:
     return hasattr(value, "__arrow_c_stream__") and not hasattr(type(value), "dtype")  # No Series.
 
 
-def list_files(files: Any, filesystem: Any, hold: Callable[[Any], File]) -> list[File]:
+def list_files(
+    files: Files, filesystem: fs.FileSystem | None, hold: Callable[[ArrowStream], File]
+) -> list[File]:
     """Returns the files in the order given, with those of each glob and folder sorted.
 
     `hold` makes a file of a table in memory.
@@ -38,14 +41,13 @@ def list_files(files: Any, filesystem: Any, hold: Callable[[Any], File]) -> list
             "list of paths; or, for a dict of columns, pyarrow.table(columns)."
         )
     is_one = isinstance(files, str | bytes | os.PathLike) or _is_table(files)
-    if is_one or not isinstance(files, Iterable):
-        files = [files]
-    elif isinstance(files, set | frozenset):  # Hosts would iterate over it in different orders.
-        files = sorted(files, key=str)
+    items: Iterable[Files] = [files] if is_one or not isinstance(files, Iterable) else files
+    if isinstance(items, set | frozenset):  # Hosts would iterate over it in different orders.
+        items = sorted(items, key=str)
     if filesystem is not None and not isinstance(filesystem, fs.FileSystem):
         raise SpecError(f"filesystem must be a pyarrow.fs.FileSystem, not {filesystem!r:.60}.")
     found: list[File] = []
-    for item in files:
+    for item in items:
         if _is_table(item):
             found.append(hold(item))
             continue
@@ -68,17 +70,17 @@ def list_files(files: Any, filesystem: Any, hold: Callable[[Any], File]) -> list
     return found
 
 
-def _open_uri(uri: str) -> tuple[Any, str]:
+def _open_uri(uri: str) -> tuple[fs.FileSystem, str]:
     """Returns a URI's file system and its path there."""
     scheme, _, rest = uri.partition("://")
     # A "?" starts Arrow's options if a "=" follows; otherwise it is a wildcard.
-    rest, options = re.fullmatch(r"(?s)(.*?)(\?\w+=.*)?", rest).groups("")  # type: ignore[union-attr]
+    rest, *options = re.split(r"(?=\?\w+=)", rest, maxsplit=1)
     authority, _, path = rest.partition("/")
-    system, root = fs.FileSystem.from_uri(f"{scheme}://{authority}/{options}")
+    system, root = fs.FileSystem.from_uri(f"{scheme}://{authority}/{''.join(options)}")
     return system, f"{root.rstrip('/')}/{path}"
 
 
-def _expand(given: str, system: Any) -> list[File]:
+def _expand(given: str, system: fs.FileSystem | None) -> list[File]:
     prefix, path = "", given
     if system is None and _URI.match(given):
         system, path = _open_uri(given)
@@ -97,7 +99,7 @@ def _expand(given: str, system: Any) -> list[File]:
         raise SpecError(f"{given} is a pipe or a device, which cannot be read twice. Pass a file.")
     matches = [info] if info.type != fs.FileType.NotFound else _glob(system, full)
     # A pattern can match a folder and also the files in it, and a link can lead to either.
-    chosen: dict[str, Any] = {}
+    chosen: dict[str, fs.FileInfo] = {}
     for one in (one for match in matches for one in _files_under(system, match)):
         target = os.path.realpath(one.path) if local else one.path
         if target not in chosen or target == one.path:
@@ -115,7 +117,7 @@ def _expand(given: str, system: Any) -> list[File]:
     return files
 
 
-def _skipped(system: Any, path: str) -> str:
+def _skipped(system: fs.FileSystem, path: str) -> str:
     folder = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)
     infos = system.get_file_info(fs.FileSelector(folder, True, recursive=folder == path))
     names = sorted({info.base_name for info in infos if info.base_name.startswith((".", "_"))})
@@ -125,14 +127,14 @@ def _skipped(system: Any, path: str) -> str:
     )
 
 
-def _children(system: Any, folder: str) -> list[Any]:
+def _children(system: fs.FileSystem, folder: str) -> list[fs.FileInfo]:
     """Lists a folder in order, without hidden files and markers such as `_SUCCESS`."""
     infos = system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
     shown = (info for info in infos if not info.base_name.startswith((".", "_")))
     return sorted(shown, key=lambda info: info.path)
 
 
-def _files_under(system: Any, info: Any) -> list[Any]:
+def _files_under(system: fs.FileSystem, info: fs.FileInfo) -> list[fs.FileInfo]:
     if info.type == fs.FileType.Directory:
         children = _children(system, info.path)
         return [file for child in children for file in _files_under(system, child)]
@@ -141,7 +143,7 @@ def _files_under(system: Any, info: Any) -> list[Any]:
     return [info]
 
 
-def _glob(system: Any, pattern: str) -> list[Any]:
+def _glob(system: fs.FileSystem, pattern: str) -> list[fs.FileInfo]:
     wildcard = _WILDCARD.search(pattern)
     if not wildcard:
         return []
@@ -150,7 +152,7 @@ def _glob(system: Any, pattern: str) -> list[Any]:
     return list({m.path: m for m in _match(system, root, pattern[cut:].split("/"))}.values())
 
 
-def _match(system: Any, folder: str, parts: list[str]) -> Iterator[Any]:
+def _match(system: fs.FileSystem, folder: str, parts: list[str]) -> Iterator[fs.FileInfo]:
     part, rest = parts[0], parts[1:]
     if part == "**" and rest:
         yield from _match(system, folder, rest)
