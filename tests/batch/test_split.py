@@ -24,8 +24,8 @@ def test_pad_shard_unshard_returns_each_row_once(rows, cores):
     assert not padded["dense"][0][count:].any() and set(padded["dense"][1][count:]) <= {""}
 
     shards, step = shard(padded, cores), size // cores
-    for k, own in enumerate(shards):
-        assert own["ids"][1].tolist() == padded["ids"][1].tolist()[k * step : (k + 1) * step]
+    for k, share in enumerate(shards):
+        assert share["ids"][1].tolist() == padded["ids"][1].tolist()[k * step : (k + 1) * step]
 
     for joined in (unshard(shards, mask), unshard(iter(shards), shard(mask, cores))):
         assert [leaf.tolist() for leaf in joined["ids"]] == [rows, rows]
@@ -36,18 +36,18 @@ def test_pad_shard_unshard_returns_each_row_once(rows, cores):
 @pytest.mark.parametrize(("rows", "size", "cores"), [(7, 8, 8), (1, 2, 2), (10, 16, 8)])
 def test_a_short_last_batch(rows, size, cores):
     batch, mask = pad(np.arange(rows), size)
-    predictions = [own * 2 for own in shard(batch, cores)]
-    assert {len(own) for own in predictions} == {size // cores}
+    predictions = [share * 2 for share in shard(batch, cores)]
+    assert {len(share) for share in predictions} == {size // cores}
     assert unshard(predictions, mask).tolist() == list(range(0, 2 * rows, 2))
 
 
 def test_shards_are_views():
     dense, ragged = np.zeros((4, 3)), IdBatch(np.arange(6), [0, 1, 3, 3, 6], np.ones(6))
-    _, (own_dense, own_ragged) = shard((dense, ragged), 2)
-    assert np.shares_memory(own_dense, dense)
+    _, (dense_part, ragged_part) = shard((dense, ragged), 2)
+    assert np.shares_memory(dense_part, dense)
     for part in ("values", "offsets", "weights"):
-        assert np.shares_memory(getattr(own_ragged, part), getattr(ragged, part))
-    assert own_ragged.tolist() == [[], [3, 4, 5]]
+        assert np.shares_memory(getattr(ragged_part, part), getattr(ragged, part))
+    assert ragged_part.tolist() == [[], [3, 4, 5]]
 
 
 def test_tensorflow_leaves():

@@ -191,8 +191,8 @@ def test_stats_follow_the_batches_taken(config, path):
     batches = feed(config, path, plan_of(config, limit=4, on_overflow="drop"))
     stats = [batch["packed"].stats["t"] for batch in batches]
     assert (batches.stats.steps, batches.stats.rows) == (19, ROWS)
-    assert batches.stats.dropped_ids == sum(own.dropped_ids for own in stats) > 0
-    assert batches.stats.peak_use == {"t": max(own.max_ids_per_partition for own in stats) / 4}
+    assert batches.stats.dropped_ids == sum(step.dropped_ids for step in stats) > 0
+    assert batches.stats.peak_use == {"t": max(step.max_ids_per_partition for step in stats) / 4}
     with pytest.raises(CapacityError, match="max_ids_per_partition"):
         list(feed(config, path, plan_of(config, limit=4)))
 
@@ -204,9 +204,14 @@ def test_time_spent_on_a_step_is_not_waiting(config, path):
     assert 0 < batches.stats.seconds_waited <= batches.stats.seconds - 0.1
 
 
+@pytest.fixture(scope="module")
+def no_earlier_feeds():
+    gc.collect()
+
+
+@pytest.mark.usefixtures("no_earlier_feeds")
 @pytest.mark.parametrize("end", ["close", "with", "drop", "finish"])
 def test_its_threads_end(config, path, end):
-    gc.collect()
     before = set(feed_threads())
     batches = feed(config, path, plan_of(config), epochs=1 if end == "finish" else None)
     next(batches)

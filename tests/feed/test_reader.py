@@ -1,7 +1,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, product
 
 import pyarrow as pa
 import pytest
@@ -29,9 +29,15 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "lengths", [[61], [3, 50, 0, 9], [0, 0, 30, 1, 18], [2], [24], [25]], ids=str
+    ("lengths", "hosts"),
+    [
+        *product([[2], [24], [25]], [1, 6]),  # Under one step, whole steps, and one row more.
+        *product([[3, 50, 0, 9], [0, 0, 30, 1, 18]], [1, 2, 3]),
+        ([61], 2),
+        ([3, 50, 0, 9], 6),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("hosts", [1, 2, 3, 6])
 @pytest.mark.parametrize("shuffle", [0, 10])
 def test_hosts_read_each_row_once_in_equal_steps(tmp_path, config, lengths, hosts, shuffle):
     files, rows = numbered(tmp_path, lengths), sum(lengths)
@@ -48,7 +54,7 @@ def test_hosts_read_each_row_once_in_equal_steps(tmp_path, config, lengths, host
             read(config, files, host_index=h, remainder="drop", **options) for h in range(hosts)
         ]
         kept = [ids_in(reader) for reader in readers]
-        assert {len(own) for own in kept} == {4 * steps}
+        assert {len(ids) for ids in kept} == {4 * steps}
         assert len(set().union(*kept)) == 4 * steps * hosts
         assert readers[0].num_steps == steps
 

@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from tests.pack import reference
 from tpuinput import FeatureSpec, IdBatch, Plan, TableSpec, Topology
@@ -29,12 +30,23 @@ class Job:
 
     def partitions(self, stack):
         tables, features = list(self.plan.stacks[stack].tables), self.plan.features
-        own = [path for path in sorted(features) if features[path].table in tables]
-        samples = [(features[path].table, self.samples(path)) for path in own]
+        paths = [path for path in sorted(features) if features[path].table in tables]
+        samples = [(features[path].table, self.samples(path)) for path in paths]
         return reference.partitions_of(tables, samples, self.plan.topology)
 
 
 PATHS = [path for path in _kernel.Path if path.value <= _kernel.widest_path().value]
+
+
+def seeds(quick, total, first=0):
+    """Returns `total` seeds as parameters, of which the default run takes `quick`."""
+    marks = [()] * quick + [pytest.mark.large] * (total - quick)
+    return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks, first)]
+
+
+def contents(packed):
+    arrays = [array.tobytes() for buffers in packed.buffers.values() for array in buffers]
+    return arrays, packed.stats, packed.num_minibatches
 
 
 def pick(rng, *options):
@@ -144,8 +156,8 @@ def assert_buffers(plan, buffers, partitions):
     c = plan.topology.sparsecores_per_core
     assert [a.dtype for a in buffers] == [np.int32, np.int32, np.int32, np.float32]
     for core in range(plan.topology.cores_per_host):
-        own = partitions[core * c : (core + 1) * c]
-        pointers, entries = reference.core_buffers(own, plan.layout, buffers.gains.shape[1])
+        of_core = partitions[core * c : (core + 1) * c]
+        pointers, entries = reference.core_buffers(of_core, plan.layout, buffers.gains.shape[1])
         rows, samples, gains = zip(*entries, strict=True)
         assert buffers.row_pointers[core].tolist() == pointers
         assert buffers.embedding_ids[core].tolist() == list(rows)

@@ -63,16 +63,16 @@ def partitions_of(tables, features, topology):
                 for i, gain in pairs:
                     gains[(i + k * c) % n][i // n + offset, sample_id] += gain
                 sample_id += 1
-        result.append([[(*key, own[key]) for key in sorted(own)] for own in gains])
+        result.append([[(*key, owned[key]) for key in sorted(owned)] for owned in gains])
     return result
 
 
 def stats_of(partitions, c):
-    every = [partition for own in partitions for partition in own]
+    every = [partition for asked in partitions for partition in asked]
     return (
         max(map(len, every)),
         max(len({row for row, _, _ in partition}) for partition in every),
-        c * max(sum(ceil8(len(partition)) for partition in own) for own in partitions),
+        c * max(sum(ceil8(len(partition)) for partition in asked) for asked in partitions),
     )
 
 
@@ -82,11 +82,11 @@ def within(partition, limits):
     return [entry for entry in partition if entry[0] in rows][: limits.max_ids_per_partition]
 
 
-def core_buffers(own_partitions, layout, size):
+def core_buffers(core_partitions, layout, size):
     """Returns one core's row pointers and entries, from the partitions of its SparseCores."""
-    c = len(own_partitions)
+    c = len(core_partitions)
     pointers, entries = [], []
-    for place, partitions in enumerate(own_partitions):
+    for place, partitions in enumerate(core_partitions):
         origin = 0 if layout == "contiguous" else place * size // c
         entries += [GAP] * (origin - len(entries))
         for partition in partitions + [[]] * (8 - len(partitions)):

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tests.pack.jobs import random_job, tables_for
+from tests.pack.jobs import random_job, seeds, tables_for
 from tpuinput import BatchError, Limits, ShapeError, SpecError, fit_limits, lookup, pack
 
 
@@ -25,7 +25,7 @@ def fitted_job(seed):
     return job.replace(limits=fit_limits(job.plan, [job.batch]).limits)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(30, 60))
 def test_one_minibatch(seed):
     job = fitted_job(seed)
     assert_gathers(job, pack(job.plan, job.batch, weights=job.weights, mask=job.mask))
@@ -37,8 +37,8 @@ def test_several_minibatches():
         job = random_job(seed, layout="contiguous", num_hosts=1)
         needs = fit_limits(job.plan, [job.batch], headroom=0).limits
         limits = {
-            name: Limits(own.max_ids_per_partition, max(6, own.max_unique_ids_per_partition // 4))
-            for name, own in needs.items()
+            name: Limits(fit.max_ids_per_partition, max(6, fit.max_unique_ids_per_partition // 4))
+            for name, fit in needs.items()
         }
         job = job.replace(limits=limits, on_overflow="split")
         packed = pack(job.plan, job.batch, weights=job.weights, mask=job.mask)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.pack.jobs import random_job, tables_for
+from tests.pack.jobs import random_job, seeds, tables_for
 from tpuinput import Limits, fit_limits, lookup, pack
 from tpuinput._pack.results import Packed
 
@@ -16,11 +16,11 @@ def assert_equal_to_peer(job):
     result, stats = peer.run(job)
     assert set(packed.buffers) == set(result.lhs_gains)
     for name, ours in packed.buffers.items():
-        theirs, own = peer.buffers_of(result, name), packed.stats[name]
-        assert own.max_ids_per_partition == stats.max_ids_per_partition[name].max()
-        assert own.max_unique_ids_per_partition == stats.max_unique_ids_per_partition[name].max()
-        assert own.buffer_size_per_core == c * stats.required_buffer_size_per_sc[name].max()
-        assert own.dropped_ids == stats.id_drop_counters[name]
+        theirs, needs = peer.buffers_of(result, name), packed.stats[name]
+        assert needs.max_ids_per_partition == stats.max_ids_per_partition[name].max()
+        assert needs.max_unique_ids_per_partition == stats.max_unique_ids_per_partition[name].max()
+        assert needs.buffer_size_per_core == c * stats.required_buffer_size_per_sc[name].max()
+        assert needs.dropped_ids == stats.id_drop_counters[name]
         assert [a.shape for a in ours] == [a.shape for a in theirs]
 
         # The peer leaves all past the last pointer uninitialised.
@@ -42,12 +42,12 @@ def fitted(job):
     return job.replace(limits=fit_limits(job.plan, [job.batch], headroom=0).limits)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(30, 60))
 def test_sliced(seed):
     assert_equal_to_peer(fitted(random_job(seed, cleaning=False, layout="sliced")))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(15, 30))
 def test_contiguous(seed):
     assert_equal_to_peer(fitted(one_host_job(seed, layout="contiguous")))
 
@@ -57,13 +57,13 @@ def test_contiguous(seed):
 def test_default_buffer_size(seed, layout):
     job = fitted(one_host_job(seed, layout=layout))
     limits = {
-        name: Limits(own.max_ids_per_partition, own.max_unique_ids_per_partition)
-        for name, own in job.plan.limits.items()
+        name: Limits(fit.max_ids_per_partition, fit.max_unique_ids_per_partition)
+        for name, fit in job.plan.limits.items()
     }
     assert_equal_to_peer(job.replace(limits=limits))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(20, 40))
 def test_dropping_over_the_limits(seed):
     job = random_job(seed, cleaning=False, layout="sliced")
     limits = dict.fromkeys(job.plan.stacks, Limits(2 + seed % 13, 1 + seed % 7))
@@ -71,12 +71,12 @@ def test_dropping_over_the_limits(seed):
 
 
 @pytest.mark.parametrize("layout", ["sliced", "contiguous"])
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", seeds(8, 15))
 def test_dropping_over_the_buffer(seed, layout):
     job = fitted(one_host_job(seed, layout=layout))
     limits = {
-        name: Limits(own.max_ids_per_partition, 2**20, own.buffer_size_per_core // 2)
-        for name, own in job.plan.limits.items()
+        name: Limits(fit.max_ids_per_partition, 2**20, fit.buffer_size_per_core // 2)
+        for name, fit in job.plan.limits.items()
     }
     assert_equal_to_peer(job.replace(limits=limits, on_overflow="drop"))
 
@@ -87,8 +87,8 @@ def test_minibatches_give_the_same_lookup():
         job = fitted(one_host_job(seed, layout="contiguous"))
         # Loose enough for any one bucket under either hash, since the peer would abort.
         limits = {
-            name: Limits(own.max_ids_per_partition, max(12, own.max_unique_ids_per_partition // 3))
-            for name, own in job.plan.limits.items()
+            name: Limits(fit.max_ids_per_partition, max(12, fit.max_unique_ids_per_partition // 3))
+            for name, fit in job.plan.limits.items()
         }
         job = job.replace(limits=limits, on_overflow="split")
         ours = pack(job.plan, job.batch, weights=job.weights)

@@ -2,19 +2,30 @@
 
 import pytest
 
+import tpuinput
 from tests.pack import reference
-from tests.pack.jobs import PATHS, assert_buffers, random_job
-from tpuinput import Limits, fit_limits, pack, to_ids
+from tests.pack.jobs import PATHS, assert_buffers, contents, random_job
+from tpuinput import Limits, fit_limits, to_ids
 from tpuinput._pack.kernel_caller import KernelCaller
 
 
-@pytest.fixture(autouse=True, params=PATHS, ids=lambda path: path.name)
-def path(request, monkeypatch):
-    monkeypatch.setattr(KernelCaller, "path", request.param)
+@pytest.fixture
+def pack(monkeypatch):
+    """Packs on every path. They must give the same bytes, so one check covers them all."""
+
+    def on_each_path(*args, **options):
+        results = []
+        for path in PATHS:
+            monkeypatch.setattr(KernelCaller, "path", path)
+            results.append(tpuinput.pack(*args, **options))
+            assert contents(results[-1]) == contents(results[0]), path
+        return results[0]
+
+    return on_each_path
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_buffers_and_statistics(seed):
+def test_buffers_and_statistics(seed, pack):
     job = random_job(seed)
     plan = fit_limits(job.plan, [job.batch], headroom=0)
     packed = pack(plan, job.batch, weights=job.weights, mask=job.mask)
@@ -30,18 +41,18 @@ def test_buffers_and_statistics(seed):
 
 
 @pytest.mark.parametrize("seed", range(200, 230))
-def test_dropping(seed):
+def test_dropping(seed, pack):
     job = random_job(seed, layout="sliced")
     limits = dict.fromkeys(job.plan.stacks, Limits(2 + seed % 11, 1 + seed % 5))
     job = job.replace(limits=limits, on_overflow="drop")
     packed = pack(job.plan, job.batch, weights=job.weights, mask=job.mask)
     for name, buffers in packed.buffers.items():
-        kept = [[reference.within(p, limits[name]) for p in own] for own in job.partitions(name)]
+        kept = [[reference.within(p, limits[name]) for p in row] for row in job.partitions(name)]
         assert_buffers(job.plan, buffers, kept)
 
 
 @pytest.mark.parametrize("seed", range(300, 340))
-def test_numpy_and_the_kernel_clean_alike(seed):
+def test_numpy_and_the_kernel_clean_alike(seed, pack):
     job = random_job(seed)
     dropped = {}
     ids = to_ids(job.plan.features, job.batch, weights=job.weights, dropped=dropped)
@@ -57,4 +68,4 @@ def test_numpy_and_the_kernel_clean_alike(seed):
             assert ids[path].weights.tolist() == [w for row in cleaned for _, w in row]
         given = sum(i != spec.padding_id for row in rows for i in row)
         assert dropped[path] == given - sum(map(len, cleaned))
-    assert sum(own.dropped_ids for own in stats.values()) == sum(dropped.values())
+    assert sum(stack.dropped_ids for stack in stats.values()) == sum(dropped.values())

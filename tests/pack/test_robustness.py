@@ -1,6 +1,7 @@
 """Threads, forks, unusual memory and impossible sizes."""
 
 import dataclasses
+import functools
 import subprocess
 import sys
 import textwrap
@@ -11,7 +12,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.pack import reference
-from tests.pack.jobs import PATHS, assert_buffers
+from tests.pack.jobs import PATHS, assert_buffers, contents
 from tpuinput import (
     BatchError,
     CapacityError,
@@ -29,21 +30,21 @@ from tpuinput._pack import kernel_caller
 from tpuinput._pack.kernel_caller import KernelCaller
 
 ROWS = 4096
+SIZES = {"a": 40_000_000, "b": 5000, "c": 3}
 
 
-def large_job(seed=0, width=24, **options):
-    """Large enough for threads, the counting pass and streamed stores."""
+@functools.cache
+def large_batch(seed, width):
     rng = np.random.default_rng(seed)
-    sizes = {"a": 40_000_000, "b": 5000, "c": 3}
-    features = {name: FeatureSpec(TableSpec(name, size, 8)) for name, size in sizes.items()}
-    batch = {name: rng.zipf(1.1, (ROWS, width)) * 7919 % size for name, size in sizes.items()}
+    return {name: rng.zipf(1.1, (ROWS, width)) * 7919 % size for name, size in SIZES.items()}
+
+
+def large_job(width=24, **options):
+    """Large enough for threads, the counting pass and streamed stores."""
+    features = {name: FeatureSpec(TableSpec(name, size, 8)) for name, size in SIZES.items()}
+    batch = large_batch(0, width)
     plan = Plan(features, Topology(1, 2, 2), global_batch_size=ROWS, **options)
     return fit_limits(plan, [batch]), batch
-
-
-def contents(packed):
-    arrays = [array.tobytes() for buffers in packed.buffers.values() for array in buffers]
-    return arrays, packed.stats, packed.num_minibatches
 
 
 def run_script(source):
@@ -56,15 +57,17 @@ def run_script(source):
     assert done.stdout == "done\n", done.stderr
 
 
-@pytest.mark.parametrize("stacking", [None, "auto"])
-def test_a_large_batch_equals_the_reference(stacking):
-    plan, batch = large_job(stacking=stacking)
-    for name, buffers in pack(plan, batch).buffers.items():
-        tables = list(plan.stacks[name].tables)
-        samples = [
-            (t, reference.samples_of(FeatureSpec(t), batch[t.name].tolist())) for t in tables
-        ]
-        assert_buffers(plan, buffers, reference.partitions_of(tables, samples, plan.topology))
+def test_a_large_batch_equals_the_reference_stacked_or_not():
+    (plan, batch), (stacked, _) = large_job(), large_job(stacking="auto")
+    samples = {
+        spec.table: reference.samples_of(spec, batch[name].tolist())
+        for name, spec in plan.features.items()
+    }
+    for each in (plan, stacked):
+        for name, buffers in pack(each, batch).buffers.items():
+            tables = list(each.stacks[name].tables)
+            features = [(table, samples[table]) for table in tables]
+            assert_buffers(each, buffers, reference.partitions_of(tables, features, each.topology))
 
 
 @pytest.mark.parametrize(
@@ -83,9 +86,13 @@ def test_any_number_of_threads_on_any_path_gives_the_same_bytes(options, monkeyp
         pack(plan, batch, num_threads=0)
 
 
+@pytest.fixture(scope="module")
+def ids():
+    return {"a": np.random.default_rng(0).zipf(1.1, (512, 2000)) * 7919 % 10**7}
+
+
 @pytest.mark.parametrize("layout", ["sliced", "contiguous"])
-def test_one_table_cut_among_more_threads_than_sparsecores_gives_the_same_bytes(layout):
-    ids = {"a": np.random.default_rng(0).zipf(1.1, (512, 2000)) * 7919 % 10**7}
+def test_one_table_cut_among_more_threads_than_sparsecores_gives_the_same_bytes(layout, ids):
     features = {"a": FeatureSpec(TableSpec("a", 10**7, 8), padding_id=7919)}
     plan = Plan(features, Topology(8, 1, 2), global_batch_size=4096, layout=layout)
     plan = fit_limits(plan, [ids])
@@ -96,7 +103,7 @@ def test_one_table_cut_among_more_threads_than_sparsecores_gives_the_same_bytes(
 
 def test_eight_python_threads_at_once():
     plan, _ = large_job(width=4, layout="contiguous")
-    batches = [large_job(seed, width=3)[1] for seed in range(8)]
+    batches = [large_batch(seed, 3) for seed in range(8)]
     plan = fit_limits(plan, batches)
     expected = [contents(pack(plan, batch)) for batch in batches]
     with ThreadPoolExecutor(8) as pool:
@@ -129,7 +136,7 @@ def test_memory_is_not_reused_while_any_view_of_it_lives():
         for buffers in pack(plan, batch).buffers.values():
             buffers.embedding_ids.fill(-7)
     np.testing.assert_array_equal(view, before)
-    assert not any((own.embedding_ids == -7).any() for own in pack(plan, batch).buffers.values())
+    assert not any((new.embedding_ids == -7).any() for new in pack(plan, batch).buffers.values())
 
 
 def test_a_huge_unused_tail_is_zeros():

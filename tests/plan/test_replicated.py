@@ -134,7 +134,7 @@ def test_the_layer_looks_both_kinds_up():
         layer.build(dict.fromkeys(FEATURES))
     dataset = tf.data.Dataset.from_tensors(ELEMENT)
     ((ids, _),) = tpuinput.tf.distribute(dataset, strategy, global_batch_size=8, plan=PLAN)
-    vectors = [layer(own) for own in strategy.experimental_local_results(ids)]
+    vectors = [layer(share) for share in strategy.experimental_local_results(ids)]
     assert_vectors(
         tf.nest.map_structure(lambda *parts: np.concatenate(parts), *vectors),
         layer.embedding_tables,

@@ -54,7 +54,7 @@ def test_limits():
     endless.append(endless)
     with pytest.raises(SpecError, match="32 levels"):
         nest.flatten(endless)
-    doubling = 0
+    doubling = [0] * 100
     for _ in range(30):
         doubling = [doubling, doubling]
     with pytest.raises(SpecError, match="at most 200000 items"):
