@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.samples import one_feature, written, xs_of
 from tpuinput._batch.id_batch import offsets_of, ragged, uniform
-from tpuinput._parse.rows import Deck, Rows
+from tpuinput._parse.rows import RowGatherer, Rows
 
 WIDTHS = st.sampled_from([-1, -2, -30, 1, 2, 3, 5, 8, 9, 16, 17, 100])  # Below 0: up to so many.
 TYPES = st.sampled_from([np.int32, np.int32, np.int64, np.uint64])
@@ -16,7 +16,7 @@ TYPES = st.sampled_from([np.int32, np.int32, np.int64, np.uint64])
     st.booleans(),
     st.integers(0, 3),
 )
-def test_a_deck_deals_the_rows_that_lists_would(kinds, wide, weighted, dense):
+def test_gathered_rows_are_those_that_lists_give(kinds, wide, weighted, dense):
     rng, parts, expected = np.random.default_rng(0), [], []
     for width, dtype in kinds * 2:
         lengths = np.full(40, width) if width > 0 else rng.integers(1 - width, size=40)
@@ -31,7 +31,7 @@ def test_a_deck_deals_the_rows_that_lists_would(kinds, wide, weighted, dense):
         parts.append((Rows([ids, ids], numbers), 3, 38))
         expected += list(zip(ids.tolist(), numbers.tolist(), strict=True))[3:38]
     picks = rng.permutation(len(expected))[:50]
-    rows = Deck(parts).deal(picks, wide=wide)
+    rows = RowGatherer(parts).gather(picks, wide=wide)
     for ids in rows.ids:
         assert list(zip(ids.tolist(), rows.numbers.tolist(), strict=True)) == [
             expected[i] for i in picks

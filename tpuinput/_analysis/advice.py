@@ -16,6 +16,7 @@ _HOT_SHARE = 0.25
 _OVERSIZED = 4  # Times the largest id.
 _NOTABLE_LOSS = 0.01
 _NOTABLE_UNKNOWN = 0.1
+_Ranked = tuple[float, str]  # How much it matters among those of its kind, and the text.
 
 
 def advise(config: Config, plan: Plan, result: dict[str, Any]) -> list[str]:
@@ -46,17 +47,14 @@ def _on_sample(result: dict[str, Any]) -> Iterator[str]:
 def _on_replication(result: dict[str, Any]) -> Iterator[str]:
     if found := result["replicate"]:
         lengths = ", ".join(f"{width} for {path}" for path, width in found["max_lengths"].items())
+        to_unstack = quoted(found["to_unstack"])
         yield (
             f"replicate_below = {found['below']} copies "
             f"{count_of(len(found['tables']), 'small table')} to every core. "
             f"That removes skews of up to {found['skew']:.0f}, and costs "
             f"{size_of(found['bytes_per_core'])} a core, and that again for each optimizer slot."
             + (f" Also set max_length: at least {lengths}." if lengths else "")
-            + (
-                f" Take {quoted(found['to_unstack'])} out of stacking."
-                if found["to_unstack"]
-                else ""
-            )
+            + (f" Take {to_unstack} out of stacking." if found["to_unstack"] else "")
             + " Then profile again."
         )
 
@@ -82,9 +80,7 @@ def _on_fit(plan: Plan, result: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _on_odd_words(
-    config: Config, plan: Plan, result: dict[str, Any]
-) -> Iterator[tuple[float, str]]:
+def _on_odd_words(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[_Ranked]:
     for source in sources_of(config):
         path, odd = source.path, result["features"][source.path]["odd_words"]
         spaced = [word for word in odd if word != word.strip()]
@@ -100,7 +96,7 @@ def _on_odd_words(
             yield odd[spaced[0]], text
 
 
-def _on_hot_ids(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[tuple[float, str]]:
+def _on_hot_ids(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[_Ranked]:
     rows = result["rows"]
     senders = plan.topology.cores_per_host * plan.topology.sparsecores_per_core
     for name, stack in result["stacks"].items():
@@ -123,9 +119,7 @@ def _on_hot_ids(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[
                 yield share, text
 
 
-def _on_table_sizes(
-    config: Config, plan: Plan, result: dict[str, Any]
-) -> Iterator[tuple[float, str]]:
+def _on_table_sizes(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[_Ranked]:
     largest: dict[str, int] = {}
     folded = set()  # A hashed or wrapped id changes with the table's size.
     for source in sources_of(config):
@@ -146,7 +140,7 @@ def _on_table_sizes(
             yield saved, text
 
 
-def _on_losses(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[tuple[float, str]]:
+def _on_losses(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[_Ranked]:
     for source in sources_of(config):
         path, spec, feature = source.path, source.spec, result["features"][source.path]
         dropped = feature["invalid_ids"] if spec.on_invalid == "drop" else 0
@@ -154,9 +148,8 @@ def _on_losses(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[t
         total = feature["ids"] + dropped + cut
         if not total and not feature["invalid_ids"]:
             yield 1, f"{path} has no id in any row. Is {quoted(source.columns)} the right column?"
-        if (unknown := feature.get("unknown_share", 0)) >= _NOTABLE_UNKNOWN and not result[
-            "problems"
-        ]:
+        unknown = feature.get("unknown_share", 0)
+        if unknown >= _NOTABLE_UNKNOWN and not result["problems"]:
             text = (
                 f"{percent(unknown)} of {path}'s values are not in its vocabulary. Unless they are "
                 "meant to be left out, `tpuinput vocabulary --extend` adds them."

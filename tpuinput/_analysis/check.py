@@ -122,9 +122,8 @@ def _limits(plan: Plan) -> Finding:
     if coverage.rows < coverage.total_rows:
         seen = f"{coverage.rows:,} of {count_of(coverage.total_rows, 'row')}"
         return warning(f"{holds}, but rest on a sample of {seen}. Without --sample,")
-    return Finding(
-        "limits", True, f"{holds}, of data like the {count_of(coverage.rows, 'row')} profiled."
-    )
+    rows = count_of(coverage.rows, "row")
+    return Finding("limits", True, f"{holds}, of data like the {rows} profiled.")
 
 
 def _memory_findings(job: Plan | Config, tpu: str, optimizer: str) -> list[Finding]:

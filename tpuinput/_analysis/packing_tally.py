@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Self
 
 import numpy as np
 
-from tpuinput._analysis.pools import ALL_ROWS, Pools, Sample, take
+from tpuinput._analysis.pools import ALL_ROWS, Pools, Sample, join, take
 from tpuinput._analysis.run_needs import StackScan, needs_of
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, IdBatch
@@ -30,19 +30,18 @@ class PackingTally:
     """Packs each batch of clean ids, and keeps each stack's needs. `each` is a pool's `map`."""
 
     def __init__(
-        self, plan: Plan, headroom: float, each: Callable[..., Any] = map, seed: int = 0
+        self, plan: Plan, headroom: float, each: Callable[..., Iterable[None]] = map, seed: int = 0
     ) -> None:
         self._plan, self._headroom, self._each = plan, headroom, each
         view = view_of(plan)
         # A clean id that equals the padding id got there by wrapping, and stays.
-        features = view.structure.unflatten(
-            dataclasses.replace(spec, padding_id=None) for spec in view.specs
-        )
+        specs = (dataclasses.replace(spec, padding_id=None) for spec in view.specs)
+        features = view.structure.unflatten(specs)
         self._working = dataclasses.replace(plan, features=features, on_overflow="error", limits={})
         self._pools = Pools(plan, seed)
-        self._edges: list[
-            list[IdBatch]
-        ] = []  # The first and the last rows of a SparseCore's share.
+        # The first and the last rows seen, as many as a SparseCore's share of a batch.
+        self._head: list[IdBatch] = []
+        self._tail: list[IdBatch] = []
         self._scans = {name: StackScan(plan, stack) for name, stack in plan.stacks.items()}
         # After `finish`: what each stack needs in file order and under a shuffle, for the run; and
         # each stack's fullest partition in some batches drawn from all the rows.
@@ -84,10 +83,10 @@ class PackingTally:
 
     def merge(self, later: Self) -> None:
         """Takes in the tally of the rows that follow. No batch can be added afterwards."""
-        seam = list(map(runs.join, zip(self._edges[1], later._edges[0], strict=True)))
+        seam = join([self._tail, later._head])
         for name, scan in self._scans.items():
             scan.merge(later._scans[name], seam)
-        self._edges[1] = later._edges[1]
+        self._tail = later._tail
         self._pools.merge(later._pools)
         self.needs = _peaks(self.needs, later.needs)
         self._fitting_needs = _peaks(self._fitting_needs, later._fitting_needs)
@@ -100,14 +99,10 @@ class PackingTally:
 
     def _keep_edges(self, ids: list[IdBatch]) -> None:
         share = self._plan.global_batch_size // num_sparsecores(self._plan.topology)
-        first = (
-            self._edges[0]
-            if self._edges
-            else [runs.cut(one, 0, min(share, len(one))) for one in ids]
-        )
-        if self._edges and len(ids[0]) < share:
-            ids = list(map(runs.join, zip(self._edges[1], ids, strict=True)))
-        self._edges = [first, [runs.cut(one, max(len(one) - share, 0), len(one)) for one in ids]]
+        self._head = self._head or [runs.cut(one, 0, min(share, len(one))) for one in ids]
+        if self._tail and len(ids[0]) < share:
+            ids = join([self._tail, ids])
+        self._tail = [runs.cut(one, max(len(one) - share, 0), len(one)) for one in ids]
 
     def finish(self, steps: int) -> None:
         """Works out the needs of a run of so many steps."""
@@ -164,7 +159,7 @@ class PackingTally:
         limits = _fit(self._plan, _peaks(self.in_order, self.shuffled), self._headroom)
         return dataclasses.replace(self._plan, limits=FittedLimits(limits, coverage))
 
-    def held_out(self) -> dict[str, Any]:
+    def held_out(self) -> dict[str, str | float | dict[str, int] | None]:
         """How the held-out batches fare, in file order, against the largest needs of the others."""
         over = self._still_over()
         limits = _fit(self._plan, self._fitting_needs, self._headroom)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, IdBatch
-from tpuinput._parse.rows import Deck, Rows
+from tpuinput._parse.rows import RowGatherer, Rows
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.topology import num_sparsecores
@@ -28,10 +28,8 @@ class Pools:
     """
 
     def __init__(self, plan: Plan, seed: int = 0) -> None:
-        size, share = (
-            plan.per_host_batch_size,
-            plan.global_batch_size // num_sparsecores(plan.topology),
-        )
+        size = plan.per_host_batch_size
+        share = plan.global_batch_size // num_sparsecores(plan.topology)
         self._size, self._drawn = size, min(round_up(_DRAWN_ROWS, share), size)
         self._most_kept = round_up(_KEPT_ROWS, size)
         self._random = np.random.default_rng(seed)
@@ -54,7 +52,7 @@ class Pools:
             parts.append([runs.cut(one, 0, -(-self._drawn // _FAN)) for one in drawn])
             if len(parts) < _FAN:
                 return
-            ids = _join(self._waiting.pop(scale))
+            ids = join(self._waiting.pop(scale))
 
     def merge(self, other: Self) -> None:
         """Takes in another pass's sample of all its rows."""
@@ -71,16 +69,16 @@ class Pools:
 
     def _prune(self) -> None:
         lowest = np.sort(np.argsort(self._keys)[: self._most_kept])
-        self._kept, self._keys = [take(_join(self._kept), lowest)], self._keys[lowest]
+        self._kept, self._keys = [take(join(self._kept), lowest)], self._keys[lowest]
         if len(lowest) == self._most_kept:
             self._highest = float(self._keys.max())
 
 
 def take(ids: list[IdBatch], rows: Array) -> list[IdBatch]:
     count = len(ids[0])
-    deck = Deck([(Rows(ids, np.zeros((count, 0), np.float32)), 0, count)])
-    return deck.deal(rows, wide=False).ids
+    gatherer = RowGatherer([(Rows(ids, np.zeros((count, 0), np.float32)), 0, count)])
+    return gatherer.gather(rows, wide=False).ids
 
 
-def _join(parts: Sequence[Sequence[IdBatch]]) -> list[IdBatch]:
+def join(parts: Sequence[Sequence[IdBatch]]) -> list[IdBatch]:
     return [runs.join(column) for column in zip(*parts, strict=True)]

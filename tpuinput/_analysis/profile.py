@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config, check_plan_of
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import BatchError
-from tpuinput._storage.documents import PathLike
+from tpuinput._storage.documents import Files, PathLike
+
+if TYPE_CHECKING:
+    from pyarrow import fs
 
 STEPS = 1_000_000
 
@@ -30,7 +33,7 @@ class Profile:
 
 def profile(
     config: Config | PathLike,
-    files: Any,
+    files: Files,
     plan: Plan,
     *,
     steps: int = STEPS,
@@ -38,7 +41,7 @@ def profile(
     sample: int | None = None,
     runner: str | None = None,
     beam_flags: Sequence[str] = (),
-    filesystem: Any = None,
+    filesystem: "fs.FileSystem | None" = None,
 ) -> Profile:
     """Reads, checks and packs every row of the files, and fits limits for a whole run.
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpuinput._analysis.tallies import MOST_REPLICATED_BYTES, FeatureTally
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config
 from tpuinput._plan.memory import table_bytes
@@ -10,41 +11,32 @@ from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import members_of
 
 _NOTABLE_SKEW = 2
-MOST_BYTES = 32 * 2**20  # A core. Every step also sums the copies' gradients over all cores.
 
 
 def worth_replicating(
-    config: Config, plan: Plan, loads: Mapping[str, Array], features: Mapping[str, Any]
+    config: Config, plan: Plan, features: Mapping[str, FeatureTally]
 ) -> dict[str, Any] | None:
-    """Returns the least value that takes in each small table with a notable skew, and its effect.
-
-    Args:
-        config: The job's config.
-        plan: Its plan.
-        loads: For each feature, how many of its ids each SparseCore owns.
-        features: Each feature's results.
-    """
+    """Returns the least value that takes in each small table with notable skew, and its cost."""
     members = [member for stack in plan.stacks.values() for member in members_of(stack)]
-    by_table: dict[str, Any] = {}
+    by_table: dict[str, Array] = {}
     for member in members:
         name = member.spec.table.name
-        by_table[name] = by_table.get(name, 0) + loads[member.path]
+        by_table[name] = by_table.get(name, 0) + features[member.path].loads
     # With few ids, chance alone gives the busiest SparseCore several times the mean.
     skews = {
-        name: float(own.max() / own.mean())
-        for name, own in by_table.items()
-        if len(own) and own.max() > _NOTABLE_SKEW * own.mean() + 4 * own.mean() ** 0.5 + 4
+        name: float(load.max() / load.mean())
+        for name, load in by_table.items()
+        if len(load) and load.max() > _NOTABLE_SKEW * load.mean() + 4 * load.mean() ** 0.5 + 4
     }
     tables = view_of(plan).tables
     sizes = sorted({tables[name].vocabulary_size for name in skews}, reverse=True)
     for size in sizes:
         chosen = [name for name in by_table if tables[name].vocabulary_size <= size]
         cost = sum(table_bytes(tables[name]) for name in chosen)
-        if cost <= MOST_BYTES and len(chosen) < len(by_table):
-            unbounded = (
-                m.path for m in members if m.spec.table.name in chosen and not m.spec.max_length
-            )
-            widths = {path: max(features[path]["max_length"], 1) for path in unbounded}
+        if cost <= MOST_REPLICATED_BYTES and len(chosen) < len(by_table):
+            copied = (one for one in members if one.spec.table.name in chosen)
+            unbounded = (one.path for one in copied if not one.spec.max_length)
+            widths = {path: max(features[path].most["length"], 1) for path in unbounded}
             listed = plan.stacking.values() if isinstance(plan.stacking, Mapping) else ()
             return {
                 "below": size + 1,

@@ -69,7 +69,7 @@ class StackScan:
         self._shards = num_sparsecores(plan.topology)
         self._rows = plan.global_batch_size // self._shards
         self._batch_size = plan.per_host_batch_size
-        # The smallest shuffle mixes one batch, which may start anywhere. It holds a whole half.
+        # A window of one batch contains an aligned half batch, so those are the smallest pools.
         self._pool_rows = max(self._batch_size // 2, 1)
         self._in_order = _window.Window(self._shards, self._rows)
         self._mixed = _window.Window(self._shards, self._rows)
@@ -135,9 +135,9 @@ class StackScan:
 
     def _columns(self, ids: Sequence[IdBatch]) -> list[tuple[Array, Array, int, int, bool]]:
         return [
-            (own.values, own.offsets, m.rotation, m.row_offset * self._shards, m.spec.sequence)
+            (batch.values, batch.offsets, m.rotation, m.row_offset * self._shards, m.spec.sequence)
             for m in self._members
-            for own in [ids[m.index]]
+            for batch in [ids[m.index]]
         ]
 
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,17 +19,18 @@ from tpuinput._analysis.runners.runner import Runner
 from tpuinput._analysis.scale import scale_advice
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
-from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, dense_widths, sources_of, vocabularies_of
-from tpuinput._order.corpus import Corpus, leniently
+from tpuinput._order.corpus import Corpus
 from tpuinput._order.epoch import MAX_BATCH_SIZE
-from tpuinput._order.workers import thread_pool
+from tpuinput._order.workers import map_ahead, thread_pool
 from tpuinput._pack.fit import check_headroom
 from tpuinput._pack.results import Stats
 from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.features import rows_of
 from tpuinput._parse.rows import Rows, regroup
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
 from tpuinput._plan.plan import Plan, view_of
+from tpuinput._sources.blocks import Block
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.topology import num_sparsecores
 
@@ -36,6 +38,7 @@ _MOST_STEPS = 10**12
 _PLACES = 64  # That a sample is taken from, if it has a batch for each.
 _FEWEST_PLACES = 8
 _BATCHES_IN_A_PIECE = 16  # At least.
+_Progress = Callable[[int], None]  # It is told the rows read so far.
 
 
 class Survey(NamedTuple):
@@ -44,16 +47,39 @@ class Survey(NamedTuple):
     packing: PackingTally | None  # None with no SparseCores, or with a problem.
 
 
-@dataclasses.dataclass
 class _Tallies:
     """What some consecutive rows hold. It pickles."""
 
-    rows: int
-    features: dict[str, FeatureTally]
-    packing: PackingTally | None
-    largest_dense: Array  # The largest magnitude at each position.
+    def __init__(self, config: Config, plan: Plan, packing: PackingTally | None) -> None:
+        self.rows, self.packing, self._batch_size = 0, packing, plan.per_host_batch_size
+        self.largest_dense = np.zeros(sum(dense_widths(config)), np.float32)  # By magnitude.
+        narrowed = {feature.path: feature.spec for feature in view_of(plan).replicated}
+        shards, raw = num_sparsecores(plan.topology), (config.prepared_from or config).sources
+        self.features: dict[str, FeatureTally] = {}
+        for one in sources_of(config):
+            source = dataclasses.replace(one, spec=narrowed.get(one.path, one.spec))
+            self.features[one.path] = FeatureTally(source, shards, raw[one.path].vocabulary)
 
-    def merge(self, later: "_Tallies") -> "_Tallies":
+    def add(self, chunks: Iterable[tuple[Chunk, Rows]], show_progress: _Progress) -> Self:
+        def clean_rows() -> Iterator[Rows]:
+            for chunk, rows in chunks:
+                pairs = zip(self.features.values(), rows.ids, strict=True)
+                ids = [tally.add(chunk, raw) for tally, raw in pairs]
+                if any(tally.examples for tally in self.features.values()):
+                    self.packing = None  # No limits can come of this run, but counting goes on.
+                dense = np.abs(rows.numbers[:, : len(self.largest_dense)])
+                self.largest_dense = np.maximum(self.largest_dense, dense.max(axis=0, initial=0))
+                self.rows += len(rows)
+                show_progress(self.rows)
+                if self.packing:
+                    yield Rows(ids, rows.numbers[:, :0])
+
+        for part in regroup(clean_rows(), self._batch_size):
+            if self.packing:
+                self.packing.add(part.ids)
+        return self
+
+    def merge(self, later: Self) -> Self:
         self.rows += later.rows
         self.largest_dense = np.maximum(self.largest_dense, later.largest_dense)
         for path, tally in self.features.items():
@@ -65,47 +91,16 @@ class _Tallies:
         return self
 
 
-def _tally(
-    config: Config,
-    plan: Plan,
-    packing: PackingTally | None,
-    chunks: Iterable[tuple[Chunk, Rows]],
-    show_progress: Callable[[int], None] = lambda rows: None,
-) -> _Tallies:
-    narrowed = {feature.path: feature.spec for feature in view_of(plan).replicated}
-    sources = (
-        dataclasses.replace(s, spec=narrowed.get(s.path, s.spec)) for s in sources_of(config)
-    )
-    shards = num_sparsecores(plan.topology)
-    raw = (config.prepared_from or config).sources
-    features = {one.path: FeatureTally(one, shards, raw[one.path].vocabulary) for one in sources}
-    width = sum(dense_widths(config))
-    found = _Tallies(0, features, packing, np.zeros(width, np.float32))
-
-    def clean_rows() -> Iterator[Rows]:
-        for chunk, rows in chunks:
-            pairs = zip(found.features.values(), rows.ids, strict=True)
-            ids = [tally.add(chunk, raw) for tally, raw in pairs]
-            if any(tally.examples for tally in found.features.values()):
-                found.packing = None  # No limits can come of this run, but the counting goes on.
-            found.rows += len(rows)
-            largest = np.abs(rows.numbers[:, :width]).max(axis=0, initial=0)
-            found.largest_dense = np.maximum(found.largest_dense, largest)
-            show_progress(found.rows)
-            if found.packing:
-                yield Rows(ids, rows.numbers[:, :0])
-
-    for part in regroup(clean_rows(), plan.per_host_batch_size):
-        if found.packing:
-            found.packing.add(part.ids)
-    return found
+def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
+    """Bad ids are left for the tallies to count."""
+    return (chunk := Chunk(config, block)), rows_of(chunk, strict=False)
 
 
 def _tally_piece(config: Config, plan: Plan, headroom: float, piece: Piece) -> _Tallies:
     packs = plan.topology.sparsecores_per_core
     packing = PackingTally(plan, headroom, seed=piece.first_row) if packs else None
-    chunks = (leniently(config, block) for block in piece.blocks(config))
-    return _tally(config, plan, packing, chunks)
+    chunks = (_parsed(config, block) for block in piece.blocks(config))
+    return _Tallies(config, plan, packing).add(chunks, lambda rows: None)
 
 
 def check_steps(steps: int) -> int:
@@ -120,7 +115,7 @@ def survey(
     headroom: float,
     sample: int | None,
     runner: Runner | None = None,
-    show_progress: Callable[[int], None] = lambda rows: None,
+    show_progress: _Progress = lambda rows: None,
 ) -> Survey:
     """Reads to the end even past bad ids, and lists them as "problems"."""
     size = whole_number("A host's batch", plan.per_host_batch_size, maximum=MAX_BATCH_SIZE)
@@ -128,11 +123,12 @@ def survey(
     sample = None if sample is None else whole_number("sample", sample, maximum=sys.maxsize)
     check_headroom(headroom)
     config, packs = corpus.config, plan.topology.sparsecores_per_core
-    with thread_pool(corpus.num_threads) as pool:
+    with thread_pool(corpus.num_threads) as pool, thread_pool(corpus.num_threads) as parsers:
         if runner is None:
-            chunks = (one for run in _runs(corpus, sample, size) for one in corpus.chunks(*run))
+            blocks = (one for run in _runs(corpus, sample, size) for one in corpus.blocks(*run))
+            chunks = map_ahead(parsers, partial(_parsed, config), blocks, corpus.num_threads + 1)
             packing = PackingTally(plan, headroom, pool.map) if packs else None
-            found = _tally(config, plan, packing, chunks, show_progress)
+            found = _Tallies(config, plan, packing).add(chunks, show_progress)
         else:
             total, work = count_rows(corpus, runner), partial(_tally_piece, runner.shared(config))
             if sample is None or sample >= total:
@@ -169,33 +165,22 @@ def survey(
     if packing:
         plan = packing.fitted_plan(Coverage(ORDERS, steps, rows, result["total_rows"]))
         result |= _stack_results(plan, packing)
-        loads = {path: tally.loads for path, tally in features.items()}
-        result["replicate"] = worth_replicating(config, plan, loads, result["features"])
+        result["replicate"] = worth_replicating(config, plan, features)
     too_large = scale_advice(config, dense_widths(config), found.largest_dense)
     result["advice"] = too_large + advise(config, plan, result)
     return Survey(result, plan, packing)
 
 
 def _misfit_vocabularies(config: Config, features: dict[str, FeatureTally]) -> Iterator[str]:
-    """Goes by the config's own vocabularies, since those of a tally may be copies on a cluster."""
-    sources = (config.prepared_from or config).sources
-    for table, vocabulary in vocabularies_of(config.prepared_from or config).items():
-        own = [
-            one
-            for path, one in features.items()
-            if one.vocabulary and sources[path].spec.table.name == table
-        ]
-        known, others, first = (
-            sum(one.uses(key) for one in own) for key in ("known", "unknown", "line 1")
-        )
-        if others and not known:
-            yield unknown.all_unknown(
-                table, vocabulary, [word for one in own for word in one.words]
-            )
-        elif (
-            known and not first and (problem := unknown.starts_with_unused_token(table, vocabulary))
-        ):
-            yield problem
+    """Uses the config's vocabularies, since those of a tally may be copies on a cluster."""
+    raw = config.prepared_from or config
+    for table, vocabulary in vocabularies_of(raw).items():
+        users = [one for one in features.values() if one.vocabulary and one.table == table]
+        uses = sum((one.counts for one in users), Counter[str]())
+        if uses["unknown"] and not uses["known"]:
+            yield unknown.all_unknown(table, vocabulary, [x for one in users for x in one.words])
+        elif uses["known"] and not uses["line 1"]:
+            yield from unknown.unused_first_token(table, vocabulary)
 
 
 def _runs(corpus: Corpus, sample: int | None, batch_size: int) -> list[tuple[int, int]]:
@@ -224,5 +209,5 @@ def _stack_results(plan: Plan, packing: PackingTally) -> dict[str, Any]:
             "buffer_fill": entries / (room * packing.batches),
             "skew": float(loads.max() / loads.mean()) if entries else None,
         }
-    limits = {name: dataclasses.asdict(own) for name, own in plan.limits.items()}
+    limits = {name: dataclasses.asdict(one) for name, one in plan.limits.items()}
     return {"limits": in_natural_order(limits), "stacks": in_natural_order(stacks)}

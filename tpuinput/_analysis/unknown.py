@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._config.vocabulary_forms import remove_tokens
@@ -31,12 +31,8 @@ def all_unknown(table: str, vocabulary: Vocabulary, words: Sequence[str]) -> str
     start = f'table "{table}": no value in the data is in {vocabulary.name}'
     if twins := twin_lines(vocabulary, words):
         word, line = twins[0]
-        quoted = re.escape(word)
-        forms = (
-            form
-            for one, form in _FORMS.items()
-            if re.fullmatch(one.replace("{}", quoted), line, re.I)
-        )
+        patterns = {one.replace("{}", re.escape(word)): form for one, form in _FORMS.items()}
+        forms = (form for one, form in patterns.items() if re.fullmatch(one, line, re.I))
         return (
             f"{start}. It has the line {line[:80]!r} where a cell has {word[:60]!r}, so it seems "
             f"to hold {next(forms, 'another form')}. Write one value a line, as the cells have it."
@@ -50,15 +46,12 @@ def all_unknown(table: str, vocabulary: Vocabulary, words: Sequence[str]) -> str
     )
 
 
-def starts_with_unused_token(table: str, vocabulary: Vocabulary) -> str | None:
+def unused_first_token(table: str, vocabulary: Vocabulary) -> Iterator[str]:
     """Words the refusal of a first line that no row uses, if it is Keras's for unknown values."""
-    may_have = (
-        vocabulary.oov_buckets and not vocabulary.verbatim and os.path.exists(vocabulary.path)
-    )
-    if not may_have or not vocabulary.lines().startswith(b"[UNK]\n"):
-        return None
-    return (
-        f'table "{table}": line 1 of {vocabulary.name} is "[UNK]", which no cell has, so it seems '
-        f"to be from a Keras lookup layer. {remove_tokens('[UNK]', 1)} If it is a value, set "
-        "verbatim = true for the table."
-    )
+    may_have = vocabulary.oov_buckets and not vocabulary.verbatim
+    if may_have and os.path.exists(vocabulary.path) and vocabulary.lines().startswith(b"[UNK]\n"):
+        yield (
+            f'table "{table}": line 1 of {vocabulary.name} is "[UNK]", which no cell has, so it '
+            f"seems to be from a Keras lookup layer. {remove_tokens('[UNK]', 1)} If it is a value, "
+            "set verbatim = true for the table."
+        )

@@ -4,28 +4,27 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
 
 import numpy as np
+from pyarrow import fs
 
-from tpuinput._config.model import Config, sources_of, with_dense_widths, with_sources
-from tpuinput._order.workers import ahead, thread_pool
+from tpuinput._config.model import Config, sources_of, with_sources
+from tpuinput._order.workers import thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
 from tpuinput._parse.chunks import Chunk
-from tpuinput._parse.features import rows_of
-from tpuinput._parse.numbers import first_width
-from tpuinput._parse.rows import Rows
-from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
+from tpuinput._parse.features import with_widths_of
+from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, thinned
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.memory import HeldTable
 from tpuinput._spec.checks import quoted, whole_number
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage.documents import Files
 from tpuinput._storage.files import File, cached_by_file
 from tpuinput._storage.listing import fingerprint, list_files
 
 _MAX_DEFAULT_THREADS = 64  # Each holds a block or a batch in memory.
-_MOST_MARKS = 2**16  # Over all files, unless they are many. The shuffle's layout depends on it.
+_MOST_SEEK_POINTS = 2**16  # Over all files, unless many. The shuffle's layout depends on it.
 _SAMPLED_FILES = 3
 _OPEN_SOURCES = 128  # Each keeps its file's footer or dialect.
 
@@ -40,27 +39,26 @@ def _with_shapes(file: File, config: Config) -> Config | None:
     """Returns None for a file with no rows. A fault is left for the step that holds its row."""
     for rows in (SAMPLE_ROWS, 1):
         with suppress(BatchError):
-            if (block := next(open_source(file, config).blocks(0, rows, small=True), None)) is None:
+            blocks = open_source(file, config).blocks(0, rows, NO_SEEK_POINTS, small=True)
+            if (block := next(blocks, None)) is None:
                 return None
             chunk, sources = Chunk(config, block), sources_of(config)
-            found = (first_width(chunk.columns[name], chunk.data) for name in config.data.dense)
-            widths = config.dense_widths or tuple(found)
             stepped = {name for name, column in chunk.columns.items() if has_steps(column)}
-            own = (
+            found = (
                 replace(one, has_steps=one.spec.sequence and not stepped.isdisjoint(one.columns))
                 for one in sources
             )
-            return with_sources(with_dense_widths(config, widths), own)
+            return with_sources(with_widths_of(chunk), found)
     return config
-
-
-def leniently(config: Config, block: Block) -> tuple[Chunk, Rows]:
-    return (chunk := Chunk(config, block)), rows_of(chunk, strict=False)
 
 
 class Corpus:
     def __init__(
-        self, config: Config, files: Any, filesystem: Any = None, num_threads: int | None = None
+        self,
+        config: Config,
+        files: Files,
+        filesystem: fs.FileSystem | None = None,
+        num_threads: int | None = None,
     ) -> None:
         self._config, self.files = config, list_files(files, filesystem, partial(HeldTable, config))
         if num_threads is None:
@@ -99,7 +97,7 @@ class Corpus:
     def index(self, number: int) -> Index:
         known, file = self._indexes[number], self.files[number]
         if known is None:
-            known = _index(file, self._config, max(_MOST_MARKS // len(self.files), 4))
+            known = _index(file, self._config, max(_MOST_SEEK_POINTS // len(self.files), 4))
             self.learn(number, known)
         return known
 
@@ -121,14 +119,6 @@ class Corpus:
     def count_all(self) -> int:
         self.indexes([number for number, known in enumerate(self._counts) if known is None])
         return sum(map(self.count, range(len(self.files))))
-
-    def chunks(self, start: int, stop: int) -> Generator[tuple[Chunk, Rows], None, None]:
-        """Yields the rows from `start` up to `stop` or the end, with their ids unchecked."""
-        with thread_pool(self.num_threads) as pool:
-            blocks = self.blocks(start, stop)
-            parsing = (pool.submit(leniently, self.config, one) for one in blocks)
-            for future in ahead(parsing, self.num_threads + 1):
-                yield future.result()
 
     def nearest_file(self, row: int) -> tuple[int, int]:
         """Returns the last file known to start before `row`, and its first row."""
@@ -161,10 +151,8 @@ class Corpus:
     ) -> Generator[Block, None, int]:
         """Returns the row that it stopped at."""
         index, known, row = self._indexes[number], self._counts[number], start
-        source: Source = self.source(number)
-        for block in source.blocks(
-            start, stop, index.seek_points if index else NO_SEEK_POINTS, small=small
-        ):
+        seek_points = index.seek_points if index else NO_SEEK_POINTS
+        for block in self.source(number).blocks(start, stop, seek_points, small=small):
             row += len(block.numbers)
             yield block
         if row < stop and known is not None and row != max(known, start):

@@ -4,27 +4,28 @@ import copy
 import hashlib
 import sys
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Executor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from pyarrow import fs
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config, sources_of
 from tpuinput._order import shuffle as layout
 from tpuinput._order.corpus import Corpus
-from tpuinput._order.lanes import Reading
+from tpuinput._order.lanes import StepReader
 from tpuinput._order.sharing import raise_on_all_hosts, share_indexes
 from tpuinput._order.steps import Step
-from tpuinput._order.workers import ahead, thread_pool
+from tpuinput._order.workers import map_ahead, thread_pool
 from tpuinput._pack.minibatches import Agree
 from tpuinput._sources.blocks import SEEK_POINT_ROWS
 from tpuinput._spec.checks import check_divides, one_of, round_up, whole_number
 from tpuinput._spec.errors import Error, ShapeError, SpecError
-from tpuinput._storage.documents import PathLike, check_version
+from tpuinput._storage.documents import Files, PathLike, check_version
 
 STATE_VERSION = 2  # Only `shuffle=True` needs it. Other states stay of version 1.
 MAX_SEED = 2**63 - 1
@@ -38,7 +39,7 @@ class Epoch:
     def __init__(
         self,
         config: Config | PathLike,
-        files: Any,
+        files: Files,
         *,
         per_host_batch_size: int,
         host_index: int = 0,
@@ -48,7 +49,7 @@ class Epoch:
         shuffle_buffer_size: int = 0,
         seed: int = 0,
         agree: Agree | None = None,
-        filesystem: Any = None,
+        filesystem: fs.FileSystem | None = None,
         num_threads: int | None = None,
     ) -> None:
         one_of("remainder", remainder, ("pad", "drop", "error"))
@@ -65,26 +66,26 @@ class Epoch:
             )
         self.batch_size, self.shuffle, self._window = size, bool(shuffle), round_up(window, size)
         self.seed = seed * bool(window or shuffle)
-        arguments = (as_config(config), files, filesystem, num_threads)
+        open_corpus = partial(Corpus, as_config(config), files, filesystem, num_threads)
         if agree is not None and last:
-            self.corpus = self._counted_together(agree, arguments)
+            self.corpus = self._counted_together(agree, open_corpus)
         else:
-            self.corpus = Corpus(*arguments)
+            self.corpus = open_corpus()
         if remainder == "error":
             step, way_out = size * self.num_hosts, 'Or set remainder="pad" or "drop".'
             check_divides("The number of rows", self.num_rows, step, f"steps of {step}", way_out)
 
-    def _counted_together(self, agree: Agree, arguments: tuple[Any, ...]) -> Corpus:
+    def _counted_together(self, agree: Agree, open_corpus: Callable[[], Corpus]) -> Corpus:
         """Counts this host's share of the files, and learns the rest from the other hosts."""
         failure = None
         try:
-            corpus = Corpus(*arguments)
-            own = range(self.host_index, len(corpus.files), self.num_hosts)
-            corpus.indexes(own)
+            corpus = open_corpus()
+            share = range(self.host_index, len(corpus.files), self.num_hosts)
+            corpus.indexes(share)
         except Error as error:
             failure = error
         raise_on_all_hosts(agree, self.host_index, failure, "read a file")
-        share_indexes(corpus, agree, own, with_seek_points=self.shuffle)
+        share_indexes(corpus, agree, share, with_seek_points=self.shuffle)
         return corpus
 
     def later(self, epochs: int) -> "Epoch":
@@ -154,7 +155,7 @@ class Epoch:
         return step
 
     @property
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, int | str]:
         return {
             "per_host_batch_size": self.batch_size,
             "num_hosts": self.num_hosts,
@@ -193,14 +194,12 @@ class Epoch:
         counts, starts = [one.rows for one in indexes], [one.seek_points[:, 0] for one in indexes]
         spans = layout.cut(counts, starts, self.num_hosts)
         self._warn_of_few_places(spans)
-        return layout.deal(spans, self.seed, start, stop)
+        return layout.assign_lanes(spans, self.seed, start, stop)
 
     def _warn_of_few_places(self, spans: Array) -> None:
         places, sizes = layout.places(spans, self.num_hosts), spans[:, 2] - spans[:, 1]
         is_one_window = self.num_hosts == 1 and self.num_rows <= self.window
-        is_tiny = sizes.max() <= max(
-            self.batch_size, SEEK_POINT_ROWS
-        )  # No other format would help.
+        is_tiny = sizes.max() <= max(self.batch_size, SEEK_POINT_ROWS)  # No format would help.
         if places < _FEW_PLACES and not is_one_window and not is_tiny:
             most = max(self.num_rows // (layout.LANES * self.num_hosts), 1)
             _warn_once(
@@ -214,20 +213,20 @@ class Epoch:
     def steps_from(self, step: int, pool: Executor, *, for_kernel: bool = False) -> Iterator[Step]:
         """Yields the steps from this one on, and has `pool` read their rows ahead."""
         size = self.batch_size
-        reading, done = Reading(self.corpus, pool, size, for_kernel), step * size
+        reader, done = StepReader(self.corpus, pool, size, for_kernel), step * size
         start, stop = self.host_rows() if self.num_hosts > 1 else (0, sys.maxsize)
         if self.shuffle:
             salt = layout.salt_of(self.seed, self.host_index)
-            steps = reading.shuffled(self.lanes(), done, self.window, salt)
+            steps = reader.shuffled(self.lanes(), done, self.window, salt)
         elif self.window:
             seeds = [self.seed, self.host_index]
-            steps = reading.in_windows(start, stop, done, self.window, seeds)
+            steps = reader.in_windows(start, stop, done, self.window, seeds)
         else:
-            steps = reading.in_order(start + done, stop)
-        for own in steps:
-            if own.size == size or self.remainder != "drop":
+            steps = reader.in_order(start + done, stop)
+        for one in steps:
+            if one.size == size or self.remainder != "drop":
                 step += 1
-                yield own
+                yield one
         self._require_steps(step or self.num_steps)
         if self.num_hosts > 1 and step < self.num_steps:  # Other hosts have one row more.
             yield Step(self.corpus.config, [], 0)
@@ -239,9 +238,7 @@ class Epoch:
             return step.rows().batch(config, self.batch_size)
 
         with thread_pool(threads) as pool:
-            coming = (pool.submit(batch_of, own) for own in self.steps_from(step, pool))
-            for future in ahead(coming, threads):
-                yield future.result()
+            yield from map_ahead(pool, batch_of, self.steps_from(step, pool), threads)
 
 
 @cache  # Each epoch makes a new reader, and frameworks reset Python's own record of warnings.

@@ -5,9 +5,10 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from itertools import count
 
+from tpuinput._batch.id_batch import Array
 from tpuinput._order import shuffle
 from tpuinput._order.corpus import Corpus
-from tpuinput._order.steps import Piece, Step, Window
+from tpuinput._order.steps import BlockSlice, ShuffleWindow, Step, gather_of
 from tpuinput._order.workers import ahead
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
@@ -19,15 +20,15 @@ from tpuinput._spec.errors import Error
 class _Lane:
     """Hands out the rows of its blocks, so many at a time. One thread uses it at a time."""
 
-    def __init__(self, blocks: Iterator[Piece]) -> None:
+    def __init__(self, blocks: Iterator[BlockSlice]) -> None:
         self._blocks = blocks
-        self._rest: Piece | None = None
+        self._rest: BlockSlice | None = None
 
     def holds(self, rows: int) -> bool:
         """Tells whether so many can be taken with no reading."""
         return self._rest is not None and rows <= self._rest.stop - self._rest.start
 
-    def take(self, rows: int, *, fill: bool = False) -> list[Piece]:
+    def take(self, rows: int, *, fill: bool = False) -> list[BlockSlice]:
         """Returns fewer only at the end. With `fill`, an error stands in for the rows it hides."""
         pieces = []
         while rows:
@@ -36,7 +37,7 @@ class _Lane:
             except Error as error:
                 if not fill:
                     raise
-                piece = Piece(None, Future(), 0, 2**62)
+                piece = BlockSlice(None, Future(), 0, 2**62)
                 piece.parsed.set_exception(error)
             if piece is None:
                 break
@@ -47,7 +48,7 @@ class _Lane:
         return pieces
 
 
-class Reading:
+class StepReader:
     """One pass of one host over a corpus, on a pool of threads.
 
     A task waits only for tasks that were submitted before it, so the pool cannot deadlock.
@@ -80,8 +81,7 @@ class Reading:
             if not (pieces := lane.take(window)):
                 return
             order_of = partial(shuffle.random_order, [*seeds, number])
-            own = Window(pieces, order_of, self._pool, self._wide)
-            yield from own.steps(self._corpus.config, done, self._size)
+            yield from self._window_steps(pieces, order_of, done)
             done = 0
 
     def shuffled(
@@ -95,7 +95,7 @@ class Reading:
         rests = map(shuffle.after, spans, shuffle.taken(lengths, first * window))
         lanes = [_Lane(map(self._parsing, self._corpus.blocks_of(rest))) for rest in rests]
 
-        def begin(number: int) -> list[Callable[[], list[Piece]]]:
+        def begin(number: int) -> list[Callable[[], list[BlockSlice]]]:
             before, then = (shuffle.taken(lengths, n * window) for n in (number, number + 1))
             return [
                 partial(lane.take, stop - start)
@@ -109,18 +109,28 @@ class Reading:
         while coming:
             pieces = [piece for part in coming for piece in part()]
             order_of = partial(shuffle.mixed, most_rows=most_rows, number=number, salt=salt)
-            own = Window(pieces, order_of, self._pool, self._wide)
-            steps = own.steps(self._corpus.config, done, self._size)
+            steps = self._window_steps(pieces, order_of, done)
             yield next(steps)  # It goes ahead of the next window's reading.
             coming, number, done = begin(number + 1), number + 1, 0
             yield from steps
+
+    def _window_steps(
+        self, pieces: list[BlockSlice], order_of: Callable[[int], Array], first_row: int
+    ) -> Iterator[Step]:
+        """Shuffles these rows together. `order_of` gives their order from their number."""
+        rows = sum(piece.stop - piece.start for piece in pieces)
+        order = self._pool.submit(order_of, rows)
+        window = ShuffleWindow(order, self._pool.submit(gather_of, pieces, order, self._wide))
+        for start in range(first_row, rows, self._size):
+            size = min(self._size, rows - start)
+            yield Step(self._corpus.config, pieces, size, self._wide, window, start)
 
     def _only_lane(self, start: int, stop: int) -> _Lane:
         pieces = map(self._parsing, self._corpus.blocks(start, stop))
         return _Lane(ahead(pieces, self._corpus.num_threads))
 
-    def _parsing(self, block: Block) -> Piece:
-        return Piece(block, self._pool.submit(self._parse, block), 0, len(block.numbers))
+    def _parsing(self, block: Block) -> BlockSlice:
+        return BlockSlice(block, self._pool.submit(self._parse, block), 0, len(block.numbers))
 
     def _parse(self, block: Block) -> Rows:
         return rows_of(Chunk(self._corpus.config, block), check_ids=self._check_ids)

@@ -19,11 +19,11 @@ def raise_on_all_hosts(
     agree: Agree, host_index: int, failure: BaseException | None, doing: str
 ) -> None:
     """Raises `failure`, or else another host's. All hosts call it together."""
-    own = host_index + 1
-    (teller,) = maximum_over_hosts(agree, np.array([own * (failure is not None)], np.int32))
+    rank = host_index + 1
+    (teller,) = maximum_over_hosts(agree, np.array([rank * (failure is not None)], np.int32))
     if not teller:
         return
-    text = _described(failure).encode() if failure and teller == own else b""
+    text = _described(failure).encode() if failure and teller == rank else b""
     (size,) = maximum_over_hosts(agree, np.array([len(text)], np.int32))
     told = maximum_over_hosts(agree, np.array([*text.ljust(size, b"\0")], np.int32))
     if failure:
@@ -41,20 +41,20 @@ def _described(failure: BaseException) -> str:
     return json.dumps([type(failure).__name__, str(failure)[:_MOST_MESSAGE], details], default=int)
 
 
-def share_indexes(corpus: Corpus, agree: Agree, own: range, *, with_seek_points: bool) -> None:
-    """Learns the other hosts' files from them, given the `own` ones that this host indexed."""
+def share_indexes(corpus: Corpus, agree: Agree, share: range, *, with_seek_points: bool) -> None:
+    """Learns the other hosts' files from them, given the `share` that this host indexed."""
     heads = np.zeros((len(corpus.files), 2), np.int64)
-    for file in own:
+    for file in share:
         index = corpus.index(file)
         heads[file] = index.rows, len(index.seek_points) * with_seek_points
     heads = _pooled(agree, heads)
     cuts = offsets_of(heads[:, 1])
     seek_points = np.zeros((cuts[-1], NO_SEEK_POINTS.shape[1]), np.int64)
-    for file in own if with_seek_points else ():
+    for file in share if with_seek_points else ():
         seek_points[cuts[file] : cuts[file + 1]] = corpus.index(file).seek_points
     seek_points = _pooled(agree, seek_points)
     for file, (rows, _) in enumerate(heads.tolist()):
-        if file not in own:
+        if file not in share:
             corpus.learn(file, Index(rows, seek_points[cuts[file] : cuts[file + 1]]))
 
 

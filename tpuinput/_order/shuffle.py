@@ -1,8 +1,8 @@
 """The layout of `shuffle=True`: which row goes to which host, step and place in the batch.
 
 1. `cut`: each file is cut into spans, at rows where reading can begin. No seed has a say.
-2. `deal`: the seed orders the spans. Each host takes one equal run of that order, and puts each of
-   its spans at the end of the least full of its `LANES` lanes. The last has twice the first's room.
+2. `assign_lanes`: the seed orders the spans. Each host takes one equal run of that order, and
+   appends each span to the least full of its `LANES` lanes. The last has twice the first's room.
 3. `taken`: the host reads its lanes side by side, each at a pace in proportion to its length. A
    window is its next `window_rows`: a slice of each lane, one after the other.
 4. `mixed`: the window's rows are permuted, and cut into batches.
@@ -65,7 +65,7 @@ def random_order(seed: int | Sequence[int], count: int) -> Array:
     return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
 
 
-def deal(spans: Array, seed: int, start: int, stop: int) -> list[list[Span]]:
+def assign_lanes(spans: Array, seed: int, start: int, stop: int) -> list[list[Span]]:
     """Returns the lanes of the host that takes rows `start` up to `stop` of the seed's order."""
     spans = spans[random_order(seed, len(spans))]
     ends = np.cumsum(spans[:, 2] - spans[:, 1])
@@ -99,21 +99,21 @@ def after(lane: Sequence[Span], rows: int) -> list[Span]:
 
 def before(lane: Sequence[Span], rows: int) -> list[Span]:
     """Returns the first `rows` of a lane."""
-    own = []
+    head = []
     for file, start, stop in lane:
         if rows > 0:
-            own.append(Span(file, start, min(stop, start + rows)))
+            head.append(Span(file, start, min(stop, start + rows)))
         rows -= stop - start
-    return own
+    return head
 
 
 def taken(lengths: Sequence[int], rows: int) -> list[int]:
     """Returns how many of a host's first `rows` each lane gives. None falls as `rows` grows."""
     shares, left = [], sum(lengths)
     rows = min(rows, left)
-    for own in lengths:
-        shares.append(rows * own // left)
-        rows, left = rows - shares[-1], left - own
+    for lane_rows in lengths:
+        shares.append(rows * lane_rows // left)
+        rows, left = rows - shares[-1], left - lane_rows
     return shares
 
 

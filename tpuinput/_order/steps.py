@@ -1,7 +1,7 @@
-"""A step's rows: named by the thread that leads, and put together on any other."""
+"""A step's rows. One thread decides which they are, and any thread may put them together."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
@@ -11,14 +11,15 @@ from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
-from tpuinput._parse.rows import Deck, Rows, join, no_rows
+from tpuinput._parse.rows import RowGatherer, Rows, join, no_rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import Error
 
 _FEW_IDS = 2
+Gather = Callable[[int, int], Rows]  # Gives the rows from a start up to a stop of a window's order.
 
 
-class Piece(NamedTuple):
+class BlockSlice(NamedTuple):
     """Rows `start` up to `stop` of a block that is being parsed."""
 
     block: Block | None  # None for rows that a damaged file could not give.
@@ -27,37 +28,29 @@ class Piece(NamedTuple):
     stop: int
 
 
-class Window:
-    """Rows that are shuffled together. `order_of` gives their order from their number."""
+class ShuffleWindow(NamedTuple):
+    """Rows that are shuffled together."""
 
-    def __init__(
-        self, pieces: Sequence[Piece], order_of: Callable[[int], Array], pool: Executor, wide: bool
-    ) -> None:
-        self.pieces, self.size = pieces, sum(piece.stop - piece.start for piece in pieces)
-        self.order, self._wide = pool.submit(order_of, self.size), wide
-        self.dealer = pool.submit(_dealer_of, pieces, self.order, wide)
-
-    def steps(self, config: Config, first_row: int, size: int) -> Iterator["Step"]:
-        for start in range(first_row, self.size, size):
-            yield Step(config, self.pieces, min(size, self.size - start), self._wide, self, start)
+    order: Future[Array]
+    gather: Future[Gather | None]  # From `gather_of`.
 
 
 class Step(NamedTuple):
     """All rows of `pieces` in order, or `size` rows of a window's order from `start` on."""
 
     config: Config
-    pieces: Sequence[Piece]
+    pieces: Sequence[BlockSlice]
     size: int
     wide: bool = True  # Otherwise ids that were stored as int32 stay so.
-    window: Window | None = None
+    window: ShuffleWindow | None = None
     start: int = 0
 
     def rows(self) -> Rows:
-        """Waits for the rows. A bad row fails its own step, and no other."""
+        """Waits for the rows. A bad row fails its by_piece step, and no other."""
         if not self.size:
             return no_rows(self.config)
-        if self.window and (deal := self.window.dealer.result()):
-            return deal(self.start, self.start + self.size)
+        if self.window and (gather := self.window.gather.result()):
+            return gather(self.start, self.start + self.size)
         if not self.window and _are_sound(self.pieces):
             parts = [piece.parsed.result().view(piece.start, piece.stop) for piece in self.pieces]
             return join(parts, wide=self.wide)
@@ -77,35 +70,33 @@ class Step(NamedTuple):
         picks = self._picks()
         rising = np.sort(picks)
         firsts = offsets_of([piece.stop - piece.start for piece in self.pieces])
-        own = np.split(rising, np.searchsorted(rising, firsts[1:-1]))
+        by_piece = np.split(rising, np.searchsorted(rising, firsts[1:-1]))
         parts = [
             _picked(self.config, piece, rows - first + piece.start, again)
-            for piece, rows, first in zip(self.pieces, own, firsts, strict=False)
+            for piece, rows, first in zip(self.pieces, by_piece, firsts, strict=False)
             if len(rows)
         ]
         return join(parts, wide=self.wide).reordered(np.searchsorted(rising, picks))
 
 
-def _are_sound(pieces: Sequence[Piece]) -> bool:
+def _are_sound(pieces: Sequence[BlockSlice]) -> bool:
     return not any(piece.parsed.exception() for piece in pieces)
 
 
-def _dealer_of(
-    pieces: Sequence[Piece], ordering: Future[Array], wide: bool
-) -> Callable[[int, int], Rows] | None:
-    """Returns a function that gives a run of a window's order, or None if it has a bad row."""
+def gather_of(pieces: Sequence[BlockSlice], ordering: Future[Array], wide: bool) -> Gather | None:
+    """Returns None for a window that has a bad row."""
     if not _are_sound(pieces):
         return None
     order = ordering.result()
-    deck = Deck([(piece.parsed.result(), piece.start, piece.stop) for piece in pieces])
-    if deck.ids_per_cell > _FEW_IDS:
-        return lambda start, stop: deck.deal(order[start:stop], wide=wide)
+    gatherer = RowGatherer([(piece.parsed.result(), piece.start, piece.stop) for piece in pieces])
+    if gatherer.ids_per_cell > _FEW_IDS:
+        return lambda start, stop: gatherer.gather(order[start:stop], wide=wide)
     # Short rows share their cache lines, which each step would fetch again.
-    whole = deck.deal(order, wide=wide)
+    whole = gatherer.gather(order, wide=wide)
     return lambda start, stop: whole.view(start, stop).trimmed()
 
 
-def _picked(config: Config, piece: Piece, rows: Array, again: bool) -> Rows:
+def _picked(config: Config, piece: BlockSlice, rows: Array, again: bool) -> Rows:
     """Returns some rows of a block, which may be sound though others in it are not."""
     block, error = piece.block, piece.parsed.exception()
     if block is None or not (again or isinstance(error, Error)):

@@ -3,8 +3,8 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,6 +13,7 @@ from tpuinput._spec.errors import Error
 
 THREAD_PREFIX = "tpuinput-"
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 _restarts: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
 _inherited: list[object] = []
 
@@ -45,6 +46,14 @@ def ahead(items: Iterator[_T], count: int) -> Iterator[_T]:
         raise
     while waiting:
         yield waiting.popleft()
+
+
+def map_ahead(
+    pool: Executor, function: Callable[[_T], _R], items: Iterable[_T], count: int
+) -> Iterator[_R]:
+    """Like `pool.map`, which would draw all the items at once. This keeps `count` ahead."""
+    futures = (pool.submit(function, item) for item in items)
+    return (future.result() for future in ahead(futures, count))
 
 
 def after_fork(owner: _T, restart: Callable[[_T], object]) -> None:

@@ -71,7 +71,7 @@ class Chunk:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _under_first_rules(column: Any, data: model.Data) -> tuple[Any, model.Data]:
+def _under_first_rules(column: pa.Array, data: model.Data) -> tuple[pa.Array, model.Data]:
     if column.type.id in TEXT_TYPES:
         is_missing = compute.match_substring_regex(column, f"^{model.missing_cell(data)}$")
         column = compute.if_else(is_missing, None, column)

@@ -1,11 +1,11 @@
 """Walks a column of any shape down to its values, and puts what they give back into rows.
 
-Until a feature's own weights are applied, those of an `IdBatch` mark its values: NaN for one that
-is missing or padding, and 0 for an empty step. Each keeps its place, for the weights to line up.
+Until a feature's weights are applied, the weights of an `IdBatch` are flags: NaN for a value that
+is missing or padding, and 0 for an empty step. Such values stay, so that the weights line up.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVarTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,12 @@ from tpuinput._config.model import Data
 from tpuinput._parse import _cells, faults
 from tpuinput._sources import layouts
 from tpuinput._sources.blocks import MAX_LIST_VALUES, MAX_ROW_BYTES, too_many_values
-from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, TEXT_TYPES, is_list, plain
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, is_list, plain
 from tpuinput._spec.rules import Fault
 
 # From values with no null, and which of them may be lists in text, to a row for each.
-Read = Callable[[Any, bytes], IdBatch]
+Read = Callable[[pa.Array, bytes], IdBatch]
+_Ts = TypeVarTuple("_Ts")
 _ALL, _NONE = b"\1", b"\0"
 
 
@@ -31,7 +32,7 @@ class Walk(NamedTuple):
     null: int | None = None  # What a null in a list gives. With None it is refused.
     steps: bool = False  # Whether each step of a feature list is one position.
 
-    def rows(self, column: Any, lists: bytes = _ALL, in_list: bool = False) -> IdBatch:
+    def rows(self, column: ArrowColumn, lists: bytes = _ALL, in_list: bool = False) -> IdBatch:
         """Returns a row for each cell of a column of values, lists of them, or a union of those."""
         column = plain(column)
         if not len(column):
@@ -40,9 +41,9 @@ class Walk(NamedTuple):
             return self._of_union(column, lists, in_list)
         if not in_list and is_list(column):
             items, cuts = _flattened(column)
-            if (name := column.type.value_field.name) == RECORD_STEP:
+            if (name := column.type.value_field.name) == layouts.RECORD_STEP:
                 return _grouped(cuts, self._of_steps, items)
-            has_cells = name == RECORD_VALUE and items.type.id in TEXT_TYPES
+            has_cells = name == layouts.RECORD_VALUE and items.type.id in TEXT_TYPES
             return _grouped(cuts, self.rows, items, _alone(cuts) if has_cells else _NONE, True)
         if not column.null_count:
             return self.read(column, lists)
@@ -52,27 +53,27 @@ class Walk(NamedTuple):
         rest = _grouped(offsets_of(valid), self.rows, column.drop_null(), lists, in_list)
         return self._filled(rest, ~valid, 1) if in_list else rest
 
-    def _of_union(self, union: Any, lists: bytes, in_list: bool) -> IdBatch:
+    def _of_union(self, union: pa.UnionArray, lists: bytes, in_list: bool) -> IdBatch:
         parts = []
         for rows, values in layouts.union_parts(union):
             cuts = offsets_of(np.bincount(rows, minlength=len(union)))
             parts.append(_grouped(cuts, self.rows, values, lists, in_list))
         return side_by_side(parts)
 
-    def _of_steps(self, steps: Any) -> IdBatch:
+    def _of_steps(self, steps: pa.Array) -> IdBatch:
         lengths = np.diff((ids := self.rows(steps)).offsets)
         if self.steps and lengths.max(initial=0) > 1:
             raise Fault(int(lengths.argmax()), [faults.several_in_a_step(lengths.max())])
         return self._filled(ids, lengths == 0, 0) if self.steps and not lengths.all() else ids
 
-    def _filled(self, rows: IdBatch, empty: Array, mark: float) -> IdBatch:
+    def _filled(self, rows: IdBatch, empty: Array, flag: float) -> IdBatch:
         cuts = offsets_of(empty)
-        marks = None if mark == 1 else np.full(cuts[-1], mark, np.float32)
-        filler = ragged(np.full(cuts[-1], self.null or 0, np.int32), cuts, marks)
+        flags = None if flag == 1 else np.full(cuts[-1], flag, np.float32)
+        filler = ragged(np.full(cuts[-1], self.null or 0, np.int32), cuts, flags)
         return side_by_side([rows, filler])
 
 
-def cells_of(texts: Any, lists: bytes, separator: str, data: Data) -> "_cells.Cells":
+def cells_of(texts: pa.Array, lists: bytes, separator: str, data: Data) -> "_cells.Cells":
     """Returns what the parsers in cells/ take."""
     stored, offsets = layouts.buffers_of(texts)
     if len(stored) > MAX_ROW_BYTES and (sizes := np.diff(offsets)).max() > MAX_ROW_BYTES:
@@ -95,14 +96,14 @@ def checked(
         rows = id_batch.with_values(rows, values)
         values[nulls] = null
     if missing is not None:
-        rows = marked_missing(rows, missing)
+        rows = with_missing(rows, missing)
     if num_bad:
         item = bad_item.decode(errors="replace")
         raise faults.Unreadable(bad_cell, why(item), item, num_bad, rows)
     return rows
 
 
-def stored_numbers(values: Any) -> Array:
+def stored_numbers(values: pa.Array) -> Array:
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
     if pa.types.is_decimal(values.type):  # Arrow's own cast is off by more than a rounding.
         values = values.cast(pa.string()).cast(pa.float64())
@@ -112,10 +113,15 @@ def stored_numbers(values: Any) -> Array:
     return numbers
 
 
-def marked_missing(rows: IdBatch, which: Array) -> IdBatch:
-    marks = np.ones(len(rows.values), np.float32) if rows.weights is None else rows.weights.copy()
-    marks[which] = np.nan
-    return id_batch.holding((rows.values, marks, *id_batch.held_by(rows)[2:]))
+def with_missing(rows: IdBatch, which: Array) -> IdBatch:
+    flags = np.ones(len(rows.values), np.float32) if rows.weights is None else rows.weights.copy()
+    flags[which] = np.nan
+    return id_batch.holding((rows.values, flags, *id_batch.held_by(rows)[2:]))
+
+
+def is_present(rows: IdBatch) -> Array | bool:
+    """Tells by the flags which values are neither missing nor an empty step."""
+    return rows.weights is None or rows.weights > 0
 
 
 def side_by_side(parts: Sequence[IdBatch]) -> IdBatch:
@@ -123,7 +129,7 @@ def side_by_side(parts: Sequence[IdBatch]) -> IdBatch:
     if len(parts) == 1:
         return parts[0]
     if any(part.weights is not None for part in parts):
-        parts = [marked_missing(part, np.zeros(0, int)) for part in parts]
+        parts = [with_missing(part, np.zeros(0, int)) for part in parts]
     rows, widths = len(parts[0]), list(map(id_batch.width_of, parts))
     order = np.arange(len(parts) * rows).reshape(len(parts), rows).T.ravel()
     whole = runs.take(runs.join(parts), order)
@@ -132,7 +138,7 @@ def side_by_side(parts: Sequence[IdBatch]) -> IdBatch:
     return ragged(whole.values, np.ascontiguousarray(whole.offsets[:: len(parts)]), whole.weights)
 
 
-def _flattened(lists: Any) -> tuple[Any, Array | int]:
+def _flattened(lists: pa.Array) -> tuple[pa.Array, Array | int]:
     """Returns the items, and the offsets that cut them or the length of every row."""
     if not lists.null_count and 0 < getattr(lists.type, "list_size", 0) <= MAX_LIST_VALUES:
         return lists.flatten(), lists.type.list_size
@@ -157,16 +163,16 @@ def _alone(cuts: Array | int) -> bytes:
     return np.repeat(np.diff(cuts) == 1, np.diff(cuts)).tobytes()
 
 
-def _grouped(cuts: Array | int, read: Callable[..., IdBatch], *arguments: Any) -> IdBatch:
+def _grouped(cuts: Array | int, read: Callable[[*_Ts], IdBatch], *arguments: *_Ts) -> IdBatch:
     """Joins the rows that `read` gives into those that `cuts` makes, in a fault too."""
 
     def regrouped(each: IdBatch) -> IdBatch:
-        values, marks, _, width, rows = id_batch.held_by(each)
+        values, flags, _, width, rows = id_batch.held_by(each)
         if not isinstance(cuts, int):
-            return ragged(values, cuts if width == 1 else each.offsets[cuts], marks)
+            return ragged(values, cuts if width == 1 else each.offsets[cuts], flags)
         if width > 0:
-            return uniform(values, rows // cuts, width * cuts, marks)
-        return ragged(values, np.ascontiguousarray(each.offsets[::cuts]), marks)
+            return uniform(values, rows // cuts, width * cuts, flags)
+        return ragged(values, np.ascontiguousarray(each.offsets[::cuts]), flags)
 
     try:
         return regrouped(read(*arguments))

@@ -1,7 +1,5 @@
 """Parses a chunk into rows: each feature's ids and weights, and the numbers beside them."""
 
-from typing import Any
-
 import numpy as np
 
 from tpuinput._batch.cleaning import first_fault
@@ -13,11 +11,15 @@ from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import side_by_side
 from tpuinput._parse.ids import integers_in
 from tpuinput._parse.kept import kept_values
-from tpuinput._parse.numbers import fixed_numbers, numbers_in, signed_log1p
+from tpuinput._parse.numbers import first_width, fixed_numbers, numbers_in, signed_log1p
 from tpuinput._parse.rows import Rows
 from tpuinput._parse.words import Words, ids_of_words, words_in
+from tpuinput._sources.layouts import ArrowColumn
 from tpuinput._spec import rules
 from tpuinput._spec.rules import Fault
+
+# A column's raw values, its ids, and the fault of any items that gave none.
+_ColumnIds = tuple[Words | IdBatch, IdBatch, faults.Unreadable | None]
 
 
 def rows_of(chunk: Chunk, *, strict: bool = True, check_ids: bool = True) -> Rows:
@@ -29,14 +31,14 @@ def rows_of(chunk: Chunk, *, strict: bool = True, check_ids: bool = True) -> Row
     for source in model.sources_of(chunk.config):
         parts = []
         for name in source.columns:
-            values, own, error = chunk.read(name, _ids, source, strict, path=source.path)
+            values, part, error = chunk.read(name, _ids, source, strict, path=source.path)
             if error:
                 first = 0, str(chunk.error(error, [name]))
                 count, example = chunk.unreadable.get(source.path, first)
                 chunk.unreadable[source.path] = count + error.count, example
             if name in chunk.data.split_by:
                 raw.setdefault(name, values)
-            parts.append(own)
+            parts.append(part)
         ids.append(batch := _weighted(chunk, source, side_by_side(parts)))
         may_fail = source.spec.max_length or not source.reads_words  # A word's id is in its table.
         if strict and check_ids and may_fail and (fault := first_fault(source.spec, batch)):
@@ -46,8 +48,13 @@ def rows_of(chunk: Chunk, *, strict: bool = True, check_ids: bool = True) -> Row
     return Rows(ids, _numbers(chunk, raw), kept)
 
 
-def _ids(column: Any, data: Data, source: FeatureSource, strict: bool) -> tuple[Any, IdBatch, Any]:
-    """Returns a column's raw values, its ids, and the fault of any items that gave none."""
+def with_widths_of(chunk: Chunk) -> model.Config:
+    """Returns the config with dense widths, which the chunk's rows tell unless the config does."""
+    found = (first_width(chunk.columns[name], chunk.data) for name in chunk.data.dense)
+    return model.with_dense_widths(chunk.config, chunk.config.dense_widths or tuple(found))
+
+
+def _ids(column: ArrowColumn, data: Data, source: FeatureSource, strict: bool) -> _ColumnIds:
     if source.reads_words:
         if (words := words_in(column, data, source)).unreadable and strict:
             raise words.unreadable
@@ -65,29 +72,29 @@ def _weighted(chunk: Chunk, source: FeatureSource, ids: IdBatch) -> IdBatch:
     if ids.weights is None and not source.is_weighted:
         return ids
     values = ids.values
-    weights = marks = np.ones(len(values), np.float32) if ids.weights is None else ids.weights
+    weights = flags = np.ones(len(values), np.float32) if ids.weights is None else ids.weights
     if source.weights and source.path not in chunk.unreadable:
-        marked = ragged(values, ids.offsets, marks)
-        weights = chunk.read(source.weights, _weights, source.separator, marked, path=source.path)
-    if (gaps := marks == 0).any():
+        flagged = ragged(values, ids.offsets, flags)
+        weights = chunk.read(source.weights, _weights, source.separator, flagged, path=source.path)
+    if (gaps := flags == 0).any():
         if not source.is_weighted:  # The first file decides whether there are weights.
             fault = Fault(row_of(ids.offsets, int(gaps.argmax())), [faults.EMPTY_STEP])
             raise chunk.error(fault, source.columns)
         values = np.where(gaps, int(source.spec.padding_id == 0), values)
-    return select(ragged(values, ids.offsets, weights if source.is_weighted else None), marks >= 0)
+    return select(ragged(values, ids.offsets, weights if source.is_weighted else None), flags >= 0)
 
 
-def _weights(column: Any, data: Data, separator: str, ids: IdBatch) -> Array:
+def _weights(column: ArrowColumn, data: Data, separator: str, ids: IdBatch) -> Array:
     """Returns a weight for each value. A row with no real id may have any weights, or none."""
-    (given, _), marks = numbers_in(column, data, separator), np.asarray(ids.weights)
-    real, takes = (np.diff(offsets_of(own)[ids.offsets]) for own in (marks > 0, marks != 0))
+    (given, _), flags = numbers_in(column, data, separator), np.asarray(ids.weights)
+    real, takes = (np.diff(offsets_of(one)[ids.offsets]) for one in (flags > 0, flags != 0))
     counts, used = np.diff(given.offsets), real > 0
     if (wrong := (takes != counts) & used).any():
         row = int(wrong.argmax())
         raise Fault(row, rules.uneven_weights(takes[row], counts[row]))
-    weights, at = np.zeros_like(marks), np.repeat(used, np.diff(ids.offsets)) & (marks != 0)
+    weights, at = np.zeros_like(flags), np.repeat(used, np.diff(ids.offsets)) & (flags != 0)
     weights[at] = given.values[np.repeat(used, counts)]
-    if (nan := np.isnan(weights) & (marks > 0)).any():
+    if (nan := np.isnan(weights) & (flags > 0)).any():
         raise Fault(row_of(ids.offsets, int(nan.argmax())), rules.infinite_weight(np.nan), np.nan)
     return weights
 

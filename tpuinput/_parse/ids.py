@@ -1,7 +1,6 @@
 """Ids that are written as numbers: in decimal, in hex, as raw bytes, or stored as such."""
 
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +8,9 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform
 from tpuinput._config.model import Data, FeatureSource
 from tpuinput._parse import _cells, faults
-from tpuinput._parse.columns import Walk, cells_of, checked, marked_missing, stored_numbers
-from tpuinput._sources.layouts import RECORD_VALUE, TEXT_TYPES, buffers_of, is_list, list_offsets
+from tpuinput._parse.columns import Walk, cells_of, checked, stored_numbers, with_missing
+from tpuinput._sources import layouts
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, buffers_of, is_list
 from tpuinput._spec.rules import Fault
 
 
@@ -19,16 +19,16 @@ def invalid_id(source: FeatureSource) -> int:
     return -2 if source.spec.padding_id == -1 else -1
 
 
-def integers_in(column: Any, data: Data, source: FeatureSource) -> IdBatch:
+def integers_in(column: ArrowColumn, data: Data, source: FeatureSource) -> IdBatch:
     """Gives int32 or int64; or uint64 or Python ints, if some ids are too large for that."""
     if source.parse == "int64_bytes" and data.batched_records is None and is_list(column):
-        several = np.diff(list_offsets(column)) > 1
-        if column.type.value_field.name == RECORD_VALUE and several.any():
+        several = np.diff(layouts.list_offsets(column)) > 1
+        if column.type.value_field.name == layouts.RECORD_VALUE and several.any():
             raise Fault(int(several.argmax()), [faults.SEVERAL_ROWS])
     null = invalid_id(source) if source.spec.on_invalid == "drop" else None
     is_hex, why = source.parse == "hex", partial(faults.why_no_id, source, data)
 
-    def read(values: Any, lists: bytes) -> IdBatch:
+    def read(values: pa.Array, lists: bytes) -> IdBatch:
         nulls = None
         if values.type.id not in TEXT_TYPES:
             ids = stored_ids(values)
@@ -40,7 +40,7 @@ def integers_in(column: Any, data: Data, source: FeatureSource) -> IdBatch:
             ids, nulls = checked(parsed, _exact(parsed[0], negatives), null, why), parsed[4]
         for value in missing_ids(is_hex, data) if data.missing else ():
             (same := ids.values == value)[[] if nulls is None else nulls] = False
-            ids = marked_missing(ids, same) if same.any() else ids
+            ids = with_missing(ids, same) if same.any() else ids
         return ids
 
     return Walk(read, null, source.spec.sequence).rows(column)
@@ -54,7 +54,7 @@ def missing_ids(is_hex: bool, data: Data) -> list[int]:
     return list(map(int, np.delete(_exact(values, negatives), [] if nans is None else nans)))
 
 
-def stored_ids(values: Any) -> IdBatch:
+def stored_ids(values: pa.Array) -> IdBatch:
     """Returns a row for each value that is not text."""
     if pa.types.is_decimal(values.type):
         try:
@@ -62,20 +62,20 @@ def stored_ids(values: Any) -> IdBatch:
         except pa.ArrowInvalid:
             bad = np.argmax([x != int(x) or abs(x) >= 2**63 for x in values.to_pylist()])
             raise Fault(int(bad), [faults.NO_INT64]) from None
-    ids, marks = stored_numbers(values), None
+    ids, flags = stored_numbers(values), None
     if ids.dtype.kind == "f":
         # pandas stores a column of integers with gaps as floats, with NaN in the gaps.
         if (gaps := np.isnan(ids)).any():
-            ids, marks = np.where(gaps, 0, ids), np.where(gaps, np.float32(np.nan), np.float32(1))
+            ids, flags = np.where(gaps, 0, ids), np.where(gaps, np.float32(np.nan), np.float32(1))
         exact = 2 ** (np.finfo(ids.dtype).nmant + 1)
         if (unsafe := (np.abs(ids) >= exact) | (ids != np.floor(ids))).any():
             raise Fault(int(unsafe.argmax()), [faults.rounded(ids.dtype, exact)])
     if ids.dtype != np.int32 and (ids.dtype != np.uint64 or ids.max(initial=0) < 2**63):
         ids = ids.astype(np.int64, copy=False)
-    return uniform(ids, len(ids), 1, marks)
+    return uniform(ids, len(ids), 1, flags)
 
 
-def _little_endian_ids(values: Any) -> IdBatch:
+def _little_endian_ids(values: pa.Array) -> IdBatch:
     stored, cuts = buffers_of(values)
     sizes, stored = np.diff(cuts), stored[cuts[0] : cuts[-1]]
     if (bad := sizes & 7 != 0).any():

@@ -1,17 +1,16 @@
 """The columns under `keep`, which pass through as NumPy arrays."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Data
-from tpuinput._sources.layouts import has_steps, is_list, plain
+from tpuinput._sources.layouts import ArrowColumn, has_steps, is_list, plain
 
 
-def kept_values(column: Any, data: Data, unit: str) -> Array:
+def kept_values(column: ArrowColumn, data: Data, unit: str) -> Array:
     """Numbers and dates keep their type, unless there is a null. All else is Python objects."""
     column = plain(column)
     if unit == "record" and is_list(column):  # An Example has nothing but lists.

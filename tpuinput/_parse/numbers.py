@@ -1,34 +1,25 @@
 """Labels, dense values and weights."""
 
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tpuinput._batch.id_batch import (
-    Array,
-    IdBatch,
-    offsets_of,
-    row_of,
-    select,
-    uniform,
-    width_of,
-    with_values,
-)
+from tpuinput._batch import id_batch
+from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, row_of, select, uniform, width_of
 from tpuinput._config.model import Data
 from tpuinput._parse import _cells, faults
 from tpuinput._parse.columns import Walk, cells_of, checked, stored_numbers
-from tpuinput._sources.layouts import TEXT_TYPES
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn
 from tpuinput._spec.rules import Fault
 
 _ZERO = np.zeros(1, np.float32)
 
 
-def numbers_in(column: Any, data: Data, separator: str) -> tuple[IdBatch, bool]:
+def numbers_in(column: ArrowColumn, data: Data, separator: str) -> tuple[IdBatch, bool]:
     """Returns rows of float32, where a missing number is NaN; and whether any is."""
 
-    def read(values: Any, lists: bytes) -> IdBatch:
+    def read(values: pa.Array, lists: bytes) -> IdBatch:
         if values.type.id in TEXT_TYPES:
             parsed = _cells.parse_numbers(cells_of(values, lists, separator, data))
             return checked(parsed, parsed[0], None, partial(faults.why_no_number, data))
@@ -43,7 +34,7 @@ def numbers_in(column: Any, data: Data, separator: str) -> tuple[IdBatch, bool]:
     if has_nan and (infinite := np.isinf(values)).any():
         row = row_of(rows.offsets, int(infinite.argmax()))
         raise Fault(row, [faults.INFINITE])
-    return with_values(rows, values), bool(has_nan)
+    return id_batch.with_values(rows, values), bool(has_nan)
 
 
 @cache
@@ -53,7 +44,9 @@ def missing_numbers(data: Data) -> Array:
     return _cells.parse_numbers(cells_of(words, b"\0", "", Data(decimal=data.decimal)))[0]
 
 
-def fixed_numbers(column: Any, data: Data, width: int, required: str | None = None) -> Array:
+def fixed_numbers(
+    column: ArrowColumn, data: Data, width: int, required: str | None = None
+) -> Array:
     """Returns `width` numbers a row, flat. A missing one is 0, unless it is `required`."""
     rows, has_nan = numbers_in(column, data, "")
     if width_of(rows) == width and not has_nan:
@@ -76,7 +69,7 @@ def fixed_numbers(column: Any, data: Data, width: int, required: str | None = No
     return numbers.ravel()
 
 
-def first_width(column: Any, data: Data) -> int:
+def first_width(column: ArrowColumn, data: Data) -> int:
     """Returns the length of the first cell that is not missing, or 1."""
     try:
         rows, _ = numbers_in(column, data, "")

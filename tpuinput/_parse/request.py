@@ -1,14 +1,13 @@
 """Parses a request's columns, as `read` parses a file's."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from tpuinput._config import model
 from tpuinput._parse.chunks import Chunk
-from tpuinput._parse.features import rows_of
-from tpuinput._parse.numbers import first_width
+from tpuinput._parse.features import rows_of, with_widths_of
 from tpuinput._parse.rows import widened
 from tpuinput._sources import memory
 from tpuinput._sources.blocks import Block
@@ -30,7 +29,7 @@ class RequestParser:
         self._words = {name for one in sources for name in one.columns}
         self._words -= {*others, *data.keep, *data.dense}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["RequestParser"], tuple[model.Config]]:
         return RequestParser, (self._config,)
 
     def __call__(self, given: Any) -> dict[str, Any]:
@@ -47,12 +46,11 @@ class RequestParser:
         try:
             rows = rows_of(chunk)
         except BatchError:  # Most dense columns hold one number, so we look for vectors last.
-            widths = tuple(first_width(chunk.columns[k], chunk.data) for k in config.data.dense)
-            config = chunk.config = model.with_dense_widths(config, config.dense_widths or widths)
+            config = chunk.config = with_widths_of(chunk)
             rows = rows_of(chunk)
         return replace(rows, ids=list(map(widened, rows.ids))).batch(config, size)
 
-    def _config_for(self, names: tuple[Any, ...]) -> tuple[model.Config, tuple[str, ...]]:
+    def _config_for(self, names: tuple[Hashable, ...]) -> tuple[model.Config, tuple[str, ...]]:
         """Returns the config less what only training needs, and its columns if all are there."""
         config, data, tops = self._config, self._config.data, set(map(str, names))
         absent = {one for one in lacking(_REQUEST, config, tops) if one.split(".")[0] not in tops}

@@ -28,8 +28,8 @@ class Rows:
 
     def view(self, start: int, stop: int) -> "Rows":
         stop = min(stop, len(self))
-        ids, own = [_cut(ids, start, stop) for ids in self.ids], slice(start, stop)
-        return Rows(ids, self.numbers[own], tuple(column[own] for column in self.kept))
+        ids, part = [_cut(ids, start, stop) for ids in self.ids], slice(start, stop)
+        return Rows(ids, self.numbers[part], tuple(column[part] for column in self.kept))
 
     def trimmed(self) -> "Rows":
         return Rows(list(map(id_batch.trimmed, self.ids)), self.numbers, self.kept)
@@ -111,8 +111,8 @@ def join(parts: Sequence[Rows], *, wide: bool) -> Rows:
     return Rows(ids, np.concatenate([part.numbers for part in parts]), others)
 
 
-class Deck:
-    """Runs of rows, each with its start and stop, from which any can be drawn with one copy."""
+class RowGatherer:
+    """Gathers rows from several runs, each given with its start and stop, in one copy."""
 
     def __init__(self, parts: Sequence[tuple[Rows, int, int]]) -> None:
         self._parts = parts
@@ -138,7 +138,7 @@ class Deck:
         rows = self._parts[0][0]
         return sum(len(ids.values) for ids in rows.ids) / (len(rows) * len(rows.ids))
 
-    def deal(self, positions: Array, *, wide: bool) -> Rows:
+    def gather(self, positions: Array, *, wide: bool) -> Rows:
         """Returns the rows at these places among all. With `wide`, int32 ids become int64."""
         # Arrow's pool hands the same memory out again, which spares the faults of fresh pages.
         columns = _rows.gather(self._held, self._picks.take(positions), wide, pa.allocate_buffer)
@@ -147,8 +147,8 @@ class Deck:
             return join(views, wide=wide).reordered(positions)
         *ids, numbers = map(id_batch.holding, columns)
         for number, whole in self._joined.items():
-            own = runs.take(whole, positions)
-            ids.insert(number, widened(own) if wide else own)
+            picked = runs.take(whole, positions)
+            ids.insert(number, widened(picked) if wide else picked)
         others = tuple(column[positions] for column in self._kept)
         return Rows(ids, numbers.values.reshape(len(positions), width_of(numbers)), others)
 

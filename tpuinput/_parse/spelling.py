@@ -44,7 +44,7 @@ class Spelling:
         self.data, spaces = data, data.strip_spaces
         self.refuses_spaces = spaces == "error" and not source.vocabulary
         self.strips = spaces not in (False, "cells")
-        has_spaces = (own := source.vocabulary) and own.size and loaded(own).spaced
+        has_spaces = (stored := source.vocabulary) and stored.size and loaded(stored).spaced
         self.strips_first = self.strips and not (has_spaces or self.refuses_spaces)
         self.keeps_floats = data.hash_floats == "as_written" and data.rules_version > 1
         self.booleans = {} if data.hash_booleans == "as_written" else BOOLEANS
@@ -64,7 +64,7 @@ class Spelling:
         padding = source.padding or ("" if number is None or 0 <= number < size else str(number))
         self.absent = {self._stripped(word.encode()) for word in ("", padding, *data.missing)}
         self.absent |= {self.plain(self._digits(word)) for word in self.absent}
-        self.marked = [word.decode() for word in self.absent if word]
+        self.absent_words = [word.decode() for word in self.absent if word]
 
     def exact(self, word: bytes) -> bytes | None:
         """Returns a word as a vocabulary sees it first, or None if it stands for no id.

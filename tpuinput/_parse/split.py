@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute
 
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of
 from tpuinput._config import model
 from tpuinput._config.model import Config, Data, FeatureSource
 from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.columns import is_present
 from tpuinput._parse.numbers import fixed_numbers
 from tpuinput._parse.words import Words, fingerprints, words_in
+from tpuinput._sources.layouts import ArrowColumn, matches
 
 INTEGER = r"-?[0-9]{1,18}"  # Such a word counts as its number, as it does under parse = "int".
 _ODD = np.int64(0x2545F4914F6CDD1D)
@@ -43,10 +44,10 @@ def rules_for(config: Config, source: FeatureSource, data: Data) -> Data:
     return data if source in model.sources_of(config) else replace(data, hash_floats="as_integers")
 
 
-def places_in(chunk: Chunk, raw: Mapping[str, Words | IdBatch], dense: Mapping[str, Array]) -> Any:
+def places_in(chunk: Chunk, raw: Mapping[str, Words | IdBatch], dense: dict[str, Array]) -> Array:
     """Takes the columns that features and the dense input have read, and reads any others."""
 
-    def other_words(column: Any, data: Data, source: FeatureSource) -> Words:
+    def other_words(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
         return words_in(column, rules_for(chunk.config, source, data), source)
 
     def sums(name: str, source: FeatureSource | None) -> Any:
@@ -59,16 +60,16 @@ def places_in(chunk: Chunk, raw: Mapping[str, Words | IdBatch], dense: Mapping[s
             keys, padding = rows.values, source.spec.padding_id
             counts = padding is None or keys != padding
             keys = (keys % 2**64).astype(np.uint64) if keys.dtype == object else keys
-        real = counts & (rows.weights is None or rows.weights > 0)
+        real = counts & is_present(rows)
         return np.diff(offsets_of(mixed(keys.astype(np.int64, copy=False)) * real)[rows.offsets])
 
     if chunk.config.prepared_from:
         return chunk.read(model.SPLIT_COLUMN, fixed_numbers, 1, "the split")
-    return places_of(starmap(sums, model.split_sources(chunk.config).items())) / 2**24
+    return np.asarray(places_of(starmap(sums, model.split_sources(chunk.config).items()))) / 2**24
 
 
-def _keys_of_words(words: Any) -> Array:
+def _keys_of_words(words: pa.Array) -> Array:
     keys = fingerprints(words).view(np.int64)
-    integers = compute.match_substring_regex(words, f"^{INTEGER}$")
-    keys[integers.to_numpy(False)] = words.filter(integers).cast(pa.int64()).to_numpy()
+    integers = matches(words, f"^{INTEGER}$")
+    keys[integers] = words.filter(integers).cast(pa.int64()).to_numpy()
     return np.append(keys, -1)  # For a null in a list.

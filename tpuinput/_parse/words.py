@@ -2,23 +2,24 @@
 
 from decimal import Decimal
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import farmhash
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 from pyarrow import compute
 
 from tpuinput._batch.id_batch import Array, IdBatch, row_of, uniform, with_values
 from tpuinput._config import _words
 from tpuinput._config.model import Data, FeatureSource
 from tpuinput._config.vocabulary import Vocabulary, loaded
-from tpuinput._parse import _cells, faults
-from tpuinput._parse.columns import Walk, cells_of, checked, marked_missing, stored_numbers
+from tpuinput._parse import _cells, columns, faults
+from tpuinput._parse.columns import Walk, cells_of, checked, stored_numbers, with_missing
 from tpuinput._parse.ids import invalid_id, stored_ids
 from tpuinput._parse.spelling import NO_SEPARATOR, Spelling, spelling_of
 from tpuinput._sources import layouts
-from tpuinput._sources.layouts import buffers_of
+from tpuinput._sources.layouts import ArrowColumn, buffers_of
 from tpuinput._spec.rules import Fault
 from tpuinput._spec.specs import FeatureSpec, TableSpec
 
@@ -29,23 +30,23 @@ _END_ZEROS = r"(\.\d*[1-9])0+|\.0+"
 
 class Words(NamedTuple):
     rows: IdBatch  # Its values are places among the words.
-    exact: Any  # An Arrow array of bytes, in which a word may stand twice. See `Spelling`.
-    plain: Any  # Likewise.
+    exact: pa.Array  # The bytes that `Spelling.exact` gives. A word may stand twice.
+    plain: pa.Array  # Those of `Spelling.plain`, for the same words.
     unreadable: faults.Unreadable | None = None  # Its cells gave no word.
 
-    def fault(self, places: Any, reason: str, value: Any = None) -> Fault:
+    def fault(self, places: ArrayLike, reason: str, value: str | None = None) -> Fault:
         """Returns the fault of the first of these words in the column."""
         position = int(np.isin(self.rows.values, places).argmax())
         return Fault(row_of(self.rows.offsets, position), [reason], value)
 
 
-def words_in(column: Any, data: Data, source: FeatureSource) -> Words:
+def words_in(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
     spelling = spelling_of(source, data)
     spaces = 2 if spelling.strips_first else int(data.strip_spaces == "cells")
-    words = _as_written(column, spelling, source, spaces)
+    words = _as_written(column, spelling, source, spaces, keep_empty=False)
     stored, cuts = buffers_of(words.exact)
     changes, absent = {}, []
-    for place in _cells.odd_words(stored, cuts, spelling.marked):
+    for place in _cells.odd_words(stored, cuts, spelling.absent_words):
         word = stored[cuts[place] : cuts[place + 1]].tobytes()
         try:
             if (exact := spelling.exact(word)) is None:
@@ -56,7 +57,7 @@ def words_in(column: Any, data: Data, source: FeatureSource) -> Words:
             raise words.fault([place], fault.reason, fault.value) from None
     if absent:
         flags = np.bincount(absent, minlength=len(cuts)) > 0
-        words = words._replace(rows=marked_missing(words.rows, flags[words.rows.values]))
+        words = words._replace(rows=with_missing(words.rows, flags[words.rows.values]))
     if not changes:
         return words
     mask = np.bincount(list(changes), minlength=len(cuts) - 1) > 0
@@ -65,7 +66,7 @@ def words_in(column: Any, data: Data, source: FeatureSource) -> Words:
     return words._replace(exact=exact, plain=new)
 
 
-def position_of(column: Any, data: Data, position: int, separator: str) -> Any:
+def position_of(column: ArrowColumn, data: Data, position: int, separator: str) -> pa.Array:
     """Returns that item of each list, or a null if the list is shorter."""
     column, places = layouts.plain(column), None
     if layouts.is_list(column) and pa.types.is_primitive((items := column.flatten()).type):
@@ -96,24 +97,26 @@ def ids_of_words(words: Words, data: Data, source: FeatureSource) -> IdBatch:
             ids[unknown] = invalid_id(source)
     values = np.concatenate([ids, [invalid_id(source)]]).take(rows.values)
     if vocabulary and not vocabulary.oov_buckets and source.spec.on_invalid != "drop":
-        bad = (values < 0) & (rows.weights is None or rows.weights > 0)
+        bad = (values < 0) & columns.is_present(rows)
         if bad.any():
             raise words.fault(rows.values[bad], faults.unknown(vocabulary.name))
     return with_values(rows, values)
 
 
-def lines_of(vocabulary: Vocabulary, spelling: Spelling, exact: Any, plain: Any) -> Array:
-    """Returns each word's line, or -1. A line that is not spelled plainly keeps its own words."""
+def lines_of(vocabulary: Vocabulary, spelling: Spelling, exact: pa.Array, plain: pa.Array) -> Array:
+    """Returns each word's line, or -1. An exact match beats one by the plain spelling."""
     table = loaded(vocabulary).table
     lines = table.find(*buffers_of(exact))
     if plain is not exact:
         lines = np.where(lines < 0, table.find(*buffers_of(plain)), lines)
-    words, own, others = other_spellings(vocabulary, spelling)
-    return np.where(lines < 0, own[others.find(*buffers_of(plain))], lines) if words else lines
+    words, firsts, others = other_spellings(vocabulary, spelling)
+    return np.where(lines < 0, firsts[others.find(*buffers_of(plain))], lines) if words else lines
 
 
 @lru_cache(2**10)
-def other_spellings(vocabulary: Vocabulary, spelling: Spelling) -> tuple[list[bytes], Array, Any]:
+def other_spellings(
+    vocabulary: Vocabulary, spelling: Spelling
+) -> tuple[list[bytes], Array, _words.WordTable]:
     """Returns the plain spellings of the lines that differ, their first lines, and their table."""
     stored, booleans, found = loaded(vocabulary), list(spelling.booleans), dict[bytes, int]()
     lines = stored.table.find(*buffers_of(pa.array(booleans, pa.large_binary()))).tolist()
@@ -124,21 +127,21 @@ def other_spellings(vocabulary: Vocabulary, spelling: Spelling) -> tuple[list[by
     return list(found), np.array([*found.values(), -1]), table
 
 
-def fingerprints(words: Any) -> Array:
+def fingerprints(words: pa.Array) -> Array:
     texts = words.to_numpy(zero_copy_only=False).tolist()
     return np.fromiter(map(farmhash.fingerprint64, texts), np.uint64, len(texts))
 
 
-def buckets_of(words: Any, count: int) -> Array:
+def buckets_of(words: pa.Array, count: int) -> Array:
     return (fingerprints(words) % np.uint64(count)).view(np.int64)
 
 
 def _as_written(
-    column: Any, spelling: Spelling, source: FeatureSource, spaces: int, keep_empty: bool = False
+    column: ArrowColumn, spelling: Spelling, source: FeatureSource, spaces: int, keep_empty: bool
 ) -> Words:
-    found, null = list[Any](), _NULL if source.spec.on_invalid == "drop" else None
+    found, null = list[pa.Array](), _NULL if source.spec.on_invalid == "drop" else None
 
-    def read(values: Any, lists: bytes) -> IdBatch:
+    def read(values: pa.Array, lists: bytes) -> IdBatch:
         first, kind = sum(map(len, found)), values.type
         if pa.types.is_date(kind) or pa.types.is_time(kind) or pa.types.is_timestamp(kind):
             # ISO 8601. Writers differ in their unit, which would show as trailing zeros.
@@ -161,7 +164,7 @@ def _as_written(
     return Words(rows, words, words, error)
 
 
-def _spelled_numbers(values: Any, spelling: Spelling) -> tuple[IdBatch, Any]:
+def _spelled_numbers(values: pa.Array, spelling: Spelling) -> tuple[IdBatch, pa.Array]:
     """Returns each number's place among the distinct ones, and their text as Python writes it."""
     if pa.types.is_decimal(values.type):  # Its zeros at the end follow from the other rows.
         encoded = compute.dictionary_encode(values.cast(_TEXT))
@@ -176,7 +179,7 @@ def _spelled_numbers(values: Any, spelling: Spelling) -> tuple[IdBatch, Any]:
         if numbers.dtype.kind != "f":  # Adding 0 makes a boolean an integer.
             return rows, pa.array(distinct + 0).cast(_TEXT)
         stored_ids(pa.array(np.where(numbers == np.floor(numbers), numbers, 0)))  # None is rounded.
-        whole, rows = distinct == np.floor(distinct), marked_missing(rows, np.isnan(numbers))
+        whole, rows = distinct == np.floor(distinct), with_missing(rows, np.isnan(numbers))
         texts = pa.array(np.where(whole, distinct, 0).astype(np.int64)).cast(_TEXT)
         if spelling.keeps_floats:  # Otherwise a stored number leaves no doubt that it is whole.
             texts = compute.replace_substring_regex(texts, "(.+)", r"\1.0")

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any
+from itertools import islice
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +15,11 @@ from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
 from tpuinput._sources.fields import Fields
+from tpuinput._sources.layouts import Columns
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
+_IpcReader: TypeAlias = pa.RecordBatchStreamReader | pa.RecordBatchFileReader
 _LARGER_BLOCKS = 4
 _FILE_MAGIC = b"ARROW1"
 # A stream opens with a marker, and the size of its schema, which is under 16 MiB.
@@ -33,7 +36,7 @@ class ArrowSource:
         self._is_stream = not head.startswith(_FILE_MAGIC)
 
     def index(self, most_seek_points: int) -> Index:
-        """A mark is a row, the number of its record batch, and that batch's first row."""
+        """A seek point is a row, the number of its record batch, and that batch's first row."""
         with self._file.reading():
             counts = list(map(len, self._batches(self._open(), 0)))
         firsts = offsets_of(counts)
@@ -52,9 +55,7 @@ class ArrowSource:
             batch = next(filter(len, self._batches(self._open(), 0)))
         return int(batch.get_total_buffer_size()) // len(batch)
 
-    def blocks(
-        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
-    ) -> Iterator[Block]:
+    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         (_, number, row), _ = blocks.seek_points_around(seek_points, start, stop)
         with self._file.reading():
             stored = self._open()
@@ -78,7 +79,7 @@ class ArrowSource:
         fields = Fields(self._file, self._config, schema)
         return fields, sorted(map(schema.names.index, fields.tops))
 
-    def _open(self) -> Any:
+    def _open(self) -> pa.NativeFile:
         if not self._file.is_local:
             return self._file.open()
         # The mapping lasts while any array of it does, so memory does not grow with the file.
@@ -86,7 +87,7 @@ class ArrowSource:
             self._file.check_size(mapped.size())
             return pa.BufferReader(mapped.read_buffer())
 
-    def _reader(self, stored: Any, places: list[int]) -> Any:
+    def _reader(self, stored: pa.NativeFile, places: list[int]) -> _IpcReader:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=places)
         open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
         try:
@@ -97,17 +98,17 @@ class ArrowSource:
                 'pd.cut. Store that column as text, with .astype("string").'
             ) from None
 
-    def _batches(self, stored: Any, first: int) -> Iterator[Any]:
-        places = self._fields[1]
-        # Arrow copies the fields that are asked for by name, so a mapped file is asked for all.
-        is_whole = self._is_mapped
-        reader = self._reader(stored, [] if is_whole else places)
+    def _batches_of(self, reader: _IpcReader, first: int) -> Iterator[pa.RecordBatch]:
         if self._is_stream:
-            batches = (batch for number, batch in enumerate(reader) if number >= first)
-        else:
-            batches = (reader.get_batch(n) for n in range(first, reader.num_record_batches))
+            return islice(reader, first, None)
+        return map(reader.get_batch, range(first, reader.num_record_batches))
+
+    def _batches(self, stored: pa.NativeFile, first: int) -> Iterator[pa.RecordBatch]:
+        # Arrow copies the fields that are asked for by name, so a mapped file is asked for all.
+        places, is_whole = self._fields[1], self._is_mapped
+        reader = self._reader(stored, [] if is_whole else places)
         self._check_size()
-        for batch in batches:
+        for batch in self._batches_of(reader, first):
             batch = batch.select(places) if is_whole else batch
             batch.validate()
             yield batch
@@ -119,10 +120,7 @@ class ArrowSource:
         if not self._file.is_local:
             return False
         stored = self._open()
-        reader = self._reader(stored, [])
-        numbers = () if self._is_stream else range(reader.num_record_batches)
-        batches = reader if self._is_stream else map(reader.get_batch, numbers)
-        batch = next(filter(len, batches), None)
+        batch = next(filter(len, self._batches_of(self._reader(stored, []), 0)), None)
         stored.seek(0)
         whole = stored.read_buffer()
         buffers = (one for column in batch.columns for one in column.buffers()) if batch else ()
@@ -133,7 +131,7 @@ class ArrowSource:
         if self._file.is_local:
             self._file.check_size(os.stat(self._file.path).st_size)
 
-    def _load(self, batch: Any, first: int, rows: Array | None = None) -> dict[str, Any]:
+    def _load(self, batch: pa.RecordBatch, first: int, rows: Array | None = None) -> Columns:
         with self._file.reading():
             self._check_size()
             batch.validate(full=True)  # Nothing else has looked at the offsets.

@@ -1,16 +1,14 @@
 """TFRecord files whose records hold many rows each, as MLPerf's Criteo does."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._sources import _decoders, blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index
-from tpuinput._sources.layouts import RECORD_VALUE, lists_of
-from tpuinput._sources.tfrecord import Run, TfrecordSource
+from tpuinput._sources.layouts import RECORD_VALUE, Columns, lists_of
+from tpuinput._sources.tfrecord import RecordRun, TfrecordSource
 from tpuinput._spec.errors import BatchError
 
 _FRAME = np.array([12, -4])  # From a record's ends to its message's.
@@ -20,12 +18,11 @@ class BatchedSource(TfrecordSource):
     """A record has as many rows as its label has values; with no label, as its first column."""
 
     def index(self, most_seek_points: int) -> Index:
-        """A mark is a row, the byte that its record starts at, and the records before it."""
         seek_points, rows, size = [NO_SEEK_POINTS], 0, 0
         for run in self._runs():
-            firsts = rows + offsets_of(self._counts(run))
-            own = np.stack([firsts[:-1], size + run.offsets[:-1], run.numbers - 1], axis=1)
-            seek_points.append(own[np.diff(firsts) > 0])
+            firsts = rows + self._first_rows(run)
+            records = np.stack([firsts[:-1], size + run.offsets[:-1], run.numbers - 1], axis=1)
+            seek_points.append(records[np.diff(firsts) > 0])
             rows, size = int(firsts[-1]), size + int(run.offsets[-1])
         found = blocks.thinned(np.concatenate(seek_points), most_seek_points).copy()
         return Index(rows, NO_SEEK_POINTS if self.compression else found)
@@ -33,32 +30,20 @@ class BatchedSource(TfrecordSource):
     @cached_property
     def row_bytes(self) -> int:
         """The records are held beside their ids, which are as large."""
-        sizes = ((int(run.offsets[-1]), int(self._counts(run).sum())) for run in self._runs())
+        sizes = ((int(run.offsets[-1]), int(self._first_rows(run)[-1])) for run in self._runs())
         return next(2 * size // rows for size, rows in sizes if rows)
 
-    def blocks(
-        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
-    ) -> Iterator[Block]:
-        (row, byte, record), last_byte = blocks.seek_points_around(seek_points, start, stop)
-        for data, offsets, numbers in self._runs(record, byte, last_byte):
-            firsts = row + offsets_of(self._counts(Run(data, offsets, numbers)))
-            begin, end = max(start, row), min(stop, row := int(firsts[-1]))
-            if begin < end:
-                a, b = np.searchsorted(firsts, [begin + 1, end]) - [1, 0]
-                run = Run(data, offsets[a : b + 1], numbers[a:b])
-                counts = np.diff(firsts[a : b + 1])
-                part = slice(begin - firsts[a], end - firsts[a])
-                load = partial(self._rows, run, counts, part)
-                yield Block(self.file, "record", np.repeat(run.numbers, counts)[part], load)
-            if row >= stop:
-                return
+    def _block(self, run: RecordRun, firsts: Array, rows: int) -> Block:
+        counts, part = np.diff(firsts), slice(-firsts[0], rows - firsts[0])
+        load = partial(self._cut, run, counts, part)
+        return Block(self.file, "record", np.repeat(run.numbers, counts)[part], load)
 
     @cached_property
     def _counted(self) -> str:
         names = self.stored_names
         return next(names[name] for name in (*self._config.data.labels, *names) if name in names)
 
-    def _counts(self, run: Run) -> Array:
+    def _first_rows(self, run: RecordRun) -> Array:
         counts = np.empty(len(run.numbers), np.int64)
         for index, number in enumerate(run.numbers.tolist()):
             ends = run.offsets[index : index + 2] + _FRAME
@@ -67,9 +52,11 @@ class BatchedSource(TfrecordSource):
                 self._messages(run)  # If it is damaged, say that.
                 raise self._no_example(number)
             counts[index] = cuts[-1]
-        return counts
+        return offsets_of(counts)
 
-    def _rows(self, run: Run, counts: Array, part: slice, rows: Array | None = None) -> Any:
+    def _cut(
+        self, run: RecordRun, counts: Array, part: slice, rows: Array | None = None
+    ) -> Columns:
         columns = {}
         for name, lists in self._load(self.stored_names, run).items():
             sizes = np.diff(lists.offsets.to_numpy())

@@ -1,12 +1,13 @@
 """What the sources of all formats have in common: blocks of rows, and seek points."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, ragged
+from tpuinput._sources.layouts import Columns
 from tpuinput._storage.files import File
 
 PIECE_BYTES = 3 * 2**20  # Read at a time. A block is about as large.
@@ -34,7 +35,7 @@ class Block(NamedTuple):
     unit: str  # What the format calls a row: "line", "row" or "record".
     numbers: Sequence[int] | Array  # Each row's number in that unit, from 1.
     # Gives an Arrow array for each of the config's columns. It may be given some rows, rising.
-    load: Callable[..., Mapping[str, Any]]
+    load: Callable[..., Columns]
     starts_file: bool = False
 
     def place(self, row: int) -> str:
@@ -51,43 +52,35 @@ class Source(Protocol):
     def row_bytes(self) -> int:
         """About what a row takes in memory, by a sample. The file must have rows."""
 
-    def blocks(
-        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
-    ) -> Iterator[Block]:
+    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         """Yields the rows from `start` up to `stop` or the file's end. None is empty.
 
         It seeks to `start` through `seek_points`. `small` says that many runs are read at once.
         """
 
 
-class Marker:
+class IndexBuilder:
     """Keeps evenly spaced seek points of a file that is scanned, however long it is."""
 
-    def __init__(self, most: int) -> None:
-        self.rows, self._most, self._stride, self.seek_points = (
-            0,
-            most,
-            SEEK_POINT_ROWS,
-            NO_SEEK_POINTS,
-        )
+    def __init__(self, most_seek_points: int) -> None:
+        self._most, self._stride = most_seek_points, SEEK_POINT_ROWS
+        self.rows, self.seek_points = 0, NO_SEEK_POINTS
 
     def add(self, starts: Array, lines: Array) -> None:
-        """Takes the next rows: the byte that each starts at, and the lines above it."""
-        own = np.arange(-self.rows % self._stride, len(starts), self._stride)
-        new = np.stack([own + self.rows, starts[own], lines[own]], axis=1)
-        self.seek_points, self.rows = (
-            np.concatenate([self.seek_points, new]),
-            self.rows + len(starts),
-        )
+        """Takes the next rows: the byte that each starts at, and the lines or records above it."""
+        picks = np.arange(-self.rows % self._stride, len(starts), self._stride)
+        new = np.stack([picks + self.rows, starts[picks], lines[picks]], axis=1)
+        self.seek_points = np.concatenate([self.seek_points, new])
+        self.rows += len(starts)
         while len(self.seek_points) > self._most:
             self.seek_points, self._stride = self.seek_points[::2].copy(), 2 * self._stride
 
 
 def seek_points_around(seek_points: Array, start: int, stop: int) -> tuple[list[int], int | None]:
-    """Returns the last mark up to `start`, or zeros; and the place of the first from `stop` on."""
+    """Returns the last seek point up to `start` or zeros, and the byte of the next from `stop`."""
     before, after = np.searchsorted(seek_points[:, 0], [start + 1, stop]).tolist()
-    mark = seek_points[before - 1].tolist() if before else [0, 0, 0]
-    return mark, int(seek_points[after, 1]) if after < len(seek_points) else None
+    entry = seek_points[before - 1].tolist() if before else [0, 0, 0]
+    return entry, int(seek_points[after, 1]) if after < len(seek_points) else None
 
 
 def thinned(items: Array, most: int) -> Array:
@@ -102,14 +95,18 @@ def block_rows(rows: int, size: int) -> int:
 
 def joined_rows(data: Array, offsets: Array, rows: Array) -> tuple[Array, Array]:
     """Returns these rows of the bytes that `offsets` cut, and their offsets."""
-    own = runs.take(ragged(data, offsets), rows)
-    return own.values, own.offsets
+    picked = runs.take(ragged(data, offsets), rows)
+    return picked.values, picked.offsets
 
 
-def evenly_marked(rows: int, most_seek_points: int) -> Index:
-    """The index of a file that can be entered at any row."""
-    seek_points = np.arange(0, rows, max(-(-rows // most_seek_points), SEEK_POINT_ROWS))
-    return Index(rows, np.pad(seek_points[:, None], ((0, 0), (0, 2))))
+def index_at(rows: int, entries: Array) -> Index:
+    """Returns the index of a file whose seek points are just these row numbers."""
+    return Index(rows, np.pad(entries[:, None], ((0, 0), (0, 2))))
+
+
+def random_access_index(rows: int, most_seek_points: int) -> Index:
+    """Returns the index of a file that can be entered at any row."""
+    return index_at(rows, np.arange(0, rows, max(-(-rows // most_seek_points), SEEK_POINT_ROWS)))
 
 
 def too_many_values(count: int) -> str:

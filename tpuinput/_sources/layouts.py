@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,8 @@ from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._spec.nest import MAX_DEPTH
 from tpuinput._spec.rules import Fault
 
+ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
+Columns: TypeAlias = dict[str, ArrowColumn]  # By the config's names.
 # The names of a list's items in a record, which has nothing but lists. There one value is a cell.
 RECORD_VALUE, RECORD_STEP = "record value", "record step"
 _WIDE = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
@@ -24,7 +26,7 @@ _MOST_TEXT = 2**28
 _LISTS = {list, tuple, np.ndarray}
 
 
-def plain(column: Any) -> Any:
+def plain(column: ArrowColumn) -> pa.Array:
     """Returns one array, with no dictionary, runs, views of text or extension at its top."""
     if isinstance(column, pa.ChunkedArray):
         return plain(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
@@ -42,14 +44,14 @@ def plain(column: Any) -> Any:
     return column.storage.cast(pa.bool_()) if is_boolean else plain(column.storage)
 
 
-def unwrapped(kind: Any) -> Any:
+def unwrapped(kind: pa.DataType) -> pa.DataType:
     """Returns the type inside the dictionaries, runs and extensions that `plain` takes off."""
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
         return unwrapped(kind.value_type)
     return unwrapped(kind.storage_type) if isinstance(kind, pa.BaseExtensionType) else kind
 
 
-def _expanded(values: Any, indices: Any) -> Any:
+def _expanded(values: pa.Array, indices: pa.Array | Array) -> pa.Array:
     if values.type.id in TEXT_TYPES and values.nbytes * len(indices) > _MOST_TEXT:
         sizes = compute.binary_length(values).take(indices)
         check_expansion(compute.sum(sizes, min_count=0).as_py(), len(indices))
@@ -62,41 +64,41 @@ def check_expansion(size: int, rows: int) -> None:
         raise Fault(0, [f"{limit}, and {rows} rows take {size >> 20} MiB. Store shorter values."])
 
 
-def taken(column: Any, rows: Any) -> Any:
+def taken(column: ArrowColumn, rows: pa.Array | Array) -> ArrowColumn:
     try:
         return column.take(rows)
     except pa.ArrowNotImplementedError:  # As for lists of views.
         return pa.array([None, *column.to_pylist()]).take(compute.add(rows, 1))
 
 
-def is_list(column: Any) -> bool:
+def is_list(column: ArrowColumn) -> bool:
     return hasattr(column, "value_lengths") and not isinstance(column, pa.MapArray)
 
 
-def has_steps(column: Any) -> bool:
+def has_steps(column: ArrowColumn) -> bool:
     return is_list(column) and column.type.value_field.name == RECORD_STEP
 
 
-def list_offsets(lists: Any) -> Array:
+def list_offsets(lists: pa.Array) -> Array:
     """Returns the offsets that cut `lists.flatten()` into rows. A null list is an empty row."""
     return offsets_of(lists.value_lengths().fill_null(0).to_numpy())
 
 
-def lists_of(offsets: Array, items: Any, name: str) -> Any:
+def lists_of(offsets: Array, items: pa.Array, name: str) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(offsets, items, pa.large_list(pa.field(name, items.type)))
 
 
-def union_parts(union: Any) -> Iterator[tuple[Array, Any]]:
+def union_parts(union: pa.UnionArray) -> Iterator[tuple[Array, pa.Array]]:
     """Yields the rows of each type, and their values."""
     rows, buffers = union.offset + np.arange(len(union)), union.buffers()
     codes, is_dense = np.frombuffer(buffers[1], np.int8)[rows], union.type.mode == "dense"
     places = np.frombuffer(buffers[2], np.int32, rows[-1] + 1)[rows] if is_dense else rows - rows[0]
     for number, code in enumerate(union.type.type_codes):
-        if len(own := np.flatnonzero(codes == code)):
-            yield own, taken(plain(union.field(number)), places[own])
+        if len(of_type := np.flatnonzero(codes == code)):
+            yield of_type, taken(plain(union.field(number)), places[of_type])
 
 
-def buffers_of(texts: Any) -> tuple[Array, Array]:
+def buffers_of(texts: pa.Array) -> tuple[Array, Array]:
     """Returns an Arrow array's bytes, and the offsets that cut them."""
     if texts.type.id not in _LARGE_TEXT:
         texts = texts.cast(pa.large_binary())
@@ -105,12 +107,17 @@ def buffers_of(texts: Any) -> tuple[Array, Array]:
     return np.frombuffer(data or b"", np.uint8), offsets
 
 
-def words_array(data: Array, offsets: Array) -> Any:
+def words_array(data: Array, offsets: Array) -> pa.LargeBinaryArray:
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def array_of(values: Sequence[Any], depth: int = 0) -> Any:
+def matches(texts: pa.Array, pattern: str) -> Array:
+    """Tells for each text whether the RE2 pattern occurs in it."""
+    return np.asarray(compute.match_substring_regex(texts, pattern))
+
+
+def array_of(values: Sequence[Any], depth: int = 0) -> pa.Array:
     """Returns Python values as an array in which each keeps its own type, whatever the others'."""
     kinds = set(map(type, values)) - {type(None)}
     has_zones = any(issubclass(kind, datetime) for kind in kinds)  # An array has only one.
@@ -118,12 +125,12 @@ def array_of(values: Sequence[Any], depth: int = 0) -> Any:
     if has_zones or (len(kinds) > 1 and kinds - _LISTS):
         if not depth and any(isinstance(x, float) and x != x for x in values):  # Pandas' null.
             return array_of([None if isinstance(x, float) and x != x else x for x in values])
-        order: dict[Any, int] = {}
+        order: dict[tuple[type, str], int] = {}
         codes = np.array([order.setdefault(_kind_of(x), len(order)) for x in values], np.int8)
         places, parts = np.zeros(len(codes), np.int32), []
-        for own in (np.flatnonzero(codes == number) for number in order.values()):
-            places[own] = np.arange(len(own))
-            parts.append(array_of([values[row] for row in own.tolist()], depth))
+        for rows in (np.flatnonzero(codes == number) for number in order.values()):
+            places[rows] = np.arange(len(rows))
+            parts.append(array_of([values[row] for row in rows.tolist()], depth))
         return pa.UnionArray.from_dense(pa.array(codes), pa.array(places), parts)
     if kinds and kinds <= _LISTS and depth < MAX_DEPTH:
         items = array_of([item for x in values if x is not None for item in x], depth + 1)
@@ -146,7 +153,7 @@ def _kind_of(value: Any) -> tuple[type, str]:
     return type(value), str(getattr(value, "tzinfo", ""))
 
 
-def _wide_integer(number: int) -> Any:
+def _wide_integer(number: int) -> int | np.uint64 | str:
     if -(2**63) <= number < 2**63:
         return number
     return np.uint64(number) if 0 < number < 2**64 else str(number)

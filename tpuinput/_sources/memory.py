@@ -12,9 +12,9 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, needed_columns, position_in
 from tpuinput._sources import blocks
-from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index
+from tpuinput._sources.blocks import Block, Index
 from tpuinput._sources.fields import Fields
-from tpuinput._sources.layouts import array_of, lists_of, plain
+from tpuinput._sources.layouts import ArrowColumn, Columns, array_of, lists_of, plain
 from tpuinput._sources.names import plain_name
 from tpuinput._spec.errors import BatchError, ShapeError
 from tpuinput._storage.files import File
@@ -34,7 +34,7 @@ class HeldTable(File):
         return hashlib.sha256(repr(cells).encode()).digest()
 
 
-def table_of(config: Config, given: Any) -> Any:
+def table_of(config: Config, given: Any) -> pa.Table:
     """Converts only the columns that may be needed, since others may be of no Arrow type."""
     given = given.to_dict() if hasattr(given, "get_columns") else given  # Polars'.
     if not isinstance(given, Mapping) and not hasattr(given, "iloc"):
@@ -43,7 +43,7 @@ def table_of(config: Config, given: Any) -> Any:
         except (pa.ArrowException, TypeError) as error:
             raise BatchError(f"This is no dict of columns, and no table: {error}") from None
     tops = ((one, position_in(one)[0], one.split(".")[0]) for one in needed_columns(config))
-    wanted, pairs = {plain_name(name) for own in tops for name in own}, list(given.items())
+    wanted, pairs = {plain_name(name) for forms in tops for name in forms}, list(given.items())
     for name in given.index.names if hasattr(given, "iloc") else ():
         if name is not None and name not in given:
             pairs.append((name, given.index.get_level_values(name)))
@@ -54,9 +54,9 @@ def table_of(config: Config, given: Any) -> Any:
     return pa.table([columns.get(n, nulls) for n in range(len(names))], names)
 
 
-def columns_of(given: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+def columns_of(given: Mapping[str, Any]) -> tuple[Columns, int]:
     """Returns the rows too. An array costs more to make than to cut, so lists of text share one."""
-    texts = {k: own for k, own in given.items() if type(own) is list and {*map(type, own)} == {str}}
+    texts = {k: one for k, one in given.items() if type(one) is list and {*map(type, one)} == {str}}
     whole, at, columns = array_of(list(chain(*texts.values()))), 0, {}
     for name, cells in texts.items():
         columns[name], at = whole.slice(at, len(cells)), at + len(cells)
@@ -64,7 +64,7 @@ def columns_of(given: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
     return columns, _common_length(columns)
 
 
-def _common_length(columns: Mapping[str, Any]) -> int:
+def _common_length(columns: Columns) -> int:
     lengths = {len(column): name for name, column in columns.items()}
     if len(lengths) > 1:
         found = ", ".join(f'"{name}" has {rows}' for rows, name in lengths.items())
@@ -72,7 +72,7 @@ def _common_length(columns: Mapping[str, Any]) -> int:
     return min(lengths, default=0)
 
 
-def column_of(name: str, cells: Any) -> Any:
+def column_of(name: str, cells: Any) -> ArrowColumn:
     try:
         if isinstance(cells, list | tuple):
             return array_of(cells)
@@ -98,16 +98,14 @@ class TableSource:
         self._file, self._fields = file, Fields(file, config, file.table.schema)
 
     def index(self, most_seek_points: int) -> Index:
-        return blocks.evenly_marked(self._file.size, most_seek_points)
+        return blocks.random_access_index(self._file.size, most_seek_points)
 
     @cached_property
     def row_bytes(self) -> int:
         columns = self._fields.pick(self._file.table, 0).values()
         return sum(int(column.nbytes) for column in columns) // self._file.size
 
-    def blocks(
-        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
-    ) -> Iterator[Block]:
+    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         table, rows = self._file.table, self._file.size
         size = blocks.block_rows(rows, rows and rows * self.row_bytes)
         for first in range(start, stop := min(stop, rows), size):

@@ -34,7 +34,7 @@ def lacking(file: File, config: Config, names: Iterable[str]) -> set[str]:
     """Returns the config's columns that neither these names nor the file's folders give."""
     known = {*map(plain_name, names), *partitions_of(file)}
     each = ((name, position_in(name)[0]) for name in needed_columns(config))
-    return {own[0] for own in each if known.isdisjoint(map(plain_name, own))}
+    return {forms[0] for forms in each if known.isdisjoint(map(plain_name, forms))}
 
 
 def find_columns(

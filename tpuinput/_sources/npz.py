@@ -7,15 +7,17 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.lib import format as npy
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index
+from tpuinput._sources.layouts import Columns
 from tpuinput._sources.memory import column_of
 from tpuinput._sources.names import stored_names
 from tpuinput._spec.errors import BatchError, Error
@@ -25,11 +27,11 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends in the sizes of two fields th
 _DAMAGE = zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError
 
 
-class _Member(NamedTuple):
+class _NpyArray(NamedTuple):
     entry: zipfile.ZipInfo
     shape: tuple[int, ...]
     by_columns: bool  # Fortran's order, as pandas' `values` has.
-    dtype: Any
+    dtype: np.dtype
     start: int  # Of its values, within the member.
 
     @property
@@ -51,20 +53,18 @@ class NpzSource:
         self.row_bytes = sum(one.width * one.dtype.itemsize for one in self._members.values())
 
     def index(self, most_seek_points: int) -> Index:
-        """A mark is a row."""
+        """A seek point is a row."""
         if any(member.entry.compress_type for member in self._members.values()):
             return Index(self._rows, NO_SEEK_POINTS)
-        return blocks.evenly_marked(self._rows, most_seek_points)
+        return blocks.random_access_index(self._rows, most_seek_points)
 
-    def blocks(
-        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
-    ) -> Iterator[Block]:
+    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         stop = min(stop, self._rows)
         size = blocks.block_rows(self._rows, self._rows * self.row_bytes)
         with self._open() as (stored, archive), ExitStack() as stack:
-            streams: dict[tuple[str, int], Any] = {}
+            streams: dict[tuple[str, int], IO[bytes]] = {}
 
-            def values(member: _Member, lane: int, first: int, count: int) -> Array:
+            def values(member: _NpyArray, lane: int, first: int, count: int) -> Array:
                 entry, item = member.entry, member.dtype.itemsize
                 at, key = member.start + first * item, (entry.filename, lane)
                 if not entry.compress_type:
@@ -76,7 +76,7 @@ class NpzSource:
                 streams[key].seek(at)
                 return np.frombuffer(streams[key].read(count * item), member.dtype, count)
 
-            def rows_of(member: _Member, first: int, count: int) -> Array:
+            def rows_of(member: _NpyArray, first: int, count: int) -> Array:
                 if not member.by_columns or not member.width:
                     return values(member, 0, first * member.width, count * member.width)
                 lanes = range(member.width)
@@ -90,26 +90,26 @@ class NpzSource:
                 numbers = range(first + 1, first + count + 1)
                 yield Block(self._file, "row", numbers, partial(self._load, read, count))
 
-    def _load(self, read: dict[_Member, Array], count: int, rows: Array | None = None) -> Any:
+    def _load(self, read: dict[_NpyArray, Array], count: int, rows: Array | None = None) -> Columns:
         shaped = {k: read[one].reshape(count, *one.shape[1:]) for k, one in self._members.items()}
         return {k: column_of(k, one if rows is None else one[rows]) for k, one in shaped.items()}
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[Any, zipfile.ZipFile]]:
+    def _open(self) -> Iterator[tuple[pa.NativeFile, zipfile.ZipFile]]:
         try:
-            with self._file.reading(), self._file.open() as stored, zipfile.ZipFile(stored) as own:
-                yield stored, own
+            with self._file.reading(), self._file.open() as raw, zipfile.ZipFile(raw) as archive:
+                yield raw, archive
         except Error:
             raise
         except _DAMAGE as error:
             raise self._file.damaged(str(error)) from None
 
-    def _member(self, archive: zipfile.ZipFile, key: str) -> _Member:
+    def _member(self, archive: zipfile.ZipFile, key: str) -> _NpyArray:
         entry = archive.getinfo(f"{key}.npy")
         with archive.open(entry) as stream:
             is_old = npy.read_magic(stream) == (1, 0)
             header = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(stream)
-            member = _Member(entry, *header, stream.tell())
+            member = _NpyArray(entry, *header, stream.tell())
         if member.dtype.kind not in "biufSUM" or len(member.shape) not in (1, 2):
             raise BatchError(
                 f'{self._file.name}: "{key}" holds {member.dtype} of shape {member.shape}, and a '

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pyarrow import parquet
 
 from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
-from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
-from tpuinput._sources.fields import Fields
-from tpuinput._sources.layouts import TEXT_TYPES, check_expansion, plain
+from tpuinput._sources.blocks import Block, Index, thinned
+from tpuinput._sources.fields import ArrowTable, Fields
+from tpuinput._sources.layouts import TEXT_TYPES, Columns, check_expansion, plain
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
 from tpuinput._storage.files import File
@@ -42,11 +42,9 @@ class ParquetSource:
             raise file.damaged("its row groups do not add up to its rows")
 
     def index(self, most_seek_points: int) -> Index:
-        """A mark is the first row of a row group."""
-        seek_points = np.pad(
-            self._firsts[np.flatnonzero(np.diff(self._firsts)), None], ((0, 0), (0, 2))
-        )
-        return Index(int(self._firsts[-1]), thinned(seek_points, most_seek_points))
+        """A seek point is the first row of a row group."""
+        entries = self._firsts[np.flatnonzero(np.diff(self._firsts))]
+        return blocks.index_at(int(self._firsts[-1]), thinned(entries, most_seek_points))
 
     @cached_property
     def row_bytes(self) -> int:
@@ -70,9 +68,7 @@ class ParquetSource:
             raise BatchError(f"{self._file.name}, row group {number}: {fault.reason}") from None
         return int(stored // rows[number] + words)
 
-    def blocks(
-        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
-    ) -> Iterator[Block]:
+    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         keys = self._fields.tops
         for group in range(row_of(self._firsts, start), len(self._firsts) - 1):
             row, end = self._firsts[group : group + 2].tolist()
@@ -108,7 +104,7 @@ class ParquetSource:
         starts = tuple(f"{key}." for key in self._fields.tops)
         return [n for n, one in enumerate(self._footer.schema) if f"{one.path}.".startswith(starts)]
 
-    def _chunks(self, reader: Any, group: int) -> list[Any]:
+    def _chunks(self, reader: parquet.ParquetFile, group: int) -> list[parquet.ColumnChunkMetaData]:
         # Asked about a damaged column before it has begun to read it, Arrow aborts.
         next(reader.reader.iter_batches(0, [group], self._leaves, False), None)
         return list(map(self._footer.row_group(group).column, self._leaves))
@@ -129,7 +125,7 @@ class ParquetSource:
                 raise BatchError(f"{place}: {blocks.too_many_values(most // rows)}")
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[parquet.ParquetFile]:
         with self._file.reading(), self._file.open() as stream:
             yield parquet.ParquetFile(
                 stream,
@@ -140,7 +136,7 @@ class ParquetSource:
                 page_checksum_verification=True,
             )
 
-    def _whole(self, group: int, start: int, stop: int) -> Any:
+    def _whole(self, group: int, start: int, stop: int) -> pa.Table:
         with self._open() as reader:
             table = reader.read_row_group(group, self._fields.tops, use_threads=False)
         self._check_end(group, int(self._firsts[group]) + len(table))
@@ -150,15 +146,15 @@ class ParquetSource:
         if row != (end := self._firsts[group + 1]):
             raise self._file.damaged(f"row group {group} ends at row {row}, not {end}")
 
-    def _block(self, first: int, last: int, decode: Callable[[], Any]) -> Block:
+    def _block(self, first: int, last: int, decode: Callable[[], ArrowTable]) -> Block:
         decode, fields = cache(decode), self._fields
 
-        def load(rows: Array | None = None) -> dict[str, Any]:
+        def load(rows: Array | None = None) -> Columns:
             return fields.pick(decode(), first, rows)
 
         self._file.bytes_read = self._file.size * last // int(self._firsts[-1])
         return Block(self._file, "row", range(first + 1, last + 1), load)
 
 
-def _holds_words(kind: Any) -> bool:
+def _holds_words(kind: pa.DataType) -> bool:
     return _holds_words(kind.field(0).type) if kind.num_fields else kind.id in TEXT_TYPES

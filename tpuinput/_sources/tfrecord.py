@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +11,8 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, position_in
 from tpuinput._sources import _decoders, blocks, names
-from tpuinput._sources.blocks import (
-    MAX_ROW_BYTES,
-    NO_SEEK_POINTS,
-    SAMPLE_ROWS,
-    Block,
-    Index,
-    Marker,
-)
-from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, lists_of, words_array
+from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index
+from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, Columns, lists_of, words_array
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
@@ -32,7 +25,7 @@ def is_tfrecord(head: bytes) -> bool:
     return len(head) >= _HEADER_BYTES and fault != _decoders.RecordFault.CHECKSUM
 
 
-class Run(NamedTuple):
+class RecordRun(NamedTuple):
     """Whole records, with their framing."""
 
     data: Array
@@ -45,12 +38,12 @@ class TfrecordSource:
         self.file, self.compression, self._config = file, compression, config
 
     def index(self, most_seek_points: int) -> Index:
-        """A mark is a record, and the byte that it starts at."""
-        marker, size = Marker(most_seek_points), 0
+        """A seek point is a row, the byte that its record starts at, and the records before it."""
+        built, size = blocks.IndexBuilder(most_seek_points), 0
         for run in self._runs():
-            marker.add(size + run.offsets[:-1], np.zeros_like(run.numbers))
+            built.add(size + run.offsets[:-1], run.numbers - 1)
             size += int(run.offsets[-1])
-        return Index(marker.rows, NO_SEEK_POINTS if self.compression else marker.seek_points)
+        return Index(built.rows, NO_SEEK_POINTS if self.compression else built.seek_points)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -61,16 +54,24 @@ class TfrecordSource:
     def blocks(
         self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:
-        (first, byte, _), last_byte = blocks.seek_points_around(seek_points, start, stop)
-        for data, offsets, numbers in self._runs(first, byte, last_byte):
-            begin, end = max(start - first, 0), min(stop - first, len(numbers))
+        (row, byte, record), last_byte = blocks.seek_points_around(seek_points, start, stop)
+        for run in self._runs(record, byte, last_byte):
+            firsts = row + self._first_rows(run)
+            begin, end = max(start, row), min(stop, row := int(firsts[-1]))
             if begin < end:
-                run = Run(data, offsets[begin : end + 1], numbers[begin:end])
-                load = partial(self._load, self.stored_names, run)
-                yield Block(self.file, "record", run.numbers, load)
-            first += len(numbers)
-            if first >= stop:
+                a, b = np.searchsorted(firsts, [begin + 1, end]) - [1, 0]
+                needed = RecordRun(run.data, run.offsets[a : b + 1], run.numbers[a:b])
+                yield self._block(needed, firsts[a : b + 1] - begin, end - begin)
+            if row >= stop:
                 return
+
+    def _first_rows(self, run: RecordRun) -> Array:
+        """Returns the offsets that cut the run's rows into records."""
+        return np.arange(len(run.offsets))
+
+    def _block(self, run: RecordRun, firsts: Array, rows: int) -> Block:
+        """Returns rows 0 up to `rows`, given each record's first row. The first may be negative."""
+        return Block(self.file, "record", run.numbers, partial(self._load, self.stored_names, run))
 
     @cached_property
     def stored_names(self) -> dict[str, str]:
@@ -78,8 +79,8 @@ class TfrecordSource:
         found, searched, optional = set[str](), 0, self._config.data.optional
         for run in self._runs():
             messages = _decoders.open_records(run.data, run.offsets)
-            _, own, bad, _ = _decoders.parse_examples(*messages, [])
-            found |= {name.decode(errors="replace") for name in own}
+            _, keys, bad, _ = _decoders.parse_examples(*messages, [])
+            found |= {name.decode(errors="replace") for name in keys}
             if not (lacking := names.lacking(self.file, self._config, found)).difference(optional):
                 found |= {position_in(name)[0] for name in lacking}  # Later records may have them.
                 break  # A bad record after these is for its own step to refuse.
@@ -91,7 +92,7 @@ class TfrecordSource:
                 break
         return names.stored_names(self.file, self._config, sorted(found))
 
-    def _runs(self, count: int = 0, start: int = 0, stop: int | None = None) -> Iterator[Run]:
+    def _runs(self, count: int = 0, start: int = 0, stop: int | None = None) -> Iterator[RecordRun]:
         """Yields the records in a range of bytes, which `count` records lie before."""
         pending = b""
         for piece in self.file.pieces(self.compression, blocks.PIECE_BYTES, start, stop):
@@ -99,7 +100,7 @@ class TfrecordSource:
             data = np.frombuffer(pending, np.uint8)
             offsets, fault, size = _decoders.find_records(data, MAX_ROW_BYTES)
             if len(offsets) > 1:
-                yield Run(data, offsets, np.arange(count + 1, count + len(offsets)))
+                yield RecordRun(data, offsets, np.arange(count + 1, count + len(offsets)))
             count, pending = count + len(offsets) - 1, pending[offsets[-1] :]
             if fault == _decoders.RecordFault.CHECKSUM:
                 raise self.file.damaged(f"the length of record {count + 1} fails its checksum")
@@ -112,15 +113,15 @@ class TfrecordSource:
         if pending:
             raise self.file.damaged(f"it ends inside record {count + 1}")
 
-    def _messages(self, run: Run) -> tuple[Array, Array]:
+    def _messages(self, run: RecordRun) -> tuple[Array, Array]:
         data, offsets = _decoders.open_records(run.data, run.offsets)
         if len(offsets) < len(run.offsets):
             raise self.file.damaged(f"record {run.numbers[len(offsets) - 1]} fails its checksum")
         return data, offsets
 
-    def _load(self, stored: dict[str, str], run: Run, rows: Array | None = None) -> dict[str, Any]:
+    def _load(self, stored: dict[str, str], run: RecordRun, rows: Array | None = None) -> Columns:
         if rows is not None:
-            run = Run(*blocks.joined_rows(run.data, run.offsets, rows), run.numbers[rows])
+            run = RecordRun(*blocks.joined_rows(run.data, run.offsets, rows), run.numbers[rows])
         keys, messages = sorted(set(stored.values())), self._messages(run)
         columns, others, bad_record, bad_column = _decoders.parse_examples(*messages, keys)
         number = int(run.numbers[bad_record])
@@ -132,11 +133,11 @@ class TfrecordSource:
             )
         if bad_record >= 0:
             raise self._no_example(number)
-        arrays = {key: _to_arrow(*column) for key, column in zip(keys, columns, strict=True)}
+        arrays = {key: _to_arrow(column) for key, column in zip(keys, columns, strict=True)}
         by_plain_name = {names.plain_name(key): key for key in keys}
         for other in (name.decode(errors="replace") for name in others):
             if key := by_plain_name.get(names.plain_name(other)):
-                twin = _to_arrow(*_decoders.parse_examples(*messages, [other])[0][0])
+                twin = _to_arrow(_decoders.parse_examples(*messages, [other])[0][0])
                 ours = np.diff(arrays[key].offsets)[: len(twin)]
                 for row in np.flatnonzero((ours == 0) & (np.diff(twin.offsets) > 0)):
                     number = int(run.numbers[row])
@@ -148,8 +149,8 @@ class TfrecordSource:
         return BatchError(f"{self.file.name}, record {number} {reason}", row=number)
 
 
-def _to_arrow(steps: Array, offsets: Array, integers: Array, floats: Array, data: Any) -> Any:
-    """Takes a column of `parse_examples`, whose `data` is None unless it holds bytes."""
+def _to_arrow(column: "_decoders.ExampleColumn") -> pa.LargeListArray:
+    steps, offsets, integers, floats, data = column  # `data` is None unless it holds bytes.
     if data is not None:
         values = words_array(data, np.append(0, integers))
     else:

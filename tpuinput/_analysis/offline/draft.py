@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
@@ -15,8 +15,8 @@ from tpuinput._spec.errors import SpecError
 LAST_FILE = "config.toml"
 
 
-class Draft(NamedTuple):
-    system: Any
+class DraftFolder(NamedTuple):
+    system: fs.FileSystem
     path: str
 
     @property
@@ -30,7 +30,7 @@ class Draft(NamedTuple):
 
 
 @contextlib.contextmanager
-def drafting(out: str) -> Iterator[Draft]:
+def drafting(out: str) -> Iterator[DraftFolder]:
     """Yields a folder beside `out`, which readers skip by its name. It becomes `out` at the end."""
     draft = None
     try:
@@ -43,7 +43,7 @@ def drafting(out: str) -> Iterator[Draft]:
         if kind != fs.FileType.NotFound and not is_empty:
             raise SpecError(f"{out} exists, and is no empty folder. Remove it, or name a new one.")
         above, _, name = path.rpartition("/")
-        draft = Draft(system, f"{above}/_{name}.unfinished-{uuid.uuid4().hex[:8]}")
+        draft = DraftFolder(system, f"{above}/_{name}.unfinished-{uuid.uuid4().hex[:8]}")
         system.create_dir(f"{draft.path}/data")
         yield draft
         _publish(draft, path)
@@ -57,7 +57,7 @@ def drafting(out: str) -> Iterator[Draft]:
                 draft.system.delete_dir(draft.path)
 
 
-def _publish(draft: Draft, path: str) -> None:
+def _publish(draft: DraftFolder, path: str) -> None:
     found = draft.system.get_file_info(fs.FileSelector(draft.path, recursive=True))
     files = [info.path for info in found if info.is_file]
     if draft.is_local:

@@ -1,8 +1,10 @@
 """From a table's counts to its vocabulary, in an order that balances the SparseCores."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from tpuinput._analysis.offline import _native
 from tpuinput._analysis.offline.counting import Counted
@@ -13,6 +15,7 @@ from tpuinput._sources.layouts import buffers_of
 from tpuinput._spec.checks import whole_number
 
 _HASHED_AT_ONCE = 2**20
+Figures: TypeAlias = "Mapping[str, float | Figures | None]"  # What is reported of a table.
 
 
 class _Choice(NamedTuple):
@@ -23,7 +26,7 @@ class _Choice(NamedTuple):
 
 def order(
     old: Vocabulary, counted: Counted, known: Array, fits: Array, shards: int
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[pa.Array, Figures]:
     """Returns the words to add after those of `old`, and the figures to report.
 
     `known` has each word's line in `old`, or -1; `fits` tells whether a line can hold it.
@@ -32,12 +35,12 @@ def order(
     ranked = _native.rank_words(*buffers_of(words), uses * ((known < 0) & fits), old.min_count)
     uses, held_out = np.ascontiguousarray(uses), np.ascontiguousarray(held_out)
 
-    def try_out() -> dict[str, Any]:
+    def try_out() -> Figures:
         """A vocabulary of the other rows shows what new data can expect."""
         rest = uses - held_out
-        own = ranked[np.argsort(-rest[ranked], kind="stable")]
-        own = own[: np.count_nonzero(rest[own] >= old.min_count)]
-        return _figures(old, _choose(old, words, known, own, rest, shards), held_out, shards)
+        common = ranked[np.argsort(-rest[ranked], kind="stable")]
+        common = common[: np.count_nonzero(rest[common] >= old.min_count)]
+        return _figures(old, _choose(old, words, known, common, rest, shards), held_out, shards)
 
     trial = try_out()
     choice = _choose(old, words, known, ranked, uses, shards)
@@ -45,11 +48,16 @@ def order(
     lines[choice.ids - old.oov_buckets - old.size] = choice.new
     sizes = {"size": old.size + len(lines), "added": len(lines), "ids": int(uses.sum())}
     figures = {"distinct": int(np.count_nonzero(uses)), **_figures(old, choice, uses, shards)}
-    return words.take(lines), sizes | figures | {"oov_buckets": old.oov_buckets, "held_out": trial}
+    return words.take(lines), {
+        **sizes,
+        **figures,
+        "oov_buckets": old.oov_buckets,
+        "held_out": trial,
+    }
 
 
 def _choose(
-    old: Vocabulary, words: Any, known: Array, ranked: Array, uses: Array, shards: int
+    old: Vocabulary, words: pa.Array, known: Array, ranked: Array, uses: Array, shards: int
 ) -> _Choice:
     new = ranked[: old.max_size and max(old.max_size - old.size, 0)]
     first = old.oov_buckets + old.size
@@ -71,17 +79,17 @@ def _loads(ids: Array, uses: Array, shards: int) -> Array:
     return np.bincount(places, uses, shards).astype(np.int64)
 
 
-def _figures(old: Vocabulary, choice: _Choice, uses: Array, shards: int) -> dict[str, Any]:
+def _figures(old: Vocabulary, choice: _Choice, uses: Array, shards: int) -> Figures:
     """The skew is the busiest SparseCore's ids over the mean."""
-    own, others = uses[choice.new], _loads(choice.others, uses, shards)
-    in_file = int(own.sum() + uses[choice.others >= old.oov_buckets].sum())
+    added, others = uses[choice.new], _loads(choice.others, uses, shards)
+    in_file = int(added.sum() + uses[choice.others >= old.oov_buckets].sum())
 
     def skew(ids: Array) -> float | None:
-        loads = others + _loads(ids, own, shards)
+        loads = others + _loads(ids, added, shards)
         return float(loads.max() / loads.mean()) if loads.any() and shards > 1 else None
 
     return {
         "unknown_share": 1 - in_file / total if (total := int(uses.sum())) else None,
         "skew": skew(choice.ids),
-        "skew_by_count": skew(np.arange(len(own), dtype=np.int32) + old.oov_buckets + old.size),
+        "skew_by_count": skew(np.arange(len(added), dtype=np.int32) + old.oov_buckets + old.size),
     }

@@ -4,8 +4,9 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpuinput._analysis.profile import STEPS
 from tpuinput._config.limits_file import save_limits
@@ -14,7 +15,10 @@ from tpuinput._config.model import Config, default_split
 from tpuinput._pack.fit import check_headroom
 from tpuinput._spec.checks import one_of, whole_number
 from tpuinput._spec.errors import BatchError
-from tpuinput._storage.documents import PathLike
+from tpuinput._storage.documents import Files, PathLike
+
+if TYPE_CHECKING:
+    from pyarrow import fs
 
 FORMATS = ("arrow", "parquet", "tfrecord")
 _MAX_SHARDS = 99_999
@@ -23,7 +27,7 @@ _SAMPLE = 100_000
 
 def prepare(
     config: Config | PathLike,
-    files: Any,
+    files: Files,
     out: PathLike,
     *,
     format: str = "arrow",
@@ -37,7 +41,7 @@ def prepare(
     num_threads: int | None = None,
     runner: str | None = None,
     beam_flags: Sequence[str] = (),
-    filesystem: Any = None,
+    filesystem: "fs.FileSystem | None" = None,
 ) -> dict[str, Any]:
     """Parses and cleans every row, shuffles them all, and writes even shards of integer ids.
 
@@ -51,11 +55,11 @@ def prepare(
         format: `"arrow"`, the fastest to read; `"parquet"`; or `"tfrecord"`, for a TensorFlow pod.
         seed: Decides the order. Threads and workers have no say.
         shards: The files to write. By default each has about 64 MiB. One is held in memory whole.
-        tpu: As for the config's `plan`.
-        num_hosts: Likewise.
-        global_batch_size: Likewise.
-        steps: As for `profile`.
-        headroom: Likewise.
+        tpu: The TPU to fit limits for, in place of the config's.
+        num_hosts: That TPU's hosts, where its name does not settle them.
+        global_batch_size: The rows of one step over all hosts, in place of the config's.
+        steps: The steps of the run that the limits must hold for.
+        headroom: The fraction to add to each limit, as room for data that drifts.
         num_threads: The threads that work. By default one for each CPU, up to 64.
         runner: The name of an Apache Beam runner. None works in this process.
         beam_flags: The flags of its pipelines.
@@ -92,8 +96,8 @@ def prepare(
     text = prepared_config.text_of(corpus.config, top, format, has_split=has_split)
 
     with drafting(os.fspath(out)) as draft, tempfile.TemporaryDirectory() as scratch:
-        (own := Path(scratch, LAST_FILE)).write_text(text, "utf-8")
-        prepared = load_config(own)
+        (config_path := Path(scratch, LAST_FILE)).write_text(text, "utf-8")
+        prepared = load_config(config_path)
         work = cluster or LocalRunner(corpus.num_threads, draft.path if draft.is_local else None)
         rows = pieces.count_rows(corpus, work)
         tasks = pieces.pieces_of(corpus)
@@ -101,20 +105,17 @@ def prepare(
             sample = table_of(corpus.config, next(tasks[0].blocks(config)))
             shards = min(-(-rows * sample.nbytes // (len(sample) * SHARD_BYTES)), _MAX_SHARDS)
         folder, count = f"{draft.path}/data", min(shards, rows)
-        sharding = Sharding(
-            work.shared(corpus.config), rows, count, seed, format, draft.system, folder
-        )
+        shared = work.shared(corpus.config)
+        sharding = Sharding(shared, rows, count, seed, format, draft.system, folder)
         if (written := sum(work.shuffle(sharding.scatter, tasks, sharding.gather))) != rows:
             raise BatchError(f"Only {written} of {rows} rows were written. Run it again.")
 
-        output = Corpus(
-            replace(prepared, prepared_from=raw or config), folder, draft.system, num_threads
-        )
-        found, fitted, packing = survey(
-            output, prepared.plan(), steps=steps, headroom=headroom, sample=None, runner=cluster
-        )
+        with_origin = replace(prepared, prepared_from=raw or config)
+        output = Corpus(with_origin, folder, draft.system, num_threads)
+        surveyed = partial(survey, steps=steps, headroom=headroom)
+        found, fitted, packing = surveyed(output, prepared.plan(), sample=None, runner=cluster)
         if found["problems"]:  # The raw rows can say more.
-            again = survey(corpus, plan, steps=steps, headroom=headroom, sample=_SAMPLE).results
+            again = surveyed(corpus, plan, sample=_SAMPLE).results
             raise BatchError("\n".join(again["problems"] or found["problems"]))
         if packing:
             save_limits(fitted, limits := Path(scratch, "limits.json"))

@@ -24,14 +24,14 @@ def text_of(config: Config, top: dict[str, Any], format: str, *, has_split: bool
     for source in sources_of(config):
         table, spec = source.spec.table, source.spec
         tables[table.name] = _fields(table, "vocabulary_size", "dim", "combiner")
-        own = {
+        keys = {
             "table": table.name,
             "column": shards.ids_column(source.path),
             "weights": source.is_weighted and shards.weights_column(source.path),
             "padding_id": shards.may_pad(source, format) and shards.NO_ID,
             **_fields(spec, "max_length", "sequence"),
         }
-        features.append({key: value for key, value in own.items() if value})
+        features.append({key: value for key, value in keys.items() if value})
     settings = _fields(config, "on_overflow", "layout", "replicate_below")
     if stacking := config.stacking:
         settings["stacking"] = stacking if isinstance(stacking, str) else dict(stacking)

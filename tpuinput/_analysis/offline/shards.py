@@ -1,12 +1,11 @@
-"""Parsed rows as Arrow tables, dealt at random to even shards, and written in three formats."""
+"""Parsed rows as Arrow tables, spread at random over even shards, and written in three formats."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import parquet
+from pyarrow import fs, parquet
 
 from tpuinput._analysis.offline import _native
 from tpuinput._analysis.runners.pieces import Piece
@@ -41,7 +40,7 @@ def may_pad(source: FeatureSource, format: str) -> bool:
     return format != "tfrecord" and not source.is_weighted
 
 
-def table_of(config: Config, block: Block) -> Any:
+def table_of(config: Config, block: Block) -> pa.Table:
     """Returns a block's rows, with clean ids and the dense transform applied."""
     rows, data = rows_of(Chunk(config, block)), config.data
     columns = {}
@@ -49,19 +48,16 @@ def table_of(config: Config, block: Block) -> Any:
         ids = clean(source.path, source.spec, raw).ids
         columns[ids_column(source.path)] = pa.LargeListArray.from_arrays(ids.offsets, ids.values)
         if source.is_weighted:
-            columns[weights_column(source.path)] = pa.LargeListArray.from_arrays(
-                ids.offsets, ids.weights
-            )
+            weights = pa.LargeListArray.from_arrays(ids.offsets, ids.weights)
+            columns[weights_column(source.path)] = weights
     scalars, width = [*data.labels, *filter(None, [data.sample_weight])], sum(dense_widths(config))
     scalars += [SPLIT_COLUMN] * bool(data.split_by)
     numbers = [DENSE] * bool(width) + scalars
     cuts = offsets_of([width] * bool(width) + [1] * len(scalars))
     for name, start, stop in zip(numbers, cuts, cuts[1:], strict=False):
         values = pa.array(rows.numbers[:, start:stop].ravel())
-        is_vector = stop - start > 1
-        columns[name] = (
-            pa.FixedSizeListArray.from_arrays(values, stop - start) if is_vector else values
-        )
+        size = stop - start
+        columns[name] = pa.FixedSizeListArray.from_arrays(values, size) if size > 1 else values
     try:
         return pa.table(columns | dict(zip(data.keep, map(pa.array, rows.kept), strict=True)))
     except (pa.ArrowException, OverflowError) as error:
@@ -77,29 +73,27 @@ class Sharding:
     shards: int
     seed: int
     format: str
-    system: Any
+    system: fs.FileSystem
     folder: str
 
-    def scatter(self, piece: Piece) -> Iterator[tuple[int, Any]]:
+    def scatter(self, piece: Piece) -> Iterator[tuple[int, bytes]]:
         first, held, size = piece.first_row, [], 0
         for block in piece.blocks(self.config):
             held.append(table_of(self.config, block))
             if (size := size + held[-1].nbytes) >= SHARD_BYTES // 2:
-                yield from self._dealt(held, first)
+                yield from self._by_shard(held, first)
                 first, held, size = first + sum(map(len, held)), [], 0
-        yield from self._dealt(held, first) if held else ()
+        yield from self._by_shard(held, first) if held else ()
 
-    def gather(self, shard: int, parts: Iterator[Any]) -> int:
+    def gather(self, shard: int, parts: Iterator[bytes]) -> int:
         """Writes one shard, and returns its rows."""
         table = _joined([pa.ipc.open_stream(part).read_all() for part in parts])
         table = table.take(np.argsort(table[_PLACE].to_numpy())).drop_columns(_PLACE)
         path = f"{self.folder}/part-{shard:05}-of-{self.shards:05}.{self.format}"
         table = table.combine_chunks()
         if self.format != "tfrecord":
-            padded = {
-                ids_column(s.path) for s in sources_of(self.config) if may_pad(s, self.format)
-            }
-            table = _compact(table, padded)
+            padded = (one for one in sources_of(self.config) if may_pad(one, self.format))
+            table = _compact(table, {ids_column(one.path) for one in padded})
         try:
             with self.system.open_output_stream(path, compression=None) as stream:
                 _WRITERS[self.format](table, stream)
@@ -107,7 +101,7 @@ class Sharding:
             raise SpecError(f"{path} cannot be written: {error}") from None
         return len(table)
 
-    def _dealt(self, tables: list[Any], first: int) -> Iterator[tuple[int, Any]]:
+    def _by_shard(self, tables: list[pa.Table], first: int) -> Iterator[tuple[int, bytes]]:
         table = _joined(tables)
         places = permuted(first + np.arange(len(table)), self.rows, self.seed)
         shards = places % self.shards
@@ -121,7 +115,7 @@ class Sharding:
             yield key, sink.getvalue().to_pybytes()
 
 
-def _joined(tables: list[Any]) -> Any:
+def _joined(tables: list[pa.Table]) -> pa.Table:
     try:
         return pa.concat_tables(tables, promote_options="default")
     except pa.ArrowException as error:
@@ -132,10 +126,10 @@ def _mixed_types(error: Exception) -> BatchError:
     return BatchError(f"A column under keep needs one type in all the files: {error}")
 
 
-def _compact(table: Any, padded: set[str]) -> Any:
+def _compact(table: pa.Table, padded: set[str]) -> pa.Table:
     """Rows of one length need no offsets, and are the fastest to read."""
 
-    def compact(name: str, column: Any) -> Any:
+    def compact(name: str, column: pa.Array) -> pa.Array:
         if not pa.types.is_large_list(column.type):
             return column
         lengths = np.diff(column.offsets.to_numpy())
@@ -152,22 +146,22 @@ def _compact(table: Any, padded: set[str]) -> Any:
     return pa.table({name: compact(name, table[name].chunk(0)) for name in table.column_names})
 
 
-def _write_arrow(table: Any, stream: Any) -> None:
+def _write_arrow(table: pa.Table, stream: pa.NativeFile) -> None:
     with pa.ipc.new_file(stream, table.schema) as writer:
         writer.write_table(table, max_chunksize=4 * _GROUP_ROWS)
 
 
-def _write_parquet(table: Any, stream: Any) -> None:
+def _write_parquet(table: pa.Table, stream: pa.NativeFile) -> None:
     parquet.write_table(table, stream, _GROUP_ROWS, write_page_checksum=True)
 
 
-def _write_records(table: Any, stream: Any) -> None:
+def _write_records(table: pa.Table, stream: pa.NativeFile) -> None:
     for batch in table.to_batches(_GROUP_ROWS):
         columns = list(map(_as_lists, batch.schema.names, batch.columns))
         stream.write(_native.write_records(columns, len(batch)))
 
 
-def _as_lists(name: str, column: Any) -> tuple[str, int, Array, Array, Array]:
+def _as_lists(name: str, column: pa.Array) -> tuple[str, int, Array, Array, Array]:
     if hasattr(column, "value_lengths"):
         offsets, values = list_offsets(column), column.flatten()
     else:

@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpuinput._config.loading import load_with
 from tpuinput._config.model import vocabularies_of
 from tpuinput._config.vocabulary import Vocabulary, with_contents
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.topology import Topology, num_sparsecores
-from tpuinput._storage.documents import PathLike, check_writable, write_together
+from tpuinput._storage.documents import Files, PathLike, check_writable, write_together
+
+if TYPE_CHECKING:
+    from pyarrow import fs
 
 
 def build_vocabularies(
     config_path: PathLike,
-    files: Any,
+    files: Files,
     *,
     extend: bool = False,
     overwrite: bool = False,
@@ -22,7 +25,7 @@ def build_vocabularies(
     num_threads: int | None = None,
     runner: str | None = None,
     beam_flags: Sequence[str] = (),
-    filesystem: Any = None,
+    filesystem: "fs.FileSystem | None" = None,
 ) -> dict[str, Any]:
     """Counts each table's values over all its features, and writes the config's vocabulary files.
 
@@ -72,12 +75,10 @@ def build_vocabularies(
     if not rows:
         raise corpus.empty()
 
-    def finish(name: str) -> tuple[bytes, dict[str, Any]]:
-        return lines.contents(config, name, counts.take(name), shards)
-
     contents, tables = {}, {}
     # Each table in hand takes several times its counts' memory.
-    found = LocalRunner(min(corpus.num_threads, 2), None).map(finish, list(vocabularies))
+    local = LocalRunner(min(corpus.num_threads, 2), None)
+    found = local.map(lambda k: lines.contents(config, k, counts.take(k), shards), [*vocabularies])
     for (name, old), (text, figures) in zip(vocabularies.items(), found, strict=True):
         contents[old.path], tables[name] = text, {"file": old.name, **figures}
     write_together(contents)

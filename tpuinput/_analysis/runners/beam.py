@@ -1,12 +1,12 @@
 """`Runner` as Apache Beam pipelines. An element is a task or a block of rows, and never one row."""
 
-import dataclasses
 import pickle
 import shutil
 import tempfile
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,13 @@ import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
 
-from tpuinput._analysis.runners.runner import Gather, Scatter
+from tpuinput._analysis.runners.runner import Gather, P, R, Scatter, T
 from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sources
+from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._spec.errors import Error, SpecError
 
+_Stages = Callable[[beam.PCollection], beam.PCollection]
+_Named = tuple[int, int, bytes]  # A part, after its task's number and its place in that task.
 _FAILED = -1  # The key of tasks' errors. Raised on a worker, one would only be tried again.
 
 
@@ -36,35 +39,34 @@ class BeamRunner:
         if "://" not in self._folder:
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
-    def map(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
-        def stages(numbered: Any) -> Any:
+    def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
+        def stages(numbered: beam.PCollection) -> beam.PCollection:
             return numbered | "Work" >> beam.MapTuple(partial(_result, function))
 
         return self._run(tasks, stages)
 
-    def shuffle(self, scatter: Scatter, tasks: Sequence[Any], gather: Gather) -> Iterator[Any]:
-        def stages(numbered: Any) -> Any:
+    def shuffle(
+        self, scatter: Scatter[T, P], tasks: Sequence[T], gather: Gather[P, R]
+    ) -> Iterator[R]:
+        def stages(numbered: beam.PCollection) -> beam.PCollection:
             parts = numbered | "Scatter" >> beam.FlatMapTuple(partial(_parts, scatter))
             return parts | beam.GroupByKey() | "Gather" >> beam.MapTuple(partial(_gathered, gather))
 
         return self._run(tasks, stages)
 
     def shared(self, config: Config) -> Config:
-        copies = {}
-        for own in vocabularies_of(config).values():
-            copies[own] = dataclasses.replace(own, path=FileSystems.join(self._folder, own.digest))
-            with FileSystems.create(copies[own].path) as file:
-                file.write(own.lines())
-        sources = (
-            dataclasses.replace(s, vocabulary=s.vocabulary and copies[s.vocabulary])
-            for s in sources_of(config)
-        )
+        copies: dict[Vocabulary | None, Vocabulary] = {}
+        for one in vocabularies_of(config).values():
+            copies[one] = replace(one, path=FileSystems.join(self._folder, one.digest))
+            with FileSystems.create(copies[one].path) as file:
+                file.write(one.lines())
+        sources = (replace(s, vocabulary=copies.get(s.vocabulary)) for s in sources_of(config))
         return with_sources(config, sources)
 
-    def _options(self) -> Any:
+    def _options(self) -> PipelineOptions:
         return PipelineOptions(self._flags, runner=self._name)
 
-    def _run(self, tasks: Sequence[Any], stages: Callable[[Any], Any]) -> Iterator[Any]:
+    def _run(self, tasks: Sequence[T], stages: _Stages) -> Iterator[Any]:
         """Each result is a file, so that this process can take them one at a time."""
         folder = FileSystems.join(self._folder, uuid.uuid4().hex)
         with beam.Pipeline(options=self._options()) as pipeline:
@@ -83,18 +85,18 @@ class BeamRunner:
             FileSystems.delete(paths)
 
 
-def _result(function: Callable[[Any], Any], number: int, task: bytes) -> tuple[int, bytes]:
+def _result(function: Callable[[T], R], number: int, task: bytes) -> tuple[int, bytes]:
     return number, _outcome(lambda: function(pickle.loads(task)))
 
 
-def _outcome(work: Callable[[], Any]) -> bytes:
+def _outcome(work: Callable[[], R]) -> bytes:
     try:
         return pickle.dumps(work())
     except Error as error:
         return pickle.dumps(error)
 
 
-def _parts(scatter: Scatter, number: int, task: bytes) -> Iterator[tuple[int, Any]]:
+def _parts(scatter: Scatter[T, P], number: int, task: bytes) -> Iterator[tuple[int, _Named]]:
     try:
         for index, (key, part) in enumerate(scatter(pickle.loads(task))):
             yield key, (number, index, pickle.dumps(part))
@@ -102,10 +104,8 @@ def _parts(scatter: Scatter, number: int, task: bytes) -> Iterator[tuple[int, An
         yield _FAILED, (number, 0, pickle.dumps(error))
 
 
-def _gathered(
-    gather: Gather, key: int, parts: Iterable[tuple[int, int, bytes]]
-) -> tuple[int, bytes]:
-    def distinct() -> Iterator[Any]:
+def _gathered(gather: Gather[P, R], key: int, parts: Iterable[_Named]) -> tuple[int, bytes]:
+    def distinct() -> Iterator[P]:
         seen = set()
         for *name, part in parts:
             if tuple(name) not in seen:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuinput._analysis.runners.runner import LocalRunner, Runner
-from tpuinput._batch.id_batch import Array, offsets_of
+from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
 from tpuinput._order.corpus import Corpus
 from tpuinput._sources.blocks import Block, Index
@@ -16,12 +16,12 @@ from tpuinput._sources.memory import HeldTable
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage.files import File
 
-_MOST_MARKS = 4096  # Of one file.
+_MOST_SEEK_POINTS = 4096  # Of one file.
 _PIECES = 16  # At least, where the rows and the formats allow.
 _MOST_PIECE_BYTES = 2**30  # In memory, were it held whole.
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     file: File
     start: int
     stop: int
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     """Consecutive rows, of one file or several."""
 
     first_row: int  # Among the rows of all the files.
-    spans: list[Span]
+    spans: list[FileSpan]
 
     def blocks(self, config: Config) -> Iterator[Block]:
         for file, start, stop, seek_points in self.spans:
@@ -57,7 +57,7 @@ def count_rows(corpus: Corpus, runner: Runner) -> int:
 
 
 def _index(config: Config, file: File) -> Index:
-    return open_source(file, config).index(_MOST_MARKS)
+    return open_source(file, config).index(_MOST_SEEK_POINTS)
 
 
 def pieces_of(corpus: Corpus, fewest_rows: int = 1024) -> list[Piece]:
@@ -65,11 +65,9 @@ def pieces_of(corpus: Corpus, fewest_rows: int = 1024) -> list[Piece]:
     total, indexes = corpus.count_all(), corpus.indexes()
     size = max(min(total // _PIECES, _MOST_PIECE_BYTES // max(corpus.row_bytes, 1)), fewest_rows)
     firsts = offsets_of([index.rows for index in indexes])
-    entries = np.concatenate(
-        [firsts, *(n + one.seek_points[:, 0] for n, one in zip(firsts, indexes, strict=False))]
-    )
+    inside = (first + one.seek_points[:, 0] for first, one in zip(firsts, indexes, strict=False))
     cuts = [0]
-    for row in np.unique(entries).tolist():
+    for row in np.unique(np.concatenate([firsts, *inside])).tolist():
         if row - cuts[-1] >= size and total - row >= fewest_rows:
             cuts.append(row)
     return pieces_at(corpus, list(zip(cuts, [*cuts[1:], total], strict=True)))
@@ -80,15 +78,13 @@ def pieces_at(corpus: Corpus, runs: Sequence[tuple[int, int]]) -> list[Piece]:
     indexes = corpus.indexes()
     firsts = offsets_of([index.rows for index in indexes])
 
-    def spans(start: int, stop: int) -> Iterator[Span]:
-        for number in range(
-            np.searchsorted(firsts, start, "right") - 1, np.searchsorted(firsts, stop)
-        ):
+    def spans(start: int, stop: int) -> Iterator[FileSpan]:
+        for number in range(row_of(firsts, start), np.searchsorted(firsts, stop)):
             (rows, seek_points), first = indexes[number], int(firsts[number])
             begin, end = max(start - first, 0), min(stop - first, rows)
             before, after = np.searchsorted(seek_points[:, 0], [begin + 1, end])
             if begin < end:
                 around = np.concatenate([seek_points[:before][-1:], seek_points[after:][:1]])
-                yield Span(corpus.files[number], begin, end, around)
+                yield FileSpan(corpus.files[number], begin, end, around)
 
     return [Piece(start, list(spans(start, stop))) for start, stop in runs]

@@ -5,23 +5,28 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from tpuinput._config.model import Config
-from tpuinput._order.workers import ahead, thread_pool
+from tpuinput._order.workers import map_ahead, thread_pool
 
+T = TypeVar("T")  # A task.
+P = TypeVar("P")  # A part.
+R = TypeVar("R")  # A result.
 # From a task to its parts, each with a key. The same task must always give the same parts.
-Scatter = Callable[[Any], Iterable[tuple[int, Any]]]
-Gather = Callable[[int, Iterator[Any]], Any]  # From a key and its parts, in any order, to a result.
+Scatter = Callable[[T], Iterable[tuple[int, P]]]
+Gather = Callable[[int, Iterator[P]], R]  # From a key and its parts, in any order, to a result.
 
 
 class Runner(Protocol):
     """Functions, tasks, parts and results must pickle."""
 
-    def map(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterable[Any]:
+    def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterable[R]:
         """Returns each task's result, in order."""
 
-    def shuffle(self, scatter: Scatter, tasks: Sequence[Any], gather: Gather) -> Iterable[Any]:
+    def shuffle(
+        self, scatter: Scatter[T, P], tasks: Sequence[T], gather: Gather[P, R]
+    ) -> Iterable[R]:
         """Returns each key's result, in the keys' order. A task that is retried counts once."""
 
     def shared(self, config: Config) -> Config:
@@ -34,21 +39,20 @@ class LocalRunner:
     def __init__(self, num_threads: int, folder: str | None) -> None:
         self._threads, self._folder = num_threads, folder
 
-    def map(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
+    def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
         with thread_pool(self._threads, wait=True) as pool:
-            futures = (pool.submit(function, task) for task in tasks)
-            return [future.result() for future in ahead(futures, self._threads)]
+            return list(map_ahead(pool, function, tasks, self._threads))
 
-    def shuffle(self, scatter: Scatter, tasks: Sequence[Any], gather: Gather) -> list[Any]:
+    def shuffle(self, scatter: Scatter[T, P], tasks: Sequence[T], gather: Gather[P, R]) -> list[R]:
         lock = threading.Lock()
 
-        def spill(task: Any) -> None:
+        def spill(task: T) -> None:
             for key, part in scatter(task):
                 content = pickle.dumps(part)
                 with lock, open(os.path.join(folder, str(key)), "ab") as file:
                     file.write(content)
 
-        def parts_of(key: int) -> Iterator[Any]:
+        def parts_of(key: int) -> Iterator[P]:
             with open(path := os.path.join(folder, str(key)), "rb") as file:
                 while file.peek(1):
                     yield pickle.load(file)

@@ -29,13 +29,11 @@ class TextSource:
         self._text_bytes = -1  # Known once a scan has reached the end.
 
     def index(self, most_seek_points: int) -> Index:
-        """A mark is a row, the byte that it starts at, and the lines above it."""
-        marker = blocks.Marker(most_seek_points)
+        """A seek point is a row, the byte that it starts at, and the lines above it."""
+        built = blocks.IndexBuilder(most_seek_points)
         for lines, byte in self._scan(0, sys.maxsize, NO_SEEK_POINTS):
-            marker.add(byte + lines.offsets[:-1], lines.numbers - 1)
-        return Index(
-            marker.rows, self._text.stored_seek_points(marker.seek_points, self._text_bytes)
-        )
+            built.add(byte + lines.offsets[:-1], lines.numbers - 1)
+        return Index(built.rows, self._text.stored_seek_points(built.seek_points, self._text_bytes))
 
     @cached_property
     def row_bytes(self) -> int:
@@ -43,9 +41,7 @@ class TextSource:
         sample = [np.diff(lines.offsets) for lines, _ in self._scan(0, SAMPLE_ROWS, NO_SEEK_POINTS)]
         return 3 * int(np.median(np.concatenate(sample)))
 
-    def blocks(
-        self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
-    ) -> Iterator[Block]:
+    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         if splitter := self._head[0]:
             for lines, _ in self._scan(start, stop, seek_points):
                 load = partial(splitter.columns, lines)
@@ -62,8 +58,8 @@ class TextSource:
             ends = islice(_LINE_END.finditer(text), 2 * (data.skip_lines + SAMPLE_LINES), None)
             if next(ends, None):
                 break
-        mark = len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
-        text, skip = text[mark:], data.skip_lines
+        bom = len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
+        text, skip = text[bom:], data.skip_lines
         lines = _first_lines(text, at_end, skip)
         if len(lines) <= skip and len(text) > MAX_ROW_BYTES:
             raise too_long(self._file, len(lines) + 1)
@@ -83,7 +79,7 @@ class TextSource:
             raise BatchError(f"{self._file.name} starts with too many blank lines. Remove them.")
         dialect = detect_dialect(self._file, self._config, sample or [""])
         skip += len(b"".join(rows[: dialect.header_lines]).splitlines())
-        return Splitter(self._file, self._config, dialect), mark + sum(map(len, lines[:skip])), skip
+        return Splitter(self._file, self._config, dialect), bom + sum(map(len, lines[:skip])), skip
 
     def _scan(self, start: int, stop: int, seek_points: Array) -> Iterator[tuple[Lines, int]]:
         """Yields runs of rows, each with the byte of the text where its `offsets` count from.
@@ -107,7 +103,8 @@ class TextSource:
         while row < stop:
             wanted = row >= start
             most = min(stop - row, _MAX_BLOCK_CELLS // num_cells) if wanted else start - row
-            _, lines, starts, used, lines_used, fault, _ = splitter.find_rows(text, at_end, most)
+            found = _decoders.find_rows(text, at_end, splitter.rules, most, False)
+            _, lines, starts, used, lines_used, fault, _ = found
             lines += line + 1
             if len(lines):
                 if splitter.doubts_blanks:

@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"[+-]?\d*\.?\d+")
 _DELIMITERS = (",", "\t", ";", "|", "::", "\x01", " ")
 
 
-class Dialect(NamedTuple):
+class FileDialect(NamedTuple):
     delimiter: str
     num_cells: int
     places: dict[str, int]  # Of the config's columns among the cells.
@@ -29,8 +29,8 @@ class Dialect(NamedTuple):
     risky_header: tuple[str, ...] = ()
 
 
-class _Reading(NamedTuple):
-    """The sample, split by one delimiter."""
+class _Sample(NamedTuple):
+    """The first lines, split by one of the possible delimiters."""
 
     delimiter: str
     lines: list[list[str]]
@@ -42,36 +42,40 @@ class _Reading(NamedTuple):
         fits = sum(len(cells) >= shortest and not any(cells[num_cells:]) for cells in rows)
         return fits / len(rows) if rows else 1.0
 
+    def heads_rows(self, at: int) -> bool:
+        """Tells whether this line has several cells, and most of those below have as many."""
+        return len(self.lines[at]) > 1 and self.fit(len(self.lines[at]), at + 1) >= 0.5
 
-def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> Dialect:
+
+def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> FileDialect:
     """Returns the dialect of a file that starts with `lines`, not counting `skip_lines`."""
     data = config.data
     if data.backslash_escapes:  # Here only the cells' ends matter.
         lines = [re.sub(r"\\.", "_", line) for line in lines]
     delimiters = [data.delimiter] if data.delimiter else _DELIMITERS
-    readings = [
-        _Reading(delimiter, [_split(line, delimiter, data.quoting is not False) for line in lines])
+    samples = [
+        _Sample(delimiter, [_split(line, delimiter, data.quoting is not False) for line in lines])
         for delimiter in [*delimiters, UNIT_SEPARATOR]
         if delimiter in (data.delimiter, UNIT_SEPARATOR) or any(delimiter in x for x in lines)
     ]
     hint = ""
-    header = None if data.columns and data.header is False else _find_header(file, config, readings)
+    header = None if data.columns and data.header is False else _find_header(file, config, samples)
     if header:
-        reading, at = header
-        _refuse_rows_above(file, reading, at)
+        sample, at = header
+        _refuse_rows_above(file, sample, at)
     elif data.columns:
-        reading = _choose_delimiter(file, config, data.columns, readings)
-        at = _title_lines(file, config, data.columns, reading, lines) - 1
-        if _starts_with_header(file, config, reading.lines[at + 1 :]):
+        sample = _choose_delimiter(file, config, data.columns, samples)
+        at = _title_lines(file, config, data.columns, sample, lines) - 1
+        if _starts_with_header(file, config, sample.lines[at + 1 :]):
             at += 1
     else:
-        reading, at = _likeliest_header(needed_columns(config), readings)
+        sample, at = _likeliest_header(needed_columns(config), samples)
         hint = (
             "If the file has no header, name its columns with columns = [...] under [data]; if "
             "its cells are parted some other way, set delimiter there. A column that some files "
             "lack can be listed under optional."
         )
-    names: Sequence[str] = reading.lines[at] if header or not data.columns else []
+    names: Sequence[str] = sample.lines[at] if header or not data.columns else []
     if data.columns and not (names and _names_all(file, config, names)):
         names = data.columns
     if len(names) > MAX_COLUMNS:
@@ -79,22 +83,22 @@ def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> Dialect:
     places = find_columns(file, config, names, hint)
 
     below = "".join(lines[at + 1 : at + 2])
-    if header and reading.delimiter in "| " and re.fullmatch("[-:|+ ]{3,}", below):
+    if header and sample.delimiter in "| " and re.fullmatch("[-:|+ ]{3,}", below):
         at += "---" in below  # The rule under the header of a printed table.
 
     # A header that ends in a delimiter has no further column, unless the rows fill one.
     num_cells = len(names)
-    while not names[num_cells - 1] and reading.fit(num_cells - 1, at + 1) == 1:
+    while not names[num_cells - 1] and sample.fit(num_cells - 1, at + 1) == 1:
         num_cells -= 1
     sources = sources_of(config)
     is_all_words = not (data.label or data.dense or data.sample_weight) and all(
         source.reads_words and not source.weights for source in sources
     )
     risky = tuple(map(plain_name, names[:num_cells])) if is_all_words and num_cells > 1 else ()
-    return Dialect(reading.delimiter, num_cells, places, at + 1, bool(header), risky)
+    return FileDialect(sample.delimiter, num_cells, places, at + 1, bool(header), risky)
 
 
-def is_header(line: str, dialect: Dialect) -> bool:
+def is_header(line: str, dialect: FileDialect) -> bool:
     cells = _split(line.removeprefix("\ufeff"), dialect.delimiter, True)[: dialect.num_cells]
     return tuple(map(plain_name, cells)) == dialect.risky_header
 
@@ -134,20 +138,20 @@ def _split(line: str, delimiter: str, quoting: bool) -> list[str]:
 
 
 def _find_header(
-    file: File, config: Config, readings: Sequence[_Reading]
-) -> tuple[_Reading, int] | None:
+    file: File, config: Config, samples: Sequence[_Sample]
+) -> tuple[_Sample, int] | None:
     listed = set(map(plain_name, config.data.columns or ()))
     enough = len(listed) // 2 + 1
     options = []
-    for reading in readings:
-        delimiter = reading.delimiter
-        for at, cells in enumerate(reading.lines[: MAX_TITLE_LINES + 1]):
+    for sample in samples:
+        delimiter = sample.delimiter
+        for at, cells in enumerate(sample.lines[: MAX_TITLE_LINES + 1]):
             among_listed = len(listed.intersection(map(plain_name, cells)))
             named = among_listed >= enough if listed else _names_all(file, config, cells)
             if named and (len(cells) > 1 or delimiter in (UNIT_SEPARATOR, config.data.delimiter)):
                 # A title can hold a column's name too, but the lines below do not follow it.
-                fits = len(cells) > 1 and reading.fit(len(cells), at + 1) >= 0.5
-                options.append(((not fits, delimiter == " ", at, -len(cells)), reading, at))
+                fits = sample.heads_rows(at)
+                options.append(((not fits, delimiter == " ", at, -len(cells)), sample, at))
                 if fits:
                     break
             is_title = delimiter == " " and re.search("[A-Za-z]{3}", " ".join(cells))
@@ -160,61 +164,60 @@ def _names_all(file: File, config: Config, cells: Sequence[str]) -> bool:
     return any(cells) and not lacking(file, config, cells).difference(config.data.optional)
 
 
-def _refuse_rows_above(file: File, reading: _Reading, header: int) -> None:
+def _refuse_rows_above(file: File, sample: _Sample, header: int) -> None:
     """A title is dropped, so it must look like no row."""
-    for cells in reading.lines[:header]:
+    for cells in sample.lines[:header]:
         filled = list(filter(None, cells))
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
-        is_as_wide = len(cells) == len(reading.lines[header]) and len(filled) > 1
-        is_terse = reading.delimiter != " " and not any(" " in cell for cell in filled)
+        is_as_wide = len(cells) == len(sample.lines[header]) and len(filled) > 1
+        is_terse = sample.delimiter != " " and not any(" " in cell for cell in filled)
         is_row = is_as_wide and (numbers or is_terse) and filled[0][0] != "#"
         if is_row or 0 < numbers == len(filled):
             raise BatchError(
-                f"{file.name} has {reading.delimiter.join(cells)[:60]!r} above its header, and "
+                f"{file.name} has {sample.delimiter.join(cells)[:60]!r} above its header, and "
                 "that looks like a row. Move it below the header; or, if it is part of a title, "
                 "set skip_lines under [data] to the number of lines above the header."
             )
 
 
-def _likeliest_header(needed: dict[str, str], readings: Sequence[_Reading]) -> tuple[_Reading, int]:
+def _likeliest_header(needed: dict[str, str], samples: Sequence[_Sample]) -> tuple[_Sample, int]:
     """Returns the line to quote when none names every column."""
     wanted = set(map(plain_name, needed))
 
-    def rank(option: tuple[_Reading, int]) -> tuple[int, bool, bool, int]:
-        reading, at = option
-        cells = reading.lines[at]
-        fits = len(cells) > 1 and reading.fit(len(cells), at + 1) >= 0.5
-        return len(wanted.intersection(map(plain_name, cells))), fits, reading.delimiter != " ", -at
+    def rank(option: tuple[_Sample, int]) -> tuple[int, bool, bool, int]:
+        sample, at = option
+        named = len(wanted.intersection(map(plain_name, sample.lines[at])))
+        return named, sample.heads_rows(at), sample.delimiter != " ", -at
 
-    places = range(min(len(readings[0].lines), MAX_TITLE_LINES + 1))
-    return max(((r, at) for r in readings for at in places if any(r.lines[at])), key=rank)
+    places = range(min(len(samples[0].lines), MAX_TITLE_LINES + 1))
+    return max(((r, at) for r in samples for at in places if any(r.lines[at])), key=rank)
 
 
 def _choose_delimiter(
-    file: File, config: Config, columns: Sequence[str], readings: Sequence[_Reading]
-) -> _Reading:
-    """Returns the reading of a file with no header."""
-    if config.data.delimiter or len(columns) == 1 or len(readings) == 1:
-        return readings[0 if config.data.delimiter else -1]
+    file: File, config: Config, columns: Sequence[str], samples: Sequence[_Sample]
+) -> _Sample:
+    """Returns the sample with the right delimiter, for a file with no header."""
+    if config.data.delimiter or len(columns) == 1 or len(samples) == 1:
+        return samples[0 if config.data.delimiter else -1]
     # What stands inside cells is a delimiter only if nothing else is.
     inner = {" ", config.data.decimal, *(source.separator for source in sources_of(config))}
-    fits = [(one.fit(len(columns), 0), one.delimiter not in inner) for one in readings[:-1]]
+    fits = [(one.fit(len(columns), 0), one.delimiter not in inner) for one in samples[:-1]]
     ranks = [(fit >= 0.5, is_outer, fit) for fit, is_outer in fits]
-    best = [one for one, rank in zip(readings, ranks, strict=False) if rank == max(ranks)]
+    best = [one for one, rank in zip(samples, ranks, strict=False) if rank == max(ranks)]
     if len(best) > 1 and max(ranks)[0]:
         raise BatchError(
             f"{file.name}: both {best[0].delimiter!r} and {best[1].delimiter!r} part its lines "
             f"into {len(columns)} cells. Set delimiter under [data] to the right one."
         )
-    return max(best, key=lambda reading: sum(map(len, reading.lines)))
+    return max(best, key=lambda sample: sum(map(len, sample.lines)))
 
 
 def _title_lines(
-    file: File, config: Config, columns: Sequence[str], reading: _Reading, lines: Sequence[str]
+    file: File, config: Config, columns: Sequence[str], sample: _Sample, lines: Sequence[str]
 ) -> int:
     """Counts the lines above the first row of a file with no header."""
     count = 0
-    for at, cells in enumerate(reading.lines[:MAX_TITLE_LINES]):
+    for at, cells in enumerate(sample.lines[:MAX_TITLE_LINES]):
         if re.fullmatch("sep=.", lines[at]):
             count = at + 1
         elif any(cells):
@@ -223,7 +226,7 @@ def _title_lines(
                 break
             if config.data.label and not re.fullmatch(r"\w*\d\w*", cells[0]):
                 count = at + 1  # With no label and no id, it is no row.
-            elif len(cells) == 1 and reading.delimiter == "\t" and not config.data.short_lines:
+            elif len(cells) == 1 and sample.delimiter == "\t" and not config.data.short_lines:
                 raise BatchError(
                     f"{file.name} starts with {cells[0][:60]!r}, which could be a title or a row "
                     "with one cell. Under [data], set skip_lines for a title, or "
@@ -231,4 +234,4 @@ def _title_lines(
                 )
             else:
                 break
-    return count if any(map(any, reading.lines[count:])) else 0
+    return count if any(map(any, sample.lines[count:])) else 0

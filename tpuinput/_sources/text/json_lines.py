@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 from pyarrow import compute
@@ -17,10 +17,10 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, Data, position_in, sources_of
 from tpuinput._sources import _decoders, names
 from tpuinput._sources.blocks import MAX_ROW_BYTES
-from tpuinput._sources.fields import Path, field_of
-from tpuinput._sources.layouts import array_of, is_list, plain
+from tpuinput._sources.fields import FieldPath, field_of
+from tpuinput._sources.layouts import ArrowColumn, Columns, array_of, is_list, plain
 from tpuinput._sources.text.delimited import TextSource
-from tpuinput._sources.text.dialect import UNIT_SEPARATOR, Dialect
+from tpuinput._sources.text.dialect import UNIT_SEPARATOR, FileDialect
 from tpuinput._sources.text.splitting import Lines, Splitter
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.nest import MAX_DEPTH
@@ -30,19 +30,20 @@ _MAX_SEARCH_BYTES = 4 * MAX_ROW_BYTES  # How far to look for a key that the firs
 _TYPED_ROWS = 64
 _TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _EXACT_FLOATS = 2**53
+_Json: TypeAlias = "dict[str, _Json] | list[_Json] | str | float | bool | None"
 
 
 class JsonSource(TextSource):
     @cached_property
     def _head(self) -> tuple[Splitter | None, int, int]:
-        file, config, paths, first = self._file, self._config, dict[Path, None](), b""
+        file, config, paths, first = self._file, self._config, dict[FieldPath, None](), b""
         skip, optional = config.data.skip_lines, set(config.data.optional)
         for number, line in enumerate(self._first_lines(), 1):
             first = first or line
             is_row = line.removeprefix(codecs.BOM_UTF8).strip() and number > skip
-            own = dict.fromkeys(_paths(_object(file, line, number)) if is_row else ())
-            if own.keys() - paths:
-                paths |= own
+            in_line = dict.fromkeys(_paths(_object(file, line, number)) if is_row else ())
+            if in_line.keys() - paths:
+                paths |= in_line
                 if names.lacking(file, config, map(".".join, paths)) <= optional:
                     break
         later = names.lacking(file, config, map(".".join, paths)) & optional
@@ -50,8 +51,8 @@ class JsonSource(TextSource):
         places = names.find_columns(file, config, list(map(".".join, known)))
         found = {name: known[place] for name, place in places.items()}
         above = sum(map(len, islice(self._first_lines(), skip)))
-        mark = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)
-        return _JsonSplitter(self._file, self._config, found), above or mark, skip
+        bom = len(codecs.BOM_UTF8) * first.startswith(codecs.BOM_UTF8)
+        return _JsonSplitter(self._file, self._config, found), above or bom, skip
 
     def _first_lines(self) -> Iterator[bytes]:
         rest, size = b"", 0
@@ -64,16 +65,16 @@ class JsonSource(TextSource):
 
 
 class _JsonSplitter(Splitter):
-    def __init__(self, file: File, config: Config, paths: Mapping[str, Path]) -> None:
+    def __init__(self, file: File, config: Config, paths: Mapping[str, FieldPath]) -> None:
         rules = replace(config, data=Data(quoting=False, empty_lines="skip"))
-        super().__init__(file, rules, Dialect(UNIT_SEPARATOR, 1, {}, 0, True))
+        super().__init__(file, rules, FileDialect(UNIT_SEPARATOR, 1, {}, 0, True))
         self._paths, self._config = paths, config
         ids = [name for one in sources_of(config) for name in one.columns] + [*config.data.split_by]
         self._ids = {*ids, *(position_in(name)[0] for name in ids)}
         self._keys = {key for path in paths.values() for key in path}
 
-    def columns(self, lines: Lines, rows: Array | None = None) -> dict[str, Any]:
-        """Arrow takes a block whose types hold throughout. Any other is read row by row."""
+    def columns(self, lines: Lines, rows: Array | None = None) -> Columns:
+        """Arrow takes a block whose types hold throughout. Other blocks are read row by row."""
         lines = lines.picked(rows)
         text = lines.text[lines.offsets[0] : lines.offsets[-1]]
         sample = list(islice(self._objects(lines), _TYPED_ROWS))
@@ -104,7 +105,7 @@ class _JsonSplitter(Splitter):
         keys = {key[1:-1] for key in _decoders.json_keys(text)} - self._keys
         return not set(map(names.plain_name, keys)).isdisjoint(map(names.plain_name, self._keys))
 
-    def _is_exact(self, named: tuple[str, Any]) -> bool:
+    def _is_exact(self, named: tuple[str, ArrowColumn]) -> bool:
         """Among floats, Arrow reads an integer as one, which can change an id."""
         name, values = named[0], plain(named[1])
         values = values.flatten() if is_list(values) else values
@@ -113,12 +114,12 @@ class _JsonSplitter(Splitter):
         largest = compute.max(compute.abs(values)).as_py() or 0
         return self._config.data.hash_floats != "as_written" and largest < _EXACT_FLOATS
 
-    def _objects(self, lines: Lines) -> Iterator[dict[str, Any]]:
+    def _objects(self, lines: Lines) -> Iterator[dict[str, _Json]]:
         for (start, end), number in zip(pairwise(lines.offsets), lines.numbers, strict=True):
             yield _object(self._file, lines.text[start:end].tobytes(), int(number))
 
 
-def _object(file: File, line: bytes, number: int) -> dict[str, Any]:
+def _object(file: File, line: bytes, number: int) -> dict[str, _Json]:
     try:
         value = json.loads(line.decode("utf-8-sig"), strict=False)
         if isinstance(value, dict):
@@ -134,7 +135,7 @@ def _object(file: File, line: bytes, number: int) -> dict[str, Any]:
     )
 
 
-def _paths(value: Any, above: Path = ()) -> Iterator[Path]:
+def _paths(value: _Json, above: FieldPath = ()) -> Iterator[FieldPath]:
     for one in value[:1] if isinstance(value, list) else [value]:
         if isinstance(one, dict) and len(above) < MAX_DEPTH:
             for key, inner in one.items():
@@ -142,7 +143,7 @@ def _paths(value: Any, above: Path = ()) -> Iterator[Path]:
                 yield from _paths(inner, (*above, key))
 
 
-def _value_at(value: Any, path: Path) -> Any:
+def _value_at(value: _Json, path: FieldPath) -> _Json:
     if not path or value is None:
         return value
     if isinstance(value, list):
@@ -150,7 +151,9 @@ def _value_at(value: Any, path: Path) -> Any:
     return _value_at(value.get(path[0]), path[1:]) if isinstance(value, dict) else None
 
 
-def _type_of(values: list[Any], paths: list[Path], in_list: bool = False) -> Any:
+def _type_of(
+    values: list[Any], paths: list[FieldPath], in_list: bool = False
+) -> pa.DataType | None:
     """Returns the Arrow type of these paths within some values, or None unless they show one."""
     values = [value for value in values if value is not None]
     kinds = set(map(type, values))

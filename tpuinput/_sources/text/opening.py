@@ -40,7 +40,7 @@ class Text:
     def stored_seek_points(self, seek_points: Array, text_bytes: int) -> Array:
         """Moves seek points from the text, which has so many bytes, to the file; or drops them.
 
-        Stored states depend on which files have seek_points.
+        Stored states depend on which files have seek points.
         """
         data, name = self.config.data, codecs.lookup(self._encoding).name
         if self._compression or name not in encodings.ASCII_IN_ONE_BYTE:

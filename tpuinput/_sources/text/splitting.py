@@ -1,18 +1,18 @@
 """Splits whole rows of delimited text into columns."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, sources_of
 from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import MAX_ROW_BYTES, joined_rows
+from tpuinput._sources.layouts import Columns, matches
 from tpuinput._sources.names import SECOND_HEADER, plain_name
-from tpuinput._sources.text.dialect import Dialect, is_header
+from tpuinput._sources.text.dialect import FileDialect, is_header
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
@@ -50,9 +50,9 @@ class Lines(NamedTuple):
 class Splitter:
     """One file's rules for rows and cells."""
 
-    def __init__(self, file: File, config: Config, dialect: Dialect) -> None:
+    def __init__(self, file: File, config: Config, dialect: FileDialect) -> None:
         self._file, self._data, self.dialect = file, (data := config.data), dialect
-        self._rules = _decoders.Dialect(
+        self.rules = _decoders.Dialect(
             dialect.delimiter,
             dialect.num_cells,
             data.quoting is not False,
@@ -69,17 +69,15 @@ class Splitter:
         words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
         self._doubted = words & set(dialect.places) if data.backslash_escapes is None else ()
 
-    def find_rows(self, text: Array, at_end: bool, most: int, tidy: bool = False) -> Any:
-        return _decoders.find_rows(text, at_end, self._rules, most, tidy)
-
-    def columns(self, lines: Lines, rows: Array | None = None) -> dict[str, Any]:
+    def columns(self, lines: Lines, rows: Array | None = None) -> Columns:
         """Returns the config's columns as Arrow arrays of bytes, for these rows or for all."""
         lines = lines.picked(rows)
         text, numbers = lines.text[lines.offsets[0] : lines.offsets[-1]], lines.numbers
         first, *others = self.dialect.delimiter.encode()
         is_plain = not (others or first == ord(" ") or self._data.backslash_escapes)
         if (columns := self._split(text, first, len(numbers)) if is_plain else None) is None:
-            tidy, found, _, used, _, fault, cells = self.find_rows(text, True, len(numbers), True)
+            rows_found = _decoders.find_rows(text, True, self.rules, len(numbers), True)
+            tidy, found, _, used, _, fault, cells = rows_found
             if fault != RowFault.NONE:
                 is_first = lines.are_first and not len(found)
                 raise self.refusal(fault, int(numbers[len(found)]), text[used:], cells, is_first)
@@ -87,17 +85,18 @@ class Splitter:
             assert columns is not None
             for name in self._doubted if (tidy == ord("\\")).any() else ():
                 # A list in a cell has escapes of its own.
-                for row in _matching(columns[name], r'^\s*([^\s\[({][^(]*)?\\"'):
+                for row in np.flatnonzero(matches(columns[name], r'^\s*([^\s\[({][^(]*)?\\"')):
                     raise self._at(int(numbers[row]), _ESCAPES)
         for name in list(columns)[: bool(self.dialect.risky_header)]:
             letters = re.findall("[a-z0-9]", plain_name(name))
-            for row in _matching(columns[name], "[^a-z0-9]*".join(["(?i)^", *letters, "(:.*)?$"])):
+            pattern = "[^a-z0-9]*".join(["(?i)^", *letters, "(:.*)?$"])
+            for row in np.flatnonzero(matches(columns[name], pattern)):
                 line = lines.text[lines.offsets[row] : lines.offsets[row + 1]].tobytes().decode()
                 if is_header(line.strip("\r\n"), self.dialect):
                     raise self._at(int(numbers[row]), SECOND_HEADER)
         return columns
 
-    def _split(self, text: Array, delimiter: int, rows: int) -> dict[str, Any] | None:
+    def _split(self, text: Array, delimiter: int, rows: int) -> Columns | None:
         cells, places = self.dialect.num_cells, sorted(set(self.dialect.places.values()))
         split = _decoders.split_plain(text, delimiter, rows, cells, places, pa.allocate_buffer)
         if split is None:
@@ -134,10 +133,6 @@ class Splitter:
 
     def _at(self, line: int, reason: str) -> BatchError:
         return BatchError(f"{self._file.name}, line {line}: {reason}", row=line)
-
-
-def _matching(cells: Any, pattern: str) -> Array:
-    return np.flatnonzero(compute.match_substring_regex(cells, pattern).to_numpy(False))
 
 
 def too_long(file: File, line: int) -> BatchError:
