@@ -22,10 +22,19 @@ def test_no_folder_is_long():
     assert not {folder: size for folder, size in sizes.items() if size > MOST_FILES}
 
 
-def test_scripts_use_public_names_only():
+def test_the_scripts_are_only_entry_points():
     files = [*ROOT.glob("scripts/**/*.py"), *ROOT.glob("scripts/launch_*")]
-    private = re.compile(r"tpuinput(\.\w+)*(\.| import (.*, )?)_(?!_)")
-    assert len(files) > 5 and not [path for path in files if private.search(path.read_text())]
+    assert len(files) == 3 and all(len(path.read_text().splitlines()) < 10 for path in files)
+
+
+def test_no_two_classes_share_a_name():
+    texts = (
+        path.read_text() for kind in ("py", "pyi") for path in ROOT.glob(f"tpuinput/**/*.{kind}")
+    )
+    names = Counter(
+        name for text in texts for name in re.findall(r"(?m)^ *class _?(\w+)[(:]", text)
+    )
+    assert names["Plan"] == 1 and not [name for name, count in names.items() if count > 1]
 
 
 def test_the_kernel_and_the_plan_have_the_same_constants():

@@ -4,12 +4,11 @@ import dataclasses
 import importlib
 import inspect
 import json
-import re
-import subprocess
-import sys
 from pathlib import Path
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+from tpuinput._cli.main import command_of
+
+ROOT = Path(__file__).parents[2]
 MODULES = ("tpuinput", "tpuinput.tf", "tpuinput.tf.seq2seq", "tpuinput.keras", "tpuinput.jax")
 
 
@@ -44,7 +43,7 @@ def returned_types():
     import tpuinput
     import tpuinput.tf
 
-    config = tpuinput.load_config(SCRIPTS.parent / "configs/movielens.toml")
+    config = tpuinput.load_config(ROOT / "configs/movielens.toml")
     batch = {"user": [1] * 16, "movie": [2] * 16}
     plan = tpuinput.fit_limits(config.plan(global_batch_size=16), [batch])
     packed = tpuinput.pack(plan, batch)
@@ -82,17 +81,18 @@ def names():
 
 
 def flags():
-    """Each program's flags. A script's come with the default that its help gives."""
+    """Each program's flags. A script's come with their defaults."""
     commands = ("plan", "profile", "check", "vocabulary", "prepare")
-    programs = {f"tpuinput {c}": ["-m", "tpuinput", c] for c in commands}
-    programs |= {name: [SCRIPTS / name] for name in ("train.py", "launch_local", "launch_tpu")}
+    programs = {f"tpuinput {name}": name for name in commands}
+    programs |= {"train.py": "train", "launch_local": "launch", "launch_tpu": "launch"}
     found = {}
-    for name, command in programs.items():
-        text = subprocess.run([sys.executable, *command, "--help"], capture_output=True, text=True)
-        found[name] = {}
-        for entry in re.split(r"(?m)^  --(?:\[no\])?", text.stdout)[1:]:
-            default = re.search(r"\(default: '(.*)'\)", entry)
-            found[name][re.match(r"\w+", entry)[0]] = default and default[1]
+    for program, name in programs.items():
+        options = command_of(name)[1]
+        defaults = {key: options[key].default_as_str for key in options if options[key].help}
+        found[program] = {
+            key: text.strip("'") if text and name not in commands else None
+            for key, text in defaults.items()
+        }
     return found
 
 

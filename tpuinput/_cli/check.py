@@ -1,7 +1,5 @@
 """`tpuinput check`: whether a job is fit to launch."""
 
-from typing import Any
-
 from absl import flags
 
 from tpuinput._analysis.check import attempt, check_config
@@ -9,6 +7,7 @@ from tpuinput._analysis.words import count_of, size_of
 from tpuinput._cli import output
 from tpuinput._cli.target import define_memory_flags
 from tpuinput._config.loading import load_config
+from tpuinput._console import tell
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError
 
@@ -19,7 +18,7 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.DEFINE_bool("compile", False, what, options)
 
 
-def run(options: Any, path: str) -> int:
+def run(options: flags.FlagValues, path: str) -> int:
     config = load_config(path)
     tpu = options.tpu or config.tpu
     findings, plan = check_config(
@@ -41,7 +40,7 @@ def run(options: Any, path: str) -> int:
         but = ", but it may overflow" * any(finding.warning for finding in findings)
         output.show_text("Not fit to launch." if failed else f"Fit to launch{but}.")
     for finding in failed:
-        output.tell(f"error: {finding.message}")
+        tell(f"error: {finding.message}")
     return 1 if failed else 0
 
 
@@ -57,7 +56,7 @@ def _check_compiles(plan: Plan, tpu: str | None, optimizer: str) -> str:
         from tpuinput.jax import compile_check
     except ImportError:
         raise SpecError('The compile check needs: pip install "tpuinput[compile]"') from None
-    output.tell(f"Compiling {count_of(len(plan.stacks), 'stack')} for {tpu}; it can take minutes.")
+    tell(f"Compiling {count_of(len(plan.stacks), 'stack')} for {tpu}; it can take minutes.")
     result = compile_check(plan, tpu, optimizer=optimizer)
     return (
         f"{result.compiler} compiled the lookup and the {optimizer} update in "

@@ -4,13 +4,16 @@ import importlib
 import os
 import re
 import sys
+import textwrap
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 
 from absl import flags
 
 from tpuinput import __version__
-from tpuinput._cli.output import tell
+from tpuinput._cli.output import WIDTH
+from tpuinput._console import UsageError, tell
 from tpuinput._spec.checks import suggest
 from tpuinput._spec.errors import Error
 
@@ -20,25 +23,24 @@ _COMMANDS = {
     "prepare": ("CONFIG FILE...", "Writes shuffled shards of ids, with their config and limits."),
     "profile": ("CONFIG FILE...", "Reads, checks and packs every row, and fits limits."),
     "check": ("CONFIG", "Says whether the job is fit to launch."),
+    "train": ("CONFIG [FILE...]", "Trains and evaluates a ranking model; scores and exports it."),
+    "launch": ("[CONFIG FILE...]", "Runs train on a TPU VM, or as several processes here."),
 }
 _HELP = ("-h", "--help", "--helpfull", "--helpshort")
 
 
-class _WrongCall(Exception):
-    pass
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0; 1 for bad input; or 2 for a wrong call."""
-    if sys.stdout is None:  # It was closed, as by `>&-`.
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:  # It was closed, as by `>&-`, and its number must not go to a data file.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.stdout = os.fdopen(1, "w")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             code = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return code
-    except _WrongCall as error:
+    except UsageError as error:
         tell(f"error: {error}")
         return 2
     except Error as error:
@@ -62,7 +64,7 @@ def _drop_output() -> None:
 
 
 def _run(args: list[str]) -> int:
-    lines = [f"  tpuinput {name:11}{usage:16}{does}" for name, (usage, does) in _COMMANDS.items()]
+    lines = [f"  tpuinput {name:11}{usage:18}{does}" for name, (usage, does) in _COMMANDS.items()]
     overview = "\n".join(["Usage:", *lines, "`tpuinput COMMAND --help` lists a command's flags."])
     if args[:1] == ["--version"]:
         print(f"tpuinput {__version__}")
@@ -72,31 +74,31 @@ def _run(args: list[str]) -> int:
         return 0
     if not args or args[0] not in _COMMANDS:
         wrong = f'There is no command "{args[0]}".{suggest(args[0], _COMMANDS)}' if args else ""
-        raise _WrongCall(f"{wrong or 'Give a command.'}\n{overview}")
+        raise UsageError(f"{wrong or 'Give a command.'}\n{overview}")
 
     name, (operands, does) = args[0], _COMMANDS[args[0]]
-    # Imported one at a time, so that `check` does not wait for what `profile` needs.
-    command = importlib.import_module(f"tpuinput._cli.{name}")
-    options = _common_flags()
-    command.define_flags(options)
+    command, options = command_of(name)
     if "runner" in options and "--" in args and any(arg.startswith("--runner") for arg in args):
         args, options["beam_flags"].value = args[: args.index("--")], args[args.index("--") + 1 :]
     usage = f"Usage: tpuinput {name} {operands} [flags]"
     if any(arg in _HELP for arg in args):
-        described = [f"  --{key:19}{options[key].help}" for key in options if options[key].help]
+        described = [_described(options[key]) for key in options if options[key].help]
         print("\n".join([usage, "", does, "", *described]))
         return 0
     try:
-        paths = options([name, *map(_with_underscores, args[1:])])[1:]
+        end = args.index("--") if "--" in args else len(args)
+        paths = options([name, *map(_with_underscores, args[1:end]), *args[end:]])[1:]
     except flags.Error as error:
-        raise _WrongCall(f"{error}\n{usage}") from None
-    if len(paths) < len(operands.split()) or (len(paths) > 1 and "..." not in operands):
-        raise _WrongCall(f"{name} takes {operands}, and was given {len(paths)} paths.\n{usage}")
+        raise UsageError(f"{error}\n{usage}") from None
+    required = operands.partition("[")[0].split()
+    if len(paths) < len(required) or (len(paths) > 1 and "..." not in operands):
+        raise UsageError(f"{name} takes {operands}, and was given {len(paths)} paths.\n{usage}")
     code: int = command.run(options, *paths)
     return code
 
 
-def _common_flags() -> flags.FlagValues:
+def command_of(name: str) -> tuple[ModuleType, flags.FlagValues]:
+    """Returns a command's module and its flags."""
     # Not absl's global flags: a program that calls `main` may have flags of these names.
     options = flags.FlagValues()
     flags.DEFINE_string("tpu", None, "A TPU such as v5p-32, in place of the config's.", options)
@@ -106,12 +108,20 @@ def _common_flags() -> flags.FlagValues:
     ):
         flags.DEFINE_integer(key, None, what, flag_values=options)
     flags.DEFINE_bool("json", False, "Prints the result as JSON.", options)
-    return options
+    # Imported one at a time, so that `check` does not wait for what `profile` needs.
+    command = importlib.import_module(f"tpuinput._cli.{name}")
+    command.define_flags(options)
+    return command, options
+
+
+def _described(flag: flags.Flag) -> str:
+    default = f" Default {flag.default_unparsed}." * bool(
+        flag.default and "Default" not in flag.help
+    )
+    return textwrap.fill(
+        f"  --{flag.name:20}{flag.help}{default}", WIDTH, subsequent_indent=" " * 24
+    )
 
 
 def _with_underscores(arg: str) -> str:
     return re.sub(r"(?<=^--)\w[\w-]*", lambda name: name[0].replace("-", "_"), arg)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

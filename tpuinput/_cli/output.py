@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from tpuinput._console import printable
+
 WIDTH = 100
 
 
@@ -17,16 +19,6 @@ class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     num_names: int = 1
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def tell(message: str) -> None:
-    """Writes a message to standard error."""
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
 
 
 def _write(text: str) -> None:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from absl import flags
+
 from tpuinput._analysis.words import count_of, in_natural_order, percent, size_of
 from tpuinput._cli import output
 from tpuinput._cli.output import Table
@@ -24,7 +26,7 @@ define_flags = define_memory_flags
 _HOSTS_SHOWN = 4
 
 
-def run(options: Any, path: str) -> int:
+def run(options: flags.FlagValues, path: str) -> int:
     target = load_target(options, path)
     if options.limits:
         target = target._replace(plan=load_limits(target.plan, *options.limits))

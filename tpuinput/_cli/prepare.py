@@ -1,7 +1,6 @@
 """`tpuinput prepare`: writes shuffled shards of ids, with their config and limits."""
 
 import shlex
-from typing import Any
 
 from absl import flags
 
@@ -9,6 +8,7 @@ from tpuinput._analysis.offline.prepare import FORMATS, prepare
 from tpuinput._analysis.words import count_of, size_of
 from tpuinput._cli import output
 from tpuinput._cli.target import define_limit_flags, define_runner_flags
+from tpuinput._console import printable
 
 
 def define_flags(options: flags.FlagValues) -> None:
@@ -23,7 +23,7 @@ def define_flags(options: flags.FlagValues) -> None:
     define_runner_flags(options)
 
 
-def run(options: Any, path: str, *files: str) -> int:
+def run(options: flags.FlagValues, path: str, *files: str) -> int:
     result = prepare(path, files, **{key: options[key].value for key in options if key != "json"})
     if options.json:
         output.show_json(result)
@@ -33,7 +33,7 @@ def run(options: Any, path: str, *files: str) -> int:
     paths += [f"--limits={folder}/limits.json"] * bool(result["limits"])
     output.show_text(
         f"Wrote {count_of(result['rows'], 'row')} in {count_of(result['shards'], 'shard')}, "
-        f"{size_of(result['bytes'])} in all. Give train.py or launch_tpu these arguments:"
+        f"{size_of(result['bytes'])} in all. Give `tpuinput train` or `launch` these arguments:"
     )
-    print(output.printable(shlex.join(paths)))
+    print(printable(shlex.join(paths)))
     return 0

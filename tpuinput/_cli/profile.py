@@ -17,6 +17,7 @@ from tpuinput._cli import output
 from tpuinput._cli.output import Table
 from tpuinput._cli.target import define_limit_flags, define_runner_flags, load_target
 from tpuinput._config.limits_file import save_limits
+from tpuinput._console import tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._pack.pack import check_packable
 from tpuinput._spec.errors import SpecError
@@ -32,7 +33,7 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.DEFINE_integer("sample", None, what, flag_values=options)
 
 
-def run(options: Any, path: str, *files: str) -> int:
+def run(options: flags.FlagValues, path: str, *files: str) -> int:
     target = load_target(options, path)
     corpus = Corpus(target.config, files)
     if options.out is not None:
@@ -50,17 +51,17 @@ def run(options: Any, path: str, *files: str) -> int:
             runner=beam_runner(options.runner, options.beam_flags),
             show_progress=show_progress,
         )
-    output.tell(f"Read {count_of(result['rows'], 'row')} in {time.monotonic() - started:.1f} s.")
+    tell(f"Read {count_of(result['rows'], 'row')} in {time.monotonic() - started:.1f} s.")
     result["tpu"] = target.tpu
     summary, tables = _summary(result), _tables(result)
     if options.out is not None and packing:
         save_limits(plan, options.out)
-        output.tell(f"Wrote the limits to {options.out}.")
+        tell(f"Wrote the limits to {options.out}.")
     if options.report is not None:
         from tpuinput._cli.report import render  # Matplotlib is slow to import.
 
         write_document(options.report, render(path, summary, tables, result, packing))
-        output.tell(f"Wrote the report to {options.report}.")
+        tell(f"Wrote the report to {options.report}.")
     if options.json:
         output.show_json(result)
     else:
@@ -72,7 +73,7 @@ def run(options: Any, path: str, *files: str) -> int:
         output.show_list("Advice", result["advice"])
     sys.stdout.flush()
     for problem in result["problems"]:
-        output.tell(f"error: {problem}")
+        tell(f"error: {problem}")
     return 1 if result["problems"] else 0
 
 

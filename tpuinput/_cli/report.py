@@ -14,7 +14,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._batch.id_batch import Array
-from tpuinput._cli.output import Table, printable
+from tpuinput._cli.output import Table
+from tpuinput._console import printable
 
 MAX_CHARTED_STACKS = 32
 MAX_CHARTED_FEATURES = 64
@@ -134,7 +135,7 @@ def _lengths_section(result: dict[str, Any]) -> list[str]:
 
 
 def _stacks_section(result: dict[str, Any], packing: PackingTally) -> list[str]:
-    limits = {name: own["max_ids_per_partition"] for name, own in result["limits"].items()}
+    limits = {name: one["max_ids_per_partition"] for name, one in result["limits"].items()}
     names, note = _largest(limits, MAX_CHARTED_STACKS, "stacks with the highest limits")
     places = {name: index for index, name in enumerate(packing.needs)}
     timeline = np.array(packing.timeline)

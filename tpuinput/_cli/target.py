@@ -1,6 +1,6 @@
 """A config with its flags applied."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from absl import flags
 
@@ -18,7 +18,7 @@ class Target(NamedTuple):
     plan: Plan
 
 
-def load_target(options: Any, path: str) -> Target:
+def load_target(options: flags.FlagValues, path: str) -> Target:
     config = load_config(path)
     tpu = config.tpu if options.tpu is None else options.tpu
     if tpu is None:

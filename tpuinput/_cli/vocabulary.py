@@ -18,21 +18,29 @@ def define_flags(options: flags.FlagValues) -> None:
     define_runner_flags(options)
 
 
-def run(options: Any, path: str, *files: str) -> int:
+def run(options: flags.FlagValues, path: str, *files: str) -> int:
     keys = ("extend", "overwrite", "tpu", "runner", "beam_flags")
     result = build_vocabularies(path, files, **{key: options[key].value for key in keys})
     if options.json:
         output.show_json(result)
         return 0
 
-    def figures(own: dict[str, Any]) -> tuple[str, str]:
-        unknown = "-" if own["unknown_share"] is None else percent(own["unknown_share"])
-        return unknown, f"{own['skew']:.2f} ({own['skew_by_count']:.2f})" if own["skew"] else "-"
+    def figures(table: dict[str, Any]) -> tuple[str, str]:
+        unknown = "-" if table["unknown_share"] is None else percent(table["unknown_share"])
+        return unknown, f"{table['skew']:.2f} ({table['skew_by_count']:.2f})" if table[
+            "skew"
+        ] else "-"
 
     tables = result["tables"]
     rows = [
-        (name, f"{own['size']:,}", f"{own['added']:,}", *figures(own), *figures(own["held_out"]))
-        for name, own in tables.items()
+        (
+            name,
+            f"{table['size']:,}",
+            f"{table['added']:,}",
+            *figures(table),
+            *figures(table["held_out"]),
+        )
+        for name, table in tables.items()
     ]
     headings = ("table", "values", "added", "unknown", "skew", "held out: unknown", "skew")
     output.show_table(output.Table("Vocabularies", headings, rows))
@@ -47,9 +55,9 @@ def run(options: Any, path: str, *files: str) -> int:
         f"Counted {count_of(result['rows'], 'row')}. {balance} The held-out figures are for one "
         f"row in {HOLD_OUT_EVERY}, under a vocabulary of the others."
     )
-    for name, own in tables.items():
-        share = max(own["unknown_share"] or 0, own["held_out"]["unknown_share"] or 0)
-        if own["oov_buckets"] and share * shards > own["oov_buckets"] and not options.extend:
+    for name, table in tables.items():
+        share = max(table["unknown_share"] or 0, table["held_out"]["unknown_share"] or 0)
+        if table["oov_buckets"] and share * shards > table["oov_buckets"] and not options.extend:
             output.show_text(
                 f'Unknown values of "{name}" crowd a few SparseCores. To spread them, give it '
                 f"oov_buckets = {shards}, and run this again with --overwrite."

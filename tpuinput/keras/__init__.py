@@ -22,8 +22,8 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         raise ImportError(
             f"TPUEmbedding needs {error.name}, which is not installed. Run pip install "
-            '"tpuinput[tf]". A TPU machine needs another TensorFlow: set it up from a checkout, '
-            "with scripts/launch_tpu --install --tpu_name=NAME --zone=ZONE."
+            '"tpuinput[tf]". A TPU machine needs another TensorFlow: set it up with '
+            "tpuinput launch --install --tpu_name=NAME --zone=ZONE."
         ) from error
     return TPUEmbedding
 

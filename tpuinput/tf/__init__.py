@@ -7,8 +7,8 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError(
         'tpuinput.tf needs TensorFlow. Install it with: pip install "tpuinput[tf]". '
-        "A TPU machine needs another TensorFlow: set it up from a checkout, with "
-        "scripts/launch_tpu --install --tpu_name=NAME --zone=ZONE.",
+        "A TPU machine needs another TensorFlow: set it up with "
+        "tpuinput launch --install --tpu_name=NAME --zone=ZONE.",
         name="tensorflow",
     ) from None
 

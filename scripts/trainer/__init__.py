@@ -1,1 +1,0 @@
-"""The code of `train.py`. `options` and `job` load no TensorFlow, so the launchers share them."""

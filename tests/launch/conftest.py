@@ -1,0 +1,1 @@
+from tests.train.jobs import job_files  # noqa: F401

@@ -1,0 +1,206 @@
+"""One host's part in a job: the trainer, or on a TensorFlow pod a server that it drives."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import resource
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from . import LaunchError, runtime, variables
+from .folder import RemoteFolder
+from .peers import Peers, host_index
+from .watch import TRAIN, Watch, child, exit_status, tail, tell
+
+_RUNTIME_LIBTPU = "/lib/libtpu.so"
+_SERVER = ("-P", "-m", "tpuinput._launch.host.server")
+_LAST_SECONDS = 2  # A server may fail only because the trainer is leaving.
+# Imports neither, since that is slow and would load libtpu.
+_PROBE = """
+import importlib.util, os, sys
+for name in ("tpuinput", sys.argv[1]):
+    if not importlib.util.find_spec(name):
+        sys.exit("It has no %s." % name)
+package = importlib.util.find_spec("tpuinput").submodule_search_locations
+if not any(os.path.isdir(os.path.join(folder, "_train")) for folder in package):
+    sys.exit("Its tpuinput is too old to have the trainer.")
+libtpu = importlib.util.find_spec("libtpu")
+print(os.path.join(libtpu.submodule_search_locations[0], "libtpu.so") if libtpu else "")
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class HostTask:
+    """What the launcher asks of every host."""
+
+    launch: str
+    digest: str
+    framework: str
+    python: str | None
+    env: dict[str, str]
+    arguments: list[str]  # Of the trainer.
+    tpu: str
+    servers: list[tuple[str, int]]  # Empty on one host.
+    start_timeout: float
+
+
+def run(task: HostTask, folder: RemoteFolder, watch: Watch, started: Callable[[], None]) -> int:
+    """Runs the job and returns its status. It calls `started` once the trainer runs."""
+    if not task.servers:
+        python, libtpu = _find_python(task, folder)
+        is_jax = task.framework == "jax"
+        environment = os.environ if is_jax else variables.for_chips(os.environ, libtpu)
+        return _train(task, watch, python, environment, started)
+    index = host_index([address for address, _ in task.servers])
+    # The connections close first, so that all hosts clean up at the same time.
+    with contextlib.ExitStack() as cleanup, Peers(
+        task.launch, index, len(task.servers), task.servers[0]
+    ) as peers:  # fmt: skip
+        try:
+            peers.meet("connect", watch, task.start_timeout)
+            python, libtpu = _find_python(task, folder)
+            peers.meet("find its Python", watch, task.start_timeout)
+            cleanup.enter_context(runtime.paused(folder))
+            if task.framework == "jax":
+                return _train_with_others(task, watch, python, index, peers, started)
+            check_server = cleanup.enter_context(_server(task, folder, index, python, libtpu))
+
+            def check() -> None:
+                check_server()
+                peers.check()
+
+            if not watch.until(folder.server_ready.exists, task.start_timeout, check):
+                raise LaunchError(
+                    f"The server did not start within {task.start_timeout:g} seconds "
+                    f"(--start_timeout). {folder.server_log} ends:\n{tail(folder.server_log)}"
+                )
+            peers.meet("start its server", watch, task.start_timeout)
+            if index == 0:
+                return _drive(task, watch, python, check, started)
+            started()
+            try:
+                watch.until(peers.first_has_left, check=check_server)
+            except LaunchError as error:
+                peers.tell(error=str(error))
+            return 0  # gcloud keeps one status, and the first host's is the job's.
+        except LaunchError as error:
+            peers.tell(error=str(error))
+            raise
+
+
+def _train(
+    task: HostTask,
+    watch: Watch,
+    python: str,
+    environment: Mapping[str, str],
+    started: Callable[[], None],
+    check: Callable[[], None] = lambda: None,
+    first: Sequence[str] = (),
+) -> int:
+    """Runs the trainer to its end, or until `check` raises. `first` are more of its arguments."""
+    command = [python, *TRAIN, *first, *task.arguments]
+    with child(command, env={**environment, **task.env}) as train:
+        started()
+        try:
+            watch.until(lambda: train.poll() is not None, check=check)
+        except LaunchError:
+            watch.until(lambda: train.poll() is not None, _LAST_SECONDS)
+            if train.poll() != 0:
+                raise
+    return exit_status(train.returncode)
+
+
+def _train_with_others(
+    task: HostTask,
+    watch: Watch,
+    python: str,
+    index: int,
+    peers: Peers,
+    started: Callable[[], None],
+) -> int:
+    """Runs this host's process of a JAX job. A host that succeeds waits for the others."""
+    peers.meet("free its chips", watch, task.start_timeout)
+    address, port = task.servers[0]
+    place = variables.of_jax_process(f"{address}:{port}", len(task.servers), index)
+    status = _train(task, watch, python, {**os.environ, **place}, started, peers.check)
+    if status:
+        peers.tell(error=f"The trainer exited with {status}.")
+    else:
+        peers.meet("finish", watch, task.start_timeout)
+    return status
+
+
+def _find_python(task: HostTask, folder: RemoteFolder) -> tuple[str, str | None]:
+    """Returns the Python to train with, and the libtpu that goes with its framework."""
+    python = task.python or "python3"
+    if task.python is None and folder.environment.exists():
+        python = str(folder.python)
+        if folder.installed_digest.read_text() != task.digest:
+            tell("warning: tpuinput or --framework has changed since --install. Repeat it.")
+    package = "jax_tpu_embedding" if task.framework == "jax" else "tensorflow"
+    try:
+        done = subprocess.run(
+            [python, "-c", _PROBE, package],
+            env={**os.environ, **task.env},
+            capture_output=True,
+            text=True,
+        )
+        reason = done.stderr.strip() or f"It exited with {done.returncode}."
+        fault = reason if done.returncode else ""
+    except OSError as error:
+        fault = f"{error.strerror}."
+    if fault:
+        raise LaunchError(
+            f'Cannot train with "{python}". {fault} Launch with --install and no --python, or name '
+            "another Python with --python."
+        )
+    inherited = os.environ.get("TF_PLUGGABLE_DEVICE_LIBRARY_PATH")
+    for libtpu in (done.stdout.strip().rpartition("\n")[2], inherited, _RUNTIME_LIBTPU):
+        if libtpu and os.path.exists(libtpu):
+            return python, libtpu
+    tell(f'warning: "{python}" has no libtpu, so it may find no TPU. --install brings it.')
+    return python, None
+
+
+@contextlib.contextmanager
+def _server(
+    task: HostTask, folder: RemoteFolder, index: int, python: str, libtpu: str | None
+) -> Iterator[Callable[[], None]]:
+    """Runs this host's server, and gives a function that raises once it has died."""
+    environment = variables.for_chips(os.environ, libtpu)
+    environment.update(variables.of_place(task.tpu, [ip for ip, _ in task.servers], index))
+    environment.update(pair for pair in task.env.items() if pair[0] != "TPU_LOAD_LIBRARY")
+    # libtpu pins its buffers, for which the runtime's container also raises this limit.
+    resource.setrlimit(
+        resource.RLIMIT_MEMLOCK, (resource.getrlimit(resource.RLIMIT_MEMLOCK)[1],) * 2
+    )
+    folder.server_ready.unlink(missing_ok=True)
+    address, port = task.servers[index]
+    command = [python, *_SERVER, f"{address}:{port}", str(folder.server_ready)]
+    with folder.server_log.open("wb") as log, child(
+        command, env=environment, stdout=log, stderr=log
+    ) as server:  # fmt: skip
+
+        def check() -> None:
+            if server.poll() is not None:
+                raise LaunchError(
+                    f"The server exited with {exit_status(server.returncode)}. "
+                    f"{folder.server_log} ends:\n{tail(folder.server_log)}"
+                )
+
+        yield check
+
+
+def _drive(
+    task: HostTask,
+    watch: Watch,
+    python: str,
+    check: Callable[[], None],
+    started: Callable[[], None],
+) -> int:
+    # Given addresses for a name, TensorFlow's resolver needs no cloud client and no credentials.
+    name = ",".join(f"grpc://{address}:{port}" for address, port in task.servers)
+    environment = variables.for_client(os.environ)
+    return _train(task, watch, python, environment, started, check, [f"--tpu_name={name}"])

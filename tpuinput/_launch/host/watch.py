@@ -1,0 +1,118 @@
+"""Runs processes on a host for only as long as their launch is wanted."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import LaunchError
+from .folder import RemoteFolder
+
+# -P keeps a folder named tpuinput, in the working directory, from hiding the installed one.
+TRAIN = ("-P", "-m", "tpuinput", "train")
+GRACE_SECONDS = 2  # Either framework takes SIGTERM for a notice of preemption, and carries on.
+_POLL_SECONDS = 0.05
+_PR_SET_PDEATHSIG = 1
+
+
+def tell(text: str) -> None:
+    """Writes a message to standard error, which a lost connection may have closed."""
+    safe = (char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    with contextlib.suppress(OSError):
+        os.write(2, "".join(safe).encode() + b"\n")
+
+
+def tail(log: Path) -> str:
+    """Returns the last lines of a log."""
+    return "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+
+
+def exit_status(returncode: int) -> int:
+    """Returns a process's status as a shell would report it."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def die_with_parent() -> None:
+    """Has Linux kill this process if its parent is killed before it can do so."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Watch:
+    """Notices a signal, a request to stop, and a lost connection.
+
+    Only `check` acts on them, so that nothing can interrupt the cleaning up.
+    """
+
+    def __init__(self, folder: RemoteFolder, launch: str) -> None:
+        self._folder, self._launch, self._signal = folder, launch, 0
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._note)
+        # ssh with no terminal sends no signal when it is lost. It only closes our output.
+        self._output = select.poll()
+        self._output.register(1, 0)
+
+    def _note(self, number: int, _: object) -> None:
+        self._signal = number
+
+    def check(self) -> None:
+        """Raises if the launch must end."""
+        if self._signal:
+            raise LaunchError(f"Ended by signal {self._signal}.", 128 + self._signal)
+        if self._folder.has_ended(self._launch):
+            raise LaunchError("Stopped by the launcher.", 128 + signal.SIGTERM)
+        if self._output.poll(0):
+            raise LaunchError("The connection to the launcher was lost.", 128 + signal.SIGHUP)
+
+    def until(
+        self,
+        done: Callable[[], bool],
+        seconds: float | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> bool:
+        """Waits for `done`, while `check` may raise. Returns False if the time runs out."""
+        start = time.monotonic()
+        while True:
+            self.check()
+            if done():
+                return True
+            check()
+            if seconds is not None and time.monotonic() - start > seconds:
+                return False
+            time.sleep(_POLL_SECONDS)
+
+    def run(self, command: Sequence[str | Path], **options: Any) -> int:
+        """Runs a command to its end, and returns its status."""
+        with child(command, **options) as process:
+            self.until(lambda: process.poll() is not None)
+        return exit_status(process.returncode)
+
+
+@contextlib.contextmanager
+def child(command: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a process, and on leaving ends it with all that it started."""
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=die_with_parent,
+        **options,
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

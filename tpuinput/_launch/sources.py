@@ -1,0 +1,65 @@
+"""The code that a launch copies: tpuinput's, for --install, and that of --model."""
+
+import ast
+import hashlib
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpuinput import SpecError
+from tpuinput._launch.host.install import REQUIREMENTS
+from tpuinput._train.user_model import ModelLocation, module_file
+
+PACKAGE = Path(__file__).resolve().parents[1]
+HOST_CODE = PACKAGE / "_launch/host"
+_PROJECT_IN_WHEEL = PACKAGE / "_launch/project"
+_SUFFIXES = (".py", ".cc", ".h")
+
+
+def project_files() -> list[Path]:
+    """Returns all that builds tpuinput. A wheel carries what a checkout has beside the package."""
+    root = _PROJECT_IN_WHEEL if _PROJECT_IN_WHEEL.exists() else PACKAGE.parent
+    paths = [root / name for name in ("pyproject.toml", "CMakeLists.txt", "README.md")]
+    if missing := [path for path in paths if not path.exists()]:
+        raise SpecError(f'--install needs "{missing[0]}". Install tpuinput again on this machine.')
+    return [*paths, PACKAGE]
+
+
+def digest(framework: str) -> str:
+    """Returns a hash of the library's sources and the pinned list, however it is installed."""
+    total = hashlib.sha256()
+    files = sorted(path for path in PACKAGE.rglob("*") if path.suffix in _SUFFIXES)
+    for path in [REQUIREMENTS[framework], *files]:
+        total.update(bytes(path.relative_to(PACKAGE)) + hashlib.sha256(path.read_bytes()).digest())
+    return total.hexdigest()
+
+
+def model_files(location: ModelLocation) -> list[Path]:
+    """Returns the module of --model, and all that it imports from the same folder."""
+    # Beside an installed module are the frameworks, of which the hosts have their own.
+    is_installed = location.folder.name in ("site-packages", "dist-packages")
+    top = location.module.partition(".")[0]
+    found, waiting = set(), [location.module]
+    while waiting:
+        name = waiting.pop()
+        first, parent = name.partition(".")[0], name.rpartition(".")[0]
+        if first == "tpuinput" or (is_installed and first != top):
+            continue
+        waiting += [parent] * bool(parent)
+        if (file := module_file(location.folder, name)) and file not in found:
+            found.add(file)
+            waiting += _imports_in(file, name if file.stem == "__init__" else parent)
+    return sorted(found)
+
+
+def _imports_in(file: Path, package: str) -> Iterator[str]:
+    """Yields every name that may be a module."""
+    try:
+        for node in ast.walk(ast.parse(file.read_bytes(), file.name)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+    except (SyntaxError, ImportError) as error:
+        raise SpecError(f"{file} cannot be imported: {error}") from None

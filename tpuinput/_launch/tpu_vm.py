@@ -1,0 +1,177 @@
+"""Checks a job, copies it to a TPU VM through gcloud, and runs the trainer there."""
+
+import dataclasses
+import secrets
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpuinput import Error
+from tpuinput._console import UsageError, tell
+from tpuinput._launch import gcloud, sources
+from tpuinput._launch.gcloud import Command, TpuVm
+from tpuinput._launch.host import LaunchError, folder
+from tpuinput._train import user_model
+from tpuinput._train.job.job import Job
+from tpuinput._train.job.loading import load_job
+from tpuinput._train.job.options import TrainOptions
+from tpuinput._train.job.validation import refuse_serving, with_strategy
+from tpuinput._train.main import trace
+
+
+@dataclasses.dataclass(frozen=True)
+class LaunchOptions:
+    """The flags for a TPU VM. `_cli/launch.py` says what each one means."""
+
+    dry_run: bool
+    detach: bool
+    internal_ip: bool
+    install: bool
+    skip_rehearsal: bool
+    stop: bool
+    python: str | None
+    start_timeout: int
+    remote_dir: str
+    env: list[str]
+
+
+def launch_on_tpu_vm(options: LaunchOptions, training: TrainOptions, paths: Sequence[str]) -> int:
+    """Prints or runs the commands, and returns the exit status. `paths` are CONFIG FILE..."""
+    if not training.tpu_name or not training.zone:
+        raise UsageError("Name the TPU VM with --tpu_name and --zone, or pass --local=N.")
+    if options.install and options.python:
+        raise UsageError("--install brings its own Python. Leave out --python.")
+    if training.rehearse:
+        raise UsageError("--rehearse needs no TPU. Give it to `tpuinput train`.")
+    if options.stop and (options.install or paths):
+        raise UsageError("--stop starts nothing. Give it no config, files or --install.")
+    if not (paths or options.stop or options.install):
+        raise UsageError("Give a config and at least one data file.")
+    machine = TpuVm(training.tpu_name, training.zone, training.project, options.internal_ip)
+    launch = _Launch(options, training.framework, machine)
+    try:
+        if options.stop:
+            commands = [launch.on_hosts("stop")]
+        elif not paths:
+            commands = launch.preparation([])
+        else:
+            refuse_serving(training)
+            # The hosts are set up for this framework, so their trainer may not choose another.
+            training = with_strategy(training, "tpu").with_framework(training.framework)
+            job = load_job(training, paths[0], paths[1:])
+            if not options.skip_rehearsal:
+                trace(job)
+            commands = launch.of_job(job, Path(paths[0]))
+        launch.carry_out(commands)
+    except LaunchError as error:
+        tell(f"error: {error}")
+        return error.status
+    return 0
+
+
+class _Launch:
+    def __init__(self, options: LaunchOptions, framework: str, machine: TpuVm) -> None:
+        self._options, self._framework, self._machine = options, framework, machine
+        self._root, self._which = options.remote_dir, f"--launch={secrets.token_hex(8)}"
+
+    def of_job(self, job: Job, config: Path) -> list[Command]:
+        """Returns all the commands. For a pod, it first asks gcloud for the hosts."""
+        options, limits = self._options, list(map(Path, job.options.limits))
+        commands = self.preparation([config, *_vocabularies(job, config), *limits])
+        for_host = self._identity() + [f"--python={options.python}"] * bool(options.python)
+        for_host += [f"--env={pair}" for pair in options.env] + ["--detach"] * options.detach
+        replaced = ["limits", "model"]
+        if (num_hosts := job.plan.topology.num_hosts) > 1:
+            if options.dry_run:
+                print(gcloud.shown(self._machine.describe()))
+            servers = (
+                ["ADDRESSES"] if options.dry_run else self._machine.servers(job.tpu, num_hosts)
+            )
+            for_host += [f"--tpu={job.tpu}", f"--servers={','.join(servers)}"]
+            for_host.append(f"--start_timeout={options.start_timeout}")
+            replaced.append("tpu_name")
+        for_trainer = job.options.as_arguments(without=replaced)
+        for_trainer += [f"--limits={self._root}/{path.name}" for path in limits]
+        if job.options.model:
+            location = user_model.locate(job.options.model)
+            commands += self._model_copies(location)
+            for_trainer.append(
+                f"--model={self._root}/{folder.MODEL}/{location.module}:{location.name}"
+            )
+        paths = [f"{self._root}/{config.name}", *job.files]
+        return [*commands, self.on_hosts("train", *for_host, "--", *for_trainer, "--", *paths)]
+
+    def preparation(self, files: list[Path]) -> list[Command]:
+        """Returns the commands that make the folder, fill it, and with --install build there."""
+        state, source = f"{self._root}/{folder.STATE}", f"{self._root}/{folder.SOURCE}"
+        machine, install = self._machine, self._options.install
+        commands = [
+            machine.ssh(
+                f"rm -rf {source} && mkdir -p {source}" if install else f"mkdir -p {state}"
+            ),
+            machine.scp([sources.HOST_CODE], state),
+        ]
+        if files:
+            commands.append(machine.scp(files, self._root))
+        if install:
+            commands.append(machine.scp(sources.project_files(), source))
+            commands.append(self.on_hosts("install", *self._identity()))
+        return commands
+
+    def _model_copies(self, location: user_model.ModelLocation) -> list[Command]:
+        target = f"{self._root}/{folder.MODEL}"
+        by_folder: dict[str, list[Path]] = {}
+        for file in sources.model_files(location):
+            below = file.parent.relative_to(location.folder).parts
+            by_folder.setdefault("/".join([target, *below]), []).append(file)
+        clear = self._machine.ssh(f"rm -rf {target} && mkdir -p {shlex.join(by_folder)}")
+        return [clear, *(self._machine.scp(files, path) for path, files in by_folder.items())]
+
+    def _identity(self) -> list[str]:
+        """Returns the arguments that tell a host which launch this is, and of what code."""
+        digest = sources.digest(self._framework)
+        return [self._which, f"--digest={digest}", f"--framework={self._framework}"]
+
+    def on_hosts(self, *arguments: str) -> Command:
+        """Returns the command that runs `host.actions` on every host."""
+        code = f"{self._root}/{folder.STATE}/{sources.HOST_CODE.name}"
+        return self._machine.ssh(shlex.join(["python3", code, *arguments]))
+
+    def carry_out(self, commands: list[Command]) -> None:
+        """Prints or runs the commands. If one is cut short, has the hosts end this launch."""
+        if self._options.dry_run:
+            print("\n".join(map(gcloud.shown, commands)))
+            return
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+        for command in commands:
+            try:
+                gcloud.run(command)
+            except BaseException:
+                # The hosts also notice a lost connection, but ssh can outlive its gcloud.
+                if any(self._which in word for word in command):
+                    self._stop()
+                raise
+
+    def _stop(self) -> None:
+        """Waits until every host has cleaned up."""
+        try:
+            gcloud.run(self.on_hosts("stop", self._which))
+        except LaunchError:
+            tell("error: Not every host confirmed that it stopped. Run `tpuinput launch --stop`.")
+
+
+def _vocabularies(job: Job, config: Path) -> list[Path]:
+    """Returns the files and folders beside the config that hold its vocabularies."""
+    # Prepared data has ids, so only a warm start reads the words behind them.
+    needed = job.origin if job.options.warm_start else job.config
+    names = [Path(one.name) for one in needed.vocabularies.values()]
+    for name in names:
+        if name.is_absolute() or ".." in name.parts or name.parts[0].startswith("~"):
+            raise Error(
+                f'The hosts get what is beside or below the config, and "{name}" is not. Move it.'
+            )
+    return sorted({config.parent / name.parts[0] for name in names})

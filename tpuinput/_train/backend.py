@@ -1,0 +1,81 @@
+"""What training and serving ask of a framework."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from tpuinput import Config, Reader
+from tpuinput._batch.id_batch import Array
+from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
+from tpuinput._train.job.job import Job
+from tpuinput._train.metrics import Totals
+from tpuinput._train.rows import RowSelection
+
+
+class StepRunner(Protocol):
+    """One pass over some rows. `reader` gives its counts and states."""
+
+    reader: Reader
+
+    def start(self, state: Mapping[str, Any] | None) -> None:
+        """Begins at the first step, or at a state of `reader`."""
+
+    def take(self, done: int, count: int, training: bool) -> Totals:
+        """Runs the next `count` steps, and returns their sums over all the cores."""
+
+    def skip(self, done: int) -> None:
+        """Makes the next step's input, and runs no model."""
+
+    def input_stats(self) -> tuple[float, Mapping[str, float]]:
+        """Returns the seconds waited for input so far, and each stack's peak use of its limits."""
+
+
+class Backend(Protocol):
+    """The devices, and a model on them. Every process makes the same calls.
+
+    Attributes:
+        job: The job, planned for the devices that there are, with its limits.
+        chief: Whether this process reports.
+        holds_model: False in a rehearsal whose model is too large for this machine.
+    """
+
+    job: Job
+    chief: bool
+    holds_model: bool
+
+    def newest(self, folder: str) -> FoundCheckpoint | None:
+        """Returns the newest whole checkpoint in a folder."""
+
+    def build(self, path: str | None, warm: bool) -> None:
+        """Makes the model, from `path` if `newest` last found one. `warm` lets tables grow."""
+
+    def steps(self, rows: RowSelection) -> StepRunner:
+        """Returns a pass over the rows."""
+
+    def save(self, record: RunRecord) -> str | None:
+        """Writes a checkpoint, and returns its path on the chief."""
+
+    def all_gather(self, number: int) -> list[int]:
+        """Returns the number that each process gave."""
+
+    def copy(self, file: Path, target: str) -> None:
+        """Copies a file of this machine to anywhere that a checkpoint can go."""
+
+
+class TrainedModel(Protocol):
+    """A checkpoint's model on one device."""
+
+    def newest(self, folder: str) -> FoundCheckpoint | None:
+        """Returns the newest whole checkpoint in a folder."""
+
+    def build(self, job: Job, path: str) -> None:
+        """Makes the model that `newest` found, for a job of one core."""
+
+    def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
+        """Yields the files' batches in order, each with the model's `[rows, labels]`."""
+
+    def table(self, name: str) -> Array:
+        """Returns a table's rows in the order of their ids."""
+
+    def save(self, folder: Path) -> Mapping[str, str | dict[str, str]]:
+        """Writes the rest of the model, and returns what `export.json` says of it."""

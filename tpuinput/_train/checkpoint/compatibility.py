@@ -1,0 +1,202 @@
+"""What gives a checkpoint's weights their meaning, and so must not change when a run goes on."""
+
+import dataclasses
+import re
+from typing import Any
+
+from tpuinput import SpecError
+from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
+from tpuinput._train.job.job import Job, with_data
+
+# How the training files are written. Files for evaluation may be written another way.
+_FORMAT_KEYS = ("columns", "decimal", "encoding", "quoting", "backslash_escapes")
+_SIZE_KEYS = {"vocabulary_size", "vocabulary"}
+_DATA = "[data]"
+_MODEL = "--model"
+DENSE_WIDTHS = "the dense widths"
+
+
+def _settings_of(job: Job) -> dict[str, Any]:
+    """Returns what decides the variables, and the held-out share."""
+    settings: dict[str, Any] = {
+        "--task": job.task,
+        "--hidden_units": list(job.hidden_units),
+        "--holdout": job.options.holdout,
+        "dense": list(job.origin.data.dense),
+    }
+    if job.options.model:
+        settings[_MODEL] = job.options.model
+    if set(job.widths) - {1}:
+        settings[DENSE_WIDTHS] = list(job.widths)
+    for path, source in job.origin.sources.items():
+        spec = source.spec
+        positions = spec.max_length if spec.sequence else 1
+        table = f"{spec.table.name}[{spec.table.vocabulary_size}, {spec.table.dim}]"
+        settings[f'feature "{path}"'] = f"{positions} x {table}"
+    return settings
+
+
+def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
+    """Returns what turns the files into ids and numbers: for `[data]`, and for each feature."""
+    data, sources = job.origin.data, job.origin.sources
+    hashes = any(source.reads_words for source in sources.values())
+    rules: dict[str, dict[str, Any]] = {
+        _DATA: {
+            **_stored(data, "label", "sample_weight", "dense_transform", "columns", "decimal"),
+            # Where nothing is hashed, any other word stopped the run, and so trained nothing.
+            "missing": sorted(
+                w for w in data.missing if hashes or re.fullmatch(r"[\da-fA-F.+-]+", w)
+            ),
+        }
+    }
+    if hashes:
+        rules[_DATA] |= _stored(data, "encoding", "quoting", "hash_floats", "backslash_escapes")
+        is_first = data.rules_version == 1  # Then None is neither true nor false.
+        rules[_DATA]["strip_spaces"] = (
+            data.strip_spaces if is_first else data.strip_spaces is not False
+        )
+        rules[_DATA]["hash_booleans"] = data.hash_booleans or (
+            "as_written" if is_first else "as_integers"
+        )
+    for path, source in sources.items():
+        rule = _stored(source, "column", "parse", "separator", "weights", "padding")
+        rule |= _stored(source.spec.table, "combiner", "vocabulary_size")
+        if source.vocabulary:
+            rule["vocabulary"] = _stored(source.vocabulary, "oov_buckets", "size", "digest")
+        keys = ("max_length", "sequence", "truncate", "padding_id", "on_invalid")
+        rules[f'feature "{path}"'] = rule | _stored(source.spec, *keys)
+    return rules
+
+
+def _stored(settings: Any, *keys: str) -> dict[str, Any]:
+    """Returns some attributes as they come back from JSON."""
+    values = {key: getattr(settings, key) for key in keys}
+    return {key: list(one) if isinstance(one, tuple) else one for key, one in values.items()}
+
+
+def record_of(job: Job) -> RunRecord:
+    """Returns the record of a run that has taken no step."""
+    return RunRecord(_settings_of(job), _rules_of(job), job.origin.data.rules_version, job.holdout)
+
+
+def adopted(job: Job, saved: RunRecord) -> Job:
+    """Returns the job with a checkpoint's settings, where no flag gives others."""
+    if "hidden_units" not in job.options.given:
+        job = dataclasses.replace(job, hidden_units=tuple(saved.settings["--hidden_units"]))
+    if job.options.task == "auto":
+        job = dataclasses.replace(job, task=saved.settings["--task"])
+    return _under_rules_of(job, saved.rules_version)
+
+
+def _under_rules_of(job: Job, version: int) -> Job:
+    """A model goes on under the rules for values that it was trained with."""
+    config, data = job.config, job.origin.data
+    if data.rules_version == version:
+        return job
+    if not config.prepared_from:
+        return dataclasses.replace(job, config=with_data(config, rules_version=version))
+    if data.missing or any(source.reads_words for source in job.origin.sources.values()):
+        raise SpecError(
+            f"The checkpoint reads values by rules_version = {version}, and this data was prepared "
+            f"by {data.rules_version}, so some have other ids. Set rules_version = {version} under "
+            "[data] in the first config, and run tpuinput prepare again."
+        )
+    origin = with_data(job.origin, rules_version=version)
+    return dataclasses.replace(job, config=dataclasses.replace(config, prepared_from=origin))
+
+
+def _grown(saved: RunRecord, job: Job) -> RunRecord:
+    """Returns the record with the job's tables, wherever each old id has kept its row."""
+    settings, rules, now = dict(saved.settings), dict(saved.rules), record_of(job)
+    for path, source in job.origin.sources.items():
+        place, table = f'feature "{path}"', source.spec.table
+        old = saved.rules.get(place)
+        if not old or old["vocabulary_size"] > table.vocabulary_size:
+            continue
+        if words := source.vocabulary:
+            then = old.get("vocabulary") or {}
+            alike = then.get("oov_buckets") == words.oov_buckets
+            keeps_rows = alike and words.starts_with(then["size"], then["digest"])
+        else:
+            keeps_rows = not source.reads_words and old["on_invalid"] != "mod"
+        if keeps_rows:
+            new = now.rules[place]
+            rules[place] = old | {key: new[key] for key in new.keys() & _SIZE_KEYS}
+            sizes = f"[{old['vocabulary_size']}, ", f"[{table.vocabulary_size}, "
+            settings[place] = settings[place].replace(*sizes)
+    return dataclasses.replace(saved, settings=settings, rules=rules)
+
+
+def check_warm_start(found: FoundCheckpoint, job: Job) -> None:
+    saved = _grown(found.record, job)
+    saved = dataclasses.replace(saved, settings=saved.settings | {"--holdout": job.options.holdout})
+    remedy = (
+        "Change it back, or leave out --warm_start. A table may grow only so that each id keeps "
+        "its row, as under `tpuinput vocabulary --extend`."
+    )
+    check_unchanged(found._replace(record=saved), job, training=False, remedy=remedy)
+
+
+def check_resuming(found: FoundCheckpoint, job: Job) -> None:
+    remedy, larger = "Change it back, or use another --model_dir.", _grown(found.record, job)
+    if larger != found.record and not _changed_settings(larger, record_of(job)):
+        remedy = (
+            f"To go on with larger tables, pass --warm_start={job.options.model_dir} and a new "
+            "--model_dir."
+        )
+    check_unchanged(found, job, training=not job.options.eval_only, remedy=remedy)
+
+
+def check_unchanged(found: FoundCheckpoint, job: Job, *, training: bool, remedy: str) -> None:
+    """Refuses to go on from a checkpoint of another model, other ids or another held-out split."""
+    (path, saved), now = found, record_of(job)
+    # A module may move, so only the name counts. Its variables are compared when they are loaded.
+    # The checkpoint's is not taken by itself, since a stored file must not decide what code runs.
+    models = [record.settings.get(_MODEL, "") for record in (saved, now)]
+    if len({model.rpartition(":")[2] for model in models}) > 1:
+        how = f"--model={models[0]}. Pass that" if models[0] else "no --model. Leave it out"
+        raise SpecError(f'"{path}" was trained with {how}, or use another --model_dir.')
+
+    def refuse(name: str, then: Any, value: Any) -> SpecError:
+        return SpecError(
+            f'"{path}" was trained with {name} = {then}, and now it is {value}. {remedy}',
+            value=value,
+        )
+
+    for name in _changed_settings(saved, now):
+        then, value = saved.settings.get(name), now.settings.get(name)
+        # Any files may be evaluated whole. Another share of them would mix in training rows.
+        if training or name != "--holdout" or value:
+            raise refuse(name, then, value)
+    # The features come first: a change of theirs can change what is recorded of [data].
+    for place, old in sorted(saved.rules.items(), reverse=True):
+        new = now.rules[place]
+        for key, then in old.items():
+            applies = training or key not in _FORMAT_KEYS
+            if applies and then != new.get(key) and not _only_takes_more(key, old, new):
+                raise refuse(f"{place}: {key}", repr(then), repr(new.get(key)))
+
+
+def _changed_settings(saved: RunRecord, now: RunRecord) -> list[str]:
+    names = (saved.settings.keys() | now.settings.keys()) - {_MODEL}
+    return sorted(name for name in names if saved.settings.get(name) != now.settings.get(name))
+
+
+def _only_takes_more(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Tells a change that errors advise, which leaves every row that was trained on as it was."""
+    if key in ("on_invalid", "truncate"):
+        return old[key] == "error" and (key == "on_invalid" or _is_no_shorter(old, new))
+    if key == "max_length":
+        return old["truncate"] == "error" and _is_no_shorter(old, new)
+    if key == "padding_id":
+        inside = new[key] is None or 0 <= new[key] < new["vocabulary_size"]
+        return old[key] is None and old["on_invalid"] == "error" and not inside
+    return (
+        key in ("hash_floats", "quoting", "backslash_escapes", "strip_spaces") and old[key] is None
+    )
+
+
+def _is_no_shorter(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    if new["max_length"] is None or new["truncate"] == "error":
+        return True  # No row is cut.
+    return old["max_length"] is not None and new["max_length"] >= old["max_length"]

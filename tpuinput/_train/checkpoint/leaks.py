@@ -1,0 +1,83 @@
+"""Keeps the rows that a checkpoint was trained on out of --holdout."""
+
+import dataclasses
+
+import numpy as np
+
+from tpuinput import SpecError, read, to_ids
+from tpuinput._spec.nest import flatten
+from tpuinput._train import progress
+from tpuinput._train.checkpoint.record import RunRecord
+from tpuinput._train.job.job import Job
+
+_BATCH_SIZE = 4096
+_IF_OTHER_ROWS = "If it was trained on none of these rows, pass --trained_on=other_rows."
+
+
+def with_holdout_of(job: Job, saved: RunRecord, *, warm: bool, quiet: bool) -> Job:
+    """Returns the job with a checkpoint's held-out rows, or refuses one that cannot have them."""
+    options = job.options
+    if not options.holdout or (warm and options.trained_on == "other_rows"):
+        return job
+    then, is_prepared = saved.holdout, bool(job.config.prepared_from)
+    if not then.columns and then.prepared is None:
+        # In the middle of an epoch, the reader's state takes no files but the run's own.
+        if saved.reader and saved.epoch < options.epochs and not (warm or options.eval_only):
+            then = dataclasses.replace(then, prepared=is_prepared)
+        elif options.trained_on in ("raw", "prepared"):
+            then = dataclasses.replace(then, prepared=options.trained_on == "prepared")
+    if problem := _mismatch(job, dataclasses.replace(saved, holdout=then), quiet):
+        problem += f" {_IF_OTHER_ROWS}" if warm else ""
+        raise SpecError(f"--holdout could score rows that the checkpoint was trained on. {problem}")
+    return dataclasses.replace(job, holdout=then)
+
+
+def _mismatch(job: Job, saved: RunRecord, quiet: bool) -> str:
+    """Says why the job may hold out rows that the checkpoint did not, and what to do."""
+    then, now, share = saved.holdout, job.holdout, saved.settings["--holdout"]
+    if job.options.holdout > share:
+        if not share:
+            return "It held out none, so evaluate on --eval_files."
+        return f"It held out fewer, so pass --holdout={share}."
+    if then.columns:
+        if then.columns == now.columns:
+            return ""
+        by = f"split_by = {list(now.columns)}" if now.columns else "ids, until it is prepared again"
+        return f"It held out rows by split_by = {list(then.columns)}, and this data goes by {by}."
+    if job.names_split:
+        return "It held out rows by their ids, so leave split_by out of the config."
+    if then.prepared is None:
+        feature = _changed_by_preparing(job, quiet)
+        return feature and (
+            f'It held out rows by their ids, and those of feature "{feature}" can differ between '
+            "raw files and prepared data. It does not record which it was trained on, so pass "
+            "--trained_on=raw or --trained_on=prepared."
+        )
+    if then.prepared != bool(job.config.prepared_from):
+        kind = "prepared data" if then.prepared else "the raw files"
+        return f"It held out rows by their ids in {kind}, so give it {kind}."
+    return ""
+
+
+def _changed_by_preparing(job: Job, quiet: bool) -> str:
+    """Returns a feature whose ids may sum otherwise in prepared data than in raw files, or "".
+
+    `prepare` cleans the ids. In a column with no weights and no row of several ids, it also
+    stores an empty row as the id -1.
+    """
+    sources = job.origin.sources
+    for path, source in sources.items():
+        spec = source.spec
+        if spec.padding_id or spec.on_invalid != "error" or spec.truncate != "error":
+            return path
+    reader = read(job.config, job.files, per_host_batch_size=_BATCH_SIZE)
+    title = "looking for empty rows, which --trained_on skips"
+    with progress.shown(title, reader.num_steps, quiet=quiet) as show:
+        for done, batch in enumerate(reader, 1):
+            _, cleaned = flatten(to_ids(job.config.features, batch["features"]))
+            for (path, source), ids in zip(sources.items(), cleaned, strict=True):
+                lengths = np.diff(ids.offsets)[batch["mask"]]
+                if not source.weights and lengths.min() == 0 and lengths.max() <= 1:
+                    return path
+            show(done, "")
+    return ""

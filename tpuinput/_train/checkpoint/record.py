@@ -1,0 +1,120 @@
+"""What a checkpoint says about its run, and which one a run goes on from."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tpuinput import Error, SpecError
+from tpuinput._console import tell
+from tpuinput._train.holdout import Holdout
+from tpuinput._train.job.frameworks import CHECKPOINT_NAMES
+
+FORMAT_VERSION = 4
+KEPT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """What a checkpoint says about its run.
+
+    Attributes:
+        settings: What must not change from one run of a model to the next, by name.
+        rules: What turns files into ids, which must not change either.
+        step: The steps taken in all epochs.
+        epoch: The epochs finished.
+        epoch_step: The steps taken in the epoch after those.
+        reader: The reader's state after those steps, or None between two epochs.
+        rules_version: The version of the rules for values.
+        holdout: What decides the held-out rows.
+    """
+
+    settings: dict[str, Any]
+    rules: dict[str, dict[str, Any]]
+    rules_version: int
+    holdout: Holdout
+    step: int = 0
+    epoch: int = 0
+    epoch_step: int = 0
+    reader: dict[str, Any] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the record as a checkpoint stores it, in JSON."""
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RunRecord":
+        """Reads what `to_dict` gave, in any release up to this one."""
+        fields = dict(stored)
+        version = fields.pop("format_version")
+        if version > FORMAT_VERSION:
+            raise SpecError(
+                f"The checkpoint has format_version {version}, and this tpuinput reads up to "
+                f"{FORMAT_VERSION}. Upgrade tpuinput."
+            )
+        fields.pop("mixes_files", None)  # Formats 2 and 3. The reader's state has the order.
+        if version < 3:
+            fields |= _added_in_format_3(fields.get("rules", {}))  # Format 1 has no rules.
+        holdout = fields.pop("holdout")
+        return cls(**fields, holdout=Holdout(**holdout | {"columns": tuple(holdout["columns"])}))
+
+
+def _added_in_format_3(rules: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Earlier runs read values by the first rules, and held rows out by their ids."""
+    sizes = {
+        place.removeprefix('feature "')[:-1]: keys["vocabulary"]["size"]
+        for place, keys in rules.items()
+        if "vocabulary" in keys
+    }
+    if "hash_floats" in rules.get("[data]", {}):
+        rules = rules | {"[data]": rules["[data]"] | {"hash_booleans": "as_written"}}
+    holdout = {"columns": [], "vocabulary_sizes": sizes}
+    return {"rules": rules, "rules_version": 1, "holdout": holdout}
+
+
+class FoundCheckpoint(NamedTuple):
+    path: str
+    record: RunRecord
+
+
+def steps_in(folder: str, names: Sequence[str], framework: str) -> list[int]:
+    """Returns the steps of the checkpoints among a folder's names, in order."""
+    steps = {
+        owner: sorted(int(found[1]) for found in map(pattern.fullmatch, names) if found)
+        for owner, pattern in CHECKPOINT_NAMES.items()
+    }
+    ours = steps.pop(framework)
+    for owner in filter(steps.get, steps):
+        raise SpecError(
+            f'"{folder}" holds checkpoints of --framework={owner}. Pass that, or use another '
+            "--model_dir."
+        )
+    return ours
+
+
+def newest_whole(
+    paths: Sequence[str], read: Callable[[str], RunRecord], damage: tuple[type[Exception], ...]
+) -> FoundCheckpoint | None:
+    """Returns the last path that can be read, with its record. `damage` is what `read` raises."""
+    problems = []
+    for path in reversed(paths):
+        try:
+            record = read(path)
+        except Error:
+            raise
+        except damage as error:
+            reason = (getattr(error, "message", None) or str(error))[:300]
+            problems.append(f'"{path}" is damaged, or is not a checkpoint of ours ({reason})')
+            continue
+        for problem in problems:
+            tell(f"warning: {problem}. Going on from the one before it.")
+        return FoundCheckpoint(path, record)
+    if problems:
+        raise none_whole(problems[0])
+    return None
+
+
+def none_whole(problem: str) -> SpecError:
+    """Returns the error for a folder that had checkpoints, and has none to go on from."""
+    return SpecError(
+        f"{problem}, and no earlier one is whole. Copy it again, or use another --model_dir."
+    )

@@ -1,0 +1,75 @@
+"""Starts JAX on the devices that the flags ask for."""
+
+import os
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+from jax_tpu_embedding.sparsecore.utils import utils
+
+import tpuinput.jax
+from tpuinput import SpecError, Topology
+from tpuinput._train.job.frameworks import JAX_CLUSTER
+from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, Job
+
+AXIS = "cores"
+
+
+def join_processes(job: Job) -> None:
+    """Joins the cluster that the environment describes, or else a pod's."""
+    if JAX_CLUSTER.keys() <= os.environ.keys():
+        address, count, index = (os.environ[name] for name in JAX_CLUSTER)
+        jax.distributed.initialize(
+            address,
+            int(count),
+            int(index),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+    elif job.tpu and not job.options.rehearse and job.plan.topology.num_hosts > 1:
+        jax.distributed.initialize()
+
+
+def live(job: Job) -> tuple[Mesh, Topology]:
+    """Returns a mesh of the strategy's devices, and their topology."""
+    options = job.options
+    if options.strategy == "mirrored":
+        _ask_for_cpus(options.replicas or DEFAULT_CPU_REPLICAS)
+    devices = jax.devices()
+    if options.strategy == "tpu" and devices[0].platform != "tpu":
+        raise SpecError(
+            'JAX finds no TPU. On a TPU machine, pip install "jax[tpu]"; elsewhere, use --rehearse.'
+        )
+    if options.strategy in ("one_device", "mirrored"):
+        many = DEFAULT_CPU_REPLICAS if devices[0].platform == "cpu" else len(devices)
+        count = 1 if options.strategy == "one_device" else options.replicas or many
+        if count > len(devices):
+            raise SpecError(f"--replicas is {count}, but there are {len(devices)} devices.")
+        devices = devices[:count]
+    kind = devices[0].device_kind
+    return _mesh_of(devices, utils.NUM_SC_PER_DEVICE_MAP.get(kind, 0) if job.tpu else 0)
+
+
+def first() -> Mesh:
+    """Returns a mesh of one device."""
+    return _mesh_of(jax.devices()[:1], 0)[0]
+
+
+def standing_in(topology: Topology) -> tuple[Mesh, Topology]:
+    """Returns a mesh of CPU devices for a TPU's cores, and their topology."""
+    if topology.sparsecores_per_core:
+        return _mesh_of(tpuinput.jax.emulate(topology), topology.sparsecores_per_core)
+    processes = int(os.environ.get("JAX_NUM_PROCESSES", 1))
+    _ask_for_cpus(max(topology.num_cores // processes, 1))
+    return _mesh_of(jax.devices("cpu")[: max(topology.num_cores, processes)], 0)
+
+
+def _ask_for_cpus(count: int) -> None:
+    if jax.config.jax_num_cpu_devices < count:
+        jax.config.update("jax_num_cpu_devices", count)
+
+
+def _mesh_of(devices: list[jax.Device], sparsecores: int) -> tuple[Mesh, Topology]:
+    hosts = jax.process_count()
+    topology = Topology(hosts, len(devices) // hosts, sparsecores)
+    return Mesh(np.array(devices), (AXIS,), (AxisType.Auto,)), topology

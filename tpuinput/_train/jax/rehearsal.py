@@ -1,0 +1,83 @@
+"""The first part of a rehearsal: would the TPU take the job's steps?"""
+
+import dataclasses
+import functools
+import importlib.util
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+import tpuinput.jax
+from tpuinput import FeatureSpec, pack
+from tpuinput._batch.id_batch import Array
+from tpuinput._console import tell
+from tpuinput._train import metrics
+from tpuinput._train.architecture import Architecture
+from tpuinput._train.jax.devices import AXIS
+from tpuinput._train.jax.model import JaxRankingModel
+from tpuinput._train.job.job import Job, plan_to_trace
+
+
+def trace(job: Job) -> None:
+    """Lowers the steps for the job's TPU, and has its compiler take one, if that is installed."""
+    settings = dataclasses.replace(Architecture.of(job), plan=plan_to_trace(job))
+    mesh = AbstractMesh((job.plan.topology.num_cores,), (AXIS,), (AxisType.Auto,))
+    for training in (True, False):
+        lowered(settings, mesh, training)
+    tell(f"ok: JAX lowers the training and evaluation steps for {job.tpu}.")
+    if not job.packs:
+        tell("left out: the TPU compiler, which is asked only about jobs for SparseCores.")
+    elif importlib.util.find_spec("libtpu") is None:
+        tell('left out: the TPU compiler. To ask it too, pip install "tpuinput[compile]".')
+    else:
+        step = functools.partial(lowered, settings)
+        result = tpuinput.jax.compile_check(settings.plan, job.tpu, optimizer="adagrad", step=step)
+        tell(
+            f"ok: {result.compiler} compiles the training step for {job.tpu}. It needs "
+            f"{result.hbm_bytes_per_core / 2**30:.2f} GiB a core."
+        )
+
+
+def lowered(
+    settings: Architecture, mesh: Mesh | AbstractMesh, training: bool = True
+) -> jax.stages.Lowered:
+    """Returns a step as the TPU's compiler gets it, from shapes alone."""
+    model = JaxRankingModel(settings, mesh)
+    inputs = model.abstract_state(), _batch(settings), metrics.no_totals(settings.binary, training)
+    step = (
+        model.train.trace(*inputs, np.zeros(2, np.uint32))
+        if training
+        else model.evaluate.trace(*inputs)
+    )
+    return step.lower(lowering_platforms=("tpu",))
+
+
+def _batch(settings: Architecture) -> dict[str, Any]:
+    plan = settings.plan
+    rows = plan.per_host_batch_size
+    batch: dict[str, Any] = {
+        "dense": np.zeros((rows, settings.num_dense), np.float32),
+        "label": np.zeros((rows, len(settings.binary)), np.float32),
+        "mask": np.zeros(rows, bool),
+    }
+
+    if settings.weighted:
+        batch["sample_weight"] = np.zeros(rows, np.float32)
+
+    def no_ids(spec: FeatureSpec) -> tuple[Array, ...]:
+        return tuple(np.zeros((rows, spec.max_length or 1), kind) for kind in ("int32", "float32"))
+
+    if plan.topology.sparsecores_per_core:
+        empty = jax.tree.map(lambda _: np.zeros((rows, 0), np.int32), plan.features)
+        packed = pack(plan, empty, agree=np.copy)
+        batch |= {"packed": tpuinput.jax.to_input(packed), "replicated": packed.replicated}
+    else:
+        batch["features"] = jax.tree.map(no_ids, plan.features)
+
+    def of_all_hosts(part: Array) -> jax.ShapeDtypeStruct:
+        shape = (len(part) * plan.topology.num_hosts, *part.shape[1:])
+        return jax.ShapeDtypeStruct(shape, part.dtype)
+
+    return dict(jax.tree.map(of_all_hosts, batch))

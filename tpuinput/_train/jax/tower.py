@@ -1,0 +1,122 @@
+"""The model above the embeddings, in Flax: the built-in one, or the user's in Linen or NNX."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol, TypedDict
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+
+from tpuinput._train import architecture, user_model
+
+Variables = dict[str, dict[str, Any]]  # By collection. Adagrad trains those under "params".
+
+
+class TowerInputs(TypedDict):
+    embeddings: dict[str, jax.Array]
+    dense: jax.Array
+    mask: jax.Array
+
+
+class Tower(Protocol):
+    def init(self, key: jax.Array, inputs: TowerInputs) -> Variables:
+        """Returns the first variables."""
+
+    def apply(
+        self, variables: Variables, inputs: TowerInputs, key: jax.Array, training: bool
+    ) -> tuple[jax.Array, Variables]:
+        """Returns the scores, and the collections other than "params" as they are afterwards."""
+
+
+def tower_of(settings: architecture.Architecture) -> Tower:
+    if not (flag := settings.model):
+        return _LinenTower(_CrossNetwork(settings.hidden_units, len(settings.binary)))
+
+    def create(key: jax.Array) -> nn.Module | nnx.Module:
+        return user_model.create(flag, settings.model_arguments | {"rngs": nnx.Rngs(key)})
+
+    model = create(jax.random.key(0))
+    if isinstance(model, nnx.Module):
+        return _NnxTower(create)
+    if not isinstance(model, nn.Module):
+        raise user_model.wrong_kind(flag, model, "a Flax module")
+    return _LinenTower(model)
+
+
+class _CrossNetwork(nn.Module):  # type: ignore[misc]
+    hidden_units: tuple[int, ...]
+    num_outputs: int
+
+    @nn.compact  # type: ignore[untyped-decorator]
+    def __call__(self, inputs: TowerInputs) -> jax.Array:
+        vectors = [one.reshape(len(one), -1) for one in inputs["embeddings"].values()]
+        crossed = joined = jnp.hstack([*vectors, inputs["dense"]])
+        width = joined.shape[-1]
+        small = nn.initializers.truncated_normal(architecture.INITIAL_STDDEV)
+        if rank := architecture.cross_rank(width):
+            crossed = nn.Dense(rank, use_bias=False, kernel_init=small)(crossed)
+        values: jax.Array = joined * nn.Dense(width, kernel_init=small)(crossed) + joined
+        even = nn.initializers.glorot_uniform()
+        for units in self.hidden_units:
+            values = getattr(nn, architecture.ACTIVATION)(nn.Dense(units, kernel_init=even)(values))
+        values = nn.Dense(self.num_outputs, kernel_init=even)(values)
+        return values
+
+
+def _mode(model: Callable[..., jax.Array], training: bool) -> dict[str, bool]:
+    """Returns the argument that tells a model whether it is training, if it takes one."""
+    names = inspect.signature(type(model).__call__).parameters
+    return {name: training for name in ("training", "train") if name in names}
+
+
+class _LinenTower:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def init(self, key: jax.Array, inputs: TowerInputs) -> Variables:
+        variables = self._model.init(key, inputs, **_mode(self._model, True))
+        return {"params": {}, **nn.unbox(variables)}
+
+    def apply(
+        self, variables: Variables, inputs: TowerInputs, key: jax.Array, training: bool
+    ) -> tuple[jax.Array, Variables]:
+        state = [name for name in variables if name != "params"]
+        mode = _mode(self._model, training)
+        scores, after = self._model.apply(variables, inputs, **mode, rngs=key, mutable=state)
+        return scores, after
+
+
+class _NnxTower:
+    """Each trace makes the model anew, with the step's key. The compiler drops its initializers."""
+
+    def __init__(self, create: Callable[[jax.Array], nnx.Module]) -> None:
+        self._create = create
+
+    def init(self, key: jax.Array, inputs: TowerInputs) -> Variables:
+        return {"params": {}, **_values_in(self._create(key))}
+
+    def apply(
+        self, variables: Variables, inputs: TowerInputs, key: jax.Array, training: bool
+    ) -> tuple[jax.Array, Variables]:
+        model, values = self._create(key), traverse_util.flatten_dict(variables)
+        for path, variable in _variables_in(model).items():
+            variable[...] = values[path]
+        (model.train if training else model.eval)()
+        scores = model(inputs, **_mode(model, training))
+        return scores, {name: tree for name, tree in _values_in(model).items() if name != "params"}
+
+
+def _variables_in(model: nnx.Module) -> dict[tuple[str, ...], nnx.Variable]:
+    return {
+        ("params" if isinstance(node, nnx.Param) else "state", *map(str, path)): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState | nnx.Intermediate)
+        if node.get_value() is not None  # As for a layer with no bias.
+    }
+
+
+def _values_in(model: nnx.Module) -> Variables:
+    values = {path: variable[...] for path, variable in _variables_in(model).items()}
+    return dict(traverse_util.unflatten_dict(values))

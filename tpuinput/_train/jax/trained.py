@@ -1,0 +1,50 @@
+"""`_train.backend.TrainedModel`, in JAX."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+import tpuinput.jax
+from tpuinput import Config
+from tpuinput._batch.id_batch import Array
+from tpuinput._train.architecture import Architecture
+from tpuinput._train.checkpoint.record import FoundCheckpoint
+from tpuinput._train.jax import devices
+from tpuinput._train.jax.checkpoints import JaxCheckpoints
+from tpuinput._train.jax.model import JaxRankingModel
+from tpuinput._train.job.job import Job
+
+TOWER = "tower.npz"
+
+
+class JaxTrainedModel:
+    """A checkpoint's model, on the first device."""
+
+    def newest(self, folder: str) -> FoundCheckpoint | None:
+        self._mesh = devices.first()
+        self._checkpoints = JaxCheckpoints(folder, self._mesh)
+        return self._checkpoints.newest()
+
+    def build(self, job: Job, path: str) -> None:
+        self._model = JaxRankingModel(Architecture.of(job), self._mesh)
+        self._weights = self._checkpoints.state_for(self._model)["weights"]
+
+    def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
+        call, plan = jax.jit(self._model.outputs), self._model.settings.plan
+        for batch in tpuinput.jax.feed(config, files, plan, self._mesh, shuffle=False):
+            inputs = {key: batch[key] for key in ("features", "dense", "mask")}
+            scores, _ = call(self._weights, None, inputs)
+            yield batch, np.asarray(scores)
+
+    def table(self, name: str) -> Array:
+        return np.asarray(self._weights["tables"][self._model.layout.places[name].array])
+
+    def save(self, folder: Path) -> dict[str, str]:
+        """Writes the tower's variables, with keys like `Dense_0/kernel` or `batch_stats/...`."""
+        variables = traverse_util.flatten_dict(self._weights["tower"], sep="/")
+        np.savez(folder / TOWER, **{k.removeprefix("params/"): v for k, v in variables.items()})
+        return {"tower": TOWER}

@@ -1,0 +1,1 @@
+"""What the flags and the config ask for, checked before a framework loads."""

@@ -1,0 +1,69 @@
+"""What the first rows of a job's files tell: the task, the dense widths, and some mistakes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from tpuinput import BatchError, Config, IdBatch, Topology, profile, read, to_ids
+from tpuinput._analysis.scale import scale_advice
+from tpuinput._analysis.unknown import unused_first_token
+from tpuinput._config.model import dense_widths, sources_of, vocabularies_of
+from tpuinput._console import tell
+from tpuinput._order.corpus import Corpus
+from tpuinput._spec.nest import flatten
+from tpuinput._train.job.frameworks import framework_of_checkpoints
+from tpuinput._train.job.job import SAMPLED_ROWS, Job
+
+ROWS_SEEN = 4096
+
+
+def with_first_rows(job: Job) -> Job:
+    """Reads the first rows, and returns the job with its task and its dense widths."""
+    options = job.options
+    if options.eval_files:
+        next(read(job.config, options.eval_files, per_host_batch_size=1))
+    config = job.config_with_split if options.holdout else job.config
+    batch = next(read(config, job.files, per_host_batch_size=ROWS_SEEN))
+    _, ids = flatten(to_ids(job.plan.features, batch["features"]))  # The plan's may be narrower.
+    widths = widths_in(job.config, job.files)
+    if not options.eval_only:
+        if _doubts_a_vocabulary(job, ids):
+            # It refuses one that knows no value, by rows from all over the files.
+            plan = job.config.plan(
+                topology=Topology(1, 1),
+                global_batch_size=ROWS_SEEN,
+                stacking=None,
+                replicate_below=0,
+            )
+            profile(job.config, job.files, plan, sample=SAMPLED_ROWS)
+        _check_scale(job, scale_advice(job.config, widths, np.abs(batch["dense"]).max(axis=0)))
+    if options.task == "auto":
+        is_binary = np.isin(batch["label"].reshape(ROWS_SEEN, -1), (0, 1)).all(axis=0)
+        kinds = ["binary" if one else "regression" for one in is_binary]
+        job = dataclasses.replace(job, task=",".join(kinds) if len(set(kinds)) > 1 else kinds[0])
+    return dataclasses.replace(job, found_widths=job.origin.dense_widths or widths)
+
+
+def widths_in(config: Config, files: Sequence[str]) -> tuple[int, ...]:
+    """Returns the numbers that each dense column has in these files."""
+    return dense_widths(Corpus(config, files).config)
+
+
+def _check_scale(job: Job, advice: list[str]) -> None:
+    # A user's model may scale its input, and a checkpoint's config may no longer change.
+    if advice and not job.options.model and not framework_of_checkpoints(job.options):
+        raise BatchError("\nerror: ".join(advice))
+    for message in advice:
+        tell(f"warning: {message}")
+
+
+def _doubts_a_vocabulary(job: Job, ids: list[IdBatch]) -> bool:
+    """Tells whether some table has no known value among these, or starts as Keras's assets do."""
+    known = {
+        source.spec.table.name
+        for source, rows in zip(sources_of(job.origin), ids, strict=True)
+        if source.vocabulary and (rows.values >= source.vocabulary.oov_buckets).any()
+    }
+    has_token = (any(unused_first_token(*one)) for one in vocabularies_of(job.config).items())
+    return known != vocabularies_of(job.origin).keys() or any(has_token)

@@ -1,0 +1,64 @@
+"""Which framework a job uses, and what must be set before it loads."""
+
+import importlib.util
+import os
+import re
+
+from pyarrow import ArrowInvalid, fs
+
+from tpuinput import Error
+from tpuinput._console import tell
+from tpuinput._train.job.options import TrainOptions
+
+CHECKPOINT_NAMES = {"tensorflow": re.compile(r"ckpt-(\d+)\.index"), "jax": re.compile(r"jax-(\d+)")}
+JAX_CLUSTER = {
+    "JAX_COORDINATOR_ADDRESS": "the first process's HOST:PORT",
+    "JAX_NUM_PROCESSES": "their number",
+    "JAX_PROCESS_ID": "this one's, from 0",
+}
+_EXTRAS = {"tensorflow": ("tf", "tensorflow_recommenders"), "jax": ("jax", "grain")}
+# Where libtpu is installed, these keep it from its chips and from a metadata server.
+_WITHOUT_TPU = {"TPU_LOAD_LIBRARY": "0", "TPU_SKIP_MDS_QUERY": "1", "JAX_PLATFORMS": "cpu"}
+
+
+def with_default_framework(options: TrainOptions) -> TrainOptions:
+    """Where --framework is left out, takes the checkpoint's, or else the only one installed."""
+    if "framework" in options.given:
+        return options
+    name = framework_of_checkpoints(options)
+    if not name and not _is_installed("tensorflow") and _is_installed("jax"):
+        tell("using --framework=jax, since the tf extra is not installed")
+        name = "jax"
+    return options.with_framework(name or options.framework)
+
+
+def framework_of_checkpoints(options: TrainOptions) -> str | None:
+    """Returns the framework whose checkpoints the run would start from, if there are any."""
+    for folder in filter(None, (options.model_dir, options.warm_start)):
+        try:
+            system, path = fs.FileSystem.from_uri(
+                folder if "://" in folder else os.path.abspath(folder)
+            )
+            entries = system.get_file_info(fs.FileSelector(path, allow_not_found=True))
+        except (
+            OSError,
+            ArrowInvalid,
+        ):  # The framework's client may still reach it, or say why not.
+            continue
+        for name, pattern in CHECKPOINT_NAMES.items():
+            if any(pattern.fullmatch(entry.base_name) for entry in entries):
+                return name
+    return None
+
+
+def prepare_framework(name: str, *, with_tpu: bool, remedy: str = "") -> None:
+    """Checks that the framework is installed, and sets what it reads when it loads."""
+    if not _is_installed(name):
+        command = f'pip install "tpuinput[{_EXTRAS[name][0]}]"'
+        raise Error(f"--framework={name} needs: {command}. {remedy}".strip())
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.update({} if with_tpu else _WITHOUT_TPU, TF_USE_LEGACY_KERAS="1")
+
+
+def _is_installed(name: str) -> bool:
+    return importlib.util.find_spec(_EXTRAS[name][1]) is not None

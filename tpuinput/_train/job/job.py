@@ -1,0 +1,127 @@
+"""A job that has passed its checks, and the same job with more known about it."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits, profile
+from tpuinput._config.model import dense_widths
+from tpuinput._console import tell
+from tpuinput._plan.memory import table_bytes
+from tpuinput._plan.plan import view_of
+from tpuinput._spec.topology import parse_tpu
+from tpuinput._train.holdout import Holdout
+from tpuinput._train.job.options import TrainOptions
+
+DEFAULT_CPU_REPLICAS = 2
+MAX_REHEARSED = 8  # Hosts that a rehearsal reads for one by one, and replicas that it trains on.
+SAMPLED_ROWS = 1_000_000
+_COPIES = 3  # Of a table in a rehearsal: itself, Adagrad's state, and one while it is made.
+_ANY_LIMITS = Limits(256, 256)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """At first the plan is for the topology that the flags promise."""
+
+    options: TrainOptions
+    config: Config  # Less `split_by`, which only a holdout reads.
+    plan: Plan
+    files: list[str]
+    holdout: Holdout
+    task: str  # "binary" or "regression": one for all labels, or one for each, between commas.
+    hidden_units: tuple[int, ...]
+    names_split: bool = False  # Whether the config has `split_by`.
+    tpu: str = ""  # The slice that it runs on, or is rehearsed for.
+    found_widths: tuple[int, ...] = ()  # Of `origin`'s dense columns, once a file has told.
+
+    @property
+    def origin(self) -> Config:
+        """The config that reads the raw rows, which gives the ids their meaning."""
+        return self.config.prepared_from or self.config
+
+    @property
+    def config_with_split(self) -> Config:
+        """The config whose batches have each row's place, unless the holdout goes by ids."""
+        return with_data(self.config, split_by=self.holdout.columns)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The numbers in each of `origin`'s dense columns."""
+        return self.found_widths or dense_widths(self.origin)
+
+    @property
+    def binary(self) -> tuple[bool, ...]:
+        """For each label, whether it is binary."""
+        kinds = tuple(kind == "binary" for kind in self.task.split(","))
+        return kinds if kinds[1:] else kinds * len(self.config.data.labels)
+
+    @property
+    def packs(self) -> bool:
+        """Whether the ids go to the model as SparseCore buffers."""
+        return bool(self.plan.topology.sparsecores_per_core)
+
+    @property
+    def hardware(self) -> str:
+        """TensorFlow's name for the embedding hardware of the TPU."""
+        if self.packs:
+            return "V2"
+        return "UNSUPPORTED" if parse_tpu(self.tpu)[0].name == "v5e" else "V1"
+
+    @property
+    def reading_hosts(self) -> int:
+        """The shares that the rows are read in. A rehearsal of very many hosts reads as one."""
+        hosts, options = self.plan.topology.num_hosts, self.options
+        return 1 if options.rehearse and hosts > MAX_REHEARSED and not options.uses_jax else hosts
+
+    @property
+    def drives_remote_hosts(self) -> bool:
+        """Whether this process sends its input pipelines to other machines."""
+        return bool(self.tpu) and self.plan.topology.num_hosts > 1 and not self.options.uses_jax
+
+
+def with_data(config: Config, **changes: Any) -> Config:
+    """Returns the config with other settings under `[data]`."""
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **changes))
+
+
+def changed_features(plan: Plan, change: Callable[[str, FeatureSpec], FeatureSpec]) -> Any:
+    """Returns the plan's nest of features, with `change(path, spec)` in the place of each."""
+    view = view_of(plan)
+    return view.structure.unflatten(map(change, view.paths, view.specs))
+
+
+def with_fitted_limits(job: Job) -> Job:
+    """Returns the job with limits from a sample of its files, if it needs some and has none."""
+    if job.plan.limits or not job.packs:
+        return job
+    files = job.files + [file for file in job.options.eval_files if file not in job.files]
+    found = profile(job.config, files, job.plan, sample=SAMPLED_ROWS)
+    tell(f"fitted the limits on {found.results['rows']:,} of {found.results['total_rows']:,} rows")
+    return dataclasses.replace(job, plan=found.plan)
+
+
+def plan_to_trace(job: Job) -> Plan:
+    """Returns the plan with some limits. A job that fits its limits when it starts has none yet."""
+    if job.plan.limits or not job.packs:
+        return job.plan
+    return dataclasses.replace(job.plan, limits=dict.fromkeys(job.plan.stacks, _ANY_LIMITS))
+
+
+def on_live_topology(job: Job, topology: Topology) -> Job:
+    """Live devices outrank the flags: only they know the GPUs, and what the TPU really is."""
+    if topology == job.plan.topology:
+        return job
+    if job.tpu:
+        tell(f"warning: the checks were for {job.plan.topology}, but this TPU is {topology}.")
+    plan = dataclasses.replace(job.plan, topology=topology, limits={})
+    limits = job.options.limits
+    return dataclasses.replace(job, plan=load_limits(plan, *limits) if limits else plan)
+
+
+def fits_memory(job: Job, copies: int) -> bool:
+    """Tells whether this machine can train so many whole copies of the tables."""
+    size = sum(map(table_bytes, view_of(job.plan).tables.values()))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return _COPIES * copies * size < 0.8 * memory

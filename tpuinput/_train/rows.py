@@ -1,0 +1,95 @@
+"""Which rows a pass over the files takes, and in what order."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, TypeVar
+
+from tpuinput import BatchError, Config
+from tpuinput._batch.id_batch import Array
+from tpuinput._spec.nest import flatten
+from tpuinput._train.holdout import OldIds, place_by_ids
+from tpuinput._train.job.job import Job
+
+LABEL_RULE = "Binary labels lie from 0 to 1. Use --task=regression for these:"
+_T = TypeVar("_T")
+
+
+class ShuffleArguments(TypedDict, total=False):
+    shuffle: bool
+    shuffle_buffer_size: int
+    seed: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSelection:
+    """Every row of some files once.
+
+    Attributes:
+        job: The job.
+        files: The files.
+        share: The part of the rows that counts, as a range within 0 to 1; see `holdout.py`.
+        seed: Decides the order of the rows. None keeps the files' order.
+        shuffle_buffer_size: The rows that are shuffled together. None mixes all the files.
+    """
+
+    job: Job
+    files: list[str]
+    share: tuple[float, float] = (0, 1)
+    seed: int | None = None
+    shuffle_buffer_size: int | None = None
+
+    @classmethod
+    def for_training(
+        cls, job: Job, epoch: int, state: Mapping[str, Any] | None = None
+    ) -> "RowSelection":
+        """Returns the rows of an epoch, from 0. One that has begun keeps its state's windows."""
+        options, size = job.options, job.options.shuffle_buffer_size
+        if size is None and state and not state.get("shuffle"):
+            size = state["shuffle_buffer_size"]
+        return cls(job, job.files, (options.holdout, 1), options.seed << 32 | epoch, size)
+
+    @classmethod
+    def for_evaluation(cls, job: Job) -> "RowSelection":
+        # Sorted rows can pass limits that hold for training's order. No metric depends on it.
+        options, seed = job.options, 0 if job.packs else None
+        share = (0, options.holdout or 1)
+        return cls(job, options.eval_files or job.files, share, seed, options.shuffle_buffer_size)
+
+    @property
+    def config(self) -> Config:
+        """The config to read with. Its batches have a place for each row, if one is needed."""
+        return self.job.config if self.share == (0, 1) else self.job.config_with_split
+
+    @functools.cached_property
+    def old_ids(self) -> list[OldIds | None]:
+        """For a place by ids."""
+        return self.job.holdout.old_ids(self.job.origin)
+
+    @property
+    def order(self) -> ShuffleArguments:
+        """The keywords of `read` and `feed` that give the order."""
+        if self.seed is None:
+            return {"shuffle": False}
+        size = self.shuffle_buffer_size
+        return {"shuffle": size is None, "shuffle_buffer_size": size or 0, "seed": self.seed}
+
+    def bound(self, read: Callable[..., _T]) -> Callable[..., _T]:
+        """Returns `read`, or a function like it, with the arguments of this pass."""
+        hosts = self.job.reading_hosts
+        size = self.job.plan.global_batch_size // hosts
+        return functools.partial(
+            read, self.config, self.files, per_host_batch_size=size, num_hosts=hosts, **self.order
+        )
+
+    def counted(self, batch: Mapping[str, Any]) -> Array:
+        """Checks the labels of a batch from `read`, and tells which rows count."""
+        mask: Array = batch["mask"]
+        labels = batch["label"].reshape(len(mask), -1)
+        if len(wrong := labels[((labels < 0) | (labels > 1)) & self.job.binary]):
+            raise BatchError(f"{LABEL_RULE} {wrong[:3]}", value=float(wrong[0]))
+        if self.share != (0, 1):
+            if (place := batch.get("split")) is None:
+                place = place_by_ids(flatten(batch["features"])[1], batch["dense"], self.old_ids)
+            mask = mask & (self.share[0] <= place) & (place < self.share[1])
+        return mask

@@ -1,0 +1,131 @@
+"""--predict: a score for each row of files that need no label."""
+
+import contextlib
+import glob
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv, parquet
+
+from tpuinput import BatchError, Config, SpecError, read
+from tpuinput._config.model import input_columns
+from tpuinput._console import tell
+from tpuinput._train.architecture import score_names
+from tpuinput._train.backend import TrainedModel
+from tpuinput._train.job.first_rows import ROWS_SEEN, widths_in
+from tpuinput._train.job.job import Job, with_data
+from tpuinput._train.serving import drafts, kept
+
+_ROWS_OF_GROUP = 2**18
+
+
+def check(job: Job) -> None:
+    """Reads the first rows of the files, and refuses a result that cannot be written."""
+    for files in job.options.predict:
+        _config_for(job.config, files)
+    if both := set(score_names(job.config)) & set(job.config.data.keep):
+        raise SpecError(f'The scores\' column is "{min(both)}". Take that out of keep.')
+    if target := job.options.predictions:
+        inputs = job.options.predict + job.files + job.options.eval_files
+        paths = (path for one in inputs for path in (one, *glob.glob(one)))
+        if os.path.isdir(target) or os.path.realpath(target) in map(os.path.realpath, paths):
+            raise SpecError(f'"{target}" is an input or a folder. Change --predictions.')
+        drafts.check_writable(target)
+
+
+def write(trained: TrainedModel, job: Job, results: IO[bytes]) -> None:
+    """Writes each row's `keep` columns and scores, in order. A file is whole, or as it was."""
+    target, count = job.options.predictions, 0
+    is_parquet = (target or "").lower().endswith(".parquet")
+    tables = _groups(_scored(trained, job, kept.of_mixed_types(_first_rows(job))))
+    if not is_parquet:
+        tables = map(kept.for_csv, tables)
+    first = next(tables)
+    with contextlib.ExitStack() as stack:
+        sink = str(stack.enter_context(drafts.draft_of(target))) if target else results
+        kind = parquet.ParquetWriter if is_parquet else csv.CSVWriter
+        writer = stack.enter_context(kind(sink, first.schema))
+        for table in itertools.chain([first], tables):
+            writer.write_table(kept.like(table, first.schema))
+            count += len(table)
+    tell(f"scored {count:,} rows")
+
+
+def _config_for(config: Config, files: str) -> Config:
+    """Returns the config without what only training reads."""
+    data = config.data
+
+    def first_rows(**changes: Any) -> tuple[Config, Mapping[str, Any]]:
+        label = data.label if data.batched_records else None  # There, it counts the rows.
+        found = with_data(config, label=label, sample_weight=None, **changes)
+        return found, next(read(found, files, per_host_batch_size=ROWS_SEEN))
+
+    unused = {*data.labels, data.sample_weight} - {*input_columns(config), *data.keep}
+    if not data.columns or unused.isdisjoint(data.columns):
+        return first_rows()[0]
+    readings, errors = {}, []
+    without = {"columns": tuple(name for name in data.columns if name not in unused)}
+    strict = {"short_lines": data.short_lines or "error"}  # A padded line would shift its cells.
+    for name, changes in (("without", without), ("with", strict)):
+        try:
+            readings[name] = first_rows(**changes)
+        except BatchError as error:
+            errors.append(f"Read {name} the label's column: {error}")
+    if not readings:
+        raise BatchError("\n".join(errors))
+    if data.short_lines == "error" and "with" in readings:
+        return readings["with"][0]
+    if len(readings) == 2 and not _are_alike(*(batch for _, batch in readings.values())):
+        raise BatchError(
+            f"{files} has no header, and can be read with the label's column or without it. If it "
+            'has that column, set short_lines = "error" under [data]. If not, give it a header.'
+        )
+    return next(iter(readings.values()))[0]
+
+
+def _are_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    cells = ([each.tolist() for each in batch.get("keep", {}).values()] for batch in (one, other))
+    same = one["features"] == other["features"] and np.array_equal(one["dense"], other["dense"])
+    return same and next(cells) == next(cells)
+
+
+def _first_rows(job: Job) -> Iterator[Mapping[str, Any]]:
+    for files in job.options.predict if job.config.data.keep else ():
+        yield next(read(_config_for(job.config, files), files, per_host_batch_size=ROWS_SEEN))
+
+
+def _scored(trained: TrainedModel, job: Job, as_text: set[str]) -> Iterator[pa.Table]:
+    for files in job.options.predict:
+        config = _config_for(job.config, files)
+        if sum(widths := widths_in(config, [files])) != sum(job.widths) or (
+            job.origin is job.config and widths != job.widths
+        ):
+            raise BatchError(
+                f"The dense columns of {files} have {list(widths)} numbers, and the model was "
+                f"trained on {list(job.widths)}."
+            )
+        for batch, outputs in trained.outputs(config, files):
+            mask = np.asarray(batch["mask"])
+            scores = np.where(job.binary, np.exp(-np.logaddexp(0, -outputs)), outputs)[mask]
+            cells = {name: column[mask] for name, column in batch.get("keep", {}).items()}
+            columns = {name: kept.array_of(one, name in as_text) for name, one in cells.items()}
+            yield pa.table(columns | dict(zip(score_names(config), scores.T, strict=True)))
+
+
+def _groups(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Joins batches. The first group fixes the types, so it waits for a value in each column."""
+    held, rows, untyped = [], 0, None
+    for table in tables:
+        held.append(table)
+        rows += len(table)
+        empty = {field.name for field in table.schema if pa.types.is_null(field.type)}
+        untyped = empty if untyped is None else untyped & empty
+        if rows >= _ROWS_OF_GROUP and not untyped:
+            yield kept.joined(held)
+            held, rows = [], 0
+    if held:
+        yield kept.joined(held)

@@ -1,0 +1,85 @@
+"""Checkpoints: the model, and in the same files the place in the input that it has reached."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from tpuinput._train.checkpoint import record as records
+from tpuinput._train.checkpoint.record import KEPT, FoundCheckpoint, RunRecord
+
+_RECORD_KEY = "record/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+class TfCheckpoints:
+    """A run's checkpoints. They are found by their files, so TensorFlow's list may be damaged."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def newest(self) -> FoundCheckpoint | None:
+        """Returns the newest whole checkpoint, if there is any."""
+        steps, listed = self._steps(), self._listed_step()
+        if listed is not None and listed in steps:  # A user may have set it back.
+            steps = [step for step in steps if step <= listed]
+        damage = (tf.errors.OpError, RuntimeError, ValueError, IndexError)
+        found = records.newest_whole(list(map(self._prefix, steps)), _read_whole, damage)
+        if not found and listed is not None:
+            raise records.none_whole(f'"{self._path}" lists a checkpoint that is not there')
+        return found
+
+    def attach(
+        self,
+        state: Mapping[str, tf.Module | tf.keras.optimizers.legacy.Optimizer],
+        path: str | None,
+    ) -> None:
+        """Takes what is to be saved, and loads the checkpoint at `path` into it."""
+        tf.io.gfile.makedirs(self._path)
+        self._record = tf.Variable("", trainable=False)
+        self._checkpoint = tf.train.Checkpoint(record=self._record, **state)
+        if path:
+            self._checkpoint.read(path).expect_partial()
+
+    def save(self, record: RunRecord) -> str:
+        """Writes a checkpoint and returns its path. Cut short, it leaves the last one newest."""
+        self._record.assign(json.dumps(record.to_dict()))
+        path: str = self._checkpoint.write(self._prefix(record.step))
+        steps = [step for step in self._steps() if step <= record.step]
+        names = [f"ckpt-{step}" for step in steps[-KEPT:]]
+        state = tf.compat.v1.train.generate_checkpoint_state_proto("/", names[-1], names)
+        listing = os.path.join(self._path, "checkpoint")
+        with tf.io.gfile.GFile(f"{listing}.draft", "w") as draft:
+            draft.write(str(state))
+        tf.io.gfile.rename(f"{listing}.draft", listing, overwrite=True)
+        old = tuple(f"ckpt-{step}." for step in steps[:-KEPT])
+        # The index goes first, so that a checkpoint is never found without its data.
+        for name in sorted(tf.io.gfile.listdir(self._path), reverse=True):
+            if name.startswith(old):
+                tf.io.gfile.remove(os.path.join(self._path, name))
+        return path
+
+    def _prefix(self, step: int) -> str:
+        return os.path.join(self._path, f"ckpt-{step}")
+
+    def _steps(self) -> list[int]:
+        names = tf.io.gfile.listdir(self._path) if tf.io.gfile.isdir(self._path) else []
+        return records.steps_in(self._path, names, "tensorflow")
+
+    def _listed_step(self) -> int | None:
+        """Returns the step that the list names, -1 if it names none, or None with no list."""
+        listing = os.path.join(self._path, "checkpoint")
+        if not tf.io.gfile.exists(listing):
+            return None
+        with tf.io.gfile.GFile(listing, "rb") as file:
+            found = re.match(rb'model_checkpoint_path: ".*ckpt-(\d+)"', file.read())
+        return int(found[1]) if found else -1
+
+
+def _read_whole(path: str) -> RunRecord:
+    """Reads every tensor, one at a time, since only that checks its checksum."""
+    reader = tf.train.load_checkpoint(path)
+    for key in reader.get_variable_to_shape_map():
+        reader.get_tensor(key)
+    return RunRecord.from_dict(json.loads(reader.get_tensor(_RECORD_KEY)))

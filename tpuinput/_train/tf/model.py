@@ -1,0 +1,157 @@
+"""The ranking model, in TensorFlow Recommenders."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_recommenders as tfrs
+
+from tpuinput._plan.plan import view_of
+from tpuinput._train import architecture, metrics, user_model
+from tpuinput.keras import TPUEmbedding
+
+
+class TfRankingModel(tfrs.Model):  # type: ignore[misc]
+    """Create it in the strategy's scope. It takes one core's share of a batch from `TfInput`."""
+
+    def __init__(self, settings: architecture.Architecture, *, serving: bool = False) -> None:
+        super().__init__()
+        plan, self.binary = settings.plan, settings.binary
+        self._serving = serving  # It then takes any number of rows, and cleans the ids itself.
+        self._global_batch_size, self._flag = plan.global_batch_size, settings.model
+        self._paths = view_of(plan).paths
+        self.table_optimizer, self.tower_optimizer = (
+            tf.keras.optimizers.legacy.Adagrad(settings.learning_rate, start)
+            for start in (architecture.TABLE_ACCUMULATOR, architecture.TOWER_ACCUMULATOR)
+        )
+        # Each initializer has a seed of its own, so the first weights depend on no strategy.
+        seeds = iter(range(settings.seed + 1, 2**31))
+        initializers = tf.keras.initializers
+
+        def small() -> tf.keras.initializers.Initializer:
+            return initializers.TruncatedNormal(0.0, architecture.INITIAL_STDDEV, next(seeds))
+
+        packs = bool(plan.topology.sparsecores_per_core)
+        self.stacks = tuple(plan.stacks) if packs else ()
+        self.embedding = TPUEmbedding(
+            plan.features,
+            self.table_optimizer,
+            plan=plan if packs else None,
+            per_core_batch_size=None if packs else plan.per_core_batch_size,
+            cleaned=not packs and not serving,
+            initializer={name: small() for name in view_of(plan).tables},
+        )
+        # Built now, so that a checkpoint is loaded into variables that all exist.
+        shapes = tf.nest.map_structure(lambda _: tf.TensorShape([None, None]), plan.features)
+        self.embedding.build(shapes)
+        if settings.model:
+            self.tower = _users_tower(settings.model, settings)
+            return
+        width = settings.num_dense + sum(map(math.prod, settings.embedding_shapes.values()))
+        cross = tfrs.layers.dcn.Cross(architecture.cross_rank(width), kernel_initializer=small())
+        self.tower = tf.keras.Sequential([cross])
+        hidden = [(units, architecture.ACTIVATION) for units in settings.hidden_units]
+        for units, activation in [*hidden, (len(self.binary), None)]:
+            kernel = initializers.GlorotUniform(seed=next(seeds))
+            self.tower.add(tf.keras.layers.Dense(units, activation, kernel_initializer=kernel))
+        self.tower.build([None, width])
+
+    def call(self, batch: Mapping[str, Any], training: bool = False) -> tf.Tensor:
+        """Returns the scores, `[rows, labels]`."""
+        features = batch["features"]
+        ids, weights = features if isinstance(features, tuple) else (features, None)
+        vectors = tf.nest.flatten(self.embedding(ids, weights, serving=self._serving))
+        if not self._flag:
+            parts = [tf.reshape(one, [-1, one.shape[1:].num_elements()]) for one in vectors]
+            parts += [batch["dense"]] if "dense" in batch else []
+            return self.tower(tf.concat(parts, axis=1))
+        rows = vectors[0].shape[0] or tf.shape(vectors[0])[0]
+        inputs = {
+            "embeddings": dict(zip(self._paths, vectors, strict=True)),
+            "dense": batch["dense"] if "dense" in batch else tf.zeros([rows, 0]),
+            "mask": batch["mask"] if "mask" in batch else tf.ones([rows], tf.bool),
+        }
+        with user_model.explained(self._flag):
+            scores = self.tower(inputs, training=training)
+        user_model.check_scores(self._flag, scores, vectors[0].shape[0], len(self.binary))
+        return tf.cast(tf.reshape(scores, [rows, len(self.binary)]), tf.float32)
+
+    def totals(self, batch: Mapping[str, Any], training: bool) -> metrics.Totals:
+        """Returns this core's sums. Rows outside the mask count for nothing."""
+        xp = tf.experimental.numpy
+        scores, labels = self(batch, training=training), metrics.labels_of(xp, batch)
+        entropies = tf.nn.sigmoid_cross_entropy_with_logits(labels, scores)
+        losses = tf.where(self.binary, entropies, tf.square(scores - labels))
+        return metrics.totals_of(xp, batch, scores, losses, self.binary, training)
+
+    def train_step(self, batch: Mapping[str, Any]) -> metrics.Totals:
+        """Updates the tables and the dense layers, each with its optimizer."""
+        with tf.GradientTape() as tape:
+            totals = self.totals(batch, training=True)
+            # The cores' gradients are added, so dividing by the global size makes any split of
+            # the batch give the same update.
+            loss = tf.reduce_sum(totals["loss"]) / self._global_batch_size
+            if penalties := self.tower.losses:
+                loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
+        groups = [self.embedding.trainable_variables, self.tower.trainable_variables]
+        optimizers = [self.table_optimizer, self.tower_optimizer]
+        for optimizer, gradients, group in zip(
+            optimizers, tape.gradient(loss, groups), groups, strict=True
+        ):
+            if group:
+                optimizer.apply_gradients(zip(gradients, group, strict=True))
+        return totals
+
+    def test_step(self, batch: Mapping[str, Any]) -> metrics.Totals:
+        """Returns the batch's sums, and changes nothing."""
+        return self.totals(batch, training=False)
+
+    def check_tower_in(self, path: str) -> None:
+        """Refuses a checkpoint whose tower has other variables, which loading would leave unset."""
+        reader = tf.train.load_checkpoint(path)
+        kinds = reader.get_variable_to_dtype_map()
+        stored = [
+            shape
+            for key, shape in reader.get_variable_to_shape_map().items()
+            if key.startswith("tower/") and ".OPTIMIZER_SLOT" not in key and kinds[key].is_floating
+        ]
+        shapes = [one.shape.as_list() for one in self.tower.weights if one.dtype.is_floating]
+        with contextlib.suppress(AssertionError, ValueError):
+            if sorted(stored) == sorted(shapes):
+                status = tf.train.Checkpoint(tower=self.tower).read(path).expect_partial()
+                status.assert_existing_objects_matched()
+                return
+        raise user_model.changed_variables(self._flag, path)
+
+    def warm_start(self, path: str) -> None:
+        """Loads a checkpoint whose tables may be smaller, with the optimizers' state."""
+        self.embedding.warm_start(path)
+        start = tf.keras.initializers.Constant(architecture.TOWER_ACCUMULATOR)
+        for variable in self.tower.trainable_variables:  # Or a first checkpoint would lack them.
+            self.tower_optimizer.add_slot(variable, "accumulator", start)
+        rest = tf.train.Checkpoint(tower=self.tower, tower_optimizer=self.tower_optimizer)
+        rest.read(path).expect_partial()
+
+    def state(self) -> dict[str, tf.Module | tf.keras.optimizers.legacy.Optimizer]:
+        """Returns what a checkpoint holds."""
+        names = ("embedding", "tower", "table_optimizer", "tower_optimizer")
+        return {name: getattr(self, name) for name in names}
+
+
+def _users_tower(flag: str, settings: architecture.Architecture) -> tf.keras.layers.Layer:
+    tf.keras.utils.set_random_seed(settings.seed)
+    tower = user_model.create(flag, settings.model_arguments)
+    if not isinstance(tower, tf.keras.layers.Layer):
+        raise user_model.wrong_kind(flag, tower, "a tf-keras model or layer")
+    rows, shapes = settings.plan.per_core_batch_size, settings.embedding_shapes
+    inputs = {
+        "embeddings": {path: tf.zeros([rows, *shape]) for path, shape in shapes.items()},
+        "dense": tf.zeros([rows, settings.num_dense]),
+        "mask": tf.ones([rows], tf.bool),
+    }
+    with user_model.explained(flag):
+        scores = tower(inputs, training=False)  # It makes the variables.
+    user_model.check_scores(flag, scores, rows, len(settings.binary))
+    return tower

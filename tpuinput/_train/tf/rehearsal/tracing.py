@@ -1,0 +1,110 @@
+"""The first part: would the TPU take the job's steps?"""
+
+import dataclasses
+import math
+import os
+import tempfile
+
+import pyarrow as pa
+import tensorflow as tf
+from pyarrow import parquet
+
+from tpuinput import Error, FeatureSpec, Topology
+from tpuinput._config.model import dense_widths, input_columns
+from tpuinput._console import tell
+from tpuinput._train.architecture import Architecture
+from tpuinput._train.holdout import Holdout
+from tpuinput._train.job.job import Job, changed_features, plan_to_trace
+from tpuinput._train.rows import RowSelection
+from tpuinput._train.tf.data import TfInput
+from tpuinput._train.tf.loop import StepLoop
+from tpuinput._train.tf.model import TfRankingModel
+from tpuinput._train.tf.rehearsal import bridge, stand_in
+from tpuinput._train.tf.strategies import logical_cpus
+
+_MAX_TRACED_CORES = 16
+_MAX_TRACED_ROWS = 2**17  # Of a table. Tracing builds the variables.
+
+
+def trace(job: Job) -> None:
+    """Builds the model for the job's TPU, and refuses steps that would be slow or fail there."""
+    topology = job.plan.topology
+    cores = math.gcd(topology.num_cores, _MAX_TRACED_CORES)
+    cores = min(
+        cores, 2 ** int(math.log2(logical_cpus(max(cores + 1, job.options.replicas or 0)) - 1))
+    )
+    strategy = stand_in.strategy(cores, job.hardware, topology.sparsecores_per_core)
+    with tempfile.TemporaryDirectory() as folder:
+        small = _shrunk(job, cores, _one_row(job, folder))
+        with strategy.scope(), stand_in.without_engine():
+            loop = StepLoop(strategy, TfRankingModel(Architecture.of(small)))
+        steps = TfInput(RowSelection(small, small.files, (0, 0.5))).steps(strategy)
+        for name, training in (("training", True), ("evaluation", False)):
+            try:
+                program = bridge.program_of(loop.traced(steps, training), cores)
+            except tf.errors.OpError as error:
+                raise Error(
+                    f"TensorFlow's TPU bridge refuses the {name} step: {error.message[:1000]}"
+                ) from None
+            _check(name, program)
+    tell(
+        f"ok: TensorFlow's TPU bridge takes the training and evaluation steps for {job.tpu}, with "
+        "no host round trip and no unbounded shape."
+    )
+    if cores < topology.num_cores:
+        tell(f"left out: the steps were traced for {cores} of the {topology.num_cores} cores.")
+    if small.plan.features != job.plan.features:
+        tell(f"left out: in the trace, a table had at most {_MAX_TRACED_ROWS:,} rows.")
+
+
+def _one_row(job: Job, folder: str) -> str:
+    """Writes a file with the job's columns. Its own files may be where only the hosts reach."""
+    data = job.config.data
+    numbers = filter(None, (*data.labels, data.sample_weight))
+    columns = dict.fromkeys([*input_columns(job.config), *data.keep], pa.nulls(1))
+    columns |= dict.fromkeys(numbers, (0,))
+    parquet.write_table(pa.table(columns), path := os.path.join(folder, "row.parquet"))
+    return path
+
+
+def _shrunk(job: Job, cores: int, file: str) -> Job:
+    """Returns a job of one host, whose cores each run the same program but for the tables' rows."""
+    plan = job.plan
+
+    def shorter(_: str, spec: FeatureSpec) -> FeatureSpec:
+        rows = min(spec.table.vocabulary_size, max(_MAX_TRACED_ROWS, plan.replicate_below))
+        return dataclasses.replace(
+            spec, table=dataclasses.replace(spec.table, vocabulary_size=rows)
+        )
+
+    small = dataclasses.replace(
+        plan,
+        limits=plan_to_trace(job).limits,
+        features=changed_features(plan, shorter),
+        topology=Topology(1, cores, plan.topology.sparsecores_per_core),
+        global_batch_size=cores * plan.per_core_batch_size,
+        stacking={
+            name: [table.name for table in stack.tables] for name, stack in plan.stacks.items()
+        },
+    )
+    widths = dense_widths(job.config)  # As the file has them.
+    # The file has no columns for a split, and the cores' program is the same for any holdout.
+    return dataclasses.replace(
+        job, plan=small, files=[file], found_widths=widths, holdout=Holdout()
+    )
+
+
+def _check(name: str, program: bridge.BridgedProgram) -> None:
+    if not program.operations:
+        raise Error(f"The bridge put no part of the {name} step on the TPU.")
+    if program.round_trips:
+        raise Error(
+            f"The {name} step stops {program.round_trips} times to wait for its host, which leaves "
+            "the TPU idle. Move what only a CPU can do, such as work on strings or ragged tensors, "
+            "from the model into the dataset."
+        )
+    if program.unbounded:
+        raise Error(
+            f"The {name} step has inputs of unbounded shape ({', '.join(program.unbounded[:3])}), "
+            "so the TPU would compile it again for each size. Give them a static shape."
+        )

@@ -1,0 +1,97 @@
+"""`_train.backend.TrainedModel`, in TensorFlow."""
+
+import keyword
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import tpuinput.tf
+from tpuinput import Config, read
+from tpuinput._batch.id_batch import Array
+from tpuinput._train.architecture import Architecture, score_names
+from tpuinput._train.checkpoint.record import FoundCheckpoint
+from tpuinput._train.job.job import Job
+from tpuinput._train.tf.checkpoints import TfCheckpoints
+from tpuinput._train.tf.model import TfRankingModel
+
+SAVED_MODEL = "saved_model"
+
+
+class TfTrainedModel:
+    """A checkpoint's model, outside any strategy."""
+
+    def newest(self, folder: str) -> FoundCheckpoint | None:
+        return TfCheckpoints(folder).newest()
+
+    def build(self, job: Job, path: str) -> None:
+        self._job, self._model = job, TfRankingModel(Architecture.of(job), serving=True)
+        if job.options.model:
+            self._model.check_tower_in(path)
+        self._model.warm_start(path)
+
+    def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
+        def ragged(values: Array | None, offsets: Array) -> tf.RaggedTensor | None:
+            if values is None:
+                return None
+            return tf.RaggedTensor.from_row_splits(values, offsets.astype("int64"), validate=False)
+
+        call = tf.function(self._model.call, autograph=False, reduce_retracing=True)
+        rows = self._job.plan.global_batch_size
+        for batch in read(config, files, per_host_batch_size=rows):
+            ids = tf.nest.map_structure(
+                lambda one: ragged(one.values, one.offsets), batch["features"]
+            )
+            weights = tf.nest.map_structure(
+                lambda one: ragged(one.weights, one.offsets), batch["features"]
+            )
+            inputs = {key: tf.constant(batch[key]) for key in ("dense", "mask")}
+            yield batch, call(inputs | {"features": (ids, weights)}).numpy()
+
+    def table(self, name: str) -> Array:
+        return np.asarray(self._model.embedding.embedding_tables[name])
+
+    def save(self, folder: Path) -> dict[str, str | dict[str, str]]:
+        """Writes a SavedModel that has the weights alone, and no optimizer's state."""
+        model, config = self._model, self._job.origin
+        module = tf.Module()
+        module.parse = tpuinput.tf.parse(config)
+        module.weights = [*model.embedding.embedding_tables.values(), *model.tower.weights]
+
+        def scores(columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            outputs = model.call(module.parse(columns))
+            outputs = tf.where(model.binary, tf.sigmoid(outputs), outputs)
+            return dict(zip(score_names(config), tf.unstack(outputs, axis=1), strict=True))
+
+        widths = dict(zip(config.data.dense, self._job.widths, strict=True))
+        names = _input_names(module.parse.columns)
+
+        def spec_of(name: str, lists: bool) -> tf.TensorSpec:
+            if widths.get(name, 1) > 1:
+                return tf.TensorSpec([None, widths[name]], tf.float32, names[name])
+            shape = [None, None] if lists and name not in widths else [None]
+            return tf.TensorSpec(shape, tf.string, names[name])
+
+        signatures = {
+            key: tf.function(scores, autograph=False).get_concrete_function(
+                {name: spec_of(name, key == "lists") for name in module.parse.columns}
+            )
+            for key in ("serving_default", "lists")
+        }
+        tf.saved_model.save(module, str(folder / SAVED_MODEL), signatures)
+        return {"saved_model": SAVED_MODEL, "inputs": names}
+
+
+def _input_names(columns: Sequence[str]) -> dict[str, str]:
+    """Returns each column's name in a signature, which takes only plain identifiers."""
+    plain = [name for name in columns if name.isascii() and name.isidentifier() and name[0] != "_"]
+    names = {name: name for name in plain if not keyword.iskeyword(name)}
+    for column in (name for name in columns if name not in names):
+        name = re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", column, flags=re.ASCII))
+        while name in names.values() or keyword.iskeyword(name):
+            name += "_"
+        names[column] = name
+    return {column: names[column] for column in columns}

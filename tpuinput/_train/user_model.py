@@ -1,0 +1,134 @@
+"""--model=MODULE:NAME: finds the user's module, and calls what it names."""
+
+import contextlib
+import importlib
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tpuinput import Error, ShapeError, SpecError
+from tpuinput._console import UsageError
+from tpuinput._spec.checks import quoted, suggest
+
+
+class ModelLocation(NamedTuple):
+    flag: str  # As the user wrote it.
+    folder: Path  # The entry of `sys.path` that has the module.
+    module: str
+    name: str
+
+
+def locate(flag: str) -> ModelLocation:
+    """Finds the module and runs none of it. A folder may stand before it, and .py after it."""
+    place, _, name = flag.rpartition(":")
+    folder, slash, module = place.rpartition("/")
+    if module.endswith(".py") and "." in (module := module.removesuffix(".py")):
+        raise UsageError(f'Python cannot import "{place}", whose name has a second dot. Rename it.')
+    if not name.isidentifier() or not all(module.split(".")):
+        raise UsageError(f'--model must be MODULE:NAME, as in dlrm:DLRM, not "{flag}".')
+    first = Path(folder + slash).expanduser().absolute()
+    for root in [first] if slash else [first, *map(Path, sys.path)]:
+        if module_file(root, module):
+            return ModelLocation(flag, root, module, name)
+    raise SpecError(
+        f"--model={flag}: there is no {module.replace('.', '/')}.py in {first}. Give its folder, "
+        f"as in --model=DIR/{module}:{name}."
+    )
+
+
+def module_file(folder: Path, module: str) -> Path | None:
+    """Returns the source of a module or a package under a folder, if it is there."""
+    path = folder.joinpath(*module.split("."))
+    return next(filter(os.path.isfile, (path / "__init__.py", Path(f"{path}.py"))), None)
+
+
+def create(flag: str, arguments: Mapping[str, Any]) -> Any:
+    """Calls NAME with those of the arguments that it has a parameter for."""
+    factory = _imported(locate(flag))
+    parameters = inspect.signature(factory).parameters
+    for name, parameter in parameters.items():
+        is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if is_named and parameter.default is parameter.empty and name not in arguments:
+            raise SpecError(
+                f'--model={flag} needs "{name}", and the trainer gives only {quoted(arguments)}. '
+                "Give that parameter a default."
+            )
+    with explained(flag):
+        return factory(**{name: value for name, value in arguments.items() if name in parameters})
+
+
+def _imported(location: ModelLocation) -> Callable[..., Any]:
+    flag, folder, module_name, name = location
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    with explained(flag):
+        module = importlib.import_module(module_name)
+    if Path(getattr(module, "__file__", None) or "") != module_file(folder, module_name):
+        raise SpecError(f'--model={flag}: Python has another "{module_name}". Rename your file.')
+    factory: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(factory):
+        raise SpecError(
+            f'--model={flag}: {module.__file__} has no class or function "{name}".'
+            f"{suggest(name, vars(module))}"
+        )
+    return factory
+
+
+@contextlib.contextmanager
+def explained(flag: str | None) -> Iterator[None]:
+    """Turns a failure of the user's model into an error that shows the user's lines of it."""
+    try:
+        yield
+    except Exception as error:
+        if not flag or isinstance(error, Error):
+            raise
+        folder = str(locate(flag).folder)
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename.startswith(folder) and not _is_library(frame.filename[len(folder) :])
+        ]
+        lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
+        raise SpecError(f"--model={flag} failed:\n{''.join(lines).rstrip()}") from error
+
+
+def _is_library(path: str) -> bool:
+    return bool(
+        re.search(r"/(site-packages|dist-packages|tpuinput/_train|lib/python[\d.]+)/", path)
+    )
+
+
+def wrong_kind(flag: str, model: Any, expected: str) -> SpecError:
+    """Returns the error for a model that the job's framework cannot train."""
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    advice = ""
+    if "keras" in packages:
+        advice = " It is of Keras 3. Write `import tf_keras as keras`, for --framework=tensorflow."
+    elif packages & {"flax", "tf_keras"}:
+        advice = f" Pass --framework={'jax' if 'flax' in packages else 'tensorflow'}."
+    return SpecError(f"--model={flag} gives a {type(model).__name__}, and not {expected}.{advice}")
+
+
+def check_scores(flag: str | None, scores: Any, rows: int | None, num_outputs: int) -> None:
+    """Refuses all but `[rows, labels]`, or `[rows]` for one label. Others would be broadcast."""
+    shape = list(getattr(scores, "shape", ()))
+    has_rows = shape[:1] in ([rows], [None]) or (bool(shape) and rows is None)
+    if not has_rows or shape[1:] not in ([num_outputs], *[[]] * (num_outputs == 1)):
+        found = f"the shape {shape}" if hasattr(scores, "shape") else f"a {type(scores).__name__}"
+        raise ShapeError(
+            f"--model={flag} must return [{rows or 'batch'}, {num_outputs}], a number for each row "
+            f"and label, and returns {found}."
+        )
+
+
+def changed_variables(flag: str | None, path: str) -> SpecError:
+    """Returns the error for a checkpoint of a model whose code has changed since."""
+    return SpecError(
+        f'"{path}" has other variables than --model={flag} has now. Change the model back, or '
+        "train it anew with another --model_dir."
+    )
