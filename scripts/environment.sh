@@ -23,22 +23,37 @@ print(sys.executable)'
   return 1
 }
 
+# Keeps the build tools and the object files in the environment, so that the next install, and the
+# wheel that the tests build, compile only what has changed.
+install_checkout() {
+  local folder=$1 extras=$2 pip=("$1/bin/python" -m pip install --quiet)
+  local list='
+import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], "cmake", "ninja", sep="\n")'
+  "$folder/bin/python" -c "$list" <"$root/pyproject.toml" >"$folder/build-requirements.txt"
+  "${pip[@]}" --requirement "$folder/build-requirements.txt"
+  "${pip[@]}" --no-build-isolation --config-settings "build-dir=$folder/build" \
+    --editable "$root$extras"
+  # An extra may have replaced NumPy, and so its headers.
+  "$folder/bin/cmake" --build "$folder/build" >/dev/null
+}
+
 use_environment() {
   local folder=$root/.venvs/$1 extras=${2:+[$2]} python stamp
   python=$(find_python) || exit 1
+  export PATH=$folder/bin:$PATH
   # Python files are used where they lie. A change to anything that is compiled installs again.
   stamp=$(
     cd "$root" && echo "$python $root $extras" &&
-      find pyproject.toml CMakeLists.txt tpuinput -type f \
-        \( -name '*.cc' -o -name '*.h' -o -name pyproject.toml -o -name CMakeLists.txt \) -exec cksum {} + | sort
+      cksum pyproject.toml && find CMakeLists.txt tpuinput -type f \
+      \( -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt \) -exec cksum {} + | sort
   )
   if [ "$(cat "$folder/stamp" 2>/dev/null)" != "$stamp" ]; then
     echo "Installing tpuinput$extras into $folder. This takes a few minutes the first time." >&2
     if [ "$(head -n 1 "$folder/stamp" 2>/dev/null)" != "$python $root $extras" ]; then
       "$python" -m venv --clear "$folder"
     fi
-    "$folder/bin/python" -m pip install --quiet --editable "$root$extras" >&2
+    install_checkout "$folder" "$extras" >&2
     echo "$stamp" >"$folder/stamp"
   fi
-  export PATH=$folder/bin:$PATH
 }

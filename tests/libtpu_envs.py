@@ -1,6 +1,7 @@
 """Environments with libtpu or an older TensorFlow for the large tests, apart from pytest's own."""
 
 import fcntl
+import functools
 import os
 import shutil
 import subprocess
@@ -14,16 +15,20 @@ import tpuinput
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+# What uv installs besides the project's dependencies.
 REQUIREMENTS = {
-    "compile": [*PROJECT["optional-dependencies"]["jax"], "jax[tpu]"],
+    "compile": ["--extra=compile"],
     "tensorflow-tpu": ["tensorflow==2.20.0"],  # For what it depends on; see python_of.
-    # What the TPU hosts run, but without libtpu. Going through the extra tests its lower bounds.
+    # What the TPU hosts run, but without libtpu.
     "tensorflow-2.19": [
-        *PROJECT["optional-dependencies"]["tf"],
+        *("--extra=tf", "--extra=keras-rs"),
         *("tensorflow==2.19.1", "tf-keras==2.19.*", "protobuf==5.29.*"),
-        *("google-crc32c", "hypothesis", "jax", "keras-rs", "pandas", "polars", "pytest"),
+        *("google-crc32c", "hypothesis", "jax", "pandas", "polars", "psutil", "pytest"),
     ],
 }
+# Packages that some registries do not serve.
+MAY_BE_REFUSED = {"compile": "libtpu", "tensorflow-tpu": "tensorflow-tpu"}
+UV = [sys.executable, "-m", "uv", "--quiet"]
 OFFLINE = ["unshare", *(["--map-root-user"] if os.geteuid() else []), "--net"]
 # A new network has its loopback down. 0x8914 is SIOCSIFFLAGS, and flag 1 is IFF_UP.
 _LOOPBACK_UP = """
@@ -33,23 +38,36 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
+@functools.cache
+def refusal_of(package):
+    """Returns why the registry does not give `package`, or an empty string if it does."""
+    command = [*UV, "pip", "compile", "--no-deps", "--python", sys.executable, "-"]
+    done = subprocess.run(command, input=package, capture_output=True, text=True)
+    return " ".join(done.stderr.split()) if done.returncode else ""
+
+
 def python_of(name):
     """Builds .venvs/NAME unless it is up to date, and returns its interpreter."""
-    folder = ROOT / ".venvs" / name
-    wanted = [*PROJECT["dependencies"], *REQUIREMENTS[name]]
-    stamp, text = folder / "installed.txt", "\n".join([sys.version, *wanted])
+    folder, package = ROOT / ".venvs" / name, MAY_BE_REFUSED.get(name)
+    python, stamp = folder / "bin/python", folder / "installed.txt"
+    text = repr([sys.version, PROJECT, REQUIREMENTS[name]])
+
+    def pip(command, *arguments):
+        subprocess.run([*UV, "pip", command, "--python", python, *arguments], check=True)
+
     folder.parent.mkdir(exist_ok=True)
     with (folder.parent / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != text:
-            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-            subprocess.run([folder / "bin/python", "-m", "pip", "install", *wanted], check=True)
+            if package and (refusal := refusal_of(package)):
+                pytest.skip(f"needs {package}, which could not be had: {refusal}")
+            subprocess.run([*UV, "venv", "--clear", "--python", sys.executable, folder], check=True)
+            pip("install", "--requirements", ROOT / "pyproject.toml", *REQUIREMENTS[name])
             if name == "tensorflow-tpu":  # Its input kernels run without its libtpu.
-                pip = [folder / "bin/python", "-m", "pip"]
-                subprocess.run([*pip, "uninstall", "--yes", "tensorflow"], check=True)
-                subprocess.run([*pip, "install", "--no-deps", "tensorflow-tpu==2.20.0"], check=True)
+                pip("uninstall", "tensorflow")
+                pip("install", "--no-deps", "tensorflow-tpu==2.20.0")
             stamp.write_text(text)
-    return folder / "bin/python"
+    return python
 
 
 def offline():

@@ -1,0 +1,123 @@
+"""Each extra by itself, outside the checkout, at its newest and at its lowest versions."""
+
+import functools
+import json
+import shutil
+
+import pytest
+from packaging.version import Version
+
+from tests.conftest import ROOT
+from tests.install.environments import (
+    EXTRAS,
+    GIT_URL,
+    PYPROJECT,
+    THIS_PYTHON,
+    Environment,
+    build_wheel,
+    find_python,
+    lower_bounds,
+)
+
+pytestmark = pytest.mark.large
+
+OLDEST_PYTHON = "3.11"
+# `compile` adds only libtpu to `jax`, and the tests of the compile check install it.
+INSTALLS = [
+    ("wheel", "3.11"),
+    ("wheel", "3.12"),
+    ("git", "3.11"),
+    ("git", "3.12"),
+    ("lowest", OLDEST_PYTHON),
+]
+every_install = pytest.mark.parametrize(("kind", "release"), INSTALLS)
+
+
+@pytest.fixture(scope="module")
+def wheel_for(wheel, tmp_path_factory):
+    @functools.cache
+    def build(release):
+        if release == THIS_PYTHON:
+            return wheel
+        python, folder = find_python(release), tmp_path_factory.mktemp("wheel")
+        # Every other build takes the newest build tools.
+        lowest = lower_bounds(PYPROJECT["build-system"]["requires"])
+        pins = folder / "pins.txt"
+        pins.write_text("".join(f"{name}=={version}\n" for name, version in lowest.items()))
+        return build_wheel(ROOT, folder, "--build-constraints", pins, python=python)
+
+    return build
+
+
+@pytest.fixture
+def install(wheel_for, tmp_path):
+    def install(kind, release, *extras):
+        environment = Environment(tmp_path, release)
+        source = GIT_URL if kind == "git" else wheel_for(release).as_uri()
+        package = f"tpuinput[{','.join(extras)}] @ {source}"
+        if kind == "lowest":
+            # What a wheel requires is not direct to uv, so the requirements are given again.
+            direct = [line for extra in extras for line in EXTRAS[extra]]
+            direct += PYPROJECT["project"]["dependencies"]
+            environment.install("--resolution=lowest-direct", package, *direct)
+            installed = environment.versions()
+            for name, bound in lower_bounds(direct).items():
+                assert Version(installed[name]) == Version(bound), f"{name}'s bound cannot be run"
+        else:
+            environment.install(package)
+        print(environment.versions())
+        return environment
+
+    yield install
+    shutil.rmtree(tmp_path / "env", ignore_errors=True)  # Up to 2 GB each.
+
+
+def rehearsed_rmse(environment, data_dir, *flags):
+    shutil.copy(ROOT / "configs/movielens.toml", environment.folder)
+    job = ["movielens.toml", data_dir / "movielens/ratings.csv", "--holdout=0.2"]
+    output = environment.run("tpuinput", "train", *job, "--rehearse", "--tpu=v5p-8", *flags)
+    print(output)
+    return json.loads(output)["rmse"]
+
+
+@every_install
+def test_the_jax_extra_trains_movielens(data_dir, install, kind, release):
+    environment = install(kind, release, "jax")
+    assert "tensorflow" not in environment.versions()
+    uses = "import flax.nnx, tpuinput.jax; tpuinput.jax.emulate('v5p-8'); tpuinput.jax.install()"
+    environment.run("python", "-c", uses)
+    assert rehearsed_rmse(environment, data_dir, "--framework=jax") < 0.92
+
+
+@every_install
+def test_the_tf_extra_trains_movielens(data_dir, install, kind, release):
+    environment = install(kind, release, "tf")
+    assert "jax" not in environment.versions()
+    uses = """
+import tpuinput as t, tpuinput.keras
+print(*t.keras.TPUEmbedding(t.FeatureSpec(t.TableSpec("t", 9, 8)), "sgd")([4, 7]).shape)"""
+    assert environment.run("python", "-c", uses, TF_USE_LEGACY_KERAS="1").split() == ["2", "8"]
+    assert rehearsed_rmse(environment, data_dir) < 0.92
+
+
+@every_install
+def test_the_beam_extra_counts_what_a_local_run_counts(install, tmp_path, kind, release):
+    environment = install(kind, release, "beam")
+    rows = "".join(f"{row % 7},{row},3.5\n" for row in range(3000))
+    (tmp_path / "ratings.csv").write_text(f"userId,movieId,rating\n{rows}")
+    command = ["tpuinput", "profile", ROOT / "configs/movielens.toml", "ratings.csv", "--json"]
+    local = json.loads(environment.run(*command))
+    on_beam = json.loads(environment.run(*command, "--runner=FnApiRunner"))
+    assert on_beam["rows"] == 3000 and on_beam["features"] == local["features"]
+
+
+@pytest.mark.parametrize("kind", ["wheel", "lowest"])
+def test_the_emulator_on_the_oldest_python(install, tmp_path, kind):
+    """That Python gets an older JAX and jax-tpu-embedding than the rest of the suite runs on."""
+    environment = install(kind, OLDEST_PYTHON, "jax", "keras-rs")
+    environment.install("hypothesis", "pytest")
+    shutil.copytree(ROOT / "tests", tmp_path / "tests")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    output = environment.run("python", "-m", "pytest", "--quiet", "--tb=short", "tests/jax/emulate")
+    summary = output.splitlines()[-1]
+    assert "passed" in summary and "skipped" not in summary
