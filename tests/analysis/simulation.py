@@ -80,16 +80,20 @@ def needs_of_rows(plan, stack, ids):
     shards = plan.topology.num_cores * plan.topology.sparsecores_per_core
     share, entries, unique = plan.global_batch_size // shards, [], []
     for member in members_of(stack):
-        own = ids[member.path]
-        rows = np.repeat(np.arange(len(own)), np.diff(own.offsets))
-        partitions = rows // share * shards + (own.values + member.rotation) % shards
-        keys = own.values + np.int64(member.row_offset * shards)
+        batch = ids[member.path]
+        rows = np.repeat(np.arange(len(batch)), np.diff(batch.offsets))
+        partitions = rows // share * shards + (batch.values + member.rotation) % shards
+        keys = batch.values + np.int64(member.row_offset * shards)
         unique.append(partitions << 32 | keys)
-        merged = np.unique(rows << 32 | keys, return_index=True)[1]
-        entries.append(partitions if member.spec.sequence else partitions[merged])
+        if not member.spec.sequence:
+            partitions = partitions[np.unique(rows << 32 | keys, return_index=True)[1]]
+        entries.append(partitions)
+    # NumPy's plain `unique` hashes, which takes several times as long as this sort.
+    pairs = np.sort(np.concatenate(unique))
+    pairs = pairs[np.diff(pairs, prepend=-1) > 0]
     loads, distinct = (
-        np.bincount(partitions, minlength=len(own) // share * shards).reshape(-1, shards, shards)
-        for partitions in (np.concatenate(entries), np.unique(np.concatenate(unique)) >> 32)
+        np.bincount(partitions, minlength=len(batch) // share * shards).reshape(-1, shards, shards)
+        for partitions in (np.concatenate(entries), pairs >> 32)
     )
     buffers = (-(-loads // 8) * 8).sum(2).max(1) * plan.topology.sparsecores_per_core
     return np.stack([loads.max((1, 2)), distinct.max((1, 2)), buffers], axis=1)
@@ -101,9 +105,14 @@ def needs_of_run(config, path, plan, orders):
     return {name: np.max([one[name].max(0) for one in epochs], 0) for name in plan.stacks}
 
 
+def assert_hold(plan, needs):
+    for name, limits in limits_of(plan).items():
+        assert (needs[name] <= limits).all(), (name, needs[name], limits)
+
+
 def limits_of(plan):
     return {
-        name: np.array([getattr(own, key) for key in KEYS]) for name, own in plan.limits.items()
+        name: np.array([getattr(one, key) for key in KEYS]) for name, one in plan.limits.items()
     }
 
 

@@ -13,6 +13,7 @@ from pyarrow import feather
 
 import tpuinput
 from tests.analysis.simulation import (
+    assert_hold,
     every_order,
     limits_of,
     needs_of_epoch,
@@ -25,11 +26,6 @@ from tpuinput._analysis import _window, run_needs
 from tpuinput._analysis.tails import Tail, growth_of
 
 MOVIELENS = tpuinput.load_config(CONFIGS / "movielens.toml")
-
-
-def assert_hold(plan, needs):
-    for name, limits in limits_of(plan).items():
-        assert (needs[name] <= limits).all(), (name, needs[name], limits)
 
 
 def test_the_simulation_counts_as_pack_does(tmp_path):
@@ -217,7 +213,7 @@ def test_limits_hold_for_200_shuffled_epochs(request, tmp_path, data, tpu):
     print(
         data,
         tpu,
-        {name: (needs[name].tolist(), own.tolist()) for name, own in limits_of(plan).items()},
+        {name: (needs[name].tolist(), one.tolist()) for name, one in limits_of(plan).items()},
     )
     assert_hold(plan, needs)
     if data == "movielens":

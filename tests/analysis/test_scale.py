@@ -8,7 +8,7 @@ from pyarrow import parquet
 import tpuinput
 from tests.samples import one_feature
 
-ROWS = 3000
+ROWS = 2500
 DENSE = 'dense = ["views", "pair", "when"]'
 
 
@@ -29,13 +29,13 @@ def log(tmp_path_factory):
     return folder
 
 
-def advised(config, files, tpu=None, **options):
+def advised(config, files, tpu="v5e-4", **options):
     advice = tpuinput.profile(config, files, config.plan(tpu), **options).advice
     return [line for line in advice if line.startswith("Dense column")]
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"tpu": "v5e-4"}, {"sample": 200}, {"runner": "FnApiRunner"}], ids=str
+    "options", [{}, {"tpu": "v5p-8"}, {"sample": 200}, {"runner": "FnApiRunner"}], ids=str
 )
 def test_profile_names_each_large_column_and_no_ordinary_count(tmp_path, log, options):
     pair, when = advised(one_feature(tmp_path, data=DENSE), log, **options)
@@ -49,10 +49,11 @@ def test_each_remedy_works(tmp_path, log, data):
     config = one_feature(tmp_path, data=data)
     assert advised(config, log) == []
     (batch,) = tpuinput.read(config, log, per_host_batch_size=ROWS)
-    assert np.abs(batch["dense"]).max(initial=0) < 3e6
+    assert np.abs(batch["dense"]).max(initial=0) < 2.5e6
 
 
 def test_prepared_data_is_told_by_its_raw_columns(tmp_path, log):
-    tpuinput.prepare(one_feature(tmp_path, data=DENSE), log, out := tmp_path / "prepared")
+    out = tmp_path / "prepared"
+    tpuinput.prepare(one_feature(tmp_path, data=DENSE), log, out, tpu="v5e-4")
     pair, when = advised(tpuinput.load_config(out / "config.toml"), out / "data")
     assert '"pair"' in pair and '"when"' in when and when.endswith("prepare it again.")

@@ -81,7 +81,7 @@ def test_hosts_read_each_row_once_in_equal_steps(
     if steps := rows // (4 * hosts):
         options["remainder"] = "drop"
         kept = [ids_in(read(config, files, host_index=host, **options)) for host in range(hosts)]
-        assert {len(own) for own in kept} == {4 * steps}
+        assert {len(ids) for ids in kept} == {4 * steps}
         assert len(set().union(*kept)) == 4 * steps * hosts
 
 

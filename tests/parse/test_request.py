@@ -122,7 +122,7 @@ def test_another_row_never_changes_how_a_decimal_or_a_time_is_spelled(tmp_path):
         noon.replace(microsecond=250_000): "2024-01-02 12:00:00.25",
     }
     for part in (slice(4), slice(4, None)):
-        found, expected = (parse({"x": list(own)[part]}) for own in (spelled, spelled.values()))
+        found, expected = (parse({"x": list(cells)[part]}) for cells in (spelled, spelled.values()))
         assert found["features"] == expected["features"]
 
 

@@ -18,8 +18,8 @@ TABLE = pa.table(
 
 def stored(writer=pa.ipc.new_file, compression=None, table=TABLE):
     sink = pa.BufferOutputStream()
-    with writer(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as own:
-        own.write_table(table, 11)
+    with writer(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as out:
+        out.write_table(table, 11)
     return sink.getvalue().to_pybytes()
 
 
@@ -46,8 +46,9 @@ def test_a_file_cut_anywhere_is_an_error(tmp_path):
 
 def test_a_mangled_file_gives_rows_or_our_error(tmp_path):
     config, rng, refused = one_feature(tmp_path), np.random.default_rng(0), 0
+    whole = stored(table=TABLE[:14])
     for trial in range(200):
-        content = bytearray(stored(table=TABLE[:14]))
+        content = bytearray(whole)
         content[rng.integers(len(content))] = rng.integers(256)
         try:
             rows_of(

@@ -20,6 +20,8 @@ from tests.samples import (
     xs_of,
 )
 from tpuinput import BatchError, read
+from tpuinput._sources import blocks
+from tpuinput._sources.text.dialect import SAMPLE_LINES
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -93,16 +95,20 @@ LISTED = SHOP + f"columns = {SHOP_HEADER}\n"
 
 @pytest.mark.parametrize("header", [SHOP_HEADER, None], ids=["header", "no header"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, spelling, header):
+def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, monkeypatch, spelling, header):
+    if not header:  # With a header, the same rows are read in tiny pieces.
+        monkeypatch.setattr(blocks, "PIECE_BYTES", 997)
     config = config_of(tmp_path, SHOP if header else LISTED)
     path = written(tmp_path, SPELLINGS[spelling](header))
-    assert rows_of(config, path, 64) == EXPECTED
+    assert rows_of(config, path, 64, num_threads=1) == EXPECTED
     assert read(config, path, per_host_batch_size=1).num_rows == len(EXPECTED)
 
 
 @pytest.mark.parametrize("text", [SHOP, LISTED], ids=["columns unlisted", "columns listed"])
 @pytest.mark.parametrize("spelling", HEADERS)
-def test_the_header_is_found(tmp_path, spelling, text):
+def test_the_header_is_found(tmp_path, monkeypatch, spelling, text):
+    if text == LISTED:  # The other case reads the same file in tiny pieces.
+        monkeypatch.setattr(blocks, "PIECE_BYTES", 997)
     assert rows_of(config_of(tmp_path, text), written(tmp_path, HEADERS[spelling]), 64) == EXPECTED
 
 
@@ -180,7 +186,6 @@ def test_an_error_counts_lines_as_an_editor_does(tmp_path):
         ("", "no rows"),
         ("\n" * 999, "no rows"),
         ("\n" * 999 + "x,y\n1,2\n", "too many blank lines"),
-        ("x,y\n1." + "1" * 10**5 + "z,2\n", "is not an integer"),
         (b"PK\x03\x04abc", "zip archive"),
         (bytes(100), "is not text"),
         ("x\n12\n".encode("utf-16")[:-1], "truncated"),
@@ -190,6 +195,12 @@ def test_an_error_counts_lines_as_an_editor_does(tmp_path):
 def test_a_bad_file_is_refused(tmp_path, content, message):
     with pytest.raises(BatchError, match=message):
         rows_of(one_feature(tmp_path), written(tmp_path, content))
+
+
+def test_a_very_long_number_is_refused(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    with pytest.raises(BatchError, match="is not an integer"):
+        rows_of(one_feature(tmp_path), written(tmp_path, "x,y\n1." + "1" * 10**5 + "z,2\n"))
 
 
 @pytest.mark.parametrize("start", ["", "x,y\n" + "1,2\n" * 200, 'x,y\n1,"'], ids=len)
@@ -214,7 +225,7 @@ def test_a_long_line_within_the_limit_is_read(tmp_path, monkeypatch):
 )
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path, rows, delimiter, line_end):
     # The filler takes the rows past the sample, to where blocks cut them anywhere.
-    rows = [["1", "z", "z", "z"]] * 170 + [["1", *row] for row in rows]
+    rows = [["1", "z", "z", "z"]] * SAMPLE_LINES + [["1", *row] for row in rows]
     text = saved(list("yaxb"), rows, delimiter=delimiter, lineterminator="\r\n")
     text = text.replace("z\r\n", "z" + line_end)
     config = one_feature(tmp_path, "parse='hash'", "strip_spaces=false", size=2**31 - 1)

@@ -201,29 +201,24 @@ def bomb(kind):
     )
 
 
-@pytest.mark.parametrize(
-    ("kind", "limit"),
-    [("list", "at most 8,388,608 values"), ("word", "256 MiB"), ("cell", "at most 16 MiB")],
-)
-def test_a_tiny_parquet_file_that_expands_is_refused_in_little_memory(tmp_path, kind, limit):
-    parquet.write_table(
-        bomb(kind),
-        path := tmp_path / "data",
-        compression="zstd",
-        store_schema=False,
-        write_statistics=False,
-    )
-    assert path.stat().st_size < 2000
+def test_tiny_parquet_files_that_expand_are_refused_in_little_memory(tmp_path):
+    limits = {"list": "at most 8,388,608 values", "word": "256 MiB", "cell": "at most 16 MiB"}
+    options = {"compression": "zstd", "store_schema": False, "write_statistics": False}
+    for kind in limits:
+        parquet.write_table(bomb(kind), tmp_path / kind, **options)
+        assert (tmp_path / kind).stat().st_size < 2000
     one_feature(tmp_path, HASH)
     code = (
         "import sys, tpuinput\n"
-        "try: list(tpuinput.read(*sys.argv[1:], per_host_batch_size=4096))\n"
-        "except tpuinput.BatchError as error: print(error, open('/proc/self/status').read())"
+        "for path in sys.argv[1:]:\n"
+        "    try: list(tpuinput.read('config.toml', path, per_host_batch_size=4096))\n"
+        "    except tpuinput.BatchError as error: print(error)\n"
+        "print(open('/proc/self/status').read())"
     )
-    said = subprocess.check_output(
-        [sys.executable, "-c", code, tmp_path / "config.toml", path], text=True
-    )
-    assert limit in said and int(re.search(r"VmHWM:\s*(\d+)", said)[1]) < 700_000
+    said = subprocess.check_output([sys.executable, "-c", code, *limits], text=True, cwd=tmp_path)
+    for line, limit in zip(said.splitlines(), limits.values(), strict=False):
+        assert limit in line
+    assert int(re.search(r"VmHWM:\s*(\d+)", said)[1]) < 700_000
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])

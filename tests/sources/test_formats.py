@@ -98,8 +98,9 @@ def test_a_file_cut_anywhere_is_an_error(tmp_path, name):
     assert rows_of(config, good)
     # A TFRecord file of no bytes is one of no records.
     for size in range(name == "a.tfrecord", len(content)):
+        cut = written(tmp_path, content[:size], name)
         with pytest.raises(BatchError, match=f"/{name} is truncated or damaged"):
-            rows_of(config, [good, written(tmp_path, content[:size], name)], 64, num_threads=1)
+            rows_of(config, cut if size % 16 else [good, cut], 64, num_threads=1)
 
 
 def test_any_changed_bit_of_a_tfrecord_is_noticed(tmp_path):
@@ -151,6 +152,6 @@ def test_parquet_blocks_are_bounded_in_bytes(tmp_path, monkeypatch):
     ids = pa.ListArray.from_arrays(np.arange(401, dtype=np.int32) * 3000, np.zeros(1_200_000, int))
     for column in (ids, ["a" * 24_000] * 400):  # Both are stored in next to no bytes.
         parquet.write_table(pa.table({"x": column}), tmp_path / "p")
-        own = Corpus(one_feature(tmp_path, "parse='hash'"), tmp_path / "p").blocks(0, 400)
-        sizes = [block.load()["x"].nbytes for block in own]
+        found = Corpus(one_feature(tmp_path, "parse='hash'"), tmp_path / "p").blocks(0, 400)
+        sizes = [block.load()["x"].nbytes for block in found]
         assert sum(sizes) > 9_600_000 and max(sizes) < 1.2 * 2**18

@@ -120,11 +120,11 @@ VALUES = [
     *(pa.array(DECIMALS, kind(9, 2)) for kind in (pa.decimal32, pa.decimal128, pa.decimal256)),
     *(pa.array(TEXTS, kind) for kind in (pa.large_string(), pa.string_view(), pa.binary_view())),
     *(pa.array(TEXTS, kind) for kind in (pa.binary(1), pa.json_(), pa.json_(pa.string_view()))),
-    *(pa.array(own).dictionary_encode() for own in (NUMBERS, TEXTS)),
+    *(pa.array(cells).dictionary_encode() for cells in (NUMBERS, TEXTS)),
     pa.DictionaryArray.from_arrays(
         [1, 2, 3, 2, 0], pa.array(["1", "0", "7", None, "?"], pa.string_view())
     ),
-    *(compute.run_end_encode(pa.array(own)) for own in (NUMBERS, TEXTS)),
+    *(compute.run_end_encode(pa.array(cells)) for cells in (NUMBERS, TEXTS)),
     union("dense"),
     union("sparse"),
 ]
@@ -175,5 +175,7 @@ def test_tensors_booleans_in_bytes_and_chunks(tmp_path):
         [1],
         [0],
     ]
-    chunks = pa.chunked_array([pa.array(own).dictionary_encode() for own in (["4"], ["5", "4"])])
+    chunks = pa.chunked_array(
+        [pa.array(cells).dictionary_encode() for cells in (["4"], ["5", "4"])]
+    )
     assert xs_of(config, pa.table({"x": chunks})) == [[4], [5], [4]]

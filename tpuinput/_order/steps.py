@@ -16,7 +16,7 @@ from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import Error
 
 _FEW_IDS = 2
-Gather = Callable[[int, int], Rows]  # Gives the rows from a start up to a stop of a window's order.
+_Gather = Callable[[int, int], Rows]  # From a start and a stop in the order of a window.
 
 
 class BlockSlice(NamedTuple):
@@ -32,7 +32,7 @@ class ShuffleWindow(NamedTuple):
     """Rows that are shuffled together."""
 
     order: Future[Array]
-    gather: Future[Gather | None]  # From `gather_of`.
+    gather: Future[_Gather | None]  # From `gather_of`.
 
 
 class Step(NamedTuple):
@@ -83,7 +83,7 @@ def _are_sound(pieces: Sequence[BlockSlice]) -> bool:
     return not any(piece.parsed.exception() for piece in pieces)
 
 
-def gather_of(pieces: Sequence[BlockSlice], ordering: Future[Array], wide: bool) -> Gather | None:
+def gather_of(pieces: Sequence[BlockSlice], ordering: Future[Array], wide: bool) -> _Gather | None:
     """Returns None for a window that has a bad row."""
     if not _are_sound(pieces):
         return None

@@ -68,8 +68,9 @@ def shop_rows(count, seed=0):
 def write_shop(folder, rows, files=1):
     """Returns the paths of the config and of the folder of CSV files."""
     (data := folder / "log").mkdir(parents=True)
+    table = pa.Table.from_pylist(rows)
     for number, part in enumerate(np.array_split(np.arange(len(rows)), files)):
-        csv.write_csv(pa.Table.from_pylist(rows).take(part), data / f"{number}.csv")
+        csv.write_csv(table.take(part), data / f"{number}.csv")
     return written(folder, SHOP, "config.toml"), data
 
 

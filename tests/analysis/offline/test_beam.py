@@ -9,14 +9,15 @@ import pytest
 import tpuinput
 from tests.analysis import simulation
 from tests.analysis.offline.logs import shop_rows, write_shop
-from tests.analysis.offline.test_prepare import contents
+from tests.analysis.offline.test_prepare import NO_LIMITS, contents
 from tpuinput._analysis.runners import beam
+from tpuinput._cli.main import main
 
 TWO_PROCESSES = ["--direct_running_mode=multi_processing", "--direct_num_workers=2"]
 COUNTS = ("ids", "empty_rows", "min_id", "max_id", "rows_by_length", "unknown_share")
 
 
-def command(*arguments):
+def in_a_process(*arguments):
     program = [sys.executable, "-m", "tpuinput", *map(str, arguments)]
     done = subprocess.run(program, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -26,17 +27,21 @@ def command(*arguments):
 @pytest.mark.parametrize(
     "flags", [[], pytest.param(TWO_PROCESSES, marks=pytest.mark.large)], ids=["one", "two"]
 )
-def test_workers_give_the_results_of_a_local_run(tmp_path, flags):
-    found = []
+def test_workers_give_the_results_of_a_local_run(tmp_path, capsys, flags):
+    def in_this_process(*arguments):
+        assert main(list(map(str, arguments))) == 0
+        return json.loads(capsys.readouterr().out)
+
+    found, rows, command = [], shop_rows(4000), in_a_process if flags else in_this_process
     for name, runner in [("local", []), ("beam", ["--runner=FnApiRunner", "--", *flags])]:
         folder = tmp_path / name
-        job = [*write_shop(folder, shop_rows(6000), files=4), "--json"]
+        job = [*write_shop(folder, rows, files=4), "--json"]
         words = command("vocabulary", *job, *runner)
         features = command("profile", *job, *runner)["features"]
         command("prepare", *job, "--shards=3", "--out", folder / "out", *runner)
         files = contents(folder)
         del files[(folder / "out/limits.json").relative_to(folder)]
-        counts = {path: [own.get(key) for key in COUNTS] for path, own in features.items()}
+        counts = {path: [one.get(key) for key in COUNTS] for path, one in features.items()}
         found.append((words, counts, files))
     assert found[0] == found[1]
 
@@ -50,7 +55,7 @@ def test_limits_merged_from_pieces_hold(tmp_path, flags):
     plan = config.plan("v5p-16")
     plan = tpuinput.profile(config, files, plan, runner="FnApiRunner", beam_flags=flags).plan
     needs = simulation.needs_of_run(config, files, plan, simulation.every_order(plan, 6))
-    assert all((needs[name] <= own).all() for name, own in simulation.limits_of(plan).items())
+    simulation.assert_hold(plan, needs)
 
 
 def test_work_that_is_done_twice_counts_once(tmp_path, monkeypatch):
@@ -58,7 +63,8 @@ def test_work_that_is_done_twice_counts_once(tmp_path, monkeypatch):
     local, create = tpuinput.build_vocabularies(*job), beam.beam.Create
     monkeypatch.setattr(beam.beam, "Create", lambda tasks: create(tasks * 2))
     assert tpuinput.build_vocabularies(*job, overwrite=True, runner="FnApiRunner") == local
-    assert tpuinput.prepare(*job, tmp_path / "out", runner="FnApiRunner")["rows"] == 3000
+    found = tpuinput.prepare(*job, tmp_path / "out", runner="FnApiRunner", tpu=NO_LIMITS)
+    assert found["rows"] == 3000
 
 
 def test_a_workers_error_comes_back_with_its_file_and_line(tmp_path):

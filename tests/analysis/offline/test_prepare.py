@@ -15,6 +15,7 @@ from tests.analysis.offline.logs import shop_rows, write_shop
 from tpuinput import BatchError, SpecError, prepare
 
 ROWS = shop_rows(4001)
+NO_LIMITS = "v5e-4"  # It has no SparseCores. Fitting limits is most of the time of a small run.
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +26,9 @@ def shop(tmp_path_factory):
 
 
 def rows_by_request(config, files):
-    found = {}
+    found, features = {}, tpuinput.load_config(config).features
     for batch in tpuinput.read(config, files, per_host_batch_size=1000):
-        ids = tpuinput.to_ids(tpuinput.load_config(config).features, batch["features"])
+        ids = tpuinput.to_ids(features, batch["features"])
         seen = ids["item"]["seen"]
         columns = [one.tolist() for one in (ids["user"], ids["town"], ids["item"]["now"], seen)]
         columns.append([part.tolist() for part in np.split(seen.weights, seen.offsets[1:-1])])
@@ -40,18 +41,24 @@ def rows_by_request(config, files):
     return found
 
 
+@pytest.fixture(scope="module")
+def raw_rows(shop):
+    return rows_by_request(*shop)
+
+
 def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet", "tfrecord"])
-def test_holds_the_same_rows_shuffled_in_even_shards(shop, tmp_path, format):
+def test_holds_the_same_rows_shuffled_in_even_shards(shop, raw_rows, tmp_path, format):
     found = prepare(*shop, out := tmp_path / "out", format=format, shards=7)
     assert (found["rows"], found["shards"]) == (4001, 7)
     assert sorted(os.listdir(out)) == ["config.toml", "data", "limits.json", "vocabularies"]
-    assert rows_by_request(out / "config.toml", out / "data") == rows_by_request(*shop)
+    assert rows_by_request(out / "config.toml", out / "data") == raw_rows
     for shard in (out / "data").iterdir():
-        numbers = [int(name[1:]) for name in rows_by_request(out / "config.toml", shard)]
+        (batch,) = tpuinput.read(out / "config.toml", shard, per_host_batch_size=572)
+        numbers = [int(name[1:]) for name in batch["keep"]["request"][batch["mask"]]]
         assert len(numbers) in (571, 572)
         assert abs(np.corrcoef(numbers, range(len(numbers)))[0, 1]) < 0.2
         assert 0.4 < np.mean(np.array(numbers) > 2000) < 0.6  # The log is sorted by label.
@@ -59,7 +66,7 @@ def test_holds_the_same_rows_shuffled_in_even_shards(shop, tmp_path, format):
 
 def test_only_the_seed_decides_the_bytes(shop, tmp_path):
     for name, seed, threads in [("a", 0, 1), ("b", 0, 5), ("c", 1, 1)]:
-        prepare(*shop, tmp_path / name, seed=seed, shards=3, num_threads=threads)
+        prepare(*shop, tmp_path / name, seed=seed, shards=3, num_threads=threads, tpu=NO_LIMITS)
     a, b, c = (contents(tmp_path / name / "data") for name in "abc")
     assert a == b != c
 
@@ -71,14 +78,14 @@ def test_its_limits_hold_in_every_order(tmp_path):
     plan = tpuinput.load_limits(config.plan(), out / "limits.json")
     assert all(finding.ok and not finding.warning for finding in tpuinput.check(plan, "v5p-16"))
     needs = simulation.needs_of_run(config, out / "data", plan, simulation.every_order(plan, 6))
-    assert all((needs[name] <= own).all() for name, own in simulation.limits_of(plan).items())
+    simulation.assert_hold(plan, needs)
 
 
 def test_tensorflow_reads_its_records_with_no_python(shop, tmp_path):
     import tpuinput.tf
     from tests import tf_devices  # noqa: F401
 
-    prepare(*shop, out := tmp_path / "out", format="tfrecord", shards=2)
+    prepare(*shop, out := tmp_path / "out", format="tfrecord", shards=2, tpu=NO_LIMITS)
     arguments = out / "config.toml", out / "data"
     dataset = tpuinput.tf.read_dataset(*arguments, per_host_batch_size=4001, allow_python=False)
     (theirs,) = dataset
@@ -125,4 +132,4 @@ def test_a_run_killed_at_its_last_step_leaves_no_folder_and_can_be_run_again(sho
     done = subprocess.run([sys.executable, "-c", code, *shop, out := tmp_path / "out"])
     assert done.returncode == -signal.SIGKILL
     assert [name.startswith("_out.unfinished-") for name in os.listdir(tmp_path)] == [True]
-    assert prepare(*shop, out)["rows"] == 4001
+    assert prepare(*shop, out, tpu=NO_LIMITS)["rows"] == 4001
