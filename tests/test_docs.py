@@ -30,10 +30,16 @@ def blocks(page, kinds="python|sh"):
     return re.findall(rf"^```({kinds})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def save_modules(page, folder):
+    """Writes the blocks that start with a file's name."""
+    for _, text in blocks(page, "py"):
+        if name := re.match(r"# (\w+\.py)\n", text):
+            (folder / name[1]).write_text(text)
+
+
 def follow(steps, folder):
     """Runs the Python blocks as one program, with the commands between them."""
     shutil.copytree(ROOT / "configs", folder / "configs")
-    (folder / "scripts").symlink_to(ROOT / "scripts")
     shell = "__import__('subprocess').run(['bash', '-ec', {!r}], check=True)"
     program = [shell.format(text) if kind == "sh" else text for kind, text in steps]
     (folder / "example.py").write_text("\n".join(program))
@@ -65,6 +71,7 @@ def test_commands(page, data_dir, tmp_path):
     header, *rows = (data_dir / "movielens/ratings.csv").read_text().splitlines(keepends=True)
     (tmp_path / "ratings.csv").write_text("".join([header, *rows[:80_000]]))
     (tmp_path / "later.csv").write_text("".join([header, *rows[80_000:]]))
+    save_modules(page, tmp_path)
     follow(blocks(page, "sh"), tmp_path)
 
 

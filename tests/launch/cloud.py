@@ -42,11 +42,12 @@ name, seen = "train" if sys.argv[4] == "train" else "server", {"env": dict(os.en
 signal.signal(signal.SIGTERM, signal.SIG_IGN if "STUBBORN" in os.environ else signal.SIG_DFL)
 if name == "train":
     from tpuinput._cli import main, train
+    from tpuinput._train import user_model
     from tpuinput._train.job.loading import load_job
     _, flags = main.command_of("train")
     config, *files = flags(sys.argv[4:])[1:]
     seen["files"] = load_job(train.train_options(flags), config, files).files
-    seen |= flags.flag_values_dict()
+    seen |= flags.flag_values_dict() | {"made": flags.model and user_model.create(flags.model, {})}
 elif os.path.exists("no-chips") or pathlib.Path("runtime").read_text() == "active\\n":
     sys.exit("The chips are busy.")
 elif not os.path.exists("hang"):

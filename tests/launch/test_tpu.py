@@ -152,3 +152,25 @@ def test_an_unfit_job_is_not_launched(cloud, job_files, arguments, status, messa
     assert (result.returncode, cloud.calls()) == (status, [])
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_hosts_get_the_model_and_what_it_imports_from_beside_it(cloud, job_files):
+    modules = {
+        "models/dlrm.py": "import numpy, tpuinput, sizes\nfrom .parts import cross\nDLRM = cross.f",
+        "models/parts/__init__.py": "",
+        "models/parts/cross.py": "from sizes import f",
+        "sizes.py": "def f(): return 7",
+    }
+    others = {"models/unused.py": "", "models/weights.bin": "", "tpuinput/__init__.py": ""}
+    for name, text in (modules | others).items():
+        (cloud.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (cloud.folder / name).write_text(text)
+    (cloud.hosts[0] / "models").mkdir()
+    (cloud.hosts[0] / "models/dlrm.py").write_text("DLRM = 'an old copy'")
+    result = cloud.launch(*job_files, "--model=models.dlrm:DLRM")
+    assert result.returncode == 0, result.stderr
+    copy = cloud.hosts[0] / "tpuinput-job/.tpuinput/model"
+    assert {
+        str(path.relative_to(copy)) for path in copy.rglob("*.*") if path.suffix != ".pyc"
+    } == set(modules)
+    assert cloud.seen("train")["made"] == 7

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import tpuinput
-from tests.train.jobs import CONFIG, RUN, SCRIPTS
-from tests.train.runs import assert_same_weights, near
+from tests.samples import written
+from tests.train.jobs import CONFIG, RUN, SCRIPTS, parsed
+from tests.train.runs import ONE_FEATURE, assert_same_weights, near, weights_in
 from tpuinput._train.checkpoint.record import FORMAT_VERSION, RunRecord
+from tpuinput._train.job.frameworks import with_default_framework
 
 RELEASED = SCRIPTS.parent / "tests/released"
 SAMPLE = Path(__file__).with_name("record_v1.json")
@@ -139,3 +143,45 @@ def test_a_run_of_format_1_ends_its_epoch_in_windows_and_then_mixes_the_files(tr
         train(*arguments, "--shuffle_buffer_size=64")
     train(*arguments, "--epochs=3", "--checkpoint_every=7", "--noeval_each_epoch")
     assert order_at(28) == (2, True)
+
+
+def test_eval_only_needs_no_training_file(train, trained, job_files):
+    flags = "--eval_only", f"--eval_files={job_files[1]}", f"--model_dir={trained[0]}"
+    labels = np.loadtxt(job_files[1], delimiter=",", skiprows=1, usecols=5)
+    found = train(job_files[0], *flags)
+    assert (found["split"], found["step"], found["rows"]) == ("eval_files", 64, len(labels))
+    assert found["label_mean"] == pytest.approx(labels.mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "missing", "framework"),
+    [
+        ([f"--model_dir={RELEASED}/checkpoint_jax_v2"], "", "jax"),
+        ([f"--model_dir={RELEASED.as_uri()}/checkpoint_jax_v2"], "", "jax"),
+        ([f"--warm_start={RELEASED}/checkpoint_jax_v2", "--model_dir=new"], "", "jax"),
+        ([f"--model_dir={RELEASED}/checkpoint_v2"], "tensorflow_recommenders", "tensorflow"),
+        ([], "tensorflow_recommenders", "jax"),
+        (["--framework=tensorflow"], "tensorflow_recommenders", "tensorflow"),
+        (["--model_dir=unknown://folder"], "", "tensorflow"),
+    ],
+    ids=["checkpoint", "uri", "warm", "not installed", "only jax", "flag", "no listing"],
+)
+def test_the_framework_when_it_is_left_out(monkeypatch, flags, missing, framework):
+    monkeypatch.setitem(sys.modules, missing, None)
+    assert with_default_framework(parsed("job.toml", *flags)[0]).framework == framework
+
+
+def test_a_warm_start_takes_a_vocabulary_that_grew_into_spare_rows(train, tmp_path):
+    table = 'vocabulary = "words.txt", vocabulary_size = 50'
+    config = written(tmp_path, ONE_FEATURE.replace("vocabulary_size = 50", table), "job.toml")
+    old = written(tmp_path, "row,label\n" + "a,0\nb,1\n" * 8, "old.csv")
+    new = written(tmp_path, "row,label\n" + "c,0\nd,1\n" * 8, "new.csv")
+    tpuinput.build_vocabularies(config, old)
+    train(config, old, "--epochs=1", f"--model_dir={tmp_path}/old")
+    tpuinput.build_vocabularies(config, new, extend=True)
+    with pytest.raises(tpuinput.SpecError, match="pass --warm_start="):
+        train(config, new, f"--model_dir={tmp_path}/old")
+    train(config, new, "--epochs=1", f"--warm_start={tmp_path}/old", f"--model_dir={tmp_path}/new")
+    before, after = weights_in(tmp_path / "old"), weights_in(tmp_path / "new")
+    (key,) = (key for key in after if "/rows/.ATTRIBUTES" in key)
+    assert np.flatnonzero((before[key] != after[key]).any(axis=1)).tolist() == [3, 4]

@@ -158,9 +158,9 @@ def test_damaged_checkpoints_and_another_frameworks(train, unbroken, job_files, 
         train(*job_files, *JAX, f"--model_dir={folder}", "--hidden_units=8")
 
 
-def test_the_released_checkpoint_opens(train):
+def test_the_released_checkpoint_opens_with_its_framework_left_out(train):
     folder = SCRIPTS.parent / "tests/released/checkpoint_jax_v2"
-    arguments = [folder / "job.toml", folder / "rows.csv", "--framework=jax", "--hidden_units=2"]
+    arguments = [folder / "job.toml", folder / "rows.csv"]
     found = train(*arguments, f"--model_dir={folder}", "--eval_only")
     assert found == near(json.loads((folder / "metrics.json").read_text()))
 

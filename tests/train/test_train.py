@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tpuinput
+from tests.samples import written
 from tests.train.jobs import ROWS, RUN, SCRIPTS
 from tests.train.runs import ONE_FEATURE, assert_same_weights, near, script, weights_in
 
@@ -78,6 +79,16 @@ def test_a_bad_id_deep_in_a_file_is_named(train, trained, job_files, tmp_path):
         file.write("40,,,,0.5,1\n")
     with pytest.raises(tpuinput.Error, match=r"^[^\n]*id 40 is outside[^\n]*$"):
         train(*job_files, "--eval_only", f"--eval_files={file.name}", f"--model_dir={trained[0]}")
+
+
+def test_a_raw_timestamp_is_refused_with_a_remedy_that_works(train, tmp_path):
+    text = ONE_FEATURE + 'data.dense = ["hour", "time"]\n'
+    lines = (f"{n % 50},{n % 24},{1_700_000_000 + n},{n % 5}\n" for n in range(320))
+    rows = written(tmp_path, "row,hour,time,label\n" + "".join(lines))
+    with pytest.raises(tpuinput.BatchError, match=r'^Dense column "time" [^\n]*$') as refusal:
+        train(written(tmp_path, text, "job.toml"), rows)
+    remedy = re.search(r'set (dense_transform = "\w+")', str(refusal.value))[1]
+    assert train(written(tmp_path, f"{text}data.{remedy}", "job.toml"), rows)["rmse"] < 2
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import sys
 
 from absl import flags
 
@@ -92,5 +93,9 @@ def train_options(options: flags.FlagValues) -> TrainOptions:
 def run(options: flags.FlagValues, config: str, *files: str) -> int:
     with os.fdopen(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # JAX's collectives print as they connect, and so may a user's model.
-        train(train_options(options), config, files, results)
+        try:
+            train(train_options(options), config, files, results)
+        finally:
+            sys.stdout.flush()
+            os.dup2(results.fileno(), 1)
     return 0

@@ -1,6 +1,7 @@
 """--model=MODULE:NAME: finds the user's module, and calls what it names."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import os
@@ -50,13 +51,15 @@ def module_file(folder: Path, module: str) -> Path | None:
 def create(flag: str, arguments: Mapping[str, Any]) -> Any:
     """Calls NAME with those of the arguments that it has a parameter for."""
     factory = _imported(locate(flag))
-    parameters = inspect.signature(factory).parameters
+    # NNX's metaclass hides a class's signature.
+    call = functools.partial(factory.__init__, None) if inspect.isclass(factory) else factory
+    parameters = inspect.signature(call).parameters
     for name, parameter in parameters.items():
         is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if is_named and parameter.default is parameter.empty and name not in arguments:
             raise SpecError(
                 f'--model={flag} needs "{name}", and the trainer gives only {quoted(arguments)}. '
-                "Give that parameter a default."
+                + ("Pass --framework=jax." if name == "rngs" else "Give that parameter a default.")
             )
     with explained(flag):
         return factory(**{name: value for name, value in arguments.items() if name in parameters})
