@@ -1,6 +1,7 @@
 """Every private name of TensorFlow that we use, each with its reason."""
 
 import importlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -47,20 +48,21 @@ DefaultStrategies = tuple(
     for version in ("", "V1")
 )
 ShardDataset = private("data.ops.shard_op", "_ShardDataset")
+PerReplica = private("distribute.values", "PerReplica")
 PerReplicaSpec = private("distribute.values", "PerReplicaSpec")
 
 
-def replica_specs(spec: Any) -> Any:
+def replica_specs(spec: tf.TypeSpec) -> Sequence[tf.TypeSpec]:
     """Returns the specs inside a per-replica value's spec, which has no public accessor."""
-    return spec._component_specs
+    return tuple(spec._component_specs)
 
 
-def inputs_of(dataset: Any) -> list[Any]:
+def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the steps before this one. The public way serialises a pipeline with its data."""
     return list(dataset._inputs())
 
 
-def seeds_of(dataset: Any) -> list[Any]:
+def seeds_of(dataset: tf.data.Dataset) -> list[int | None]:
     """Returns a shuffle's two seeds, each None where it is not known."""
     return [tf.get_static_value(getattr(dataset, name, None)) for name in ("_seed", "_seed2")]
 
@@ -73,7 +75,7 @@ def track(owner: Any, child: Any, name: str) -> None:
 class WithSpec(tf.data.Dataset):  # type: ignore[misc]
     """The same elements under another spec of the same encoding. `map` cannot say that."""
 
-    def __init__(self, dataset: Any, element_spec: Any) -> None:
+    def __init__(self, dataset: tf.data.Dataset, element_spec: Any) -> None:
         self._dataset, self._element_spec = dataset, element_spec
         super().__init__(tf.data.experimental.to_variant(dataset))
 
@@ -82,7 +84,7 @@ class WithSpec(tf.data.Dataset):  # type: ignore[misc]
         """The spec that was given."""
         return self._element_spec
 
-    def _inputs(self) -> list[Any]:
+    def _inputs(self) -> list[tf.data.Dataset]:
         return [self._dataset]
 
 
@@ -93,16 +95,17 @@ class Composite(CompositeTensor):  # type: ignore[misc, valid-type]
     constructible from these two alone. TensorFlow's protocol for this is made of private methods.
     """
 
-    def __init__(self, layout: Any, parts: Any) -> None:
+    def __init__(self, layout: Hashable, parts: Sequence[Any]) -> None:
         self._layout, self._parts = layout, tuple(parts)
 
     @property
-    def _type_spec(self) -> "_Spec":
-        return _Spec(type(self), self._layout, tuple(map(tf.type_spec_from_value, self._parts)))
+    def _type_spec(self) -> "_CompositeSpec":
+        specs = tuple(map(tf.type_spec_from_value, self._parts))
+        return _CompositeSpec(type(self), self._layout, specs)
 
 
-class _Spec(tf.TypeSpec):  # type: ignore[misc]
-    def __init__(self, kind: type, layout: Any, parts: tuple[Any, ...]) -> None:
+class _CompositeSpec(tf.TypeSpec):  # type: ignore[misc]
+    def __init__(self, kind: type, layout: Hashable, parts: tuple[tf.TypeSpec, ...]) -> None:
         self._kind, self._layout, self._parts = kind, layout, parts
 
     @property
@@ -110,26 +113,20 @@ class _Spec(tf.TypeSpec):  # type: ignore[misc]
         return self._kind
 
     @property
-    def _component_specs(self) -> tuple[Any, ...]:
+    def _component_specs(self) -> tuple[tf.TypeSpec, ...]:
         return self._parts
 
-    def _to_components(self, value: Any) -> Any:
+    def _to_components(self, value: Composite) -> tuple[Any, ...]:
         return value._parts
 
-    def _from_components(self, components: Any) -> Any:
+    def _from_components(self, components: Sequence[Any]) -> Any:
         return self._kind(self._layout, components)
 
-    def _serialize(self) -> tuple[Any, ...]:
+    def _serialize(self) -> tuple[type, Hashable, tuple[tf.TypeSpec, ...]]:
         return self._kind, self._layout, self._parts
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Spec) and self._serialize() == other._serialize()
+        return isinstance(other, _CompositeSpec) and self._serialize() == other._serialize()
 
     def __hash__(self) -> int:
         return hash((self._kind, self._layout))
-
-    def is_subtype_of(self, other: Any) -> bool:
-        return bool(self == other)
-
-    def most_specific_common_supertype(self, others: Any) -> "_Spec | None":
-        return self if all(self == other for other in others) else None

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tpuinput._spec import nest
 from tpuinput._spec.errors import ShapeError, SpecError
 from tpuinput.tf._assertions import plain_python
+from tpuinput.tf._rows import Component, ComponentSpec
 
 TENSOR_SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 NONE_SPEC = tf.type_spec_from_value(None)
@@ -22,16 +24,14 @@ class Components:
     structure: nest.Structure
     present: tuple[bool, ...]
     paths: tuple[str, ...]
-    specs: tuple[Any, ...]
+    specs: tuple[ComponentSpec, ...]
 
     @classmethod
     def of(cls, element_spec: Any) -> "Components":
         """Returns the components of a nest of type specs."""
         structure, leaves = nest.flatten(element_spec)
         present = tuple(not is_none(leaf) for leaf in leaves)
-        found = [
-            (p, s) for p, s, here in zip(structure.paths, leaves, present, strict=True) if here
-        ]
+        found = list(compress(zip(structure.paths, leaves, strict=True), present))
         for path, spec in found:
             if not isinstance(spec, TENSOR_SPECS):
                 raise ShapeError(
@@ -42,12 +42,19 @@ class Components:
             raise ShapeError("The dataset's elements hold no tensors.")
         return cls(structure, present, *zip(*found, strict=True))
 
-    def flatten(self, element: Any) -> list[Any]:
-        """Returns what `element` holds at each component's place."""
-        leaves = self.structure.match(element, "the element", optional=True)
-        return [leaf for leaf, here in zip(leaves, self.present, strict=True) if here]
+    @classmethod
+    def of_batches(cls, element_spec: Any) -> "Components":
+        """Like `of`, but refuses a component that cannot have a batch dimension."""
+        components = cls.of(element_spec)
+        for path, spec in zip(components.paths, components.specs, strict=True):
+            check_batched(path, spec)
+        return components
 
-    def unflatten(self, values: Iterable[Any], none: Any = None) -> Any:
+    def flatten(self, element: Any, what: str = "the element") -> list[Any]:
+        """Returns what `element` holds at each component's place. Messages call it `what`."""
+        return list(compress(self.structure.match(element, what, optional=True), self.present))
+
+    def unflatten(self, values: Iterable[Any], none: tf.TypeSpec | None = None) -> Any:
         """Returns an element that holds `values`, and `none` in the place of each None."""
         rest = iter(values)
         return self.structure.unflatten(next(rest) if here else none for here in self.present)
@@ -58,7 +65,7 @@ def is_none(leaf: Any) -> bool:
     return leaf is None or type(leaf) is type(NONE_SPEC)
 
 
-def check_dataset(dataset: Any, name: str = "dataset") -> None:
+def check_dataset(dataset: tf.data.Dataset, name: str = "dataset") -> None:
     """Refuses what is not a `tf.data.Dataset`."""
     if not isinstance(dataset, tf.data.Dataset):
         raise SpecError(
@@ -67,18 +74,20 @@ def check_dataset(dataset: Any, name: str = "dataset") -> None:
         )
 
 
-def map_elements(dataset: Any, function: Callable[[Any], Any], **options: Any) -> Any:
+def map_elements(
+    dataset: tf.data.Dataset, function: Callable[[Any], Any], **options: int
+) -> tf.data.Dataset:
     """Like `Dataset.map`, but a tuple stays one argument and our errors keep their classes."""
     return dataset.map(on_element(dataset, function), **options)
 
 
-def on_element(dataset: Any, function: Callable[[Any], Any]) -> Any:
+def on_element(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> Callable[..., Any]:
     """Wraps a function of one element of `dataset` for `map` or `filter`."""
     unpacked = type(dataset.element_spec) is tuple
     return plain_python(lambda *parts: function(parts if unpacked else parts[0]))
 
 
-def check_batched(path: str, spec: Any) -> None:
+def check_batched(path: str, spec: ComponentSpec) -> None:
     """Refuses a component that cannot have a batch dimension."""
     if spec.shape.rank is None:
         raise ShapeError(
@@ -92,28 +101,28 @@ def check_batched(path: str, spec: Any) -> None:
         )
 
 
-def is_unbatched(spec: Any) -> bool:
+def is_unbatched(spec: ComponentSpec) -> bool:
     """Tells a scalar, or one row of a ragged tensor, from what may be a batch."""
     return bool(spec.shape.rank == 0 or getattr(spec, "ragged_rank", None) == 0)
 
 
-def static_rows(paths: Sequence[str], specs: Sequence[Any]) -> tuple[str, int] | None:
+def static_rows(
+    paths: Sequence[str], specs: Sequence[Component | ComponentSpec]
+) -> tuple[str, int] | None:
     """Returns the first dimension that all components which know theirs share, and one's path."""
-    known = [
-        (path, spec.shape[0])
-        for path, spec in zip(paths, specs, strict=True)
-        if spec.shape.rank and spec.shape[0] is not None
-    ]
-    for path, rows in known:
-        if rows != known[0][1]:
-            raise ShapeError(
-                f'"{known[0][0]}" has {known[0][1]} rows but "{path}" has {rows}. All parts of a '
-                "batch must have the same rows: batch them together."
-            )
-    return known[0] if known else None
+    first: tuple[str, int] | None = None
+    for path, spec in zip(paths, specs, strict=True):
+        if spec.shape.rank and (rows := spec.shape[0]) is not None:
+            first_path, first_rows = first = first or (path, rows)
+            if rows != first_rows:
+                raise ShapeError(
+                    f'"{first_path}" has {first_rows} rows but "{path}" has {rows}. All parts of a '
+                    "batch must have the same rows: batch them together."
+                )
+    return first
 
 
-def declared_batch_size(dataset: Any) -> int | None:
+def declared_batch_size(dataset: tf.data.Dataset) -> int | None:
     """Returns the size given to the dataset's `batch` step, where TensorFlow can find it."""
     if not tf.executing_eagerly():
         return None

@@ -1,42 +1,41 @@
 """Counts, pads and pins the rows of dense, ragged and sparse tensors, in the graph."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from tpuinput.tf._assertions import first_true, require
+from tpuinput.tf._assertions import MessagePart, forbid
+
+Component: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
+ComponentSpec: TypeAlias = tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec
 
 
-def count_rows(tensor: Any) -> Any:
+def count_rows(tensor: Component) -> tf.Tensor:
     """Returns the first dimension, as int64."""
     if isinstance(tensor, tf.RaggedTensor):
         return tf.cast(tensor.nrows(), tf.int64)
-    if isinstance(tensor, tf.SparseTensor):
-        return tensor.dense_shape[0]
     return tf.shape(tensor, tf.int64)[0]
 
 
-def common_rows(paths: Sequence[str], tensors: Sequence[Any]) -> Any:
+def common_rows(paths: Sequence[str], tensors: Sequence[Component]) -> tf.Tensor:
     """Returns the number of rows that all tensors have, and fails if they differ."""
     static = {tensor.shape[0] for tensor in tensors}
     if len(static) == 1 and None not in static:
         return tf.constant(static.pop(), tf.int64)
     counts = tf.stack([count_rows(tensor) for tensor in tensors])
-    differs = counts != counts[0]
 
-    def message() -> list[Any]:
-        other = first_true(differs)
+    def message(other: tf.Tensor) -> list[MessagePart]:
         return [
             *(f'"{paths[0]}" has ', counts[0], ' rows but "', tf.gather(paths, other), '" has '),
             *(counts[other], ". All parts of a batch must have the same rows."),
         ]
 
-    with tf.control_dependencies([require(~tf.reduce_any(differs), message)]):
+    with tf.control_dependencies([forbid(counts != counts[0], message)]):
         return tf.identity(counts[0])
 
 
-def pad_rows(tensor: Any, extra: Any) -> Any:
+def pad_rows(tensor: Component, extra: tf.Tensor) -> Component:
     """Adds `extra` rows: zeros to a dense tensor, empty rows to the others."""
     if isinstance(tensor, tf.SparseTensor):
         more = tf.pad([extra], [[0, tensor.shape.rank - 1]])
@@ -52,7 +51,7 @@ def pad_rows(tensor: Any, extra: Any) -> Any:
         rows = tensor.nrows() + tf.cast(extra, splits.dtype)
         return tf.RaggedTensor.from_uniform_row_length(values, width, rows, validate=False)
 
-    def longer() -> Any:
+    def longer() -> tf.Tensor:
         shape = tf.concat([[extra], tf.shape(tensor, tf.int64)[1:]], 0)
         return tf.concat([tensor, tf.zeros(shape, tensor.dtype)], 0)
 
@@ -61,7 +60,7 @@ def pad_rows(tensor: Any, extra: Any) -> Any:
     return tf.ensure_shape(padded, [None, *tensor.shape[1:]])
 
 
-def with_shape(tensor: Any, shape: Any) -> Any:
+def with_shape(tensor: Component, shape: tf.TensorShape | Sequence[int | None]) -> Component:
     """Returns the tensor with a static shape that the caller knows it to have."""
     shape = tf.TensorShape(shape)
     if shape.rank is None:
@@ -80,20 +79,20 @@ def with_shape(tensor: Any, shape: Any) -> Any:
     return tf.ensure_shape(tensor, shape)
 
 
-def with_constants(dense_shape: Any, shape: Any) -> Any:
+def with_constants(dense_shape: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
     """Writes known sizes into a dense_shape. Unlike `set_shape`, that outlasts the next op."""
     sizes = [dense_shape[axis] if size is None else size for axis, size in enumerate(shape)]
     return tf.stack([tf.convert_to_tensor(size, tf.int64) for size in sizes])
 
 
-def with_rows(tensor: Any, rows: int | None) -> Any:
+def with_rows(tensor: Component, rows: int | None) -> Component:
     """Returns the tensor with a static first dimension that the caller knows it to have."""
     if tensor.shape.rank is None:
         return tensor
     return with_shape(tensor, [rows, *tensor.shape[1:]])
 
 
-def no_rows(spec: Any) -> Any:
+def no_rows(spec: ComponentSpec) -> Component:
     """Returns a batch of 0 rows that fits `spec` in its other dimensions."""
     # An unknown size becomes 1, not 0: a mean over it must stay finite once rows are padded on.
     shape = [0, *(1 if size is None else size for size in spec.shape[1:])]

@@ -1,22 +1,23 @@
 """Cuts a batch into the replicas' shards by row offsets, and rebuilds tensors from the pieces.
 
-The shards leave the dataset as plain tensors. TensorFlow's own way takes a ragged or sparse batch
+The shards leave the dataset as plain tensors. TensorFlow takes a ragged or sparse batch
 apart into rows and joins the rows again, which is where its time goes. Each new iterator
 compiles this graph, at a cost that grows with its ops, so they are few.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tpuinput.tf._assertions import check
-from tpuinput.tf._rows import with_constants, with_shape
+from tpuinput.tf._rows import Component, ComponentSpec, with_constants, with_shape
+
+Pieces = Sequence[tf.Tensor]  # Shards as plain tensors, in the order that `join` takes them.
 
 
-def split(path: str, tensor: Any, shards: Sequence[int], total: int, rows: int) -> list[Any]:
-    """Returns the pieces of some shards of a tensor, in the order that `join` takes them.
+def split(path: str, tensor: Component, shards: Sequence[int], total: int, rows: int) -> Pieces:
+    """Returns the pieces of some shards of a tensor.
 
     Args:
         path: The tensor's name in messages.
@@ -36,10 +37,10 @@ def split(path: str, tensor: Any, shards: Sequence[int], total: int, rows: int) 
     return list(tf.split(tensor if count == total else tensor[start:end], count))
 
 
-def join(spec: Any, pieces: Iterator[Any], count: int) -> list[Any]:
+def join(spec: ComponentSpec, pieces: Iterator[tf.Tensor], count: int) -> list[Component]:
     """Returns `count` tensors of `spec`, made of the next `pieces`."""
 
-    def take() -> list[Any]:
+    def take() -> list[tf.Tensor]:
         return [next(pieces) for _ in range(count)]
 
     if isinstance(spec, tf.TensorSpec):
@@ -58,7 +59,7 @@ def join(spec: Any, pieces: Iterator[Any], count: int) -> list[Any]:
     return tensors if static else [with_shape(tensor, spec.shape) for tensor in tensors]
 
 
-def shard_spec(spec: Any, rows: int) -> Any:
+def shard_spec(spec: ComponentSpec, rows: int) -> ComponentSpec:
     """Returns the type spec of `rows` rows of a batch."""
     shape = [rows, *spec.shape[1:]]
     if isinstance(spec, tf.RaggedTensorSpec):
@@ -68,26 +69,27 @@ def shard_spec(spec: Any, rows: int) -> Any:
     return tf.TensorSpec(shape, spec.dtype)
 
 
-def _split_values(values: Any, cuts: Any, count: int, whole: bool) -> list[Any]:
+def _split_values(
+    values: tf.Tensor | tf.RaggedTensor, cuts: tf.Tensor, count: int, whole: bool
+) -> Pieces:
     """Returns the pieces of `values[cuts[n]:cuts[n + 1]]`. `whole` says that they cover it."""
     if isinstance(values, tf.RaggedTensor):
         ends = tf.unstack(cuts, count + 1)
         splits = [values.row_splits[ends[n] : ends[n + 1] + 1] for n in range(count)]
         inner = _split_values(values.values, tf.gather(values.row_splits, cuts), count, whole)
         return [*(part - part[0] for part in splits), *inner]
-    own = values if whole else values[cuts[0] : cuts[-1]]
-    return list(tf.split(own, cuts[1:] - cuts[:-1], num=count))
+    kept = values if whole else values[cuts[0] : cuts[-1]]
+    return list(tf.split(kept, cuts[1:] - cuts[:-1], num=count))
 
 
-def _split_sparse(path: str, tensor: Any, bounds: range, batch_size: int) -> list[Any]:
+def _split_sparse(path: str, tensor: tf.SparseTensor, bounds: range, batch_size: int) -> Pieces:
     count, rank, whole = len(bounds) - 1, tensor.shape.rank, bounds[-1] - bounds[0] == batch_size
     ordered = tf.sparse.reorder(tensor)  # One quick pass, and no copy, if it is in order already.
     row_ids = tf.unstack(ordered.indices, rank, axis=1)[0]  # Twice as fast as a strided slice.
     found = tf.searchsorted(row_ids, np.array([0, *bounds, batch_size]), out_type=tf.int64)
     inside = found[-1] - found[0] == tf.size(row_ids, tf.int64)
-    with tf.control_dependencies(
-        [check(inside, f'"{path}" has an index outside its dense_shape.')]
-    ):
+    checked = check(inside, f'"{path}" has an index outside its dense_shape.')
+    with tf.control_dependencies([checked]):
         cuts = found[1:-1]
     flat = _split_values(tf.reshape(ordered.indices, [-1]), cuts * rank, count, whole)
     indices = [tf.reshape(part, [-1, rank]) for part in flat]

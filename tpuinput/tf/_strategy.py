@@ -1,7 +1,7 @@
 """What a `tf.distribute` strategy says about hosts, cores and SparseCores."""
 
 import reprlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -15,7 +15,9 @@ _TPU = (
     tf.distribute.experimental.TPUStrategy,
     tf.compat.v1.distribute.experimental.TPUStrategy,
 )
-_OTHERS = (
+_SUPPORTED = (
+    *_TPU,
+    *_compat.DefaultStrategies,
     tf.distribute.OneDeviceStrategy,
     tf.distribute.MirroredStrategy,
     tf.distribute.MultiWorkerMirroredStrategy,
@@ -33,7 +35,7 @@ class Host(NamedTuple):
 
 
 @plain_python
-def topology_of(strategy: Any = None) -> Topology:
+def topology_of(strategy: tf.distribute.Strategy | None = None) -> Topology:
     """Returns the hosts, cores and SparseCores that a strategy runs on.
 
     Examples:
@@ -53,11 +55,11 @@ def topology_of(strategy: Any = None) -> Topology:
     return Topology(num_hosts, cores_per_host, _sparsecores(strategy) if is_tpu(strategy) else 0)
 
 
-def checked_strategy(strategy: Any) -> Any:
+def checked_strategy(strategy: tf.distribute.Strategy | None) -> tf.distribute.Strategy:
     """Returns the strategy, or the one in scope for None, and refuses one that cannot be served."""
     if strategy is None:
         strategy = tf.distribute.get_strategy()
-    if isinstance(strategy, _TPU + _OTHERS) or _is_default(strategy):
+    if isinstance(strategy, _SUPPORTED):
         return strategy
     if not hasattr(strategy, "num_replicas_in_sync") or isinstance(strategy, type):
         raise SpecError(f"strategy must be a tf.distribute strategy, not {reprlib.repr(strategy)}.")
@@ -67,23 +69,23 @@ def checked_strategy(strategy: Any) -> Any:
     )
 
 
-def is_tpu(strategy: Any) -> bool:
+def is_tpu(strategy: tf.distribute.Strategy) -> bool:
     """Tells whether the strategy's replicas are TPU cores."""
     return isinstance(strategy, _TPU)
 
 
-def local_hosts(strategy: Any) -> list[Host]:
+def local_hosts(strategy: tf.distribute.Strategy) -> list[Host]:
     """Returns the hosts that this process feeds.
 
-    That is one, but for a strategy that drives remote devices from one client, as `TPUStrategy`
+    There is one, except for a strategy that drives remote devices from one client, as `TPUStrategy`
     does on a pod.
     """
-    if _is_default(strategy):
+    if isinstance(strategy, _compat.DefaultStrategies):
         return [Host(0, "/device:CPU:0", (0,))]
     devices = strategy.extended.worker_devices
     replicas = list(range(len(devices)))
     if len(devices) < strategy.num_replicas_in_sync:
-        # The only public word on which replicas of a multi-worker job are this process's.
+        # The only public way to learn which replicas of a multi-worker job are this process's.
         replicas.clear()
         strategy.experimental_distribute_values_from_function(
             lambda context: replicas.append(context.replica_id_in_sync_group)
@@ -92,21 +94,17 @@ def local_hosts(strategy: Any) -> list[Host]:
     for replica, device in zip(replicas, devices, strict=True):
         cpu = tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0)
         by_host.setdefault(cpu.to_string(), []).append(replica)
-    sizes = [len(own) for own in by_host.values()]
+    sizes = [len(group) for group in by_host.values()]
     if len(set(sizes)) > 1:
         raise SpecError(
             f"The hosts of this {type(strategy).__name__} have {sizes} replicas. "
             "Give every host the same number."
         )
     first = replicas[0] // sizes[0]
-    return [Host(n, cpu, tuple(own)) for n, (cpu, own) in enumerate(by_host.items(), first)]
+    return [Host(n, cpu, tuple(group)) for n, (cpu, group) in enumerate(by_host.items(), first)]
 
 
-def _is_default(strategy: Any) -> bool:
-    return isinstance(strategy, _compat.DefaultStrategies)
-
-
-def _sparsecores(strategy: Any) -> int:
+def _sparsecores(strategy: tf.distribute.Strategy) -> int:
     try:
         hardware = strategy.extended.tpu_hardware_feature
         kind = hardware.embedding_feature

@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +19,9 @@ MAX_LENGTH = 2**20
 _group_keys = itertools.count(2**30)
 
 
-def agree(strategy: Any = None, *, timeout: float | None = None) -> Callable[[Array], Array]:
+def agree(
+    strategy: tf.distribute.Strategy | None = None, *, timeout: float | None = None
+) -> Callable[[Array], Array]:
     """Returns a function that gives the element-wise maximum of an array over all hosts.
 
     Pass it as `tpuinput.pack(..., agree=)`. It runs on the strategy's cluster and may be called
@@ -49,7 +50,7 @@ def agree(strategy: Any = None, *, timeout: float | None = None) -> Callable[[Ar
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise SpecError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
     group_key, lock = next(_group_keys), threading.Lock()
-    # An instance key is tied to one shape for good, so each length has its own.
+    # An instance key can only ever be used with one shape, so there is one for each length.
     # TensorFlow names a collective's messages by that key alone, so the groups must not share any.
     first_key = 2**30 + group_key % 2**10 * 2**20
     instance_keys: dict[int, int] = defaultdict(itertools.count(first_key).__next__)
@@ -69,7 +70,12 @@ def agree(strategy: Any = None, *, timeout: float | None = None) -> Callable[[Ar
         return result
 
     def maximum(array: Array) -> Array:
-        values = _checked(array)
+        values = np.asarray(array).copy()
+        if values.ndim != 1 or values.dtype != np.int32 or len(values) > MAX_LENGTH:
+            raise ShapeError(
+                f"agree takes a 1-D int32 array of at most {MAX_LENGTH} values, not {values.dtype} "
+                f"of shape {values.shape}."
+            )
         if num_hosts == 1:
             return values
         with lock:
@@ -83,13 +89,3 @@ def agree(strategy: Any = None, *, timeout: float | None = None) -> Callable[[Ar
             return reduce(values) if len(values) else values
 
     return maximum
-
-
-def _checked(array: Any) -> Array:
-    values = np.asarray(array)
-    if values.ndim != 1 or values.dtype != np.int32 or len(values) > MAX_LENGTH:
-        raise ShapeError(
-            f"agree takes a 1-D int32 array of at most {MAX_LENGTH} values, not {values.dtype} of "
-            f"shape {values.shape}."
-        )
-    return values.copy()

@@ -7,11 +7,11 @@ import tensorflow as tf
 from tpuinput._spec.checks import one_of, whole_number
 from tpuinput._spec.errors import ShapeError
 from tpuinput.tf._assertions import require
-from tpuinput.tf._elements import Components, check_batched, check_dataset, map_elements
+from tpuinput.tf._elements import Components, check_dataset, map_elements
 from tpuinput.tf._rows import count_rows, pad_rows, with_rows
 
 
-def batch(dataset: Any, batch_size: int, *, remainder: str = "keep") -> Any:
+def batch(dataset: tf.data.Dataset, batch_size: int, *, remainder: str = "keep") -> tf.data.Dataset:
     """Batches dense, ragged and sparse elements, and says what becomes of a short last batch.
 
     Examples:
@@ -44,9 +44,7 @@ def batch(dataset: Any, batch_size: int, *, remainder: str = "keep") -> Any:
         batches = batches.with_options(options)
     if remainder in ("keep", "drop"):
         return batches
-    components = Components.of(batches.element_spec)
-    for path, spec in zip(components.paths, components.specs, strict=True):
-        check_batched(path, spec)
+    components = Components.of_batches(batches.element_spec)
 
     def fill(element: Any) -> Any:
         tensors = components.flatten(element)

@@ -7,18 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from tpuinput._pack.minibatches import Agree
-from tpuinput._plan.plan import Plan, view_of
+from tpuinput._plan.plan import Plan
 from tpuinput._plan.stack import Replicated
-from tpuinput.tf._elements import Components, is_none
-from tpuinput.tf._ids.locating import (
-    check_ids,
-    check_weights,
-    find_ids,
-    follow,
-    masks_along,
-    prune,
-    unpair,
-)
+from tpuinput.tf._elements import Components
+from tpuinput.tf._ids.locating import feature_inputs, find_ids, follow, masks_along
+from tpuinput.tf._rows import Component
 from tpuinput.tf._sparsecore.planned import REPLICATED, format_of, key_of, replicated_of
 from tpuinput.tf._sparsecore.replicated import as_one, dense_ids
 from tpuinput.tf._sparsecore.writer import BlockWriter
@@ -32,7 +25,7 @@ class IdsToBlocks:
     weights: tuple[int | None, ...]
     masks: tuple[int, ...]
     key: str
-    specs: tuple[Any, ...]  # Of one replica's blocks, and of its replicated features if any.
+    specs: tuple[tf.TensorSpec, ...]  # Of one replica's blocks, then of any replicated features.
     replicated: tuple[Replicated, ...]
     calls_python: bool
     writer: BlockWriter = field(compare=False)
@@ -52,39 +45,25 @@ class IdsToBlocks:
     ) -> "IdsToBlocks":
         """Finds the ids as `clean` does. `replicas` are those that one pipeline feeds."""
         route, paired = find_ids(plan.features, element_spec, weighted, masked)
-        components, structure = Components.of(element_spec), view_of(plan).structure
-
-        def leaves(element: Any) -> tuple[list[Any], list[Any]]:
-            ids, weights = unpair(follow(element, route), paired)
-            return (
-                structure.match(prune(plan.features, ids), "the element"),
-                structure.match(weights, "the weights", optional=True),
-            )
-
-        for path, ids, weights in zip(structure.paths, *leaves(element_spec), strict=True):
-            check_ids(path, ids)
-            if not is_none(weights):
-                check_weights(path, weights)
+        for feature in feature_inputs(plan.features, follow(element_spec, route), paired):
+            feature.check()
+        components = Components.of(element_spec)
         numbered = components.unflatten(range(len(components.specs)))
-        ids, weights = leaves(numbered)
-        masks = [follow(numbered, keys) for keys in masks_along(element_spec, route, masked)]
+        inputs = feature_inputs(plan.features, follow(numbered, route), paired)
+        ids, weights = tuple(one.ids for one in inputs), tuple(one.weights for one in inputs)
+        masks = tuple(follow(numbered, keys) for keys in masks_along(element_spec, route, masked))
         form = format_of(plan, replicas * cores_per_replica, cleaned)
-        specs, replicated = (
-            [tf.TensorSpec([cores_per_replica, form.words], tf.int32)],
-            replicated_of(plan, cleaned),
-        )
+        specs = [tf.TensorSpec([cores_per_replica, form.words], tf.int32)]
+        replicated = replicated_of(plan, cleaned)
         if width := sum(feature.spec.max_length or 1 for feature in replicated):
             rows = cores_per_replica * plan.per_core_batch_size
             specs.append(tf.TensorSpec([rows, 2 * width], tf.int32))
-        numbers = tuple(ids), tuple(weights), tuple(masks)
         key, writer = key_of(plan, cleaned), BlockWriter(form, agree)
-        return cls(*numbers, key, tuple(specs), replicated, agree is not None, writer)
+        return cls(ids, weights, masks, key, tuple(specs), replicated, agree is not None, writer)
 
-    def passes(self, number: int) -> bool:
-        """Tells whether a component goes to the replicas as it is."""
-        return number not in self.ids and number not in self.weights
-
-    def blocks(self, tensors: Mapping[int, Any], mask: Any, replicas: int) -> list[Any]:
+    def blocks(
+        self, tensors: Mapping[int, Component], mask: tf.Tensor | None, replicas: int
+    ) -> list[tf.Tensor]:
         """Returns each replica's piece of each of `specs`, from these replicas' rows alone."""
         masks = [tensors[number] for number in self.masks] + ([] if mask is None else [mask])
         ids = [tensors[number] for number in self.ids]
@@ -96,10 +75,10 @@ class IdsToBlocks:
             whole.append(as_one(dense_ids(self.replicated, ids, weights, mask, rows)))
         return [piece for tensor in whole for piece in tf.split(tensor, replicas)]
 
-    def leaves(self, count: int, columns: Sequence[Any], none: Any) -> list[Any]:
+    def leaves(self, count: int, columns: Sequence[Any], none: tf.TypeSpec | None) -> list[Any]:
         """Returns all `count` components of a step, from those that pass and then the blocks."""
-        rest = iter(columns)
-        leaves = [next(rest) if self.passes(number) else none for number in range(count)]
+        rest, taken = iter(columns), self.ids + self.weights
+        leaves = [none if number in taken else next(rest) for number in range(count)]
         keys = [self.key, REPLICATED][: len(self.specs)]
         packed = {key: next(rest) for key in keys}
         for number in self.ids:  # At every feature, so that a model may pick them out by name.

@@ -5,30 +5,30 @@ so they go on, end or fail together.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tpuinput._spec.errors import SpecError
 from tpuinput.tf import _compat
-from tpuinput.tf._assertions import first_true, require, text
+from tpuinput.tf._assertions import MessagePart, first_true, forbid, text
+from tpuinput.tf._rows import Component
 
 ENDED = -1  # The rows that a pipeline reports once it has no more batches.
 
 
-def report(step: Any, rows: Any, fingerprint: Any, seeds: int) -> Any:
+def report(step: tf.Tensor, rows: tf.Tensor, fingerprint: tf.Tensor, seeds: int) -> tf.Tensor:
     """Returns what a pipeline tells the others about one batch, as an int64 vector."""
     return tf.stack([step, rows, fingerprint, tf.constant(seeds, tf.int64)])
 
 
-def fingerprint_of(tensors: Sequence[Any]) -> Any:
-    """Returns an int64 that differs, all but surely, between batches that differ."""
+def fingerprint_of(tensors: Sequence[Component]) -> tf.Tensor:
+    """Returns an int64 that differs, with near certainty, between batches that differ."""
     parts = tf.nest.flatten(list(tensors), expand_composites=True)
     prints = tf.concat([tf.fingerprint(tf.reshape(part, [1, -1])) for part in parts], 1)
     return tf.bitcast(tf.fingerprint(prints)[0], tf.int64)
 
 
-def seeds_before_sharding(dataset: Any) -> int:
+def seeds_before_sharding(dataset: tf.data.Dataset) -> int:
     """Returns a digest of the seeds of the shuffles whose output `Dataset.shard` divides.
 
     Hosts that shuffle differently and then take every n-th row overlap, and no batch shows it.
@@ -49,7 +49,7 @@ def seeds_before_sharding(dataset: Any) -> int:
     return hash(tuple(seeds))  # Unlike a string's, an int's hash is not salted.
 
 
-def _shuffles_before_sharding(dataset: Any) -> Iterator[Any]:
+def _shuffles_before_sharding(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     pending, seen = [(dataset, False)], set()
     while pending:
         step, sharded = pending.pop()
@@ -61,16 +61,18 @@ def _shuffles_before_sharding(dataset: Any) -> Iterator[Any]:
             pending += [(before, sharded) for before in _compat.inputs_of(step)]
 
 
-def gather_reports(strategy: Any, own: Sequence[Any], first: int, total: int) -> Any:
+def gather_reports(
+    strategy: tf.distribute.Strategy, local: Sequence[tf.Tensor], first: int, total: int
+) -> tf.Tensor:
     """Returns the reports of all `total` pipelines, given those from number `first` on."""
-    reports = tf.stack(own)
-    if len(own) == total:
+    reports = tf.stack(local)
+    if len(local) == total:
         return reports
-    placed = tf.pad(reports, [[first, total - first - len(own)], [0, 0]])
+    placed = tf.pad(reports, [[first, total - first - len(local)], [0, 0]])
     return tf.ensure_shape(strategy.reduce("SUM", placed, axis=None), placed.shape)
 
 
-def has_step(reports: Any, *, same_data: bool, batch_size: int, remainder: str) -> Any:
+def has_step(reports: tf.Tensor, *, same_data: bool, batch_size: int, remainder: str) -> tf.Tensor:
     """Returns whether all hosts take this step, and fails if they must not.
 
     Args:
@@ -83,6 +85,7 @@ def has_step(reports: Any, *, same_data: bool, batch_size: int, remainder: str) 
     step, ended = steps[0], rows == ENDED
     some_ended, all_ended = tf.reduce_any(ended), tf.reduce_all(ended)
     uneven = some_ended & ~all_ended
+    wrong_size = ~ended & ~fits(rows, batch_size, remainder)
     faults = [
         (
             _differ(steps),
@@ -115,8 +118,11 @@ def has_step(reports: Any, *, same_data: bool, batch_size: int, remainder: str) 
             ],
         ),
         (
-            tf.reduce_any(~ended & ~fits(rows, batch_size, remainder)),
-            lambda: _wrong_size(rows, step, batch_size, remainder),
+            tf.reduce_any(wrong_size),
+            lambda: [
+                *("The batch of host ", first_true(wrong_size), " at step ", step, " has "),
+                *size_error(rows[first_true(wrong_size)], batch_size),
+            ],
         ),
         (
             uneven & ((remainder == "error") | ((remainder == "drop") & (step == 0))),
@@ -127,48 +133,35 @@ def has_step(reports: Any, *, same_data: bool, batch_size: int, remainder: str) 
             ],
         ),
     ]
-    failed = tf.stack([fault for fault, _ in faults])
 
-    def message() -> list[Any]:
+    def message(fault: tf.Tensor) -> list[MessagePart]:
         branches = [lambda words=words: text(words()) for _, words in faults]
-        return [tf.switch_case(tf.cast(first_true(failed), tf.int32), branches)]
+        return [tf.switch_case(tf.cast(fault, tf.int32), branches)]
 
-    with tf.control_dependencies([require(~tf.reduce_any(failed), message)]):
+    with tf.control_dependencies([forbid(tf.stack([found for found, _ in faults]), message)]):
         if remainder != "drop":
             return ~all_ended
         with tf.control_dependencies([tf.cond(uneven, lambda: _warn(ended, step), lambda: False)]):
             return ~some_ended
 
 
-def fits(rows: Any, batch_size: int, remainder: str) -> Any:
+def fits(rows: tf.Tensor, batch_size: int, remainder: str) -> tf.Tensor:
     """Tells whether a batch of so many rows may be used."""
     return rows <= batch_size if remainder == "pad" else rows == batch_size
 
 
-def size_error(rows: Any, batch_size: int) -> list[Any]:
-    """Words the refusal of a batch that does not fit."""
+def size_error(rows: tf.Tensor, batch_size: int) -> list[MessagePart]:
+    """Returns the end of the error message for a batch that does not fit."""
     short = 'Set remainder="pad" to use every row, or "drop" to leave short batches out.'
     way_out = tf.where(rows < batch_size, short, f"Batch the dataset by {batch_size}.")
     return [rows, f" rows, not {batch_size}. ", way_out]
 
 
-def _wrong_size(rows: Any, step: Any, batch_size: int, remainder: str) -> list[Any]:
-    host = first_true((rows != ENDED) & ~fits(rows, batch_size, remainder))
-    return [
-        "The batch of host ",
-        host,
-        " at step ",
-        step,
-        " has ",
-        *size_error(rows[host], batch_size),
-    ]
-
-
-def _differ(values: Any) -> Any:
+def _differ(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_any(values != values[0])
 
 
-def _warn(ended: Any, step: Any) -> Any:
+def _warn(ended: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
     words = [
         *("tpuinput: host ", first_true(ended), " has no full batch for step ", step, ", so "),
         'the rows that other hosts still hold are dropped. remainder="pad" uses them.',

@@ -13,29 +13,34 @@ from tpuinput.tf._assertions import plain_python, require
 from tpuinput.tf._distribute import lockstep
 from tpuinput.tf._distribute.agreement import agree
 from tpuinput.tf._distribute.ids_to_blocks import IdsToBlocks
-from tpuinput.tf._distribute.steps import Layout, StepDataset
+from tpuinput.tf._distribute.steps import StepDataset, StepLayout
 from tpuinput.tf._elements import (
     Components,
-    check_batched,
     check_dataset,
     declared_batch_size,
     map_elements,
     on_element,
     static_rows,
 )
-from tpuinput.tf._rows import common_rows, no_rows, pad_rows, with_rows
+from tpuinput.tf._rows import Component, common_rows, no_rows, pad_rows, with_rows
 from tpuinput.tf._sparsecore.planned import cores_per_replica
-from tpuinput.tf._splitting import join, shard_spec, split
+from tpuinput.tf._splitting import Pieces, join, shard_spec, split
 from tpuinput.tf._strategy import Host, checked_strategy, local_hosts, topology_of
+
+DatasetFunction = Callable[[tf.distribute.InputContext], tf.data.Dataset]
+_HostStep = tuple[tf.Tensor, tf.Tensor, Pieces]  # (rows, fingerprint, pieces)
 
 _STEPS_AHEAD = 2  # Few, since a checkpoint of the iterator holds them.
 
 
-class _Source(NamedTuple):
+class _HostDataset(NamedTuple):
     host: Host
-    dataset: Any
+    dataset: tf.data.Dataset
     seeds: int = 0  # See lockstep.seeds_before_sharding.
     ignores_host: bool = False  # Whether the user's function never asked which host it was for.
+
+
+_Source = _HostDataset  # The name that benchmarks/tf_kernels.py uses.
 
 
 class _WatchedContext(tf.distribute.InputContext):  # type: ignore[misc]
@@ -49,8 +54,8 @@ class _WatchedContext(tf.distribute.InputContext):  # type: ignore[misc]
 
 @plain_python
 def distribute(
-    dataset: Any,
-    strategy: Any,
+    dataset: tf.data.Dataset | DatasetFunction,
+    strategy: tf.distribute.Strategy | None,
     *,
     global_batch_size: int,
     remainder: str = "error",
@@ -68,8 +73,8 @@ def distribute(
         ([5, 6, 0, 0], [True, True, False, False])
 
     All tensors stay in host memory, which is where `TPUEmbedding.enqueue` needs its ids. On several
-    hosts, each row goes to one replica and all hosts take the same steps. The hosts compare notes
-    at each step, so all must build their datasets, and take their steps, in the same order.
+    hosts, each row goes to one replica and all hosts take the same steps. Each step runs a
+    collective, so all hosts must build their datasets, and take their steps, in the same order.
 
     Args:
         dataset: A dataset of global batches, which must be the same on every host. Or a function
@@ -85,8 +90,8 @@ def distribute(
             holds the replica's buffers, and its weights' place None. Off a TPU, each replica stands
             for an equal number of the plan's cores.
         cleaned: With a plan, whether the ids have been through `clean`, as for the layer.
-        weighted: With a plan, as for `clean`.
-        masked: Likewise.
+        weighted: With a plan, whether the ids are the first of `(ids, weights)`, as for `clean`.
+        masked: With a plan, whether elements are `(batch, mask)`, as for `clean`.
 
     Returns:
         A `tf.distribute.DistributedDataset`. With `"pad"`, a step is `(batch, mask)` and the mask
@@ -109,10 +114,10 @@ def distribute(
         replicas = tuple(sorted(replica for host in hosts for replica in host.replicas))
         # A dataset cannot move to another machine.
         device = tf.data.experimental.to_variant(dataset).device or hosts[0].device
-        sources = [_Source(Host(hosts[0].number, device, replicas), dataset)]
+        sources = [_HostDataset(Host(hosts[0].number, device, replicas), dataset)]
     else:
         sources = [_call(dataset, host, topology.num_hosts, topology.num_cores) for host in hosts]
-    layout = Layout(
+    layout = StepLayout(
         strategy=strategy,
         hosts=tuple(source.host for source in sources),
         num_pipelines=topology.num_cores // len(sources[0].host.replicas),
@@ -130,7 +135,7 @@ def distribute(
                 f"global_batch_size is {size}, but the plan's is {plan.global_batch_size}. "
                 "Make the plan with the same one, and fit its limits again."
             )
-        shares_cuts = plan.on_overflow == "split" and layout.num_pipelines > 1
+        must_agree = plan.on_overflow == "split" and layout.num_pipelines > 1
         packing = IdsToBlocks.of(
             plan,
             sources[0].dataset.element_spec,
@@ -139,26 +144,24 @@ def distribute(
             cleaned=bool(cleaned),
             weighted=weighted,
             masked=masked,
-            agree=agree(strategy) if shares_cuts else None,
+            agree=agree(strategy) if must_agree else None,
         )
         layout = dataclasses.replace(layout, packing=packing)
     return _steps(layout, sources, 0)
 
 
-def _call(function: Callable[[Any], Any], host: Host, num_hosts: int, num_cores: int) -> _Source:
+def _call(function: DatasetFunction, host: Host, num_hosts: int, num_cores: int) -> _HostDataset:
     context = _WatchedContext(num_hosts, host.number, num_cores)
     with tf.device(host.device):
         dataset = function(context)
     check_dataset(dataset, "The function's result")
     if num_hosts == 1:
-        return _Source(host, dataset)
-    return _Source(host, dataset, lockstep.seeds_before_sharding(dataset), not context.asked)
+        return _HostDataset(host, dataset)
+    return _HostDataset(host, dataset, lockstep.seeds_before_sharding(dataset), not context.asked)
 
 
-def _common_components(sources: Sequence[_Source]) -> Components:
-    first, *others = (Components.of(source.dataset.element_spec) for source in sources)
-    for path, spec in zip(first.paths, first.specs, strict=True):
-        check_batched(path, spec)
+def _common_components(sources: Sequence[_HostDataset]) -> Components:
+    first, *others = (Components.of_batches(source.dataset.element_spec) for source in sources)
     for source, other in zip(sources[1:], others, strict=True):
         if other != first:
             raise ShapeError(
@@ -168,7 +171,7 @@ def _common_components(sources: Sequence[_Source]) -> Components:
     return first
 
 
-def _check_batch_size(dataset: Any, layout: Layout) -> None:
+def _check_batch_size(dataset: tf.data.Dataset, layout: StepLayout) -> None:
     size = layout.batch_size
     known = static_rows(layout.components.paths, layout.components.specs)
     if known is None:
@@ -181,7 +184,7 @@ def _check_batch_size(dataset: Any, layout: Layout) -> None:
         path, rows = known
         if rows == size:
             return
-        # A short first dimension may be a row's own, unless it is known to come from batching.
+        # A short first dimension may be that of one unbatched row, unless `batch` made it.
         # And only the last batch is short by chance: several are a mistake in the size.
         if layout.remainder == "pad" and rows < size:
             count = _cardinality(dataset)
@@ -197,49 +200,49 @@ def _check_batch_size(dataset: Any, layout: Layout) -> None:
     )
 
 
-def _cardinality(dataset: Any) -> int:
+def _cardinality(dataset: tf.data.Dataset) -> int:
     return int(dataset.cardinality() if tf.executing_eagerly() else tf.data.UNKNOWN_CARDINALITY)
 
 
-def _steps(layout: Layout, sources: Sequence[_Source], start: int) -> StepDataset:
+def _steps(layout: StepLayout, sources: Sequence[_HostDataset], start: int) -> StepDataset:
     pipelines = []
     for source in sources:
         with tf.device(source.host.device):
             batches = _full_batches(layout, source.dataset)
             batches = batches.skip(start) if start else batches
-            pipelines.append(_ahead(layout, source, batches, start))
+            if layout.packing and layout.packing.calls_python:
+                # Hosts that agree on minibatches must pack equally many steps, or one is left
+                # waiting. So they pack only the step that is taken.
+                options = tf.data.Options()
+                options.experimental_optimization.inject_prefetch = False
+                pipeline = _pipeline(layout, source, batches.prefetch(_STEPS_AHEAD), start)
+                pipelines.append(pipeline.with_options(options))
+            else:
+                pipelines.append(_pipeline(layout, source, batches, start).prefetch(_STEPS_AHEAD))
     # With data of their own, the hosts learn the number of steps only as they take the last.
     known = layout.same_data or layout.num_pipelines == 1
     count = _cardinality(batches) if known else tf.data.UNKNOWN_CARDINALITY
     return StepDataset(layout, pipelines, count, lambda more: _steps(layout, sources, start + more))
 
 
-def _ahead(layout: Layout, source: _Source, batches: Any, start: int) -> Any:
-    if not (layout.packing and layout.packing.calls_python):
-        return _pipeline(layout, source, batches, start).prefetch(_STEPS_AHEAD)
-    # Hosts that agree on minibatches must pack equally many steps, or one is left waiting. So they
-    # pack only the step that is taken.
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False
-    return _pipeline(layout, source, batches.prefetch(_STEPS_AHEAD), start).with_options(options)
-
-
-def _full_batches(layout: Layout, dataset: Any) -> Any:
+def _full_batches(layout: StepLayout, dataset: tf.data.Dataset) -> tf.data.Dataset:
     components = layout.components
     if layout.remainder != "drop" or all(spec.shape[0] for spec in components.specs):
         return dataset
 
-    def is_not_short(element: Any) -> Any:
+    def is_not_short(element: Any) -> tf.Tensor:
         return common_rows(components.paths, components.flatten(element)) >= layout.batch_size
 
     return dataset.filter(on_element(dataset, is_not_short))
 
 
-def _pipeline(layout: Layout, source: _Source, batches: Any, start: int) -> Any:
+def _pipeline(
+    layout: StepLayout, source: _HostDataset, batches: tf.data.Dataset, start: int
+) -> tf.data.Dataset:
     """Returns a dataset of `(report, pieces)`, one for each step."""
     components, size, remainder = layout.components, layout.batch_size, layout.remainder
 
-    def alone(element: Any) -> Any:
+    def alone(element: Any) -> tuple[tuple[()], Pieces]:
         tensors = components.flatten(element)
         rows = common_rows(components.paths, tensors)
         fits = require(
@@ -252,11 +255,11 @@ def _pipeline(layout: Layout, source: _Source, batches: Any, start: int) -> Any:
     if layout.num_pipelines == 1:
         return map_elements(batches, alone)
 
-    def padding() -> Any:
+    def padding() -> Pieces:
         empty = [no_rows(spec) for spec in components.specs]
         return _pieces(layout, source.host, empty, tf.constant(0, tf.int64), pad=True)
 
-    def among_others(element: Any) -> Any:
+    def among_others(element: Any) -> _HostStep:
         tensors = components.flatten(element)
         rows = common_rows(components.paths, tensors)
         compared = layout.same_data or source.ignores_host
@@ -266,10 +269,10 @@ def _pipeline(layout: Layout, source: _Source, batches: Any, start: int) -> Any:
         pieces = tf.cond(fits, lambda: _pieces(layout, source.host, tensors, rows), padding)
         return rows, fingerprint, pieces
 
-    def ended(_: Any) -> Any:
+    def ended(_: tf.Tensor) -> _HostStep:
         return tf.constant(lockstep.ENDED, tf.int64), tf.constant(0, tf.int64), padding()
 
-    def number(element: Any) -> Any:
+    def number(element: tuple[tf.Tensor, _HostStep]) -> tuple[tf.Tensor, Pieces]:
         step, (rows, fingerprint, pieces) = element
         if not layout.same_data:  # Later batches may be alike by chance; see has_step.
             fingerprint *= tf.cast(step == start, tf.int64)
@@ -281,8 +284,8 @@ def _pipeline(layout: Layout, source: _Source, batches: Any, start: int) -> Any:
 
 
 def _pieces(
-    layout: Layout, host: Host, tensors: Sequence[Any], rows: Any, pad: bool = False
-) -> tuple[Any, ...]:
+    layout: StepLayout, host: Host, tensors: Sequence[Component], rows: tf.Tensor, pad: bool = False
+) -> Pieces:
     """Returns the host's replicas' shards of a batch that fits, as plain tensors."""
     size, components = layout.batch_size, layout.components
     if pad or layout.remainder == "pad":
@@ -290,15 +293,13 @@ def _pieces(
     masks = [tf.range(size, dtype=tf.int64) < rows] if layout.remainder == "pad" else []
     shards = host.replicas if layout.same_data else range(len(host.replicas))
 
-    def cut(path: str, tensor: Any) -> list[Any]:
+    def cut(path: str, tensor: Component) -> Pieces:
         counts = layout.shards_per_batch, layout.per_core_batch_size
         return split(path, with_rows(tensor, size), shards, *counts)
 
-    def own_rows(path: str, tensor: Any) -> Any:
-        hosts, share = (
-            layout.shards_per_batch // len(shards),
-            len(shards) * layout.per_core_batch_size,
-        )
+    def host_rows(path: str, tensor: Component) -> Component:
+        hosts = layout.shards_per_batch // len(shards)
+        share = size // hosts
         if hosts == 1:
             return tensor
         pieces = split(path, with_rows(tensor, size), [shards[0] // len(shards)], hosts, share)
@@ -307,6 +308,7 @@ def _pieces(
     pieces = [piece for n in layout.passing for piece in cut(components.paths[n], tensors[n])]
     if packing := layout.packing:
         used = {*packing.ids, *packing.weights, *packing.masks}
-        own = {n: own_rows(components.paths[n], t) for n, t in enumerate(tensors) if n in used}
-        pieces += packing.blocks(own, own_rows("mask", masks[0]) if masks else None, len(shards))
+        kept = {n: host_rows(components.paths[n], t) for n, t in enumerate(tensors) if n in used}
+        mask = host_rows("mask", masks[0]) if masks else None
+        pieces += packing.blocks(kept, mask, len(shards))
     return (*pieces, *(piece for mask in masks for piece in cut("mask", mask)))

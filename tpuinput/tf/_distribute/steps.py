@@ -1,8 +1,8 @@
 """The dataset that `distribute` returns, and its iterator.
 
-TensorFlow's own distributed iterator cannot be checkpointed, fetches each replica's batch on its
-own, and forgets the static batch size on several workers. This one holds one plain iterator for
-each pipeline, whose elements are whole steps.
+TensorFlow's distributed iterator cannot be checkpointed, fetches each replica's batch separately,
+and forgets the static batch size on several workers. This one holds one plain iterator for each
+pipeline, whose elements are whole steps.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,18 +19,19 @@ from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._distribute import lockstep
 from tpuinput.tf._distribute.ids_to_blocks import IdsToBlocks
 from tpuinput.tf._elements import NONE_SPEC, Components
-from tpuinput.tf._splitting import join, shard_spec
+from tpuinput.tf._rows import Component, ComponentSpec
+from tpuinput.tf._splitting import Pieces, join, shard_spec
 from tpuinput.tf._strategy import Host
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepLayout:
     """How the pipelines' elements become a step. Equal layouts share a `tf.function`'s traces.
 
     A pipeline's element is `(report, pieces)`: see `lockstep.report` and `splitting.split`.
     """
 
-    strategy: Any
+    strategy: tf.distribute.Strategy
     hosts: tuple[Host, ...]  # One for each pipeline of this process, with the replicas it feeds.
     num_pipelines: int  # Over all processes.
     same_data: bool  # Whether each pipeline reads the global batches.
@@ -42,9 +43,8 @@ class Layout:
     @property
     def shards_per_batch(self) -> int:
         """The replicas that one batch of a pipeline is for."""
-        return int(self.strategy.num_replicas_in_sync) // (
-            1 if self.same_data else self.num_pipelines
-        )
+        replicas: int = self.strategy.num_replicas_in_sync
+        return replicas if self.same_data else replicas // self.num_pipelines
 
     @property
     def batch_size(self) -> int:
@@ -52,7 +52,7 @@ class Layout:
         return self.shards_per_batch * self.per_core_batch_size
 
     @cached_property
-    def shard_specs(self) -> list[Any]:
+    def shard_specs(self) -> list[ComponentSpec]:
         """The specs of one replica's components; then of its blocks and its mask, if it has any."""
         rows, specs = self.per_core_batch_size, self.components.specs
         shards = [shard_spec(specs[number], rows) for number in self.passing]
@@ -62,8 +62,8 @@ class Layout:
     @cached_property
     def passing(self) -> list[int]:
         """The numbers of the components that are not packed."""
-        numbers = range(len(self.components.specs))
-        return list(filter(self.packing.passes, numbers) if self.packing else numbers)
+        packed = self.packing.ids + self.packing.weights if self.packing else ()
+        return [number for number in range(len(self.components.specs)) if number not in packed]
 
     @cached_property
     def element_spec(self) -> Any:
@@ -74,58 +74,51 @@ class Layout:
             specs = [_compat.PerReplicaSpec(*[spec] * count) for spec in specs]
         return self._nest(specs, NONE_SPEC)
 
-    def step(self, pieces: Sequence[Sequence[Any]]) -> Any:
+    def step(self, pieces: Sequence[Pieces]) -> Any:
         """Returns the step that these pieces, one list for each pipeline, make."""
-        columns: list[dict[int, Any]] = [{} for _ in self.shard_specs]
-        for host, own in zip(self.hosts, pieces, strict=True):
-            rest = iter(own)
+        columns: list[dict[int, Component]] = [{} for _ in self.shard_specs]
+        for host, rest in zip(self.hosts, map(iter, pieces), strict=True):
             with tf.device(host.device):
                 for column, spec in zip(columns, self.shard_specs, strict=True):
                     shards = join(spec, rest, len(host.replicas))
                     column.update(zip(host.replicas, shards, strict=True))
-        return self._nest([self._per_replica(column) for column in columns])
+        if self.strategy.num_replicas_in_sync == 1:
+            return self._nest([column[0] for column in columns])
+        return self._nest([_compat.PerReplica([c[n] for n in sorted(c)]) for c in columns])
 
     @cached_property
-    def has_step(self) -> Any:
+    def has_step(self) -> Callable[..., tf.Tensor]:
         """A function from this process's reports to whether all hosts take the step."""
 
         @plain_python
-        def decide(*own: Any) -> Any:
+        def decide(*reports: tf.Tensor) -> tf.Tensor:
             first = self.hosts[0].number
             return lockstep.has_step(
-                lockstep.gather_reports(self.strategy, own, first, self.num_pipelines),
+                lockstep.gather_reports(self.strategy, reports, first, self.num_pipelines),
                 same_data=self.same_data,
                 batch_size=self.batch_size,
                 remainder=self.remainder,
             )
 
-        # Eager steps share one graph, and so one collective. A caller's graph gets its own: two
-        # steps in it could otherwise be in the same collective at once.
+        # Eager steps share one graph, and so one collective. In a caller's graph each step gets
+        # a new one: two steps could otherwise be in the same collective at once.
         traced = tf.function(decide, autograph=False)
-        return lambda *own: (traced if tf.executing_eagerly() else decide)(*own)
+        return lambda *reports: (traced if tf.executing_eagerly() else decide)(*reports)
 
-    @cached_property
-    def _sample(self) -> Any:
-        """A per-replica value, for the sake of its class, which is not exported."""
-        with tf.init_scope():
-            return self.strategy.experimental_distribute_values_from_function(_zero)
-
-    def _per_replica(self, by_replica: dict[int, Any]) -> Any:
-        if self.strategy.num_replicas_in_sync == 1:
-            return by_replica[0]
-        return type(self._sample)([by_replica[replica] for replica in sorted(by_replica)])
-
-    def _nest(self, leaves: Sequence[Any], none: Any = None) -> Any:
+    def _nest(self, leaves: Sequence[Any], none: tf.TypeSpec | None = None) -> Any:
         count, packing = len(self.components.specs), self.packing
         parts = packing.leaves(count, leaves, none) if packing else leaves
         element = self.components.unflatten(parts, none)
         return (element, leaves[-1]) if self.remainder == "pad" else element
 
 
+Layout = StepLayout  # The name that benchmarks/tf_kernels.py imports.
+
+
 class _Pipelines(_compat.Composite):
     """A layout, with a plain dataset or iterator for each of its pipelines."""
 
-    _layout: Layout
+    _layout: StepLayout
 
     @property
     def element_spec(self) -> Any:
@@ -140,7 +133,7 @@ class StepIterator(
 ):
     """Gives one step at a time. `tf.train.Checkpoint` saves and restores its position."""
 
-    def __init__(self, layout: Layout, parts: Sequence[Any]) -> None:
+    def __init__(self, layout: StepLayout, parts: Sequence[tf.data.Iterator]) -> None:
         super().__init__(layout, parts)
         # A position holds rows that were read ahead, so no other host may restore it.
         for host, iterator in zip(layout.hosts, parts, strict=True):
@@ -159,42 +152,41 @@ class StepIterator(
     @plain_python
     def get_next(self, name: str | None = None) -> Any:
         """Returns the next step, or raises `OutOfRangeError`."""
-        if self._layout.num_pipelines == 1:
-            return self._layout.step(self._read()[1])
         reports, pieces = self._read()
+        if self._layout.num_pipelines == 1:
+            return self._layout.step(pieces)
         go_on = self._layout.has_step(*reports)
         if tf.executing_eagerly():
             if not go_on:
                 raise tf.errors.OutOfRangeError(None, None, "End of sequence")
             return self._layout.step(pieces)
-        with tf.control_dependencies([tf.cond(go_on, _zero, _end_of_sequence)]):
-            return self._layout.step([tf.identity_n(own) for own in pieces])
+        not_ended = tf.cond(go_on, lambda: tf.constant(0, tf.int64), _end_of_sequence)
+        with tf.control_dependencies([not_ended]):
+            return self._layout.step(list(map(tf.identity_n, pieces)))
 
     @plain_python
-    def get_next_as_optional(self) -> Any:
+    def get_next_as_optional(self) -> tf.experimental.Optional:
         """Returns the next step in a `tf.experimental.Optional`, which is empty at the end."""
+        get_pieces: Callable[[], list[Pieces]]
         if self._layout.num_pipelines == 1:
             with tf.device(self._layout.hosts[0].device):
                 optional = self._parts[0].get_next_as_optional()
-            return self._optional(optional.has_value(), lambda: [optional.get_value()[1]])
-        reports, pieces = self._read()
-        return self._optional(self._layout.has_step(*reports), lambda: pieces)
-
-    def _read(self) -> tuple[list[Any], list[Any]]:
-        reports, pieces = [], []
-        for host, iterator in zip(self._layout.hosts, self._parts, strict=True):
-            with tf.device(host.device):
-                report, own = iterator.get_next()
-            reports.append(report)
-            pieces.append(own)
-        return reports, pieces
-
-    def _optional(self, has_value: Any, pieces: Callable[[], Sequence[Any]]) -> Any:
+            has_value, get_pieces = optional.has_value(), lambda: [optional.get_value()[1]]
+        else:
+            reports, pieces = self._read()
+            has_value, get_pieces = self._layout.has_step(*reports), lambda: pieces
         return tf.cond(
             has_value,
-            lambda: tf.experimental.Optional.from_value(self._layout.step(pieces())),
+            lambda: tf.experimental.Optional.from_value(self._layout.step(get_pieces())),
             lambda: tf.experimental.Optional.empty(self.element_spec),
         )
+
+    def _read(self) -> tuple[list[tf.Tensor], list[Pieces]]:
+        elements = []
+        for host, iterator in zip(self._layout.hosts, self._parts, strict=True):
+            with tf.device(host.device):
+                elements.append(iterator.get_next())
+        return [report for report, _ in elements], [pieces for _, pieces in elements]
 
 
 class StepDataset(_Pipelines, _compat.DistributedDatasetBase):  # type: ignore[misc]
@@ -202,8 +194,8 @@ class StepDataset(_Pipelines, _compat.DistributedDatasetBase):  # type: ignore[m
 
     def __init__(
         self,
-        layout: Layout,
-        parts: Sequence[Any],
+        layout: StepLayout,
+        parts: Sequence[tf.data.Dataset],
         steps: int = tf.data.UNKNOWN_CARDINALITY,
         start_at: Callable[[int], "StepDataset"] | None = None,
     ) -> None:
@@ -230,10 +222,6 @@ class StepDataset(_Pipelines, _compat.DistributedDatasetBase):  # type: ignore[m
         return self._start_at(whole_number("steps", steps, minimum=0, maximum=2**62))
 
 
-def _zero(*_: Any) -> Any:
-    return tf.constant(0, tf.int64)
-
-
-def _end_of_sequence() -> Any:
+def _end_of_sequence() -> tf.Tensor:
     """Raises `OutOfRangeError` from inside a graph, which only an iterator can."""
     return iter(tf.data.Dataset.range(0)).get_next()

@@ -26,8 +26,8 @@ def to_feature_configs(plan: Plan, *, initializer: Any = None, optimizer: Any = 
     Args:
         plan: The plan.
         initializer: The initializer of all tables, or `{table name: initializer}` for some.
-        optimizer: Likewise, a `tf.tpu.experimental.embedding` optimizer. A table with none takes
-            the layer's.
+        optimizer: The `tf.tpu.experimental.embedding` optimizer of all tables, or
+            `{table name: optimizer}` for some. A table with none takes the layer's.
     """
     configs, view = config_of_each(plan, initializer, optimizer), view_of(plan)
     if not view.replicated:
@@ -36,7 +36,9 @@ def to_feature_configs(plan: Plan, *, initializer: Any = None, optimizer: Any = 
     return [config for leaf, config in enumerate(configs) if leaf not in replicated]
 
 
-def config_of_each(plan: Plan, initializer: Any, optimizer: Any) -> list[Any]:
+def config_of_each(
+    plan: Plan, initializer: Any, optimizer: Any
+) -> list[tf.tpu.experimental.embedding.FeatureConfig]:
     """Returns the configs of all features, replicated or not, in leaf order."""
     view = view_of(plan)
     initializers = per_table("initializer", initializer, view.tables)
@@ -68,7 +70,7 @@ def from_feature_configs(configs: Any) -> Any:
 
     Configs that share a `TableConfig` share a table. A table with no name is called `table_0`,
     `table_1` and so on. A `max_sequence_length`, or an `output_shape` of rank 2, makes a sequence.
-    TensorFlow cuts a longer row short without a word; the spec refuses it until you set `truncate`.
+    TensorFlow silently cuts a longer row short; the spec refuses it until you set `truncate`.
     Initializers, optimizers and the batch size are no part of a spec. The first two get a warning.
 
     Raises:
@@ -104,7 +106,7 @@ def from_feature_configs(configs: Any) -> Any:
     )
 
 
-def _warn_of_lost_settings(name: str, table: Any) -> None:
+def _warn_of_lost_settings(name: str, table: tf.tpu.experimental.embedding.TableConfig) -> None:
     def described(initializer: Any) -> tuple[type, Any]:
         return type(initializer), getattr(initializer, "get_config", dict)()
 
@@ -119,7 +121,7 @@ def _warn_of_lost_settings(name: str, table: Any) -> None:
         )
 
 
-def _sequence_length(path: str, config: Any) -> int | None:
+def _sequence_length(path: str, config: tf.tpu.experimental.embedding.FeatureConfig) -> int | None:
     shape = config.output_shape
     if not shape.rank:  # Where there is an output_shape, TensorFlow ignores max_sequence_length.
         return config.max_sequence_length or None

@@ -5,17 +5,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tpuinput._spec import rules
 from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.specs import FeatureSpec
-from tpuinput.tf._assertions import first_true, require, text
-from tpuinput.tf._rows import count_rows
+from tpuinput.tf._assertions import first_true, forbid, require, text
+from tpuinput.tf._rows import Component, count_rows
 
-Place = Callable[[Any], rules.Parts]  # From a row's number to how a message starts.
+Place = Callable[[tf.Tensor], rules.Parts]  # From a row's number to how a message starts.
 
 
 def in_batch(path: str) -> Place:
@@ -25,68 +25,67 @@ def in_batch(path: str) -> Place:
 class GraphIds(NamedTuple):
     """An `IdBatch` in the graph."""
 
-    values: Any
-    splits: Any  # int64, from 0.
-    weights: Any = None
+    values: tf.Tensor
+    splits: tf.Tensor  # int64, from 0.
+    weights: tf.Tensor | None = None
 
     @property
-    def lengths(self) -> Any:
+    def lengths(self) -> tf.Tensor:
         """The number of values in each row."""
         return self.splits[1:] - self.splits[:-1]
 
-    def row_of(self, position: Any) -> Any:
+    def row_of(self, position: tf.Tensor) -> tf.Tensor:
         """Returns the row that holds the value at `position`."""
         return tf.searchsorted(self.splits, [position], side="right")[0] - 1
 
-    def select(self, keep: Any) -> "GraphIds":
+    def select(self, keep: tf.Tensor) -> "GraphIds":
         """Returns the same number of rows, with only the values that `keep` marks."""
         kept = tf.where(keep)[:, 0]
         return self._take(kept, tf.searchsorted(kept, self.splits, out_type=tf.int64))
 
-    def narrow(self, starts: Any, ends: Any) -> "GraphIds":
+    def narrow(self, starts: tf.Tensor, ends: tf.Tensor) -> "GraphIds":
         """Returns rows that are `values[starts[n]:ends[n]]`."""
         kept = tf.ragged.range(starts, ends)
         return self._take(kept.values, kept.row_splits)
 
-    def _take(self, positions: Any, splits: Any) -> "GraphIds":
+    def _take(self, positions: tf.Tensor, splits: tf.Tensor) -> "GraphIds":
         weights = None if self.weights is None else tf.gather(self.weights, positions)
         return GraphIds(tf.gather(self.values, positions), splits, weights)
 
-    def dense(self, rows: int | None, width: int | None) -> tuple[Any, Any]:
+    def ragged(self, values: tf.Tensor) -> tf.RaggedTensor:
+        """Returns these rows with `values` in the place of the ids."""
+        return tf.RaggedTensor.from_row_splits(values, self.splits, validate=False)
+
+    def dense(self, rows: int | None, width: int | None) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the ids and their weights as `[rows, width]`, with 0 for both in the gaps."""
         gains = tf.ones_like(self.values, tf.float32) if self.weights is None else self.weights
-        ids, weights = (
-            tf.RaggedTensor.from_row_splits(values, self.splits, validate=False).to_tensor(
-                shape=[rows, width]
-            )
-            for values in (self.values, gains)
-        )
+        ids, weights = (self.ragged(v).to_tensor(shape=[rows, width]) for v in (self.values, gains))
         return ids, weights
 
-    def after(self, check: Any) -> "GraphIds":
+    def after(self, check: tf.Tensor) -> "GraphIds":
         """Returns the same rows, to be used only once `check` has passed."""
         with tf.control_dependencies([check]):
             return self._replace(values=tf.identity(self.values), splits=tf.identity(self.splits))
 
 
-def read(path: str, ids: Any, weights: Any) -> GraphIds:
+def read(path: str, ids: Component, weights: Component | None) -> GraphIds:
     """Returns one feature's ids with their weights. Both are of rank 1 or 2, with equal rows."""
     rows = _as_rows(f'feature "{path}"', ids)
     if weights is None:
         return rows
     weight_rows = _as_rows(f'the weights of feature "{path}"', weights)
-    differs = rows.lengths != weight_rows.lengths
 
-    def message() -> list[Any]:
-        row = first_true(differs)
+    def message(row: tf.Tensor) -> rules.Parts:
         counts = rows.lengths[row], weight_rows.lengths[row]
         return [*rules.place_in_batch(path, row), *rules.uneven_weights(*counts)]
 
-    lined_up = require(~tf.reduce_any(differs), message)
+    lined_up = forbid(rows.lengths != weight_rows.lengths, message)
     return rows._replace(weights=weight_rows.values).after(lined_up)
 
 
-def clean(place: Place, spec: FeatureSpec, rows: GraphIds, mask: Any) -> tuple[GraphIds, Any]:
+def clean(
+    place: Place, spec: FeatureSpec, rows: GraphIds, mask: tf.Tensor | None
+) -> tuple[GraphIds, tf.Tensor]:
     """Returns int32 ids with float32 weights, and how many ids each row had dropped."""
     dtype = rows.values.dtype
     # Few ops take uint64. As int64, its upper half reads as negative, which is as far outside.
@@ -105,7 +104,7 @@ def clean(place: Place, spec: FeatureSpec, rows: GraphIds, mask: Any) -> tuple[G
     return rows._replace(values=tf.cast(rows.values, tf.int32)), dropped
 
 
-def _as_rows(label: str, tensor: Any) -> GraphIds:
+def _as_rows(label: str, tensor: Component) -> GraphIds:
     if isinstance(tensor, tf.RaggedTensor):
         return GraphIds(tensor.values, tf.cast(tensor.row_splits, tf.int64))
     row_numbers = tf.range(count_rows(tensor) + 1)
@@ -116,7 +115,7 @@ def _as_rows(label: str, tensor: Any) -> GraphIds:
     return GraphIds(tf.reshape(tensor, [-1]), row_numbers * width)
 
 
-def _in_order(label: str, tensor: Any) -> tuple[Any, Any]:
+def _in_order(label: str, tensor: tf.SparseTensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the rows and values of a sparse tensor's entries, sorted by index."""
     indices, shape = tensor.indices, tensor.dense_shape
     axes = tf.unstack(indices, tensor.shape.rank, axis=1)
@@ -124,7 +123,7 @@ def _in_order(label: str, tensor: Any) -> tuple[Any, Any]:
         (tf.reduce_min(axis) >= 0) & (tf.reduce_max(axis) < shape[n]) for n, axis in enumerate(axes)
     ]
 
-    def message() -> list[Any]:
+    def message() -> rules.Parts:
         outside = tf.reduce_any((indices < 0) | (indices >= shape), axis=1)
         return [
             *(f"{label}: the sparse index ", indices[first_true(outside)]),
@@ -135,7 +134,7 @@ def _in_order(label: str, tensor: Any) -> tuple[Any, Any]:
         rows = tf.identity(axes[0])
     columns = axes[-1]
 
-    def sort() -> tuple[Any, Any]:
+    def sort() -> tuple[tf.Tensor, tf.Tensor]:
         # Unlike tf.sparse.reorder, this keeps the order of entries that share an index.
         order = tf.argsort(columns, stable=True)
         order = tf.gather(order, tf.argsort(tf.gather(rows, order), stable=True))
@@ -143,20 +142,19 @@ def _in_order(label: str, tensor: Any) -> tuple[Any, Any]:
 
     down, across = rows[1:] - rows[:-1], columns[1:] - columns[:-1]
     disordered = tf.reduce_any((down < 0) | ((down == 0) & (across < 0)))
-    ordered: tuple[Any, Any] = tf.cond(disordered, sort, lambda: (rows, tensor.values))
+    ordered: tuple[tf.Tensor, tf.Tensor] = tf.cond(disordered, sort, lambda: (rows, tensor.values))
     return ordered
 
 
 def finite_weights(place: Place, rows: GraphIds) -> GraphIds:
     weights = tf.cast(rows.weights, tf.float32)
-    finite = tf.math.is_finite(weights)
 
-    def message() -> list[Any]:
-        position = first_true(~finite)
-        weight = tf.strings.as_string(tf.cast(rows.weights[position], tf.float64), shortest=True)
-        return [*place(rows.row_of(position)), *rules.infinite_weight(weight)]
+    def message(position: tf.Tensor) -> rules.Parts:
+        weight = tf.cast(tf.gather(rows.weights, position), tf.float64)
+        written = tf.strings.as_string(weight, shortest=True)
+        return [*place(rows.row_of(position)), *rules.infinite_weight(written)]
 
-    return rows._replace(weights=weights).after(require(tf.reduce_all(finite), message))
+    return rows._replace(weights=weights).after(forbid(~tf.math.is_finite(weights), message))
 
 
 def _apply_on_invalid(place: Place, spec: FeatureSpec, rows: GraphIds, unsigned: bool) -> GraphIds:
@@ -169,7 +167,7 @@ def _apply_on_invalid(place: Place, spec: FeatureSpec, rows: GraphIds, unsigned:
     if spec.on_invalid == "drop":
         return rows.select((ids >= 0) & (ids < size))
 
-    def message() -> list[Any]:
+    def message() -> rules.Parts:
         outside = (ids < 0) | (ids >= size)
         position, count = first_true(outside), tf.math.count_nonzero(outside)
         value, largest = ids[position], tf.reduce_max(ids)
@@ -181,10 +179,8 @@ def _apply_on_invalid(place: Place, spec: FeatureSpec, rows: GraphIds, unsigned:
             way_out = tf.where(value < 0, text(rules.may_be_padding(value)), way_out)
         others = tf.where(count > 1, text(rules.more_outside(count)), "")
         value = tf.bitcast(value, tf.uint64) if unsigned else value
-        return [
-            *place(rows.row_of(position)),
-            *rules.outside_table(spec, value, [others], [way_out]),
-        ]
+        reason = rules.outside_table(spec, value, [others], [way_out])
+        return [*place(rows.row_of(position)), *reason]
 
     # Of no ids, the minimum is the largest int64 and the maximum the smallest, so they pass.
     return rows.after(require((tf.reduce_min(ids) >= 0) & (tf.reduce_max(ids) < size), message))
@@ -193,16 +189,14 @@ def _apply_on_invalid(place: Place, spec: FeatureSpec, rows: GraphIds, unsigned:
 def _apply_truncate(place: Place, spec: FeatureSpec, rows: GraphIds) -> GraphIds:
     if spec.max_length is None:
         return rows
-    if spec.truncate == "error":
-        too_long = rows.lengths > spec.max_length
-
-        def message() -> list[Any]:
-            row = first_true(too_long)
-            longest = tf.reduce_max(rows.lengths)
-            return [*place(row), *rules.too_long(spec, rows.lengths[row], longest)]
-
-        return rows.after(require(~tf.reduce_any(too_long), message))
     starts, ends = rows.splits[:-1], rows.splits[1:]
     if spec.truncate == "keep_first":
         return rows.narrow(starts, tf.minimum(ends, starts + spec.max_length))
-    return rows.narrow(tf.maximum(starts, ends - spec.max_length), ends)
+    if spec.truncate == "keep_last":
+        return rows.narrow(tf.maximum(starts, ends - spec.max_length), ends)
+    lengths = ends - starts
+
+    def message(row: tf.Tensor) -> rules.Parts:
+        return [*place(row), *rules.too_long(spec, lengths[row], tf.reduce_max(lengths))]
+
+    return rows.after(forbid(lengths > spec.max_length, message))

@@ -1,27 +1,46 @@
 """Finds the ids and weights in a dataset's element, checks their types, and puts others there."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tpuinput._spec import rules
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import BatchError, ShapeError
-from tpuinput._spec.specs import FeatureSpec
-from tpuinput.tf._elements import TENSOR_SPECS, check_batched
+from tpuinput._spec.specs import FeatureSpec, flatten_features
+from tpuinput.tf._elements import TENSOR_SPECS, check_batched, is_none
+from tpuinput.tf._rows import Component, ComponentSpec
 
 _ID_KEYS = ("features", "sparse_features")  # Ours, and that of Recommenders' `Ranking`.
 
+Keys = tuple[int | str, ...]  # Lead from an element to a part of it, such as `(0, "features")`.
 
-def find_ids(
-    features: Any, spec: Any, weighted: bool | None, masked: bool
-) -> tuple[tuple[Any, ...], bool]:
+
+class FeatureInput(NamedTuple):
+    """What an element holds for one feature: tensors, or stand-ins such as their specs."""
+
+    path: str
+    spec: FeatureSpec
+    ids: Any
+    weights: Any  # None if the feature has none.
+
+    def check(self) -> None:
+        """Refuses type specs that are not those of ids and weights."""
+        check_ids(self.path, self.ids)
+        if self.weights is not None:
+            check_weights(self.path, self.weights)
+
+
+def find_ids(features: Any, spec: Any, weighted: bool | None, masked: bool) -> tuple[Keys, bool]:
     """Returns the keys that lead to the ids' place, and whether it holds `(ids, weights)`."""
-    route: tuple[Any, ...] = ()
+    route: Keys = ()
     if masked:
-        _check_masked(spec)
+        if not (isinstance(spec, tuple) and len(spec) == 2 and _is_mask(spec[1])):
+            raise ShapeError(
+                'masked=True needs elements of (batch, mask), as remainder="pad" gives.'
+            )
         route, spec = (0,), spec[0]
     while True:
         if not weighted and _holds(features, spec):
@@ -30,28 +49,28 @@ def find_ids(
         if pair and (_are_weights(features, spec[1]) if weighted is None else weighted):
             return route, True
         if isinstance(spec, tuple) and spec and not _is_near(features, spec):
-            key: Any = 0
-        elif isinstance(spec, Mapping) and (keys := [own for own in _ID_KEYS if own in spec]):
+            key: int | str = 0
+        elif isinstance(spec, Mapping) and (keys := [name for name in _ID_KEYS if name in spec]):
             key = keys[0]
         elif weighted and _holds(features, spec):
             raise ShapeError("weighted=True needs the ids to be the first of (ids, weights).")
         else:
-            return route, False  # Matching the features to this words the error.
+            return route, False  # The error comes when the features are matched to this.
         route, spec = (*route, key), spec[key]
 
 
-def follow(value: Any, route: tuple[Any, ...]) -> Any:
+def follow(value: Any, route: Keys) -> Any:
     """Returns what lies at the end of a route of keys."""
     return follow(value[route[0]], route[1:]) if route else value
 
 
-def masks_along(spec: Any, route: tuple[Any, ...], masked: bool) -> list[tuple[Any, ...]]:
+def masks_along(spec: Any, route: Keys, masked: bool) -> list[Keys]:
     """Returns the routes to the masks that apply to the ids at the end of `route`."""
     holders = (route[:depth] for depth in range(len(route)))
     return [(1,)] * masked + [
         (*keys, "mask")
         for keys in holders
-        if isinstance(holder := follow(spec, keys), Mapping) and is_mask(holder.get("mask"))
+        if isinstance(holder := follow(spec, keys), Mapping) and _is_mask(holder.get("mask"))
     ]
 
 
@@ -60,17 +79,26 @@ def unpair(value: Any, paired: bool) -> tuple[Any, Any]:
     return (value[0], value[1]) if paired else (value, None)
 
 
-def prune(features: Any, value: Any) -> Any:
+def feature_inputs(features: Any, place: Any, paired: bool) -> list[FeatureInput]:
+    """Returns each feature's part of what the ids' place holds, in leaf order."""
+    (structure, specs), (ids, weights) = flatten_features(features), unpair(place, paired)
+    ids = structure.match(_prune(features, ids), "the element")
+    weights = structure.match(weights, "the weights", optional=True)
+    weights = [None if is_none(leaf) else leaf for leaf in weights]
+    return list(map(FeatureInput, structure.paths, specs, ids, weights))
+
+
+def _prune(features: Any, value: Any) -> Any:
     """Leaves out the keys that are not features. A dict that lacks one stays, for the error."""
     if isinstance(features, Mapping) and isinstance(value, Mapping):
         if features.keys() <= value.keys():
-            return {key: prune(features[key], value[key]) for key in features}
+            return {key: _prune(features[key], value[key]) for key in features}
     elif isinstance(features, list | tuple) and _holds(features, value):
-        return replace_items(value, dict(enumerate(map(prune, features, value))))
+        return replace_items(value, dict(enumerate(map(_prune, features, value))))
     return value
 
 
-def fill(features: Any, value: Any, leaves: Any) -> Any:
+def fill(features: Any, value: Any, leaves: Iterator[Component | None]) -> Any:
     """Returns `value` with the next of `leaves` at each feature. None gives just the features."""
     if isinstance(features, FeatureSpec):
         return next(leaves)
@@ -90,13 +118,13 @@ def replace_items(container: Any, items: Mapping[Any, Any]) -> Any:
     return type(container)(*values) if hasattr(container, "_fields") else tuple(values)
 
 
-def is_mask(leaf: Any) -> bool:
+def _is_mask(leaf: Any) -> bool:
     """Tells whether a tensor or its spec is a bool vector."""
     dense = isinstance(leaf, tf.Tensor | tf.TensorSpec)
     return dense and leaf.dtype == tf.bool and leaf.shape.rank == 1
 
 
-def check_tensor(path: str, spec: Any) -> None:
+def _check_tensor(path: str, spec: ComponentSpec) -> None:
     """Refuses a spec that is not of a batch of ids or weights."""
     if not isinstance(spec, TENSOR_SPECS):
         found = f"a dict of {quoted(spec)}" if isinstance(spec, Mapping) else "no tensor"
@@ -105,9 +133,9 @@ def check_tensor(path: str, spec: Any) -> None:
     rules.check_rank(f'feature "{path}"', spec.shape, path)
 
 
-def check_ids(path: str, spec: Any) -> None:
+def check_ids(path: str, spec: ComponentSpec) -> None:
     """Refuses a spec that is not of a batch of integer ids."""
-    check_tensor(path, spec)
+    _check_tensor(path, spec)
     if not spec.dtype.is_integer:
         way_out = rules.how_to_get_integers(spec.dtype.is_floating)
         raise BatchError(
@@ -115,17 +143,11 @@ def check_ids(path: str, spec: Any) -> None:
         )
 
 
-def check_weights(path: str, spec: Any) -> None:
+def check_weights(path: str, spec: ComponentSpec) -> None:
     """Refuses a spec that is not of a batch of real numbers."""
-    check_tensor(f"{path} (weights)", spec)
+    _check_tensor(f"{path} (weights)", spec)
     if spec.dtype == tf.string or spec.dtype.is_complex:
         raise rules.unreal_weights(path)
-
-
-def _check_masked(spec: Any) -> None:
-    """Refuses an element that is not `(batch, mask)`."""
-    if not (isinstance(spec, tuple) and len(spec) == 2 and is_mask(spec[1])):
-        raise ShapeError('masked=True needs elements of (batch, mask), as remainder="pad" gives.')
 
 
 def _holds(features: Any, value: Any) -> bool:

@@ -10,16 +10,25 @@ import tensorflow as tf
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import ShapeError, SpecError
 from tpuinput.tf._assertions import plain_python
-from tpuinput.tf._seq2seq.next_inputs import Helper, static_steps, where_rows
+from tpuinput.tf._seq2seq.next_inputs import Helper, TensorLike, TensorNest, where_rows
 
 
 class Decoded(NamedTuple):
     """What `decode` returns. Past a row's length, its outputs and samples are zeros."""
 
-    outputs: Any  # [batch, maximum_iterations, ...], after the output layer.
-    sample_ids: Any  # [batch, maximum_iterations, *sample_ids_shape].
-    state: Any  # Each row's state after its last step.
-    lengths: Any  # int32 [batch]: the steps that each row took, with the one that finished it.
+    outputs: TensorNest  # [batch, maximum_iterations, ...], after the output layer.
+    sample_ids: tf.Tensor  # [batch, maximum_iterations, *sample_ids_shape].
+    state: TensorNest  # Each row's state after its last step.
+    lengths: tf.Tensor  # int32 [batch]: the steps that each row took, including its last.
+
+
+class _LoopVariables(NamedTuple):
+    time: tf.Tensor
+    finished: tf.Tensor
+    inputs: TensorNest
+    state: TensorNest
+    lengths: tf.Tensor
+    arrays: Any = ()  # A nest of `TensorArray` for `(outputs, sample_ids)`, made by the first step.
 
 
 @plain_python
@@ -29,7 +38,7 @@ def decode(
     initial_state: Any = None,
     *,
     maximum_iterations: int | None = None,
-    output_layer: Callable[[Any], Any] | None = None,
+    output_layer: Callable[[TensorNest], TensorNest] | None = None,
     time_major: bool = False,
     training: bool | None = None,
 ) -> Decoded:
@@ -40,7 +49,7 @@ def decode(
             `helper.input_shape` if it is not yet. Or any function from `(inputs, state)` to
             `(outputs, state)`.
         helper: Gives the inputs and the samples.
-        initial_state: The cell's first state. None means the cell's own, which is zeros.
+        initial_state: The cell's first state. None means the cell's default, which is zeros.
         maximum_iterations: The length of the results' time axis, and the most steps taken. By
             default, the steps of a `TrainingHelper`'s inputs; other helpers need it.
         output_layer: Applied to the cell's outputs before sampling, as a `Dense` is for logits.
@@ -56,10 +65,10 @@ def decode(
     """
     if not isinstance(helper, Helper):
         raise SpecError(f"helper must be a Helper, not {reprlib.repr(helper)}.")
-    maximum_iterations = static_steps(helper) if maximum_iterations is None else maximum_iterations
-    if maximum_iterations is None:
+    steps = helper._static_steps if maximum_iterations is None else maximum_iterations  # noqa: SLF001
+    if steps is None:
         raise SpecError("decode needs maximum_iterations: it is the static length of the results.")
-    steps = whole_number("maximum_iterations", maximum_iterations)
+    steps = whole_number("maximum_iterations", steps)
     finished, inputs = helper.initialize()
     batch_size = helper.batch_size
     rows = tf.TensorShape([tf.get_static_value(batch_size)])
@@ -70,14 +79,15 @@ def decode(
     options = {} if training is None else {"training": training}
     sample_spec = tf.TensorSpec(rows.concatenate(helper.sample_ids_shape), helper.sample_ids_dtype)
 
-    def step(time: Any, finished: Any, inputs: Any, state: Any, lengths: Any) -> tuple[Any, Any]:
+    def step(before: _LoopVariables) -> _LoopVariables:
+        time, finished, inputs, state, lengths, arrays = before
         outputs, new_state = cell(inputs, state, **options)
         outputs = outputs if output_layer is None else output_layer(outputs)
         sample_ids = _conform("sample_ids", helper.sample(time, outputs, new_state), sample_spec)
         ends, new_inputs, new_state = helper.next_inputs(time, outputs, new_state, sample_ids)
         ends = _conform("finished", ends, tf.TensorSpec(rows, tf.bool))
 
-        def unless_finished(old: Any, new: Any) -> Any:
+        def unless_finished(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
             # A state with no batch axis, such as a counter, belongs to no row.
             per_row = new.shape.rank and new.shape[:1].is_compatible_with(rows)
             return where_rows(finished, old, new) if per_row else new
@@ -88,33 +98,28 @@ def decode(
         new_state = tf.nest.map_structure(unless_finished, state, _like("state", new_state, state))
         new_inputs = _like("next inputs", new_inputs, inputs)
         lengths += tf.cast(~finished, tf.int32)
-        return emitted, (time + 1, finished | ends, new_inputs, new_state, lengths)
+        arrays = arrays or tf.nest.map_structure(
+            lambda first: tf.TensorArray(first.dtype, steps, element_shape=first.shape), emitted
+        )
+        arrays = tf.nest.map_structure(lambda array, new: array.write(time, new), arrays, emitted)
+        return _LoopVariables(time + 1, finished | ends, new_inputs, new_state, lengths, arrays)
 
     # The first step runs outside the loop: it shows the outputs' shapes, and lets layers make
     # their variables.
     lengths = tf.zeros_like(finished, tf.int32)
-    emitted, carried = step(tf.constant(0), finished, inputs, state, lengths)
-    first = tf.nest.flatten(emitted)
-    arrays = [tf.TensorArray(t.dtype, steps, element_shape=t.shape).write(0, t) for t in first]
-
-    def body(carried: Any, arrays: Any) -> tuple[Any, Any]:
-        values, after = step(*carried)
-        pairs = zip(arrays, tf.nest.flatten(values), strict=True)
-        return after, [array.write(carried[0], value) for array, value in pairs]
-
+    last = step(_LoopVariables(tf.constant(0), finished, inputs, state, lengths))
     if steps > 1:
-        carried, arrays = tf.while_loop(
-            lambda carried, _: (carried[0] < steps) & ~tf.reduce_all(carried[1]),
-            body,
-            (carried, arrays),
+        (last,) = tf.while_loop(
+            lambda before: (before.time < steps) & ~tf.reduce_all(before.finished),
+            lambda before: [step(before)],
+            [last],
             maximum_iterations=steps - 1,
         )
-    stacked = [_stack(array, t, steps, time_major) for array, t in zip(arrays, first, strict=True)]
-    outputs, sample_ids = tf.nest.pack_sequence_as(emitted, stacked)
-    return Decoded(outputs, sample_ids, *carried[3:])
+    outputs, sample_ids = tf.nest.map_structure(lambda a: _stack(a, steps, time_major), last.arrays)
+    return Decoded(outputs, sample_ids, last.state, last.lengths)
 
 
-def _build(cell: Any, rows: Any, input_shape: Any) -> None:
+def _build(cell: Any, rows: tf.TensorShape, input_shape: Any) -> None:
     if getattr(cell, "built", True):
         return
     # Tuples, since Keras 3 takes no TensorShape.
@@ -124,7 +129,7 @@ def _build(cell: Any, rows: Any, input_shape: Any) -> None:
     cell.built = True
 
 
-def _initial_state(cell: Any, batch_size: Any) -> Any:
+def _initial_state(cell: Any, batch_size: int | tf.Tensor) -> TensorNest:
     if hasattr(cell, "get_initial_state"):
         # tf-keras wants to be told the type, and Keras 3 refuses to be.
         takes_dtype = "dtype" in inspect.signature(cell.get_initial_state).parameters
@@ -138,7 +143,7 @@ def _initial_state(cell: Any, batch_size: Any) -> Any:
     )
 
 
-def _conform(name: str, value: Any, spec: Any) -> Any:
+def _conform(name: str, value: TensorLike, spec: tf.TensorSpec) -> tf.Tensor:
     tensor = tf.convert_to_tensor(value, dtype_hint=spec.dtype)
     if not spec.is_compatible_with(tensor):
         raise ShapeError(
@@ -148,17 +153,17 @@ def _conform(name: str, value: Any, spec: Any) -> Any:
     return tf.ensure_shape(tensor, spec.shape)
 
 
-def _like(name: str, new: Any, old: Any) -> Any:
+def _like(name: str, new: TensorNest, old: TensorNest) -> TensorNest:
     """Returns `new` in the structure and static shapes of `old`, as a loop needs."""
     # Keras cells return a lone state in a list or bare, whichever way they were given it.
     values, before = tf.nest.flatten(new), tf.nest.flatten(old)
     if len(values) != len(before):
         raise ShapeError(f"{name} had {len(before)} tensors at first, and now has {len(values)}.")
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in before]
+    specs = map(tf.type_spec_from_value, before)
     checked = [_conform(name, value, spec) for value, spec in zip(values, specs, strict=True)]
     return tf.nest.pack_sequence_as(old, checked)
 
 
-def _stack(array: Any, first: Any, steps: int, time_major: bool) -> Any:
-    stacked = tf.ensure_shape(array.stack(), [steps, *first.shape])  # Unwritten steps are zeros.
+def _stack(array: tf.TensorArray, steps: int, time_major: bool) -> tf.Tensor:
+    stacked = tf.ensure_shape(array.stack(), [steps, *array.element_shape])  # Gaps are zeros.
     return stacked if time_major else tf.transpose(stacked, [1, 0, *range(2, stacked.shape.rank)])

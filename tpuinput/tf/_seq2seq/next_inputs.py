@@ -2,10 +2,11 @@
 
 import abc
 import reprlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from tpuinput._batch.forms import is_python_rows
 from tpuinput._spec import nest
@@ -13,13 +14,21 @@ from tpuinput._spec.errors import BatchError, Error, ShapeError, SpecError
 from tpuinput.tf._assertions import check, first_true
 from tpuinput.tf._elements import static_rows
 
+TensorLike: TypeAlias = tf.types.experimental.TensorLike
+TensorNest: TypeAlias = tf.Tensor | Sequence["TensorNest"] | Mapping[str, "TensorNest"]
+NextInputs: TypeAlias = tuple[tf.Tensor, TensorNest, TensorNest]  # (finished, inputs, state)
+
+where_rows = tf.compat.v1.where  # Unlike `tf.where`, it takes one flag for each row.
+
 
 class Helper(abc.ABC):
     """What `decode` asks of a helper. Subclass it, or give `CustomHelper` three functions."""
 
+    _static_steps: int | None = None  # The most steps that it can take, if it knows that.
+
     @property
     @abc.abstractmethod
-    def batch_size(self) -> Any:
+    def batch_size(self) -> int | tf.Tensor:
         """The rows: an int where that is static, else a scalar tensor."""
 
     @property
@@ -29,38 +38,38 @@ class Helper(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def sample_ids_shape(self) -> Any:
+    def sample_ids_shape(self) -> tf.TensorShape:
         """The `TensorShape` of one row's sample."""
 
     @property
     @abc.abstractmethod
-    def sample_ids_dtype(self) -> Any:
+    def sample_ids_dtype(self) -> tf.DType:
         """The type of a sample."""
 
     @abc.abstractmethod
-    def initialize(self) -> tuple[Any, Any]:
+    def initialize(self) -> tuple[tf.Tensor, TensorNest]:
         """Returns `(finished, inputs)` for the first step. `finished` is bool `[batch]`."""
 
     @abc.abstractmethod
-    def sample(self, time: Any, outputs: Any, state: Any) -> Any:
+    def sample(self, time: tf.Tensor, outputs: TensorNest, state: TensorNest) -> tf.Tensor:
         """Returns the sample ids for the outputs of step `time`, which counts from 0."""
 
     @abc.abstractmethod
     def next_inputs(
-        self, time: Any, outputs: Any, state: Any, sample_ids: Any
-    ) -> tuple[Any, Any, Any]:
+        self, time: tf.Tensor, outputs: TensorNest, state: TensorNest, sample_ids: tf.Tensor
+    ) -> NextInputs:
         """Returns `(finished, inputs, state)` for the step after `time`."""
 
 
-class _Described(Helper):
+class _BaseHelper(Helper):
     """A helper whose shapes follow from its first inputs."""
 
-    _start_inputs: Any = None
-    _sample_shape: Any = tf.TensorShape([])
-    _sample_dtype: Any = tf.int32
+    _start_inputs: TensorNest | None = None
+    sample_ids_shape: tf.TensorShape = tf.TensorShape([])
+    sample_ids_dtype: tf.DType = tf.int32
 
     @property
-    def batch_size(self) -> Any:
+    def batch_size(self) -> int | tf.Tensor:
         tensors = tf.nest.flatten(self._first("batch_size"))
         static = (tensor.shape[0] for tensor in tensors if tensor.shape[0] is not None)
         size = next(static, None)
@@ -70,18 +79,10 @@ class _Described(Helper):
     def input_shape(self) -> Any:
         return tf.nest.map_structure(lambda tensor: tensor.shape[1:], self._first("input_shape"))
 
-    @property
-    def sample_ids_shape(self) -> Any:
-        return self._sample_shape
-
-    @property
-    def sample_ids_dtype(self) -> Any:
-        return self._sample_dtype
-
-    def initialize(self) -> tuple[Any, Any]:
+    def initialize(self) -> tuple[tf.Tensor, TensorNest]:
         return tf.zeros([self.batch_size], tf.bool), self._start_inputs
 
-    def sample(self, time: Any, outputs: Any, state: Any) -> Any:
+    def sample(self, time: tf.Tensor, outputs: TensorNest, state: TensorNest) -> tf.Tensor:
         if not tf.is_tensor(outputs) and tf.nest.is_nested(outputs):
             raise ShapeError(
                 f"{type(self).__name__} samples the largest of one tensor of logits, but the "
@@ -89,7 +90,7 @@ class _Described(Helper):
             )
         return tf.argmax(outputs, axis=-1, output_type=tf.int32)
 
-    def _first(self, wanted: str) -> Any:
+    def _first(self, wanted: str) -> TensorNest:
         if self._start_inputs is None:
             raise Error(
                 f"{type(self).__name__} learns its {wanted} in initialize(). Call that first."
@@ -97,7 +98,7 @@ class _Described(Helper):
         return self._start_inputs
 
 
-class TrainingHelper(_Described):
+class TrainingHelper(_BaseHelper):
     """Feeds the true sequence, whatever the decoder says. Samples are the outputs' argmax.
 
     Examples:
@@ -109,11 +110,15 @@ class TrainingHelper(_Described):
         inputs: A tensor `[batch, time, ...]`, or a nest of them.
         sequence_length: The steps of each row, from 0 to `time`. Past its end, a row reads zeros.
         time_major: Whether the inputs are `[time, batch, ...]`.
+
+    Attributes:
+        inputs: The inputs, as tensors, in the layout that they were given in.
+        sequence_length: The steps of each row, as int32 `[batch]`.
     """
 
-    def __init__(self, inputs: Any, sequence_length: Any, time_major: bool = False) -> None:
-        self._inputs = _tensors("inputs", inputs, rank=2)
-        structure, tensors = nest.flatten({"inputs": self._inputs})
+    def __init__(self, inputs: Any, sequence_length: TensorLike, time_major: bool = False) -> None:
+        self.inputs = _tensors("inputs", inputs, rank=2)
+        structure, tensors = nest.flatten({"inputs": self.inputs})
         lengths = _integers("sequence_length", sequence_length, rank=1)
         self._time_axis = 0 if time_major else 1
         rows = [tf.TensorSpec([tensor.shape[1 - self._time_axis]]) for tensor in tensors]
@@ -126,40 +131,30 @@ class TrainingHelper(_Described):
         self._static_steps = next((size for size in times.values() if size), None)
         self._steps = self._static_steps or tf.shape(tensors[0])[self._time_axis]
         lengths = _within("sequence_length", lengths, self._steps, "the steps of the inputs")
-        self._lengths = tf.ensure_shape(tf.cast(lengths, tf.int32), [known and known[1]])
+        self.sequence_length = tf.ensure_shape(tf.cast(lengths, tf.int32), [known and known[1]])
         self._start_inputs = self._read(0)
 
-    @property
-    def inputs(self) -> Any:
-        """The inputs, as tensors, in the layout that they were given in."""
-        return self._inputs
-
-    @property
-    def sequence_length(self) -> Any:
-        """The steps of each row, as int32 `[batch]`."""
-        return self._lengths
-
-    def initialize(self) -> tuple[Any, Any]:
+    def initialize(self) -> tuple[tf.Tensor, TensorNest]:
         """Returns `(finished, inputs)` for the first step. A row of length 0 is finished."""
-        return self._lengths <= 0, self._start_inputs
+        return self.sequence_length <= 0, self._start_inputs
 
     def next_inputs(
-        self, time: Any, outputs: Any, state: Any, sample_ids: Any
-    ) -> tuple[Any, Any, Any]:
+        self, time: tf.Tensor, outputs: TensorNest, state: TensorNest, sample_ids: tf.Tensor
+    ) -> NextInputs:
         """Returns `(finished, inputs, state)`, with the true inputs of the step after `time`."""
         after = tf.cast(time, tf.int32) + 1
-        return self._lengths <= after, self._read(after), state
+        return self.sequence_length <= after, self._read(after), state
 
-    def _read(self, time: Any) -> Any:
-        def read(tensor: Any) -> Any:
+    def _read(self, time: int | tf.Tensor) -> TensorNest:
+        def read(tensor: tf.Tensor) -> tf.Tensor:
             step = tf.gather(tensor, tf.minimum(time, self._steps - 1), axis=self._time_axis)
-            step = tf.ensure_shape(step, [self._lengths.shape[0], *tensor.shape[2:]])
-            return where_rows(time < self._lengths, step, tf.zeros_like(step))
+            step = tf.ensure_shape(step, [self.sequence_length.shape[0], *tensor.shape[2:]])
+            return where_rows(time < self.sequence_length, step, tf.zeros_like(step))
 
-        return tf.nest.map_structure(read, self._inputs)
+        return tf.nest.map_structure(read, self.inputs)
 
 
-class GreedyEmbeddingHelper(_Described):
+class GreedyEmbeddingHelper(_BaseHelper):
     """Feeds back the embedding of the likeliest token. A row finishes when that is `end_token`.
 
     Args:
@@ -168,16 +163,20 @@ class GreedyEmbeddingHelper(_Described):
         end_token: One integer.
     """
 
-    def __init__(self, embedding: Any, start_tokens: Any, end_token: Any) -> None:
+    def __init__(
+        self,
+        embedding: TensorLike | tf.Variable | Callable[[tf.Tensor], TensorNest],
+        start_tokens: TensorLike,
+        end_token: TensorLike,
+    ) -> None:
         start_tokens = _integers("start_tokens", start_tokens, rank=1)
         self._end_token = tf.cast(_integers("end_token", end_token, rank=0), tf.int64)
         self._table_rows: int | None = None
         if callable(embedding):
             self._embed = embedding
         else:
-            table = (
-                embedding if isinstance(embedding, tf.Variable) else tf.convert_to_tensor(embedding)
-            )
+            is_variable = isinstance(embedding, tf.Variable)
+            table = embedding if is_variable else tf.convert_to_tensor(embedding)
             if table.shape.rank is None or table.shape.rank < 2:
                 raise ShapeError(f"embedding must be [vocabulary_size, dim], not {table.shape}.")
             self._table_rows = table.shape[0]
@@ -187,16 +186,16 @@ class GreedyEmbeddingHelper(_Described):
         self._start_tokens = tf.cast(start_tokens, tf.int32)
         self.initialize()
 
-    def initialize(self) -> tuple[Any, Any]:
+    def initialize(self) -> tuple[tf.Tensor, TensorNest]:
         """Returns `(finished, inputs)` for the first step, from the embedding as it is now."""
         self._start_inputs = _tensors("embedding(start_tokens)", self._embed(self._start_tokens))
         return super().initialize()
 
-    def sample(self, time: Any, outputs: Any, state: Any) -> Any:
+    def sample(self, time: tf.Tensor, outputs: TensorNest, state: TensorNest) -> tf.Tensor:
         """Returns the index of each row's largest logit."""
         ids = super().sample(time, outputs, state)
         logits = tf.convert_to_tensor(outputs).shape[-1]
-        # Under XLA, an id outside the table would be clamped without a word.
+        # Under XLA, an id outside the table would be silently clamped.
         if logits and self._table_rows and logits > self._table_rows:
             raise ShapeError(
                 f"The outputs have {logits} logits but the embedding has {self._table_rows} rows. "
@@ -205,13 +204,13 @@ class GreedyEmbeddingHelper(_Described):
         return ids
 
     def next_inputs(
-        self, time: Any, outputs: Any, state: Any, sample_ids: Any
-    ) -> tuple[Any, Any, Any]:
+        self, time: tf.Tensor, outputs: TensorNest, state: TensorNest, sample_ids: tf.Tensor
+    ) -> NextInputs:
         """Returns `(finished, inputs, state)`, with the embeddings of `sample_ids`."""
         return tf.cast(sample_ids, tf.int64) == self._end_token, self._embed(sample_ids), state
 
 
-class InferenceHelper(_Described):
+class InferenceHelper(_BaseHelper):
     """Feeds back samples of any shape and type.
 
     Args:
@@ -225,32 +224,32 @@ class InferenceHelper(_Described):
 
     def __init__(
         self,
-        sample_fn: Callable[[Any], Any],
-        sample_shape: Any,
-        sample_dtype: Any,
+        sample_fn: Callable[[TensorNest], tf.Tensor],
+        sample_shape: tf.TensorShape | Sequence[int],
+        sample_dtype: tf.DType | DTypeLike,
         start_inputs: Any,
-        end_fn: Callable[[Any], Any],
-        next_inputs_fn: Callable[[Any], Any] | None = None,
+        end_fn: Callable[[tf.Tensor], tf.Tensor],
+        next_inputs_fn: Callable[[tf.Tensor], TensorNest] | None = None,
     ) -> None:
         self._sample_fn, self._end_fn = sample_fn, end_fn
-        self._next_inputs_fn = _unchanged if next_inputs_fn is None else next_inputs_fn
+        self._next_inputs_fn = tf.identity if next_inputs_fn is None else next_inputs_fn
         _check_functions(sample_fn=sample_fn, end_fn=end_fn, next_inputs_fn=self._next_inputs_fn)
-        self._sample_shape = tf.TensorShape(sample_shape)
-        self._sample_dtype = tf.as_dtype(sample_dtype)
-        self._start_inputs = _batch("start_inputs", start_inputs)
+        self.sample_ids_shape = tf.TensorShape(sample_shape)
+        self.sample_ids_dtype = tf.as_dtype(sample_dtype)
+        self._start_inputs = _tensors("start_inputs", start_inputs)
 
-    def sample(self, time: Any, outputs: Any, state: Any) -> Any:
+    def sample(self, time: tf.Tensor, outputs: TensorNest, state: TensorNest) -> tf.Tensor:
         """Returns `sample_fn(outputs)`."""
         return self._sample_fn(outputs)
 
     def next_inputs(
-        self, time: Any, outputs: Any, state: Any, sample_ids: Any
-    ) -> tuple[Any, Any, Any]:
+        self, time: tf.Tensor, outputs: TensorNest, state: TensorNest, sample_ids: tf.Tensor
+    ) -> NextInputs:
         """Returns `(finished, inputs, state)`, from `end_fn` and `next_inputs_fn`."""
         return self._end_fn(sample_ids), self._next_inputs_fn(sample_ids), state
 
 
-class CustomHelper(_Described):
+class CustomHelper(_BaseHelper):
     """A helper made of three functions. It learns `batch_size` and `input_shape` in `initialize()`.
 
     Args:
@@ -263,48 +262,38 @@ class CustomHelper(_Described):
 
     def __init__(
         self,
-        initialize_fn: Callable[[], tuple[Any, Any]],
-        sample_fn: Callable[[Any, Any, Any], Any],
-        next_inputs_fn: Callable[[Any, Any, Any, Any], tuple[Any, Any, Any]],
-        sample_ids_shape: Any = None,
-        sample_ids_dtype: Any = None,
+        initialize_fn: Callable[[], tuple[TensorLike, Any]],
+        sample_fn: Callable[[tf.Tensor, TensorNest, TensorNest], tf.Tensor],
+        next_inputs_fn: Callable[[tf.Tensor, TensorNest, TensorNest, tf.Tensor], NextInputs],
+        sample_ids_shape: tf.TensorShape | Sequence[int] | None = None,
+        sample_ids_dtype: tf.DType | DTypeLike | None = None,
     ) -> None:
         _check_functions(
             initialize_fn=initialize_fn, sample_fn=sample_fn, next_inputs_fn=next_inputs_fn
         )
         self._initialize_fn, self._sample_fn = initialize_fn, sample_fn
         self._next_inputs_fn = next_inputs_fn
-        self._sample_shape = tf.TensorShape([] if sample_ids_shape is None else sample_ids_shape)
-        self._sample_dtype = tf.as_dtype(tf.int32 if sample_ids_dtype is None else sample_ids_dtype)
+        self.sample_ids_shape = tf.TensorShape([] if sample_ids_shape is None else sample_ids_shape)
+        self.sample_ids_dtype = tf.as_dtype(sample_ids_dtype or tf.int32)
 
-    def initialize(self) -> tuple[Any, Any]:
+    def initialize(self) -> tuple[tf.Tensor, TensorNest]:
         """Returns `initialize_fn()`, and learns the shapes from it."""
         finished, inputs = self._initialize_fn()
-        self._start_inputs = _batch("inputs", inputs)
+        self._start_inputs = _tensors("inputs", inputs)
         return tf.convert_to_tensor(finished), self._start_inputs
 
-    def sample(self, time: Any, outputs: Any, state: Any) -> Any:
+    def sample(self, time: tf.Tensor, outputs: TensorNest, state: TensorNest) -> tf.Tensor:
         """Returns `sample_fn(time, outputs, state)`."""
         return self._sample_fn(time, outputs, state)
 
     def next_inputs(
-        self, time: Any, outputs: Any, state: Any, sample_ids: Any
-    ) -> tuple[Any, Any, Any]:
+        self, time: tf.Tensor, outputs: TensorNest, state: TensorNest, sample_ids: tf.Tensor
+    ) -> NextInputs:
         """Returns `next_inputs_fn(time, outputs, state, sample_ids)`."""
         return self._next_inputs_fn(time, outputs, state, sample_ids)
 
 
-def static_steps(helper: Helper) -> int | None:
-    """Returns the most steps that a helper can take, where it knows that statically."""
-    return helper._static_steps if isinstance(helper, TrainingHelper) else None  # noqa: SLF001
-
-
-def where_rows(flags: Any, chosen: Any, other: Any) -> Any:
-    """Takes whole rows from `chosen` where `flags` is True, and from `other` elsewhere."""
-    return tf.where(flags[(..., *[None] * (chosen.shape.rank - 1))], chosen, other)
-
-
-def _tensors(name: str, value: Any, rank: int = 1) -> Any:
+def _tensors(name: str, value: Any, rank: int = 1) -> TensorNest:
     structure, leaves = nest.flatten({name: value}, is_leaf=_is_numbers)
     if not leaves:
         raise ShapeError(f"{name} holds no tensors.")
@@ -316,6 +305,8 @@ def _tensors(name: str, value: Any, rank: int = 1) -> Any:
         if (tensors[-1].shape.rank or 0) < rank:
             axes = "a batch axis" if rank == 1 else "batch and time axes"
             raise ShapeError(f'"{path}" has shape {tensors[-1].shape}, but needs {axes}.')
+    if rank == 1:  # With a time axis, the rows may be on either axis.
+        static_rows(structure.paths, tensors)
     return structure.unflatten(tensors)[name]
 
 
@@ -325,14 +316,7 @@ def _is_numbers(value: Any) -> bool:
     return is_python_rows(value)
 
 
-def _batch(name: str, value: Any) -> Any:
-    tensors = _tensors(name, value)
-    structure, leaves = nest.flatten({name: tensors})
-    static_rows(structure.paths, leaves)
-    return tensors
-
-
-def _integers(name: str, value: Any, rank: int) -> Any:
+def _integers(name: str, value: TensorLike, rank: int) -> tf.Tensor:
     tensor = tf.convert_to_tensor(value)
     if not tensor.dtype.is_integer:
         raise BatchError(f"{name} must be of an integer type, not {tensor.dtype.name}.")
@@ -342,7 +326,7 @@ def _integers(name: str, value: Any, rank: int) -> Any:
     return tf.ensure_shape(tensor, [None] * rank)
 
 
-def _within(name: str, values: Any, most: Any, meaning: str) -> Any:
+def _within(name: str, values: tf.Tensor, most: int | tf.Tensor, meaning: str) -> tf.Tensor:
     values = tf.cast(values, tf.int64)
     outside = (values < 0) | (values > tf.cast(most, tf.int64))
 
@@ -355,11 +339,7 @@ def _within(name: str, values: Any, most: Any, meaning: str) -> Any:
         return tf.identity(values)
 
 
-def _unchanged(sample_ids: Any) -> Any:
-    return sample_ids
-
-
-def _check_functions(**functions: Any) -> None:
+def _check_functions(**functions: Callable[..., Any]) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise SpecError(f"{name} must be a function, not {reprlib.repr(function)}.")

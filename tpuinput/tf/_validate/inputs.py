@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,31 +13,21 @@ from tpuinput._spec.checks import check_divides, one_of, whole_number
 from tpuinput._spec.errors import BatchError, ShapeError, SpecError
 from tpuinput.tf import _compat
 from tpuinput.tf._assertions import plain_python
-from tpuinput.tf._elements import (
-    Components,
-    check_batched,
-    declared_batch_size,
-    is_unbatched,
-    static_rows,
-)
+from tpuinput.tf._elements import Components, declared_batch_size, is_unbatched, static_rows
+from tpuinput.tf._rows import ComponentSpec
 from tpuinput.tf._strategy import checked_strategy, is_tpu, local_hosts
 
 _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 _ITERATORS = (Iterator, tf.compat.v1.data.Iterator, tf.distribute.DistributedIterator)
 
 
-class _Leaf(NamedTuple):
-    """What the checks need to know of an array."""
-
-    path: str
-    shape: Any
-    is_string: bool
-    is_dense: bool
-
-
 @plain_python
 def validate_inputs(
-    x: Any, y: Any = None, *, strategy: Any = None, global_batch_size: int | None = None
+    x: Any,
+    y: Any = None,
+    *,
+    strategy: tf.distribute.Strategy | None = None,
+    global_batch_size: int | None = None,
 ) -> None:
     """Refuses input that a strategy cannot train on, and names the path and the remedy.
 
@@ -69,11 +59,14 @@ def validate_inputs(
             "y must be None when x is a dataset. Put the labels in its elements: "
             "tf.data.Dataset.zip(x, y)."
         )
-    leaves = _dataset_leaves(x) if is_dataset else _array_leaves({"x": x, "y": y})
-    known = static_rows([leaf.path for leaf in leaves], leaves)
+    if is_dataset:
+        components = Components.of_batches({"x": _one_replica(x.element_spec)})
+    else:
+        components = _array_components({"x": x, "y": y})
+    known = static_rows(components.paths, components.specs)
     if is_tpu(strategy):
-        _check_for_tpu(leaves, known is not None)
-    path, rows = known or (leaves[0].path, None)
+        _check_for_tpu(components, known is not None)
+    path, rows = known or (components.paths[0], None)
     if rows == 0:
         raise ShapeError(f'"{path}" has no rows, so there is nothing to train on.')
     if isinstance(x, tf.data.Dataset):
@@ -95,7 +88,7 @@ def validate_inputs(
 
 @plain_python
 def validate_per_replica(
-    strategy: Any, x: Any, y: Any = None
+    strategy: tf.distribute.Strategy | None, x: Any, y: Any = None
 ) -> tuple[list[Any], list[Any] | None]:
     """Checks that the replicas' tensors agree in kind, dtype and shape, and unwraps them.
 
@@ -151,7 +144,11 @@ def batch_dimension(dataset_or_iterator: Any) -> int | None:
 
 @plain_python
 def steps_per_epoch(
-    x: Any, strategy: Any, *, per_core_batch_size: int, remainder: str = "drop"
+    x: Any,
+    strategy: tf.distribute.Strategy | None,
+    *,
+    per_core_batch_size: int,
+    remainder: str = "drop",
 ) -> int:
     """Returns the steps that one pass over the rows takes.
 
@@ -192,41 +189,31 @@ def _count(x: Any) -> int:
         raise SpecError("x must be arrays or a number of rows: a dataset does not know its rows.")
     if np.isscalar(x) or getattr(x, "shape", None) == ():
         return whole_number("x", x, minimum=0, maximum=2**63 - 1, error=ShapeError)
-    leaves = _array_leaves({"x": x})
-    known = static_rows([leaf.path for leaf in leaves], leaves)
+    components = _array_components({"x": x})
+    known = static_rows(components.paths, components.specs)
     if known is None:
         raise ShapeError("No tensor of x knows its number of rows. Pass the number instead.")
     return known[1]
 
 
 def _one_replica(element_spec: Any) -> Any:
-    def first(spec: Any) -> Any:
+    def first(spec: tf.TypeSpec) -> tf.TypeSpec:
         distributed = issubclass(spec.value_type, tf.distribute.DistributedValues)
         return _compat.replica_specs(spec)[0] if distributed else spec
 
     return tf.nest.map_structure(first, element_spec)
 
 
-def _tensor_leaf(path: str, spec: Any) -> _Leaf:
-    return _Leaf(path, spec.shape, spec.dtype == tf.string, isinstance(spec, tf.TensorSpec))
-
-
-def _dataset_leaves(dataset: Any) -> list[_Leaf]:
-    components = Components.of({"x": _one_replica(dataset.element_spec)})
-    for path, spec in zip(components.paths, components.specs, strict=True):
-        check_batched(path, spec)
-    return list(map(_tensor_leaf, components.paths, components.specs))
-
-
-def _array_leaves(arguments: dict[str, Any]) -> list[_Leaf]:
+def _array_components(arguments: dict[str, Any]) -> Components:
     structure, values = nest.flatten(arguments, is_leaf=is_python_rows)
-    found = [(p, v) for p, v in zip(structure.paths, values, strict=True) if v is not None]
-    if not found or not found[0][0].startswith("x"):
+    pairs = list(zip(structure.paths, values, strict=True))
+    if not any(path.startswith("x") and value is not None for path, value in pairs):
         raise ShapeError("x holds no arrays.")
-    return [_array_leaf(path, value) for path, value in found]
+    specs = (None if value is None else _array_spec(path, value) for path, value in pairs)
+    return Components.of(structure.unflatten(specs))
 
 
-def _array_leaf(path: str, value: Any) -> _Leaf:
+def _array_spec(path: str, value: Any) -> ComponentSpec:
     if isinstance(value, _ITERATORS):
         raise SpecError(
             f'"{path}" is a {type(value).__name__}, which can be read only once. Pass the dataset '
@@ -238,26 +225,26 @@ def _array_leaf(path: str, value: Any) -> _Leaf:
             "tf.data.Dataset.zip, and pass that as x."
         )
     if isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor) and value.shape.rank != 0:
-        return _tensor_leaf(path, tf.type_spec_from_value(value))
+        return tf.type_spec_from_value(value)
     data = convert(Leaf(path, ""), value)
-    dense = isinstance(data, np.ndarray)
     values = data if isinstance(data, np.ndarray) else data.values
     text = values.dtype.kind in "SUT" or any(isinstance(v, str | bytes) for v in values.flat[:1])
-    return _Leaf(path, tf.TensorShape(data.shape), text, dense)
+    # The checks only tell text from the rest, and not every NumPy type is one of TensorFlow's.
+    return tf.TensorSpec(data.shape, tf.string if text else tf.float32)
 
 
-def _check_for_tpu(leaves: Sequence[_Leaf], some_size_known: bool) -> None:
-    for leaf in leaves:
-        if leaf.is_string:
+def _check_for_tpu(components: Components, some_size_known: bool) -> None:
+    for path, spec in zip(components.paths, components.specs, strict=True):
+        if spec.dtype == tf.string:
             raise BatchError(
-                f'"{leaf.path}" holds strings, which a TPU cannot take. Hash or look them up in '
+                f'"{path}" holds strings, which a TPU cannot take. Hash or look them up in '
                 "the input pipeline (tf.strings.to_hash_bucket_fast), or leave them out."
             )
-    for leaf in leaves:
+    for path, spec in zip(components.paths, components.specs, strict=True):
         # Ragged and sparse ids stay on the host, and may take their size from the others.
-        if leaf.shape[0] is None and (leaf.is_dense or not some_size_known):
+        if spec.shape[0] is None and (isinstance(spec, tf.TensorSpec) or not some_size_known):
             raise ShapeError(
-                f'"{leaf.path}" has an unknown batch size, and a TPU needs a static one. Batch '
+                f'"{path}" has an unknown batch size, and a TPU needs a static one. Batch '
                 'with tpuinput.tf.batch(dataset, size, remainder="pad") or "drop".'
             )
 
@@ -271,22 +258,22 @@ def _unwrap(path: str, leaf: Any, count: int) -> Sequence[Any]:
         )
     if all(value is None for value in values):
         return values
-    first, *others = (_describe(path, value) for value in values)
-    for replica, other in enumerate(others, 1):
-        if other[0] != first[0]:
+    (first_kind, first_shape), *others = (_describe(path, value) for value in values)
+    for replica, (kind, shape) in enumerate(others, 1):
+        if kind != first_kind:
             raise BatchError(
-                f'"{path}" is {first[0]} on replica 0 but {other[0]} on replica {replica}. '
+                f'"{path}" is {first_kind} on replica 0 but {kind} on replica {replica}. '
                 "Convert it before it is distributed."
             )
-        if other[1] != first[1]:
+        if shape != first_shape:
             raise ShapeError(
-                f'"{path}" has shape {first[1]} on replica 0 but {other[1]} on replica {replica}. '
+                f'"{path}" has shape {first_shape} on replica 0 but {shape} on replica {replica}. '
                 'tpuinput.tf.distribute with remainder="pad" gives all replicas the same rows.'
             )
     return values
 
 
-def _describe(path: str, value: Any) -> tuple[str, Any]:
+def _describe(path: str, value: Any) -> tuple[str, tf.TensorShape]:
     if isinstance(value, tf.SparseTensor):
         rest = [None] * ((value.shape.rank or 1) - 1)
         return f"sparse {value.dtype.name}", value.shape[:1].concatenate(rest)

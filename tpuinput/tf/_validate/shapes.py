@@ -8,12 +8,12 @@ import tensorflow as tf
 from tpuinput._spec.errors import ShapeError
 from tpuinput._spec.resolver import dims_of
 from tpuinput.tf import _compat
-from tpuinput.tf._assertions import first_true, require
+from tpuinput.tf._assertions import forbid, require
 from tpuinput.tf._elements import NONE_SPEC, Components, check_dataset, map_elements
-from tpuinput.tf._rows import count_rows, with_shape
+from tpuinput.tf._rows import Component, ComponentSpec, count_rows, with_shape
 
 
-def assert_element_shape(expected_shapes: Any) -> Callable[[Any], Any]:
+def assert_element_shape(expected_shapes: Any) -> Callable[[tf.data.Dataset], tf.data.Dataset]:
     """Returns a step for `Dataset.apply` that checks shapes and makes them static.
 
     Examples:
@@ -33,11 +33,10 @@ def assert_element_shape(expected_shapes: Any) -> Callable[[Any], Any]:
         `InvalidArgumentError` when the element is read.
     """
 
-    def apply(dataset: Any) -> Any:
+    def apply(dataset: tf.data.Dataset) -> tf.data.Dataset:
         check_dataset(dataset)
         components = Components.of(dataset.element_spec)
-        leaves = components.structure.match(expected_shapes, "the expected shapes", optional=True)
-        wanted = [leaf for leaf, here in zip(leaves, components.present, strict=True) if here]
+        wanted = components.flatten(expected_shapes, "the expected shapes")
         shapes = list(map(_merged, components.paths, components.specs, wanted))
 
         def check(element: Any) -> Any:
@@ -47,19 +46,20 @@ def assert_element_shape(expected_shapes: Any) -> Callable[[Any], Any]:
         checked = map_elements(dataset, check)
         if not any(map(_is_ragged_row, components.specs)):
             return checked
-        specs = map(
-            _ragged_again, components.specs, shapes, components.flatten(checked.element_spec)
-        )
+        specs = components.flatten(checked.element_spec)
+        for n, spec in enumerate(components.specs):
+            if _is_ragged_row(spec):
+                specs[n] = tf.RaggedTensorSpec(shapes[n], spec.dtype, 0, spec.row_splits_dtype)
         return _compat.WithSpec(checked, components.unflatten(specs, NONE_SPEC))
 
     return apply
 
 
-def _is_ragged_row(spec: Any) -> bool:
+def _is_ragged_row(spec: ComponentSpec) -> bool:
     return isinstance(spec, tf.RaggedTensorSpec) and spec.ragged_rank == 0
 
 
-def _keep_ragged(spec: Any, tensor: Any) -> Any:
+def _keep_ragged(spec: ComponentSpec, tensor: Component) -> Component:
     # `map` hands over one row of a ragged tensor as a dense tensor. If it stayed one, a later
     # `batch` would refuse rows of unequal length.
     if not _is_ragged_row(spec):
@@ -69,13 +69,7 @@ def _keep_ragged(spec: Any, tensor: Any) -> Any:
     )
 
 
-def _ragged_again(before: Any, shape: Any, after: Any) -> Any:
-    if not _is_ragged_row(before):
-        return after
-    return tf.RaggedTensorSpec(shape, before.dtype, 0, before.row_splits_dtype)
-
-
-def _merged(path: str, spec: Any, expected: Any) -> Any:
+def _merged(path: str, spec: ComponentSpec, expected: Any) -> tf.TensorShape:
     dims = dims_of(path, expected)
     if any(size is not None and size < 0 for size in dims or ()):
         raise ShapeError(f'"{path}": {dims} has a negative size. Write an unknown size as None.')
@@ -85,7 +79,7 @@ def _merged(path: str, spec: Any, expected: Any) -> Any:
     return spec.shape.merge_with(shape)
 
 
-def _checked(path: str, tensor: Any, shape: Any) -> Any:
+def _checked(path: str, tensor: Component, shape: tf.TensorShape) -> Component:
     if shape.rank is None or tensor.shape == shape:
         return tensor
     if isinstance(tensor, tf.RaggedTensor):
@@ -99,20 +93,19 @@ def _checked(path: str, tensor: Any, shape: Any) -> Any:
         return with_shape(tensor, shape)
 
 
-def _matches(found: Any, shape: Any) -> Any:
+def _matches(found: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
     wanted = tf.constant([-1 if size is None else size for size in shape], tf.int64)
     sizes = tf.pad(found, [[0, shape.rank]])[: shape.rank]  # Comparable, whatever its rank is.
     return (tf.size(found) == shape.rank) & tf.reduce_all((wanted < 0) | (sizes == wanted))
 
 
-def _ragged_checks(path: str, tensor: Any, shape: Any) -> list[Any]:
-    def along(axis: int, sizes: Any) -> Any:
-        wrong = sizes != shape[axis]
-        return require(
-            ~tf.reduce_any(wrong),
-            lambda: [
-                *(f'"{path}" has a size of ', sizes[first_true(wrong)], f" on axis {axis}"),
-                *((" (row ", first_true(wrong), ")") if axis == 1 else ()),
+def _ragged_checks(path: str, tensor: tf.RaggedTensor, shape: tf.TensorShape) -> list[tf.Tensor]:
+    def along(axis: int, sizes: tf.Tensor) -> tf.Tensor:
+        return forbid(
+            sizes != shape[axis],
+            lambda wrong: [
+                *(f'"{path}" has a size of ', sizes[wrong], f" on axis {axis}"),
+                *((" (row ", wrong, ")") if axis == 1 else ()),
                 f", but shape {shape} is expected.",
             ],
         )
