@@ -86,11 +86,11 @@ def random_peer_job(seed, *, one_host=False):
     ]
     specs, features, weights = {}, {}, {}
     for key, number in enumerate(rng.permutation(rng.integers(1, 6))):
-        own, rows = pick(*tables), pick(1, 2, 5) * local * per_device
-        specs[f"k{key}"] = feature(f"f{number}", own, rows * hosts)
+        table_spec, rows = pick(*tables), pick(1, 2, 5) * local * per_device
+        specs[f"k{key}"] = feature(f"f{number}", table_spec, rows * hosts)
         dense = pick(True, False)
         lengths = np.full(rows, pick(1, 3, 20)) if dense else rng.geometric(0.2, rows) - 1
-        ids = [rng.zipf(1.3, length) * 7919 % own.vocabulary_size for length in lengths]
+        ids = [rng.zipf(1.3, length) * 7919 % table_spec.vocabulary_size for length in lengths]
         gains = [rng.integers(1, 25, length) / 8 for length in lengths]
         make = np.array if dense else object_rows
         features[f"k{key}"], weights[f"k{key}"] = make(ids, np.int32), make(gains, np.float32)

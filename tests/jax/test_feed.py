@@ -1,6 +1,8 @@
 """`tpuinput.jax.feed` beside `tpuinput.feed`, under Grain, Orbax and the profiler."""
 
 import dataclasses
+import subprocess
+import sys
 
 import grain
 import jax
@@ -66,7 +68,26 @@ def test_orbax_restores_what_the_consumer_had_not_taken(job, tmp_path):
     assert taken + labels(second) == labels(dataset)
     state = first.get_state()
     first.close()
+    with pytest.raises(tpuinput.SpecError, match="closed"):
+        next(first)
     assert first.get_state() == state
+
+
+UNFINISHED = """
+import sys, jax, tpuinput, tpuinput.jax
+config = tpuinput.load_config(sys.argv[1])
+plan = config.plan(topology=tpuinput.Topology(1, 1))
+dataset = tpuinput.jax.feed(config, sys.argv[2], plan, jax.sharding.Mesh(jax.devices()[:1], "x"))
+plain, mapped = iter(dataset), iter(dataset.map(lambda batch: batch))
+print(len(next(plain)["mask"]), len(next(mapped)["mask"]))
+"""
+
+
+def test_a_script_exits_quietly_with_unfinished_iterators(job, tmp_path):
+    command = [sys.executable, "-c", UNFINISHED, tmp_path / "job.toml", job[1]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert (done.returncode, done.stdout) == (0, "16 16\n"), done.stderr
+    assert "Traceback" not in done.stderr and "Exception ignored" not in done.stderr
 
 
 def test_an_error_waits_for_its_own_step(job):

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._spec.errors import ShapeError, SpecError
 
 _lock = threading.Lock()
+_maximum = jax.jit(lambda rows: rows.max(axis=0), out_shardings=PartitionSpec())
 
 
 def agree(array: Array) -> Array:
@@ -43,11 +43,11 @@ def agree(array: Array) -> Array:
         with jax.set_mesh(mesh):  # The caller's mesh, if one is set, is of other devices.
             rows = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
             pooled = jax.make_array_from_process_local_data(rows, values[None])
-            return np.array(_maximum(mesh)(pooled).addressable_data(0))
+            return np.array(_maximum(pooled).addressable_data(0))
 
 
 @functools.cache
-def _hosts() -> Any:
+def _hosts() -> Mesh:
     """Returns a mesh of one CPU device from each process."""
     try:
         devices = {device.process_index: device for device in jax.devices("cpu")}
@@ -60,9 +60,3 @@ def _hosts() -> Any:
             'keep "cpu" in JAX_PLATFORMS if you set it.'
         )
     return Mesh(np.array([devices[index] for index in sorted(devices)]), ("hosts",))
-
-
-@functools.cache
-def _maximum(mesh: Any) -> Any:
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    return jax.jit(lambda rows: rows.max(axis=0), out_shardings=everywhere)

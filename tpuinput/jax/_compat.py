@@ -3,53 +3,48 @@
 import contextlib
 import functools
 import importlib
+import types
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 from jax_tpu_embedding.sparsecore.lib.nn import embedding_spec
 
 SUPPORTED = "jax-tpu-embedding 0.1.0 to 0.2.0"
 
 
-def _unsupported(name: str) -> ImportError:
-    return ImportError(
-        f"The installed jax-tpu-embedding has no {name}. tpuinput supports {SUPPORTED}: install "
-        "one of those, or upgrade tpuinput."
-    )
-
-
-def _of_jax(module: str, name: str) -> Any:
+def _private(module: str, name: str) -> Any:
     try:
-        return attrgetter(name)(importlib.import_module(f"jax._src.{module}"))
+        return attrgetter(name)(importlib.import_module(module))
     except (ImportError, AttributeError):
         raise ImportError(
-            f"JAX {jax.__version__} has no {module}.{name}. tpuinput supports JAX 0.10 to 0.12: "
-            "install one of those, or upgrade tpuinput."
+            f"The installed {module} has no {name}. tpuinput supports JAX 0.10 to 0.12, with "
+            f"{SUPPORTED}: install those, or upgrade tpuinput."
         ) from None
 
 
 def has_started() -> bool:
     """Whether JAX has made its devices. Every public way to ask would make them."""
-    return bool(_of_jax("xla_bridge", "backends_are_initialized")())
+    return bool(_private("jax._src.xla_bridge", "backends_are_initialized")())
 
 
 def num_processes() -> int:
     """Is `jax.process_count`, but does not make the devices."""
-    return int(_of_jax("distributed", "global_state.num_processes") or 1)
+    return int(_private("jax._src.distributed", "global_state.num_processes") or 1)
 
 
-def tpu_lowering(primitive: Any) -> Any:
+def tpu_lowering(primitive: Primitive) -> Any:
     """The rule that jax-tpu-embedding registered. JAX has no public way to read one back."""
-    return _of_jax("interpreters.mlir", "_lowerings")[primitive].rule
+    return _private("jax._src.interpreters.mlir", "_lowerings")[primitive].rule
 
 
 @contextlib.contextmanager
 def plain_tracing() -> Iterator[None]:
     """Traces a primitive's body whatever the caller's settings, and whatever varies by device."""
     with (
-        _of_jax("config", "_check_vma")(False),
+        _private("jax._src.config", "_check_vma")(False),
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
@@ -61,7 +56,7 @@ def plain_tracing() -> Iterator[None]:
 def tell_keras_rs_of_sparsecores() -> None:
     """Its layer asks JAX for a TPU. Importing it here would fix Keras's backend too early."""
 
-    def patch(module: Any) -> None:
+    def patch(module: types.ModuleType) -> None:
         module.DistributedEmbedding._has_sparsecore = lambda _: True
 
     import wrapt
@@ -70,22 +65,14 @@ def tell_keras_rs_of_sparsecores() -> None:
     wrapt.register_post_import_hook(patch, name)
 
 
-def all_reduce_class() -> Any:
-    """The class that `get_all_reduce_interface` returns. Only the compiled module names it."""
-    try:
-        name = "jax_tpu_embedding.sparsecore.lib.core.pybind_input_preprocessing"
-        return importlib.import_module(name).AllReduceInterface
-    except (ImportError, AttributeError):
-        raise _unsupported("AllReduceInterface") from None
-
+# The class that `get_all_reduce_interface` returns. Only the compiled module names it.
+AllReduceInterface: Any = _private(
+    "jax_tpu_embedding.sparsecore.lib.core.pybind_input_preprocessing", "AllReduceInterface"
+)
 
 # The attributes behind two public properties, which would cost a Python call each on every step.
-for _kind, _name in (
-    (embedding_spec.TableSpec, "_stacked_table_spec"),
-    (embedding_spec.FeatureSpec, "_id_transformation"),
-):
-    if not hasattr(_kind, _name):
-        raise _unsupported(f"{_kind.__name__}.{_name}")
+_private(embedding_spec.__name__, "TableSpec._stacked_table_spec")
+_private(embedding_spec.__name__, "FeatureSpec._id_transformation")
 STACK = "table_spec._stacked_table_spec"
 TRANSFORMATION = "_id_transformation"
 transformation_of = attrgetter(TRANSFORMATION)  # None until the spec is prepared.

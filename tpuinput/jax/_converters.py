@@ -1,13 +1,16 @@
 """From a `Plan` and a `Packed` to jax-tpu-embedding's own types."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.nn.initializers import Initializer
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+from jax_tpu_embedding.sparsecore.lib.nn.embedding_spec import OptimizerSpec, StackedTableSpec
 
+from tpuinput._batch.id_batch import Array
 from tpuinput._pack.pack import check_packable
 from tpuinput._pack.results import Packed
 from tpuinput._plan.limits import buffer_size, full_buffer_size
@@ -20,7 +23,12 @@ from tpuinput._spec.specs import TableSpec, samples_per_row
 from tpuinput._spec.topology import num_sparsecores
 
 
-def to_feature_specs(plan: Plan, *, optimizer: Any = None, initializer: Any = None) -> Any:
+def to_feature_specs(
+    plan: Plan,
+    *,
+    optimizer: OptimizerSpec | Mapping[str, OptimizerSpec | None] | None = None,
+    initializer: Initializer | Mapping[str, Initializer | None] | None = None,
+) -> Any:
     """Returns jax-tpu-embedding's feature specs for a plan, stacked and ready for training.
 
     A feature is named by its path. A sequence feature has `max_length` rows a sample, so its
@@ -45,28 +53,28 @@ def to_feature_specs(plan: Plan, *, optimizer: Any = None, initializer: Any = No
     for name, value in optimizers.items():
         if value is None:
             optimizers[name] = embedding_spec.SGDOptimizerSpec()
-        elif not isinstance(value, embedding_spec.OptimizerSpec):
+        elif not isinstance(value, OptimizerSpec):
             raise SpecError(
                 f'The optimizer of table "{name}" must be one of jax-tpu-embedding\'s, such as '
                 f"embedding_spec.SGDOptimizerSpec(), not {reprlib.repr(value)}."
             )
 
     shards = num_sparsecores(plan.topology)
-    features: dict[int, Any] = {}
+    features: dict[int, embedding_spec.FeatureSpec] = {}
     for stack in plan.stacks.values():
         stacked = _stacked_table(plan, stack, optimizers)
-        tables: dict[str, Any] = {}
+        tables: dict[str, embedding_spec.TableSpec] = {}
         for member in members_of(stack):
             table = member.spec.table
             if table.name not in tables:
-                setting = embedding_spec.TableSettingInStack(
+                tables[table.name] = _table(table, initializers[table.name], stacked)
+                tables[table.name].setting_in_stack = embedding_spec.TableSettingInStack(
                     stack_name=stack.name,
                     padded_vocab_size=padded_rows(table, plan.topology),
                     padded_embedding_dim=stack.padded_dim,
                     row_offset_in_shard=member.row_offset,
                     shard_rotation=member.rotation,
                 )
-                tables[table.name] = _table(table, initializers[table.name], stacked, setting)
             rows = plan.global_batch_size * samples_per_row(member.spec)
             width = 1 if member.spec.sequence else member.spec.max_length or 1
             feature = features[member.index] = embedding_spec.FeatureSpec(
@@ -83,7 +91,7 @@ def to_feature_specs(plan: Plan, *, optimizer: Any = None, initializer: Any = No
     return view_of(plan).structure.unflatten(map(features.get, range(len(view_of(plan).specs))))
 
 
-def to_input(packed: Packed, *, has_leading_dimension: bool = False) -> Any:
+def to_input(packed: Packed, *, has_leading_dimension: bool = False) -> embedding.PreprocessedInput:
     """Returns what `pack` made as jax-tpu-embedding's `PreprocessedInput`, with no copy.
 
     Args:
@@ -96,19 +104,23 @@ def to_input(packed: Packed, *, has_leading_dimension: bool = False) -> Any:
     return preprocessed(packed, has_leading_dimension, np.int32)
 
 
-def preprocessed(packed: Packed, has_leading_dimension: bool, count_type: type) -> Any:
+def preprocessed(
+    packed: Packed, has_leading_dimension: bool, count_type: type
+) -> embedding.PreprocessedInput:
     """Is `to_input`, with the type of `num_minibatches` to choose."""
-    columns: list[Any] = list(zip(*packed.buffers.values(), strict=True))
-    cores = len(columns[0][0])
+    cores = len(next(iter(packed.buffers.values())).gains)
+    columns: list[Iterable[Array]] = list(zip(*packed.buffers.values(), strict=True))
     if not has_leading_dimension:
         columns = [map(np.ndarray.ravel, column) for column in columns]
     parts = [dict(zip(packed.buffers, column, strict=True)) for column in columns]
-    count: Any = np.empty((cores, 1) if has_leading_dimension else cores, count_type)
+    count: Array = np.empty((cores, 1) if has_leading_dimension else cores, count_type)
     count.fill(packed.num_minibatches)
     return embedding.PreprocessedInput(embedding.SparseDenseMatmulInput(*parts), count)
 
 
-def _stacked_table(plan: Plan, stack: Stack, optimizers: Mapping[str, Any]) -> Any:
+def _stacked_table(
+    plan: Plan, stack: Stack, optimizers: Mapping[str, OptimizerSpec]
+) -> StackedTableSpec:
     first = stack.tables[0].name
     for table in stack.tables[1:]:
         if optimizers[table.name] != optimizers[first]:
@@ -124,7 +136,7 @@ def _stacked_table(plan: Plan, stack: Stack, optimizers: Mapping[str, Any]) -> A
             buffer_size(stack.name, limits, plan.topology, plan.layout),
             full_buffer_size(limits.max_ids_per_partition, plan.topology, plan.layout),
         )
-    return embedding_spec.StackedTableSpec(
+    return StackedTableSpec(
         stack_name=stack.name,
         stack_vocab_size=stack.padded_vocabulary_size,
         stack_embedding_dim=stack.padded_dim,
@@ -138,7 +150,9 @@ def _stacked_table(plan: Plan, stack: Stack, optimizers: Mapping[str, Any]) -> A
     )
 
 
-def _table(table: TableSpec, initializer: Any, stacked: Any, setting: Any) -> Any:
+def _table(
+    table: TableSpec, initializer: Initializer | None, stacked: StackedTableSpec
+) -> embedding_spec.TableSpec:
     if initializer is None:
         initializer = jax.nn.initializers.truncated_normal(table.dim**-0.5)
     spec = embedding_spec.TableSpec(
@@ -152,6 +166,5 @@ def _table(table: TableSpec, initializer: Any, stacked: Any, setting: Any) -> An
         max_unique_ids_per_partition=stacked.max_unique_ids_per_partition,
         suggested_coo_buffer_size_per_device=stacked.suggested_coo_buffer_size_per_device,
     )
-    spec.setting_in_stack = setting
     spec.stacked_table_spec = stacked
     return spec

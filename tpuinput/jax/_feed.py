@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import reprlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,22 +18,25 @@ from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import Replicated
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage.documents import PathLike
+from tpuinput._storage.documents import Files, PathLike
 from tpuinput.jax._agreement import agree
 from tpuinput.jax._converters import to_input
+
+if TYPE_CHECKING:
+    import grain
 
 _MAX_AHEAD = 64
 
 
 def feed(
     config: Config | PathLike,
-    files: Any,
+    files: Files,
     plan: Plan,
-    mesh: Any,
+    mesh: Mesh,
     *,
     ahead: int = 1,
     **options: Any,
-) -> Any:
+) -> "grain.IterDataset":
     """Returns a `grain.IterDataset` of batches that are on the devices, ready for the step.
 
     Every array is global, and split by rows over all the mesh's axes. The processes must make
@@ -43,7 +46,7 @@ def feed(
     Args:
         config: A config from `load_config`, or its path.
         files: As for `tpuinput.feed`.
-        plan: Likewise. The mesh's processes take the place of its hosts.
+        plan: A plan of the config's features. The mesh's processes take the place of its hosts.
         mesh: A `jax.sharding.Mesh` with one device for each of the plan's cores.
         ahead: The batches that are copied to the devices before they are asked for.
         **options: The keywords of `tpuinput.feed`, but for `host_index` and `agree`.
@@ -54,7 +57,7 @@ def feed(
         Without, `"features"` has clean `(ids, weights)` for each feature, whose width is its
         `max_length`, or else the next power of two.
     """
-    from tpuinput.jax._grain import Dataset  # Grain is slow to load, and only this needs it.
+    from tpuinput.jax._grain import FeedDataset  # Grain is slow to load; only this needs it.
 
     view_of(plan)
     if not isinstance(mesh, Mesh):
@@ -67,10 +70,10 @@ def feed(
     if given := sorted(options.keys() & {"host_index", "agree"}):
         raise SpecError(f"{given[0]} follows from the mesh. Leave it out.")
     shares = collections.Counter(device.process_index for device in mesh.devices.flat)
-    hosts, own = len(shares), shares[jax.process_index()]
-    if set(shares.values()) != {own} or hosts not in (1, jax.process_count()):
+    hosts, cores = len(shares), shares[jax.process_index()]
+    if set(shares.values()) != {cores} or hosts not in (1, jax.process_count()):
         raise SpecError("The mesh must hold this process's devices, or as many of every process.")
-    topology = dataclasses.replace(plan.topology, num_hosts=hosts, cores_per_host=own)
+    topology = dataclasses.replace(plan.topology, num_hosts=hosts, cores_per_host=cores)
     if topology != plan.topology:  # Limits are for a partition, and so hold on any hosts.
         plan = dataclasses.replace(plan, topology=topology)
     pooled = agree if hosts > 1 else None
@@ -80,11 +83,11 @@ def feed(
     )
     rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     ahead = whole_number("ahead", ahead, minimum=0, maximum=_MAX_AHEAD)
-    return Dataset(open_feed, functools.partial(_on_devices, plan, rows, pooled), ahead)
+    return FeedDataset(open_feed, functools.partial(_on_devices, plan, rows, pooled), ahead)
 
 
 def _on_devices(
-    plan: Plan, rows: Any, pooled: Agree | None, batch: dict[str, Any]
+    plan: Plan, rows: NamedSharding, pooled: Agree | None, batch: dict[str, Any]
 ) -> dict[str, Any]:
     if "packed" in batch:
         packed = batch["packed"]

@@ -3,7 +3,7 @@
 import math
 import reprlib
 import warnings
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 from jax_tpu_embedding.sparsecore.lib.nn import embedding_spec
@@ -21,11 +21,11 @@ from tpuinput._spec.topology import Topology, num_sparsecores
 
 
 def from_feature_specs(
-    specs: Any,
+    specs: nest.Nest[embedding_spec.FeatureSpec],
     tpu: str | Topology | None = None,
     *,
-    padding_id: Any = None,
-    on_invalid: Any = "error",
+    padding_id: int | Mapping[str, int | None] | None = None,
+    on_invalid: str | Mapping[str, str] = "error",
     on_overflow: str = "error",
     layout: str | None = None,
 ) -> Plan:
@@ -38,7 +38,8 @@ def from_feature_specs(
         specs: A nest of `embedding_spec.FeatureSpec`, prepared for training or not.
         tpu: The slice's name, or its `Topology`. None asks JAX for its devices.
         padding_id: As for `FeatureSpec`: one value, or one for each table by name.
-        on_invalid: Likewise.
+        on_invalid: What happens to an id outside its table, as for `FeatureSpec`: one value, or
+            one for each table by name.
         on_overflow: As for `Plan`.
         layout: As for `Plan`. `"contiguous"` stands for `enable_minibatching=True`, and is the
             default under `on_overflow="split"`.
@@ -66,19 +67,19 @@ def from_feature_specs(
     for table in sorted(tables.values(), key=lambda t: t.setting_in_stack.row_offset_in_shard):
         name = table.setting_in_stack.stack_name
         stacks.setdefault(name, []).append(table.name)
-        own = table.stacked_table_spec if table.is_stacked() else table
+        holder = table.stacked_table_spec if table.is_stacked() else table
         with within(f'stack "{name}"'):
             limits[name] = Limits(
-                own.max_ids_per_partition,
-                own.max_unique_ids_per_partition,
-                own.suggested_coo_buffer_size_per_device or None,
+                holder.max_ids_per_partition,
+                holder.max_unique_ids_per_partition,
+                holder.suggested_coo_buffer_size_per_device or None,
             )
     plan = Plan(
         structure.unflatten(features),
         _topology(tpu),
         global_batch_size=batch,
         limits=limits,
-        stacking={name: own for name, own in stacks.items() if own != [name]} or None,
+        stacking={name: names for name, names in stacks.items() if names != [name]} or None,
         on_overflow=on_overflow,
         layout=layout or ("contiguous" if on_overflow == "split" else "sliced"),
     )
@@ -89,17 +90,21 @@ def from_feature_specs(
 def _topology(tpu: str | Topology | None) -> Topology:
     if tpu is not None:
         return tpu if isinstance(tpu, Topology) else Topology.from_name(tpu)
-    kind = jax.devices()[0].device_kind
-    if kind not in utils.NUM_SC_PER_DEVICE_MAP:
-        raise SpecError(
-            f"JAX's device, {kind}, has no known SparseCores. Name the slice, as in "
-            'from_feature_specs(specs, "v5p-8").'
-        )
-    per_core = utils.NUM_SC_PER_DEVICE_MAP[kind]
+    per_core = sparsecores_here('Name the slice, as in from_feature_specs(specs, "v5p-8").')
     return Topology(jax.process_count(), jax.local_device_count(), per_core)
 
 
-def _feature(spec: Any, batch: int, padding_id: Any, on_invalid: Any) -> FeatureSpec:
+def sparsecores_here(advice: str) -> int:
+    """Returns the SparseCores of JAX's first device, or raises with the advice."""
+    kind = jax.devices()[0].device_kind
+    if kind not in utils.NUM_SC_PER_DEVICE_MAP:
+        raise SpecError(f"JAX's device, {kind}, has no known SparseCores. {advice}")
+    return int(utils.NUM_SC_PER_DEVICE_MAP[kind])
+
+
+def _feature(
+    spec: embedding_spec.FeatureSpec, batch: int, padding_id: int | None, on_invalid: str | None
+) -> FeatureSpec:
     theirs = spec.table_spec
     rows = math.prod(spec.output_shape[:-1] or spec.output_shape)
     length, sequence = rows // max(batch, 1), rows != batch or len(spec.output_shape) > 2
@@ -119,7 +124,7 @@ def _feature(spec: Any, batch: int, padding_id: Any, on_invalid: Any) -> Feature
     )
 
 
-def _check_same_places(plan: Plan, specs: list[Any]) -> None:
+def _check_same_places(plan: Plan, specs: list[embedding_spec.FeatureSpec]) -> None:
     shards, reordered = num_sparsecores(plan.topology) or 1, []
     for stack in plan.stacks.values():
         for member in members_of(stack):

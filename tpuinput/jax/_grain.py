@@ -13,15 +13,15 @@ from tpuinput._feed.stats import FeedStats
 _Place = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-class Dataset(grain.IterDataset):  # type: ignore[misc]
+class FeedDataset(grain.IterDataset):  # type: ignore[misc]
     def __init__(self, open_feed: Callable[[], Feed], place: _Place, ahead: int) -> None:
         super().__init__()
         self._open_feed, self._place, self._ahead = open_feed, place, ahead
         self._unused = [open_feed()]  # So that a wrong argument is refused at once.
 
-    def __iter__(self) -> "_Iterator":
+    def __iter__(self) -> "_FeedIterator":
         source = self._unused.pop() if self._unused else self._open_feed()
-        return _Iterator(source, self._place, self._ahead)
+        return _FeedIterator(source, self._place, self._ahead)
 
     def __str__(self) -> str:
         return "tpuinput.jax.feed"
@@ -32,13 +32,14 @@ class _Ready(NamedTuple):
     batch: dict[str, Any] | Exception
 
 
-class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
+class _FeedIterator(grain.DatasetIterator):  # type: ignore[misc]
     """It has no thread of its own, so all processes run `agree` and their steps in one order."""
 
     def __init__(self, source: Feed, place: _Place, ahead: int) -> None:
         super().__init__()
         self._source, self._place, self._ahead = source, place, ahead
         self._ready: collections.deque[_Ready] = collections.deque()
+        self._state_at_close: dict[str, Any] | None = None
         name_work(source, jax.profiler.TraceAnnotation)
 
     @property
@@ -54,16 +55,21 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
         return batch
 
     def get_state(self) -> dict[str, Any]:
-        return self._ready[0].state_before if self._ready else self._source.get_state()
+        if self._ready:
+            return self._ready[0].state_before
+        return self._state_at_close or self._source.get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._source.set_state(state)
         self._ready.clear()
+        self._state_at_close = None
 
     def close(self) -> None:
+        """Grain calls this as Python exits too, when it is too late to rewind the source."""
         self._source.close()
         if self._ready:
-            self.set_state(self.get_state())
+            self._state_at_close = self.get_state()
+            self._ready.clear()
 
     def __str__(self) -> str:
         return "tpuinput.jax.feed"

@@ -46,7 +46,7 @@ def rule(monkeypatch, installed):
 
 def over(key, most):
     return lambda plan: (
-        NO_ROOM if any(getattr(own, key) > most for own in plan.limits.values()) else None
+        NO_ROOM if any(getattr(limits, key) > most for limits in plan.limits.values()) else None
     )
 
 

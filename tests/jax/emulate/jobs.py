@@ -5,6 +5,7 @@ import functools
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, table_stacking
@@ -16,6 +17,12 @@ from tpuinput import FeatureSpec, Plan, TableSpec, Topology
 BATCH = 32
 USERS, ITEMS = TableSpec("users", 90, 6, "sum"), TableSpec("items", 300, 8, "sum")
 FEATURES = {"bought": FeatureSpec(ITEMS), "seen": FeatureSpec(ITEMS), "user": FeatureSpec(USERS)}
+_PLACES = {}  # By the slice's cores and SparseCores.
+
+
+def tiled(mesh):
+    """The tables' layout in keras-rs and jax-tpu-embedding 0.1.0, on a CPU too."""
+    return Format(Layout((0, 1), tiling=((8,),)), NamedSharding(mesh, P("x", None)))
 
 
 class Job:
@@ -54,17 +61,30 @@ class Job:
         self.tables = {t.name: normal(t.vocabulary_size, t.dim) for t in (USERS, ITEMS)}
         self.gradients = {path: normal(BATCH, spec.table.dim) for path, spec in FEATURES.items()}
 
-    def stacked(self, tables=None):
-        """The peer's own function lays the tables out."""
-        specs = embedding.get_table_specs(self.specs)
-        shards = table_stacking.stack_and_shard_tables(specs, tables or self.tables, self.shards)
-        whole = shards[self.stack].reshape(-1, 8)
+    def places(self):
+        """Each table's rows in the stack, as the peer's own function lays them out."""
+        if (key := (len(self.devices), self.shards)) not in _PLACES:
+            specs = embedding.get_table_specs(self.specs)
+            size = self.plan.stacks[self.stack].padded_vocabulary_size
+            numbered = {self.stack: np.repeat(np.arange(size, dtype=np.float32)[:, None], 8, 1)}
+            unstack = functools.partial(
+                table_stacking.unshard_and_unstack_tables, specs, num_shards=self.shards
+            )
+            found = jax.device_get(jax.jit(unstack)(numbered))
+            _PLACES[key] = {name: rows[:, 0].astype(int) for name, rows in found.items()}
+        return _PLACES[key]
+
+    def stacked(self):
+        """The padding is NaN, so that a read of it shows."""
+        size = self.plan.stacks[self.stack].padded_vocabulary_size
+        whole = np.full((size, 8), np.nan, np.float32)
+        for name, rows in self.places().items():
+            whole[rows, : self.tables[name].shape[1]] = self.tables[name]
         return jax.device_put(whole, NamedSharding(self.mesh, P("x", None)))
 
     def unstacked(self, array):
-        specs, stacks = embedding.get_table_specs(self.specs), {self.stack: np.asarray(array)}
-        found = table_stacking.unshard_and_unstack_tables(specs, stacks, self.shards)
-        return {name: np.asarray(table) for name, table in found.items()}
+        array = np.asarray(array)
+        return {k: array[rows, : self.tables[k].shape[1]] for k, rows in self.places().items()}
 
     def variables(self):
         table, optimizer = self.stacked(), self.specs["user"].table_spec.optimizer
@@ -108,4 +128,6 @@ class Job:
 def assert_close(found, expected, tolerance=2e-5):
     assert found.keys() == expected.keys()
     for key, value in expected.items():
-        np.testing.assert_allclose(found[key], value, tolerance, tolerance, err_msg=key)
+        np.testing.assert_allclose(
+            found[key], value, tolerance, tolerance, equal_nan=False, err_msg=key
+        )

@@ -1,5 +1,6 @@
 """The real layers of Flax and keras-rs, on the emulator and with `install`."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -43,25 +44,27 @@ def test_linen(job):
         inputs = layer.preprocess_inputs(0, job.ids, job.weights)
         with pytest.raises(tpuinput.BatchError, match="id 90 is outside"):
             layer.preprocess_inputs(0, job.ids | {"user": np.full((32, 1), 90)}, None)
-    params = nn.unbox(layer.init(jax.random.key(0), inputs))
+    params = nn.unbox(jax.jit(layer.init)(jax.random.key(0), inputs))
     updated = jax.jit(jax.grad(lambda params: loss_of(layer.apply(params, inputs))))(params)
     assert_one_step(job, *(jax.tree.leaves(one)[0] for one in (params, updated)))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_nnx(job):
+def test_nnx_over_several_steps(job):
     layer = nnx_embed.SparseCoreEmbed(job.specs, "x", job.mesh, nnx.Rngs(0))
     optimizer = nnx_embed.PartitionedOptimizer(layer, optax.sgd(0.1))
-    before = np.array(layer.embedding_table.value[job.stack].table)
 
     @nnx.jit
     def step(layer, optimizer, inputs):
         optimizer.update(layer, nnx.grad(lambda layer: loss_of(layer(inputs)))(layer))
 
-    step(layer, optimizer, job.inputs)
-    assert_one_step(job, before, layer.embedding_table.value[job.stack].table)
+    for _ in range(3):
+        before = np.array(layer.embedding_table.value[job.stack].table)
+        step(layer, optimizer, job.inputs)
+        assert_one_step(job, before, layer.embedding_table.value[job.stack].table)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("keras_rs"), reason="keras-rs is not installed")
 def test_keras_rs():
     done = subprocess.run(
         [sys.executable, "-m", "tests.jax.emulate.with_keras_rs"],

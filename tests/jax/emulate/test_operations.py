@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax_tpu_embedding.sparsecore.lib.core import input_preprocessing
 from jax_tpu_embedding.sparsecore.lib.core.primitives import sparse_dense_matmul_csr as csr
 from jax_tpu_embedding.sparsecore.lib.core.primitives import (
     sparse_dense_matmul_grad_with_sgd as sgd,
@@ -17,12 +18,14 @@ from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
 
 import tpuinput
 import tpuinput.jax
-from tests.jax.emulate.jobs import Job, assert_close
+from tests.jax.emulate.jobs import Job, assert_close, tiled
 from tpuinput import FeatureSpec, Plan, TableSpec, Topology
-from tpuinput.jax._emulate import lowering
+from tpuinput.jax._emulate import lowering, operations
 
 pytestmark = pytest.mark.usefixtures("emulation_ends")
 SGD = embedding_spec.SGDOptimizerSpec(0.5)
+LOOK_UP = csr.tpu_sparse_dense_matmul_csr_primitive.bind
+SGD_UPDATE = sgd.tpu_sparse_dense_matmul_grad_with_sgd_primitive.bind
 
 
 def after_sgd(job, gradients=None):
@@ -39,6 +42,52 @@ def test_lookup_and_update_under_jit(tpu, options):
     assert_close(jax.jit(job.look_up())(job.inputs, job.variables()), job.activations())
     updated = jax.jit(job.update(check_vma=True))(job.gradients, job.inputs, job.variables())
     assert_close(job.unstacked(updated[job.stack].table), after_sgd(job))
+
+
+@pytest.mark.parametrize("past_int32", [False, True])
+def test_donated_tables_in_the_tpus_layout_train_for_several_steps(past_int32, monkeypatch):
+    if past_int32:
+        monkeypatch.setattr(operations, "INT32_MAX", 0)
+    job = Job(optimizer=embedding_spec.AdagradOptimizerSpec(0.5, initial_accumulator_value=0.1))
+    step = jax.jit(job.update(), out_shardings=tiled(job.mesh), donate_argnums=2)
+    variables = jax.jit(lambda same: same, out_shardings=tiled(job.mesh))(job.variables())
+    tables, gradients = job.tables, job.table_gradients()
+    for count in (1, 2, 3):
+        variables = step(job.gradients, job.inputs, variables)
+        squares = {k: 0.1 + count * g**2 for k, g in gradients.items()}
+        tables = {k: tables[k] - 0.5 * g / np.sqrt(squares[k]) for k, g in gradients.items()}
+        for found, expected in zip(jax.tree.leaves(variables), (tables, squares), strict=True):
+            assert_close(job.unstacked(found), expected)
+
+
+def test_row_pointers_for_only_the_minibatches_in_use():
+    mesh = Mesh(np.array(tpuinput.jax.emulate("v5p-8")[:1]), ("x",))
+    random, bounds = np.random.default_rng(0), {"max_ids_per_partition": 16}
+    bounds |= {"max_unique_ids_per_partition": 16}
+    ids = [random.integers(low, low + 16, (8, 3), np.int32) for low in (0, 16, 32)]
+    weights = [random.random((8, 3), np.float32) for _ in ids]
+    buffers = input_preprocessing.preprocess_sparse_dense_matmul_input(
+        ids, weights, mesh, num_sc_per_device=4, enable_minibatching=True, **bounds
+    )
+    assert len(buffers[0]) == 3 * 4 * 8
+    counts = np.zeros((8, 48))
+    np.add.at(counts, (np.arange(8)[:, None], np.hstack(ids)), np.hstack(weights))
+    table, order = random.random((48, 8), np.float32), np.arange(48).reshape(-1, 4).T.ravel()
+
+    @jax.jit
+    def step(pointers, count):
+        given = (pointers, *buffers[1:], count, table[order])
+        options = bounds | {"enable_minibatching": True}
+        found = LOOK_UP(*given, device_batch_size=8, **options)
+        return found, SGD_UPDATE(*given, found, np.float32(0.5), **options)
+
+    found, updated = step(buffers[0], np.int32(3))
+    np.testing.assert_allclose(found, counts @ table, rtol=1e-5)
+    np.testing.assert_allclose(updated, (table - 0.5 * counts.T @ counts @ table)[order], atol=1e-5)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="the 3 that they have row"):
+        jax.block_until_ready(step(buffers[0], np.int32(4)))
+    with pytest.raises(tpuinput.ShapeError, match=r"95 row pointers.* 32 pointers a minibatch"):
+        step(np.asarray(buffers[0])[1:], np.int32(3))
 
 
 @pytest.mark.parametrize("minibatches", [False, True])
@@ -105,14 +154,16 @@ def test_a_table_of_one_dimension():
     (limits,) = job.plan.limits.values()
     bounds = {key: value for key, value in vars(limits).items() if key.startswith("max")}
     buffers = (*(part[0] for part in job.packed.buffers[job.stack]), np.int32(1))
-    table, look_up = job.stacked(), csr.tpu_sparse_dense_matmul_csr_primitive.bind
-    wide = look_up(*buffers, table, device_batch_size=96, **bounds)
-    narrow = look_up(*buffers, table[:, 0], device_batch_size=96, **bounds)
-    np.testing.assert_allclose(narrow, wide[:, 0], atol=1e-6, strict=True)
-    update = functools.partial(sgd.tpu_sparse_dense_matmul_grad_with_sgd_primitive.bind, **bounds)
-    expected = update(*buffers, table, wide, np.float32(0.5))[:, 0]
-    found = update(*buffers, table[:, 0], narrow, np.float32(0.5))
-    np.testing.assert_allclose(found, expected, atol=1e-4, strict=True)
+
+    @jax.jit
+    def step(table):
+        found = LOOK_UP(*buffers, table, device_batch_size=96, **bounds)
+        return found, SGD_UPDATE(*buffers, table, found, np.float32(0.5), **bounds)
+
+    table = np.asarray(job.stacked())
+    wide, narrow = jax.device_get([step(table), step(table[:, 0])])
+    np.testing.assert_allclose(narrow[0], wide[0][:, 0], atol=1e-6, strict=True)
+    np.testing.assert_allclose(narrow[1], wide[1][:, 0], atol=1e-4, strict=True)
 
 
 def test_every_primitive_of_the_installed_release_is_covered():
@@ -172,7 +223,7 @@ def test_what_a_tpu_gets_is_unchanged(monkeypatch):
 def test_a_step_needs_no_more_memory_for_10_million_rows():
     mesh = Mesh(np.array(tpuinput.jax.emulate("v5p-8")), ("x",))
 
-    def scratch(rows):
+    def scratch(rows, layout):
         plan = Plan(FeatureSpec(TableSpec("t", rows, 16)), Topology(1, 4, 4), global_batch_size=256)
         plan = dataclasses.replace(plan, limits={"t": tpuinput.Limits(16, 16)})
         specs = tpuinput.jax.to_feature_specs(plan, optimizer=embedding_spec.AdagradOptimizerSpec())
@@ -186,13 +237,15 @@ def test_a_step_needs_no_more_memory_for_10_million_rows():
         table = jax.ShapeDtypeStruct((plan.stacks["t"].padded_vocabulary_size, 16), jnp.float32)
         inputs = tpuinput.jax.to_input(tpuinput.pack(plan, np.arange(256)))
         mapped = jax.shard_map(step, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False)
-        lowered = jax.jit(mapped, donate_argnums=1).lower(
-            inputs, {"t": embedding.EmbeddingVariables(table, (table,))}
+        jitted = jax.jit(
+            mapped, in_shardings=(None, layout), out_shardings=layout, donate_argnums=1
         )
+        lowered = jitted.lower(inputs, {"t": embedding.EmbeddingVariables(table, (table,))})
         memory = lowered.compile().memory_analysis()
         return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
-    assert scratch(10_000_000) == scratch(10_000) < 2**20
+    assert scratch(10_000_000, None) == scratch(10_000, None) < 2**20
+    assert scratch(10_000_000, tiled(mesh)) < 2**20
 
 
 def test_devices_that_cannot_stand_for_the_tpu(monkeypatch):

@@ -1,5 +1,6 @@
 """Asks the real TPU compiler about a plan, and finds what would pass when it says no."""
 
+import contextlib
 import dataclasses
 import pickle
 import re
@@ -7,7 +8,6 @@ import reprlib
 import time
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
 
 from tpuinput._pack.pack import check_packable
 from tpuinput._plan.limits import Limits, full_buffer_size
@@ -15,7 +15,7 @@ from tpuinput._plan.plan import Plan, check_tpu_of
 from tpuinput._plan.stack import members_of
 from tpuinput._spec.checks import one_of, quoted
 from tpuinput._spec.errors import CapacityError, Error, SpecError
-from tpuinput.jax._compile.process import OPTIMIZERS, Compiler, compiler_version
+from tpuinput.jax._compile.process import OPTIMIZERS, Compiler, Step, compiler_version
 
 _MAX_TIMEOUT = 7 * 24 * 3600  # Seconds. Far more would overflow the system's poll call.
 _OUT_OF_ROOM = re.compile("No viable logical replica count|RESOURCE_EXHAUSTED|of HBM per tensor")
@@ -49,7 +49,7 @@ def compile_check(
     *,
     optimizer: str = "sgd",
     timeout: float = 3600.0,
-    step: Callable[[Any], Any] | None = None,
+    step: Step | None = None,
 ) -> CompileResult:
     """Compiles the plan's lookup and gradient update for a TPU, with no TPU and no network.
 
@@ -62,7 +62,7 @@ def compile_check(
         timeout: The seconds allowed for the whole check.
         step: Your own step, to compile too. Given a `Mesh` of the slice's devices, with the one
             axis `"cores"`, it returns what `jax.jit(...).lower` gives for shapes alone. It is
-            pickled, so define it in a module that can be imported. The memory is then its own.
+            pickled, so define it in a module that can be imported. The result then has its memory.
 
     Returns:
         A record with `tpu`, `stacks`, `optimizer`, `compiler`, `seconds` and `hbm_bytes_per_core`.
@@ -84,7 +84,7 @@ def compile_check(
     if step is not None:
         _check_step(step)
     tpu, version, start = tpu.strip().lower(), compiler_version(), time.monotonic()
-    with Compiler(tpu, optimizer, float(timeout)) as compiler:
+    with contextlib.closing(Compiler(tpu, optimizer, float(timeout))) as compiler:
         try:
             verdict = compiler.compile(_part(plan, plan.limits))
             if step and not verdict.refusal and (verdict := compiler.compile(step)).refusal:
@@ -104,7 +104,7 @@ def compile_check(
     return CompileResult(tpu, tuple(plan.stacks), optimizer, version, seconds, verdict.hbm_bytes)
 
 
-def _check_step(step: Any) -> None:
+def _check_step(step: Step) -> None:
     advice = "step must be a function that another process can import, or a partial of one"
     try:
         pickle.dumps(step)

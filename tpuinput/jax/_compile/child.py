@@ -23,6 +23,7 @@ from tpuinput.jax._compile.process import OPTIMIZERS, Verdict, slice_shape
 from tpuinput.jax._converters import to_feature_specs
 
 _AXIS = "cores"
+_Variables = dict[str, embedding.EmbeddingVariables]
 
 
 def main(tpu: str, optimizer_name: str, socket: str) -> None:
@@ -54,7 +55,9 @@ def main(tpu: str, optimizer_name: str, socket: str) -> None:
             connection.send(Verdict(hbm_bytes=max(held + fresh, memory.peak_memory_in_bytes)))
 
 
-def lower_step(plan: Plan, mesh: Any, optimizer: Any) -> Any:
+def lower_step(
+    plan: Plan, mesh: Mesh, optimizer: embedding_spec.OptimizerSpec
+) -> jax.stages.Lowered:
     """Lowers one lookup and one update of every stack, from shapes alone."""
     specs = to_feature_specs(plan, optimizer=optimizer)
     options = {
@@ -63,7 +66,7 @@ def lower_step(plan: Plan, mesh: Any, optimizer: Any) -> Any:
         "enable_minibatching": plan.layout == "contiguous",
     }
 
-    def step(inputs: Any, variables: Any) -> Any:
+    def step(inputs: embedding.PreprocessedInput, variables: _Variables) -> tuple[Any, _Variables]:
         activations = embedding.tpu_sparse_dense_matmul(inputs, variables, specs, **options)
         # The activations stand in for their gradients, which have the same shapes.
         return activations, embedding.tpu_sparse_dense_matmul_grad(
@@ -80,8 +83,8 @@ def lower_step(plan: Plan, mesh: Any, optimizer: Any) -> Any:
     ).lower(_inputs(plan), _variables(plan, optimizer.slot_variables_count()))
 
 
-def _inputs(plan: Plan) -> Any:
-    def over_cores(size: int, dtype: type) -> Any:
+def _inputs(plan: Plan) -> embedding.PreprocessedInput:
+    def over_cores(size: int, dtype: type) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((plan.topology.num_cores * size,), dtype)
 
     sizes = {
@@ -95,7 +98,7 @@ def _inputs(plan: Plan) -> Any:
     return embedding.PreprocessedInput(buffers, over_cores(1, np.int32))
 
 
-def _variables(plan: Plan, slots: int) -> dict[str, Any]:
+def _variables(plan: Plan, slots: int) -> _Variables:
     variables = {}
     for name, stack in plan.stacks.items():
         table = jax.ShapeDtypeStruct((stack.padded_vocabulary_size, stack.padded_dim), np.float32)

@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
+
+import jax
 
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import Error
@@ -23,7 +25,7 @@ OPTIMIZERS = {
     "adam": "AdamOptimizerSpec",
     "ftrl": "FTRLOptimizerSpec",
 }
-Step = Callable[[Any], Any]  # From a mesh to a lowered program.
+Step = Callable[[jax.sharding.Mesh], jax.stages.Lowered]
 _CHILD = ("-m", "tpuinput.jax._compile.child")
 
 
@@ -66,10 +68,7 @@ class Compiler:
         self._folder = tempfile.TemporaryDirectory(prefix="tpuinput-compile-")
         self._log = Path(self._folder.name, "child.log")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._stop()
         self._folder.cleanup()
 

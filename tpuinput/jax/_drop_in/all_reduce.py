@@ -3,14 +3,13 @@
 That object has no method that Python can call. Its one user is the library's own preprocessing,
 which cuts 64 buckets of ids into minibatches and ORs the 63 possible cuts over all hosts. So we
 give that function a tiny made-up batch that needs exactly the cuts we want to send, and read the
-pooled cuts from the minibatches it returns. The user's ids never reach it.
+pooled cuts from the minibatches it returns. The user's ids never max_ends it.
 """
 
 import functools
 import threading
 import weakref
 from collections import OrderedDict
-from typing import Any
 
 import numpy as np
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
@@ -18,19 +17,20 @@ from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
 from tpuinput._batch.id_batch import Array
 from tpuinput._plan.limits import ALIGNMENT, NUM_BUCKETS
 from tpuinput._spec.errors import Error
-from tpuinput.jax._drop_in import originals
+from tpuinput.jax._compat import AllReduceInterface
 
+_original_preprocess = embedding.preprocess_sparse_dense_matmul_input  # `install` replaces it.
 _CUTS = NUM_BUCKETS - 1
 _SPARSECORES = 2  # The fewest the library takes. All made-up ids are even, and in the first row.
 _IDS_PER_BUCKET = 200
-_EXCHANGES_PER_STEP = 4  # A step settles twice at most, each time in two exchanges at most.
+_EXCHANGES_PER_STEP = 4  # A step has at most two all-reduces, of at most two exchanges each.
 _STEP_KEYS = 2**26  # Twice as many steps, of 4 exchanges and 4 keys each, fill an int32.
 _REMEMBERED_STEPS = 2**16
 _STRIDE = 41_475_559  # Odd, and _STEP_KEYS over the golden ratio: its multiples lie far apart.
 
 
 class _StepKeys:
-    """Gives each step on one interface a key of its own: the library aborts if one comes twice."""
+    """Gives each step on one interface a different key: the library aborts if one comes twice."""
 
     def __init__(self) -> None:
         self._repeats: OrderedDict[int, int] = OrderedDict()
@@ -47,33 +47,33 @@ class _StepKeys:
         return _STEP_KEYS + (key + repeats * _STRIDE) % _STEP_KEYS if repeats else key
 
 
-_keys: weakref.WeakKeyDictionary[Any, _StepKeys] = weakref.WeakKeyDictionary()
+_keys: weakref.WeakKeyDictionary[AllReduceInterface, _StepKeys] = weakref.WeakKeyDictionary()
 _keys_lock = threading.Lock()
 
 
 class StepAgreement:
-    """The `agree` of one step, for the arrays of `_pack.minibatches.settle`.
+    """The `agree` of one step, for the arrays of `_pack.minibatches.all_reduce_split`.
 
     An OR cannot carry their maximum, so it returns a bound that makes all hosts cut alike.
     """
 
-    def __init__(self, interface: Any, batch_number: int) -> None:
+    def __init__(self, interface: AllReduceInterface, batch_number: int) -> None:
         self._interface = interface
         with _keys_lock:
             key = _keys.setdefault(interface, _StepKeys()).take(batch_number)
         self._exchange = key * _EXCHANGES_PER_STEP - 1
 
     def __call__(self, ours: Array) -> Array:
-        """Pools each bucket's shortfall, and the verdict that follows them."""
-        *shortfall, verdict = ours.tolist()
-        # A failure asks for every cut. Only then, as no bit is spare, is the verdict sent.
-        wanted = range(1, NUM_BUCKETS) if verdict else _halvings(shortfall, 0, NUM_BUCKETS)
+        """Pools how far before the last bucket each minibatch must end, and a failure code."""
+        *distances, failure = ours.tolist()
+        # A failure asks for every cut. Only then, as no bit is spare, is its code sent.
+        wanted = range(1, NUM_BUCKETS) if failure else _halvings(distances, 0, NUM_BUCKETS)
         cuts = self._pool(list(wanted))
         if len(cuts) == _CUTS:
-            verdict = max(self._pool([verdict] if verdict else []), default=0)
+            failure = max(self._pool([failure] if failure else []), default=0)
         ends = np.array([*cuts, NUM_BUCKETS])
-        reach = np.repeat(ends, np.diff(ends, prepend=0))
-        agreed: Array = np.maximum(ours, np.append(NUM_BUCKETS - reach, verdict))
+        max_ends = np.repeat(ends, np.diff(ends, prepend=0))
+        agreed: Array = np.maximum(ours, np.append(NUM_BUCKETS - max_ends, failure))
         return agreed.astype(np.int32)
 
     def _pool(self, cuts: list[int]) -> list[int]:
@@ -82,20 +82,22 @@ class StepAgreement:
         return union_of_cuts(cuts, self._interface, 2 * self._exchange + 1)
 
 
-def _halvings(shortfall: list[int], start: int, end: int) -> list[int]:
+def _halvings(distances: list[int], start: int, end: int) -> list[int]:
     """Halves a run of buckets until each part fits. Such cuts mostly coincide between hosts."""
-    if end - start == 1 or end <= NUM_BUCKETS - shortfall[start]:
+    if end - start == 1 or end <= NUM_BUCKETS - distances[start]:
         return []
     middle = (start + end) // 2
-    return [*_halvings(shortfall, start, middle), middle, *_halvings(shortfall, middle, end)]
+    return [*_halvings(distances, start, middle), middle, *_halvings(distances, middle, end)]
 
 
-def union_of_cuts(cuts: list[int], interface: Any, key: int) -> list[int]:
+def union_of_cuts(cuts: list[int], interface: AllReduceInterface | None, key: int) -> list[int]:
     """Returns the numbers from 1 to 63 that any host gave under this key, in order."""
     return _exchange(_one_id_a_bucket(), cuts, interface, key)
 
 
-def _exchange(ids: Array, cuts: list[int], interface: Any, key: int) -> list[int]:
+def _exchange(
+    ids: Array, cuts: list[int], interface: AllReduceInterface | None, key: int
+) -> list[int]:
     # Two ids from neighbouring buckets, under a limit of 1, need the cut between them and no other.
     senders = [(_spec(f"cut_{cut}", 1), ids[cut - 1 : cut + 1]) for cut in cuts]
     starts, ends, _ = _minibatches((_spec("all", NUM_BUCKETS), ids), senders, interface, key)
@@ -121,7 +123,10 @@ def _one_id_a_bucket() -> Array:
 
 
 def _minibatches(
-    watched: tuple[Any, Array], others: list[tuple[Any, Array]], interface: Any, key: int
+    watched: tuple[embedding_spec.FeatureSpec, Array],
+    others: list[tuple[embedding_spec.FeatureSpec, Array]],
+    interface: AllReduceInterface | None,
+    key: int,
 ) -> tuple[Array, Array, Array]:
     """Returns where the watched feature's minibatches start and end, and its local rows."""
     specs, features = [], []
@@ -130,7 +135,7 @@ def _minibatches(
         rows[0], rows[1] = ids, ids[:0]
         specs.append(spec)
         features.append(rows)
-    result, _ = originals.FUNCTIONS["preprocess_sparse_dense_matmul_input"](
+    result, _ = _original_preprocess(
         features,
         None,
         specs,
@@ -148,7 +153,7 @@ def _minibatches(
 
 
 @functools.cache
-def _spec(name: str, limit: int) -> Any:
+def _spec(name: str, limit: int) -> embedding_spec.FeatureSpec:
     table = embedding_spec.TableSpec(
         name=f"tpuinput_agreement_{name}",
         vocabulary_size=NUM_BUCKETS * _IDS_PER_BUCKET * _SPARSECORES,

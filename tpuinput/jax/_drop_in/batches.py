@@ -2,60 +2,66 @@
 
 import reprlib
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
+from numpy.typing import ArrayLike
 
 from tpuinput._batch.forms import read_dense, with_rows_joined
 from tpuinput._batch.id_batch import IdBatch, held_by, ragged, width_of
 from tpuinput._batch.ids import read_feature
 from tpuinput._spec.errors import ShapeError
-from tpuinput.jax._drop_in.peer_specs import Prepared
+from tpuinput._spec.nest import Nest
+from tpuinput.jax._drop_in.peer_specs import PackableSpecs
 
 
-def read_arrays(prepared: Prepared, structure: Any, features: Any, weights: Any) -> list[IdBatch]:
+class SparseTensors(NamedTuple):
+    indices: Nest[ArrayLike]
+    values: Nest[ArrayLike]
+    dense_shapes: Nest[ArrayLike]
+
+
+def read_arrays(
+    specs: PackableSpecs, structure: PyTreeDef, features: Any, weights: Any
+) -> list[IdBatch]:
     """Reads dense or ragged features, given the tree structure of the specs."""
     columns = [_leaves("features", features, structure)]
     if weights is not None:
         columns.append(_leaves("features_weights", weights, structure))
-    if prepared.nested:
+    if specs.nested:
         columns = [list(map(_as_rows, column)) for column in columns]
     if weights is not None or not (batches := read_dense(columns[0])):
-        count = len(prepared.names)
+        count = len(specs.names)
         leaves = with_rows_joined([leaf for column in columns for leaf in column])
         batches = list(
-            map(read_feature, prepared.names, leaves[:count], leaves[count:] or [None] * count)
+            map(read_feature, specs.names, leaves[:count], leaves[count:] or [None] * count)
         )
     for index, (_, _, _, _, rows) in enumerate(map(held_by, batches)):
-        if rows != prepared.rows[index]:
-            raise _wrong_rows(prepared, index, rows)
+        if rows != specs.rows[index]:
+            raise _wrong_rows(specs, index, rows)
     return batches
 
 
-def read_sparse(
-    prepared: Prepared, structure: Any, indices: Any, values: Any, dense_shapes: Any
-) -> list[IdBatch]:
+def read_sparse(specs: PackableSpecs, structure: PyTreeDef, batch: SparseTensors) -> list[IdBatch]:
     """Reads sparse features, given the tree structure of the specs."""
-    nests = {"indices": indices, "values": values, "dense_shapes": dense_shapes}
-    columns = [_leaves(what, nest, structure) for what, nest in nests.items()]
-    return [
-        _sparse(prepared, index, *parts) for index, parts in enumerate(zip(*columns, strict=True))
-    ]
+    columns = [_leaves(what, nest, structure) for what, nest in batch._asdict().items()]
+    return [_sparse(specs, index, *parts) for index, parts in enumerate(zip(*columns, strict=True))]
 
 
 def _as_rows(array: Any) -> Any:
     return array.reshape(-1, array.shape[-1]) if getattr(array, "ndim", 0) > 2 else array
 
 
-def _leaves(what: str, nest: Any, structure: Any) -> list[Any]:
+def _leaves(what: str, nest: Any, structure: PyTreeDef) -> list[Any]:
     try:
         return list(structure.flatten_up_to(nest))
     except (TypeError, ValueError):
         pass
     # A list may stand for a tuple, and one kind of dict for another.
-    specs = structure.unflatten(range(structure.num_leaves))
-    wanted = dict(jax.tree_util.tree_leaves_with_path(specs))
+    numbered = structure.unflatten(range(structure.num_leaves))
+    wanted = dict(jax.tree_util.tree_leaves_with_path(numbered))
     found = dict(jax.tree_util.tree_leaves_with_path(nest))
     if found.keys() == wanted.keys():
         return [found[path] for path in wanted]
@@ -65,19 +71,21 @@ def _leaves(what: str, nest: Any, structure: Any) -> list[Any]:
     raise ShapeError(f"{what} must have the structure of feature_specs: {what}{place} {problem}.")
 
 
-def _wrong_rows(prepared: Prepared, index: int, found: int) -> ShapeError:
-    rows, hosts = prepared.rows[index], prepared.topology.num_hosts
+def _wrong_rows(specs: PackableSpecs, index: int, found: int) -> ShapeError:
+    rows, hosts = specs.rows[index], specs.topology.num_hosts
     return ShapeError(
-        f'feature "{prepared.names[index]}" has {found} rows, but needs {rows}: its output_shape '
+        f'feature "{specs.names[index]}" has {found} rows, but needs {rows}: its output_shape '
         f"has {rows * hosts}, for {hosts} host{'s' * (hosts > 1)}. Pass this host's share of "
         f"the global batch; tpuinput.pad(batch, {rows}) fills a short one.",
-        path=prepared.names[index],
+        path=specs.names[index],
         value=found,
     )
 
 
-def _sparse(prepared: Prepared, index: int, indices: Any, values: Any, dense_shape: Any) -> IdBatch:
-    name = prepared.names[index]
+def _sparse(
+    specs: PackableSpecs, index: int, indices: ArrayLike, values: ArrayLike, dense_shape: ArrayLike
+) -> IdBatch:
+    name = specs.names[index]
     try:
         indices, shape = np.asarray(indices), np.asarray(dense_shape)
     except ValueError:
@@ -87,8 +95,8 @@ def _sparse(prepared: Prepared, index: int, indices: Any, values: Any, dense_sha
             f'feature "{name}": dense_shape must be two integers, not {reprlib.repr(dense_shape)}.'
         )
     height, width = shape.tolist()
-    if height != prepared.rows[index]:
-        raise _wrong_rows(prepared, index, height)
+    if height != specs.rows[index]:
+        raise _wrong_rows(specs, index, height)
     flat = read_feature(name, values)
     ids, count = flat.values, len(flat.values)
     if not count and not indices.size:

@@ -5,16 +5,17 @@ import dataclasses
 import math
 import sys
 import types
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax_tpu_embedding.sparsecore.lib.nn import embedding
+from jax_tpu_embedding.sparsecore.lib.nn.embedding_spec import FeatureSpec
 
-from tpuinput.jax._drop_in import originals, preprocess
+from tpuinput._spec.nest import Nest
+from tpuinput.jax._drop_in import preprocess
 
 
-def install() -> AbstractContextManager[Any]:
+def install() -> contextlib.ExitStack:
     """Makes jax-tpu-embedding, and all that is built on it, preprocess with tpuinput.
 
     It holds for the whole process, until `uninstall`. A second call changes nothing. It also gives
@@ -27,7 +28,7 @@ def install() -> AbstractContextManager[Any]:
     if any(getattr(embedding, name) is not ours for name, ours in _OURS.items()):
         undo.callback(uninstall)
     for name, ours in _OURS.items():
-        _rebind(name, originals.FUNCTIONS[name], ours)
+        _rebind(name)
         setattr(embedding, name, ours)
     return undo
 
@@ -36,36 +37,42 @@ def uninstall() -> None:
     """Undoes `install`. Functions that you imported from `tpuinput.jax` stay as they are."""
     for name, ours in _OURS.items():
         if getattr(embedding, name) is ours:
-            setattr(embedding, name, originals.FUNCTIONS[name])
-    while _rebound:
-        module, name = _rebound.pop()
-        setattr(module, name, originals.FUNCTIONS[name])
+            setattr(embedding, name, _ORIGINALS[name])
+    _rebound.close()
 
 
-def _rebind(name: str, theirs: Any, ours: Any) -> None:
+def _rebind(name: str) -> None:
     """Reaches the modules that have run `from ...embedding import name`."""
     for module in list(sys.modules.values()):
-        if type(module) is types.ModuleType and vars(module).get(name) is theirs:
-            setattr(module, name, ours)
-            _rebound.append((module, name))
+        if type(module) is types.ModuleType and vars(module).get(name) is _ORIGINALS[name]:
+            setattr(module, name, _OURS[name])
+            _rebound.callback(setattr, module, name, _ORIGINALS[name])
 
 
-def _unstack(activations: Any, feature_specs: Any, *args: Any, **kwargs: Any) -> Any:
+def unstack_embedding_activations(
+    activations: dict[str, jax.Array], feature_specs: Nest[FeatureSpec], *args: Any, **kwargs: Any
+) -> Any:
     """The original takes only the first `output_shape[0]` rows of a feature."""
 
-    def flat(spec: Any) -> Any:
+    def flat(spec: FeatureSpec) -> FeatureSpec:
         *rows, dim = spec.output_shape
         if len(rows) < 2:
             return spec
         return dataclasses.replace(spec, output_shape=(math.prod(rows), dim))
 
-    def nested(spec: Any, rows: Any) -> Any:
+    def nested(spec: FeatureSpec, rows: jax.Array) -> jax.Array:
         return rows.reshape(-1, *spec.output_shape[1:]) if len(spec.output_shape) > 2 else rows
 
-    unstack = originals.FUNCTIONS["unstack_embedding_activations"]
+    unstack = _ORIGINALS["unstack_embedding_activations"]
     found = unstack(activations, jax.tree.map(flat, feature_specs), *args, **kwargs)
     return jax.tree.map(nested, feature_specs, found)
 
 
-_OURS = {name: getattr(preprocess, name, _unstack) for name in originals.FUNCTIONS}
-_rebound: list[tuple[types.ModuleType, str]] = []
+_REPLACEMENTS = (
+    preprocess.preprocess_sparse_dense_matmul_input,
+    preprocess.preprocess_sparse_dense_matmul_input_from_sparse_tensor,
+    unstack_embedding_activations,
+)
+_OURS = {function.__name__: function for function in _REPLACEMENTS}
+_ORIGINALS = {name: getattr(embedding, name) for name in _OURS}
+_rebound = contextlib.ExitStack()  # Closing it undoes each `_rebind`.

@@ -70,7 +70,7 @@ _read = attrgetter(
 _output_shape = attrgetter("output_shape")
 
 
-class Prepared(NamedTuple):
+class PackableSpecs(NamedTuple):
     """A set of specs, ready to pack."""
 
     engine: Engine
@@ -80,7 +80,7 @@ class Prepared(NamedTuple):
     nested: bool  # Whether any feature's rows span several axes.
 
 
-def prepare(specs: Sequence[Any], *options: Any) -> Prepared:
+def read_specs(specs: Sequence[embedding_spec.FeatureSpec], *options: int) -> PackableSpecs:
     """Reads the specs as they are now: users update their limits in place.
 
     Args:
@@ -94,12 +94,12 @@ def prepare(specs: Sequence[Any], *options: Any) -> Prepared:
         features = tuple(map(_read_with_care, specs))
     shapes = tuple(map(tuple, map(_output_shape, specs)))
     try:
-        return _prepare_once(features, shapes, *options)
+        return _packable_once(features, shapes, *options)
     except TypeError:  # A value that cannot be hashed, which the checks will name.
-        return _prepare(features, shapes, *options)
+        return _packable(features, shapes, *options)
 
 
-def _read_with_care(spec: Any) -> tuple[Any, ...]:
+def _read_with_care(spec: embedding_spec.FeatureSpec) -> tuple[Any, ...]:
     if not isinstance(spec, embedding_spec.FeatureSpec):
         raise SpecError(
             f"feature_specs must hold jax-tpu-embedding's FeatureSpec, not {reprlib.repr(spec)}. "
@@ -111,7 +111,7 @@ def _read_with_care(spec: Any) -> tuple[Any, ...]:
     return tuple(read(spec))
 
 
-def _prepare(
+def _packable(
     fields: tuple[tuple[Any, ...], ...],
     shapes: tuple[tuple[int, ...], ...],
     local_device_count: int,
@@ -119,7 +119,7 @@ def _prepare(
     num_sc_per_device: int,
     drop: bool,
     split: bool,
-) -> Prepared:
+) -> PackableSpecs:
     if not fields:
         raise SpecError("feature_specs holds no features.")
     topology = _topology(local_device_count, global_device_count, num_sc_per_device)
@@ -132,12 +132,12 @@ def _prepare(
     by_stack: dict[str, list[Member]] = {}
     for feature, member in zip(features, members, strict=True):
         by_stack.setdefault(feature.stack, []).append(member)
-    stacks = [_stack(name, own, topology) for name, own in by_stack.items()]
+    stacks = [_stack(name, stacked, topology) for name, stacked in by_stack.items()]
     limits = {
-        name: _limits([features[member.index] for member in own], topology, layout)
-        for name, own in by_stack.items()
+        name: _limits([features[member.index] for member in stacked], topology, layout)
+        for name, stacked in by_stack.items()
     }
-    return Prepared(
+    return PackableSpecs(
         Engine(
             topology,
             stacks,
@@ -155,10 +155,10 @@ def _prepare(
     )
 
 
-_prepare_once = functools.lru_cache(maxsize=16)(_prepare)
+_packable_once = functools.lru_cache(maxsize=16)(_packable)
 
 
-def _topology(local: Any, total: Any, per_device: Any) -> Topology:
+def _topology(local: int, total: int, per_device: int) -> Topology:
     local = whole_number("local_device_count", local)
     total = whole_number("global_device_count", total)
     known = sorted(set(utils.NUM_SC_PER_DEVICE_MAP.values()))

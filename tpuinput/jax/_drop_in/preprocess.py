@@ -2,32 +2,33 @@
 
 import functools
 import reprlib
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax_tpu_embedding.sparsecore.lib.nn import embedding
-from jax_tpu_embedding.sparsecore.utils import utils
+from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+from numpy.typing import ArrayLike
 
-from tpuinput._batch.id_batch import Array, IdBatch
+from tpuinput._batch.id_batch import Array
 from tpuinput._pack.minibatches import Agree, maximum_over_hosts
 from tpuinput._pack.results import Packed, loads_of
 from tpuinput._spec.checks import INT32_MAX, whole_number
 from tpuinput._spec.errors import SpecError
-from tpuinput.jax import _compat
+from tpuinput._spec.nest import Nest
+from tpuinput.jax._compat import AllReduceInterface
 from tpuinput.jax._converters import preprocessed
 from tpuinput.jax._drop_in.all_reduce import StepAgreement
-from tpuinput.jax._drop_in.batches import read_arrays, read_sparse
-from tpuinput.jax._drop_in.peer_specs import Prepared, prepare
+from tpuinput.jax._drop_in.batches import SparseTensors, read_arrays, read_sparse
+from tpuinput.jax._drop_in.peer_specs import PackableSpecs, read_specs
+from tpuinput.jax._from_specs import sparsecores_here
 
-_ALL_REDUCE = _compat.all_reduce_class()
+_Result = tuple[embedding.PreprocessedInput, embedding.SparseDenseMatmulInputStats]
 
 
 def preprocess_sparse_dense_matmul_input(
     features: Any,
     features_weights: Any,
-    feature_specs: Any,
+    feature_specs: Nest[embedding_spec.FeatureSpec],
     local_device_count: int,
     global_device_count: int,
     *,
@@ -37,11 +38,11 @@ def preprocess_sparse_dense_matmul_input(
     allow_id_dropping: bool = False,
     batch_number: int = 0,
     enable_minibatching: bool = False,
-    all_reduce_interface: Any = None,
-) -> tuple[Any, Any]:
+    all_reduce_interface: AllReduceInterface | Agree | None = None,
+) -> _Result:
     """Packs one host's batch, as the function of this name in jax-tpu-embedding does.
 
-    Where that function aborts the process, or packs bad input without a word, this one raises.
+    Where that function aborts the process, or silently packs bad input, this one raises.
 
     Args:
         features: This host's ids, in the structure of `feature_specs`: for each feature a 2-D
@@ -71,21 +72,29 @@ def preprocess_sparse_dense_matmul_input(
         ShapeError: The batch does not have the structure or the rows of `feature_specs`.
         SpecError: A spec or another argument is wrong.
     """
-    return _preprocess(
-        lambda prepared, structure: read_arrays(prepared, structure, features, features_weights),
-        int,  # The type of num_minibatches, in which the originals differ.
-        feature_specs,
-        (local_device_count, global_device_count, num_sc_per_device),
-        (sharding_strategy, has_leading_dimension, allow_id_dropping),
-        (batch_number, enable_minibatching, all_reduce_interface),
-    )
+    if str(sharding_strategy).upper() != "MOD":
+        raise SpecError(f'sharding_strategy must be "MOD", not {reprlib.repr(sharding_strategy)}.')
+    if num_sc_per_device is None:
+        advice = "Pass num_sc_per_device: 4 for v5p, 2 for v6e and TPU7x."
+        num_sc_per_device = sparsecores_here(advice)
+    leaves, structure = jax.tree_util.tree_flatten(feature_specs)
+    devices = local_device_count, global_device_count, num_sc_per_device
+    specs = read_specs(leaves, *devices, bool(allow_id_dropping), bool(enable_minibatching))
+    agree = _agreement(specs, all_reduce_interface, batch_number) if enable_minibatching else None
+    if sparse := isinstance(features, SparseTensors):
+        read = functools.partial(read_sparse, specs, structure, features)
+    else:
+        read = functools.partial(read_arrays, specs, structure, features, features_weights)
+    packed = specs.engine.pack(read, agree=agree, with_loads=True)
+    # The originals differ in the type of num_minibatches.
+    return preprocessed(packed, has_leading_dimension, np.int32 if sparse else int), _stats(packed)
 
 
 def preprocess_sparse_dense_matmul_input_from_sparse_tensor(
-    indices: Any,
-    values: Any,
-    dense_shapes: Any,
-    feature_specs: Any,
+    indices: Nest[ArrayLike],
+    values: Nest[ArrayLike],
+    dense_shapes: Nest[ArrayLike],
+    feature_specs: Nest[embedding_spec.FeatureSpec],
     local_device_count: int,
     global_device_count: int,
     *,
@@ -95,8 +104,8 @@ def preprocess_sparse_dense_matmul_input_from_sparse_tensor(
     allow_id_dropping: bool = False,
     batch_number: int = 0,
     enable_minibatching: bool = False,
-    all_reduce_interface: Any = None,
-) -> tuple[Any, Any]:
+    all_reduce_interface: AllReduceInterface | Agree | None = None,
+) -> _Result:
     """Packs one host's sparse tensors, as the function of this name in jax-tpu-embedding does.
 
     For each feature, in the structure of `feature_specs`, `indices` holds an `[n, 2]` array of
@@ -104,43 +113,25 @@ def preprocess_sparse_dense_matmul_input_from_sparse_tensor(
     All weights are 1. The other arguments, the results and the errors are those of
     `preprocess_sparse_dense_matmul_input`.
     """
-    return _preprocess(
-        lambda prepared, structure: read_sparse(prepared, structure, indices, values, dense_shapes),
-        np.int32,
+    return preprocess_sparse_dense_matmul_input(
+        SparseTensors(indices, values, dense_shapes),
+        None,
         feature_specs,
-        (local_device_count, global_device_count, num_sc_per_device),
-        (sharding_strategy, has_leading_dimension, allow_id_dropping),
-        (batch_number, enable_minibatching, all_reduce_interface),
+        local_device_count,
+        global_device_count,
+        num_sc_per_device=num_sc_per_device,
+        sharding_strategy=sharding_strategy,
+        has_leading_dimension=has_leading_dimension,
+        allow_id_dropping=allow_id_dropping,
+        batch_number=batch_number,
+        enable_minibatching=enable_minibatching,
+        all_reduce_interface=all_reduce_interface,
     )
 
 
-def _preprocess(
-    read: Callable[[Prepared, Any], list[IdBatch]],
-    count_type: type,
-    feature_specs: Any,
-    devices: tuple[int, int, int | None],
-    options: tuple[str, bool, bool],
-    minibatching: tuple[int, bool, Any],
-) -> tuple[Any, Any]:
-    (local, total, per_device), (strategy, leading, drop) = devices, options
-    batch_number, split, interface = minibatching
-    if str(strategy).upper() != "MOD":
-        raise SpecError(f'sharding_strategy must be "MOD", not {reprlib.repr(strategy)}.')
-    if per_device is None:
-        per_device = _sparsecores_here()
-    specs, structure = jax.tree_util.tree_flatten(feature_specs)
-    prepared = prepare(specs, local, total, per_device, bool(drop), bool(split))
-    packed = prepared.engine.pack(
-        lambda: read(prepared, structure),
-        agree=_agreement(prepared, interface, batch_number) if split else None,
-        with_loads=True,
-    )
-    return preprocessed(packed, leading, count_type), _stats(packed)
-
-
-def _stats(packed: Packed) -> Any:
+def _stats(packed: Packed) -> embedding.SparseDenseMatmulInputStats:
     loads, names = loads_of(packed), packed.buffers
-    # Not strict, since an array makes a slow error of its end.
+    # Not strict: that would run each array to its IndexError, which is slow.
     return embedding.SparseDenseMatmulInputStats(
         dict(zip(names, loads.max_ids, strict=False)),
         dict(zip(names, loads.max_unique_ids, strict=False)),
@@ -149,27 +140,19 @@ def _stats(packed: Packed) -> Any:
     )
 
 
-def _sparsecores_here() -> int:
-    try:
-        return int(utils.num_sparsecores_per_device())
-    except ValueError:
-        raise SpecError(
-            f"JAX's device, {jax.devices()[0].device_kind}, has no known SparseCores. "
-            "Pass num_sc_per_device: 4 for v5p, 2 for v6e and TPU7x."
-        ) from None
-
-
-def _agreement(prepared: Prepared, interface: Any, batch_number: int) -> Agree | None:
+def _agreement(
+    specs: PackableSpecs, interface: AllReduceInterface | Agree | None, batch_number: int
+) -> Agree | None:
     if interface is None:
-        if prepared.topology.num_hosts > 1:
+        if specs.topology.num_hosts > 1:
             raise SpecError(
-                f"enable_minibatching on {prepared.topology.num_hosts} hosts needs "
+                f"enable_minibatching on {specs.topology.num_hosts} hosts needs "
                 "all_reduce_interface, because all hosts must make the same minibatches. Pass "
                 "embedding.get_all_reduce_interface(...) or tpuinput.jax.agree."
             )
         return None
     number = whole_number("batch_number", batch_number, minimum=-(2**63), maximum=2**63)
-    if isinstance(interface, _ALL_REDUCE):
+    if isinstance(interface, AllReduceInterface):
         return StepAgreement(interface, number)
     if not callable(interface):
         raise SpecError(
@@ -181,8 +164,8 @@ def _agreement(prepared: Prepared, interface: Any, batch_number: int) -> Agree |
 
 def _agree_on_step(agree: Agree, batch_number: int, ours: Array) -> Array:
     """`agree` pairs the hosts' calls by their order, so the step's number travels with each."""
-    mark = batch_number % INT32_MAX
-    agreed = maximum_over_hosts(agree, np.array([*ours, mark, INT32_MAX - mark], np.int32))
+    step = batch_number % INT32_MAX
+    agreed = maximum_over_hosts(agree, np.array([*ours, step, INT32_MAX - step], np.int32))
     if agreed[-2] != INT32_MAX - agreed[-1]:
         raise SpecError(
             f"This host is packing batch_number {batch_number}, and another host another. With "

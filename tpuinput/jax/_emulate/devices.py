@@ -1,7 +1,6 @@
 """`emulate`: CPU devices that stand for a TPU's cores."""
 
 import warnings
-from typing import Any
 
 import jax
 from jax_tpu_embedding.sparsecore.utils import utils
@@ -14,7 +13,7 @@ from tpuinput.jax._emulate import lowering
 MAX_DEVICES = 256  # In one process. Each takes a thread for every exchange.
 
 
-def emulate(tpu: str | Topology) -> list[Any]:
+def emulate(tpu: str | Topology) -> list[jax.Device]:
     """Makes jax-tpu-embedding's operations run on CPU devices, for the rest of the process.
 
     Called before JAX starts, it makes one CPU device for each of the slice's cores. With several
@@ -48,7 +47,7 @@ def emulate(tpu: str | Topology) -> list[Any]:
     return devices
 
 
-def _make_devices(tpu: Any, cores: int) -> None:
+def _make_devices(tpu: str | Topology, cores: int) -> None:
     processes = _compat.num_processes()
     if cores % processes:
         raise SpecError(f"The {cores} cores of {tpu} do not divide over {processes} processes.")
@@ -61,11 +60,11 @@ def _make_devices(tpu: Any, cores: int) -> None:
     jax.config.update("jax_num_cpu_devices", cores // processes)
 
 
-def _devices_there_are(tpu: Any, cores: int) -> list[Any]:
+def _devices_there_are(tpu: str | Topology, cores: int) -> list[jax.Device]:
     early = f"Call emulate before any other use of JAX, and it makes the {cores} devices of {tpu}."
     if jax.default_backend() != "cpu":
         raise SpecError(f"JAX has started on a {jax.default_backend().upper()}. {early}")
-    devices: list[Any] = jax.devices()[:cores]
+    devices = jax.devices()[:cores]
     if len(devices) & (len(devices) - 1):
         raise SpecError(f"JAX has {len(devices)} devices, which is no power of two. {early}")
     if len({device.process_index for device in devices}) < jax.process_count():

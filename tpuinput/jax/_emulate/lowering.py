@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -21,6 +22,8 @@ from tpuinput.jax._emulate.optimizers import row_function
 from tpuinput.jax._emulate.partitions import Input, Site
 
 _INPUTS = len(Input._fields)
+_Context = mlir.LoweringRuleContext
+_Values = Sequence[ir.Value]
 
 
 def register(per_core: int) -> None:
@@ -29,17 +32,17 @@ def register(per_core: int) -> None:
         mlir.register_lowering(primitive, partial(rule_for(primitive), per_core), platform="cpu")
 
 
-def peer_primitives() -> Iterator[Any]:
+def peer_primitives() -> Iterator[Primitive]:
     for found in pkgutil.iter_modules(primitives.__path__):
         module = importlib.import_module(f"{primitives.__name__}.{found.name}")
         yield from (value for value in vars(module).values() if isinstance(value, Primitive))
 
 
-def rule_for(primitive: Any) -> Callable[..., Any]:
+def rule_for(primitive: Primitive) -> Callable[..., _Values]:
     name = primitive.name
     if "_grad_with_" in name or "_optimizer_grad" in name:
         return _update
-    others: dict[str, Callable[..., Any]] = {
+    others: dict[str, Callable[..., _Values]] = {
         "sparse_dense_matmul_csr": _lookup,
         "sparse_dense_matmul_activation_unstack": _unstack,
         "sparse_dense_matmul_gradient_stack": _stack,
@@ -47,17 +50,17 @@ def rule_for(primitive: Any) -> Callable[..., Any]:
     return others.get(name, _unknown)
 
 
-def _lookup(per_core: int, context: Any, *operands: Any, **params: Any) -> Any:
+def _lookup(per_core: int, context: _Context, *operands: ir.Value, **params: Any) -> _Values:
     site = _site(per_core, context, params, operands[-1], params["device_batch_size"])
 
-    def body(*values: Any) -> list[Any]:
+    def body(*values: Array) -> list[Array]:
         given, table = Input(*values[:_INPUTS]), values[_INPUTS]
         return [operations.lookup(site, given, table, params.get("quantization_config"))]
 
     return _lower(context, body, operands)
 
 
-def _update(per_core: int, context: Any, *operands: Any, **params: Any) -> Any:
+def _update(per_core: int, context: _Context, *operands: ir.Value, **params: Any) -> _Values:
     function, settings = row_function(context, operands, params)
     count, rest = len(context.avals_out), operands[_INPUTS:]
     if "_grad_with_" in context.primitive.name:
@@ -66,33 +69,37 @@ def _update(per_core: int, context: Any, *operands: Any, **params: Any) -> Any:
         variables, gradients = rest[-count:], rest[0]
     site = _site(per_core, context, params, variables[0], gradients.type.shape[0])
 
-    def body(*values: Any) -> Any:
-        given, (gradients, *own) = Input(*values[:_INPUTS]), values[_INPUTS:]
-        row_update = partial(function, settings=own[count:])
-        return operations.update(site, given, own[:count], gradients, row_update)
+    def body(*values: Array) -> list[Array]:
+        given, (gradients, *arrays) = Input(*values[:_INPUTS]), values[_INPUTS:]
+        row_update = partial(function, settings=arrays[count:])
+        return operations.update(site, given, arrays[:count], gradients, row_update)
 
     return _lower(context, body, [*operands[:_INPUTS], gradients, *variables, *settings])
 
 
-def _unstack(per_core: int, context: Any, stacked: Any, **params: Any) -> Any:
+def _unstack(per_core: int, context: _Context, stacked: ir.Value, **params: Any) -> _Values:
     sizes, dims = params["per_feature_batch_sizes"], params["per_feature_dims"]
-    return _lower(
-        context, lambda whole: operations.unstack(per_core, whole, sizes, dims), [stacked]
-    )
+    return _lower(context, partial(operations.unstack, per_core, sizes, dims), [stacked])
 
 
-def _stack(per_core: int, context: Any, *parts: Any, **params: Any) -> Any:
+def _stack(per_core: int, context: _Context, *parts: ir.Value, **params: Any) -> _Values:
     dim = params["stacked_feature_dim"]
     return _lower(context, lambda *values: [operations.stack(per_core, values, dim)], parts)
 
 
-def _unknown(_: int, context: Any, *operands: Any, **params: Any) -> Any:
+def _unknown(_: int, context: _Context, *operands: ir.Value, **params: Any) -> _Values:
     raise Error(
         f'tpuinput cannot emulate "{context.primitive.name}". It supports {_compat.SUPPORTED}.'
     )
 
 
-def _site(per_core: int, context: Any, params: dict[str, Any], table: Any, samples: int) -> Site:
+def _site(
+    per_core: int,
+    context: _Context,
+    params: dict[str, Any],
+    table: ir.Value,
+    samples: int,
+) -> Site:
     mapped = context.module_context.axis_context
     sizes = mapped.mesh.shape if isinstance(mapped, mlir.SPMDAxisContext) else {}
     axes = tuple(axis for axis in sizes if axis in mapped.manual_axes)
@@ -108,8 +115,8 @@ def _site(per_core: int, context: Any, params: dict[str, Any], table: Any, sampl
     )
 
 
-def _lower(context: Any, body: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    def shaped(*values: Any) -> list[Any]:
+def _lower(context: _Context, body: Callable[..., list[Array]], operands: _Values) -> _Values:
+    def shaped(*values: Array) -> list[Array]:
         pairs = zip(body(*values), context.avals_out, strict=True)
         return [value.reshape(aval.shape).astype(aval.dtype) for value, aval in pairs]
 

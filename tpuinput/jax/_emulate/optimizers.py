@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
@@ -26,7 +26,9 @@ class RowFunction:
     shape: tuple[int, ...]  # Of each argument and result.
     returns_tuple: bool
 
-    def __call__(self, gradient: Any, rows: Sequence[Any], settings: Sequence[Any]) -> list[Any]:
+    def __call__(
+        self, gradient: Array, rows: Sequence[Array], settings: Sequence[Array]
+    ) -> list[Array]:
         arguments = [part.reshape(self.shape) for part in (gradient, *rows)]
         arguments += [jnp.broadcast_to(setting.reshape(()), self.shape) for setting in settings]
         results = _call.bind(*arguments, function=self, count=len(rows))
@@ -34,8 +36,8 @@ class RowFunction:
 
 
 def row_function(
-    context: Any, operands: Sequence[Any], params: dict[str, Any]
-) -> tuple[RowFunction, list[Any]]:
+    context: mlir.LoweringRuleContext, operands: Sequence[ir.Value], params: dict[str, Any]
+) -> tuple[RowFunction, list[ir.Value]]:
     """Returns an update's function, and the values of its hyperparameters."""
     module = context.module_context.module
     params = params | {"computation_name": f"row_update_{len(module.body.operations)}"}
@@ -51,7 +53,9 @@ def row_function(
     return RowFunction(name, shape, isinstance(kind.results[0], ir.TupleType)), settings
 
 
-def _lower_call(_: Any, *arguments: Any, function: RowFunction, count: int) -> list[Any]:
+def _lower_call(
+    _: mlir.LoweringRuleContext, *arguments: ir.Value, function: RowFunction, count: int
+) -> list[ir.Value]:
     kinds = [arguments[0].type] * count
     if not function.returns_tuple:
         return list(func.CallOp(kinds, function.name, list(arguments)).results)
@@ -59,11 +63,7 @@ def _lower_call(_: Any, *arguments: Any, function: RowFunction, count: int) -> l
     return [stablehlo.get_tuple_element(whole, index) for index in range(count)]
 
 
-def _shapes(*_: Any, function: RowFunction, count: int) -> list[Any]:
-    return [jax.core.ShapedArray(function.shape, jnp.float32)] * count
-
-
 _call = Primitive("tpuinput_row_update")
 _call.multiple_results = True
-_call.def_abstract_eval(_shapes)
+_call.def_abstract_eval(lambda gradient, *_, function, count: [gradient] * count)
 mlir.register_lowering(_call, _lower_call)

@@ -1,21 +1,24 @@
 """Reads one core's buffers, inside a traced program."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from tpuinput._plan.limits import ALIGNMENT, NUM_BUCKETS
 from tpuinput._spec.errors import ShapeError
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
     """What is fixed when an operation is compiled."""
 
-    axes: tuple[Any, ...]  # The mapped axes, over which the cores exchange.
+    axes: tuple[Hashable, ...]  # The mapped axes, over which the cores exchange.
     cores: int
     per_core: int  # SparseCores.
     contiguous: bool
@@ -28,55 +31,59 @@ class Site:
     def shards(self) -> int:
         return self.cores * self.per_core
 
-    def exchange(self, parts: Any) -> Any:
+    def exchange(self, parts: Array) -> Array:
         """Sends `parts[i]` to core `i`, and returns what each core sent here."""
         return jax.lax.all_to_all(parts, self.axes, 0, 0) if self.cores > 1 else parts
 
-    def maximum(self, values: Any) -> Any:
+    def maximum(self, values: Array) -> Array:
         return jax.lax.pmax(values, self.axes) if self.cores > 1 else values
 
-    def each_minibatch(self, count: Any, body: Callable[[Any, Any], Any], state: Any) -> Any:
+    def each_minibatch(self, count: Array, body: Callable[[int | Array, _T], _T], state: _T) -> _T:
         return jax.lax.fori_loop(0, count, body, state) if self.contiguous else body(0, state)
 
 
 class Partitions(NamedTuple):
     """One minibatch. Arrays are `[asking SparseCore, owner]`, and then one for each entry."""
 
-    sizes: Any  # With the spare pointers. Negative where pointers fall, or leave the buffer.
-    real: Any  # False past a partition's end.
-    local_rows: Any
-    sample_ids: Any
-    gains: Any
+    sizes: Array  # With the spare pointers. Negative where pointers fall, or leave the buffer.
+    real: Array  # False past a partition's end.
+    local_rows: Array
+    sample_ids: Array
+    gains: Array
 
 
 class Input(NamedTuple):
     """The first five operands of a lookup or an update."""
 
-    pointers: Any
-    embedding_ids: Any
-    sample_ids: Any
-    gains: Any
-    minibatches: Any
+    pointers: Array
+    embedding_ids: Array
+    sample_ids: Array
+    gains: Array
+    minibatches: Array
 
-    def check_shapes(self, site: Site) -> None:
-        wanted = site.per_core * max(site.shards, ALIGNMENT) * (NUM_BUCKETS**site.contiguous)
+    def max_minibatches(self, site: Site) -> int:
+        """Checks the shapes, and returns how many minibatches there are row pointers for."""
+        wanted = site.per_core * max(site.shards, ALIGNMENT)
+        most = NUM_BUCKETS if site.contiguous else 1
         sizes = (len(self.gains), site.rows, site.samples)
-        if len(self.pointers) != wanted or any(size % site.per_core for size in sizes):
+        room, left_over = divmod(len(self.pointers), wanted)
+        if left_over or not 0 < room <= most or any(size % site.per_core for size in sizes):
             raise ShapeError(
                 f"A core got {len(self.pointers)} row pointers, {sizes[0]} entries, {site.rows} "
                 f"table rows and {site.samples} samples. On {site.cores} cores of {site.per_core} "
                 f"SparseCores, with enable_minibatching={site.contiguous}, it needs {wanted} "
-                f"pointers, and multiples of {site.per_core} of the rest. Give the preprocessing "
-                "the same settings, and run the operation under jax.shard_map or jax.pmap, over "
-                "all the devices that the input was packed for."
+                f"pointers a minibatch, for at most {most}, and multiples of {site.per_core} of "
+                "the rest. Give the preprocessing the same settings, and run the operation under "
+                "jax.shard_map or jax.pmap, over all the devices that the input was packed for."
             )
+        return room
 
-    def partitions(self, site: Site, minibatch: Any) -> Partitions:
+    def partitions(self, site: Site, minibatch: int | Array) -> Partitions:
         segment, size = max(site.shards, ALIGNMENT), len(self.gains)
         asker, owner = jnp.indices((site.per_core, segment), sparse=True)
         if site.contiguous:
             index = (asker * self.minibatches + minibatch) * segment + owner
-            is_first, base = index == 0, 0
+            is_first, base = index == 0, jnp.zeros_like(asker)
         else:
             size //= site.per_core
             index, is_first, base = asker * segment + owner, owner == 0, asker * size
@@ -94,9 +101,9 @@ class Input(NamedTuple):
 class Requests(NamedTuple):
     """One minibatch's entries, as `[owning core, n]`. A gap points one past the last."""
 
-    rows: Any  # In the owning core's part of the table.
-    samples: Any  # In this core's activations.
-    gains: Any
+    rows: Array  # In the owning core's part of the table.
+    samples: Array  # In this core's activations.
+    gains: Array
 
 
 def requests(site: Site, found: Partitions) -> Requests:
@@ -104,7 +111,7 @@ def requests(site: Site, found: Partitions) -> Requests:
     rows = owner % site.per_core * (site.rows // site.per_core) + found.local_rows
     samples = asker * (site.samples // site.per_core) + found.sample_ids
 
-    def by_core(values: Any, gap: int) -> Any:
+    def by_core(values: Array, gap: int) -> Array:
         return jnp.where(found.real, values, gap).swapaxes(0, 1).reshape(site.cores, -1)
 
     return Requests(
