@@ -19,18 +19,18 @@ for _name in ("_checkpoint_adapter", "_lookup_dependency", "_deferred_dependenci
         )
 
 
-def variables_of(layer: Any) -> Any:
+def variables_of(layer: tf_keras.layers.Layer) -> dict[str, dict[str, tf.Variable]]:
     """Returns `{table: {slot: variable}}`. Recommenders' layer shows no slots."""
-    return getattr(layer, INNER)._variables
+    return dict(getattr(layer, INNER)._variables)
 
 
-def set_optimizers(layer: Any, optimizers: Mapping[str, Any]) -> None:
+def set_optimizers(layer: tf_keras.layers.Layer, optimizers: Mapping[str, Any]) -> None:
     """Gives tables of Recommenders' layer, before it is built, optimizers that it would refuse."""
     for _, table in layer._table_config_map:
         table.optimizer = optimizers.get(table.name, table.optimizer)
 
 
-def set_mask(tensor: Any, mask: Any) -> None:
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor) -> None:
     """The public `compute_mask` sees only the inputs, and packed ones do not show their rows."""
     tensor._keras_mask = mask
 

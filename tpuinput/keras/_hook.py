@@ -1,7 +1,7 @@
 """The build hook: from the shapes that Keras hands to `build`, to a `Plan`."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpuinput._plan.plan import Plan
 from tpuinput._spec import resolver, rules
@@ -10,12 +10,15 @@ from tpuinput._spec.errors import ShapeError
 from tpuinput._spec.specs import FeatureSpec, flatten_features
 from tpuinput._spec.topology import Topology
 
+if TYPE_CHECKING:
+    import tensorflow as tf
+
 
 def plan_for_build(
     features: Any,
     input_shape: Any,
     *,
-    strategy: Any = None,
+    strategy: "tf.distribute.Strategy | Topology | None" = None,
     per_core_batch_size: int | None = None,
 ) -> Plan:
     """Checks a layer's input shapes and returns the plan that they imply.
@@ -77,15 +80,15 @@ def check_shape(path: str, spec: FeatureSpec, shape: Any) -> None:
         )
 
 
-def _topology(strategy: Any) -> Topology:
+def _topology(strategy: "tf.distribute.Strategy | Topology | None") -> Topology:
     if isinstance(strategy, Topology):
         return strategy
     if strategy is None:
         # A strategy can be in scope only if TensorFlow is loaded already.
-        tf = sys.modules.get("tensorflow")
-        if tf is None or not tf.distribute.has_strategy():
+        loaded = sys.modules.get("tensorflow")
+        if loaded is None or not loaded.distribute.has_strategy():
             return Topology(num_hosts=1, cores_per_host=1)
-        strategy = tf.distribute.get_strategy()
+        strategy = loaded.distribute.get_strategy()
     from tpuinput.tf import topology_of
 
     return topology_of(strategy)

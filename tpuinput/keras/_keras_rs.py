@@ -1,6 +1,7 @@
 """A plan as the configs of keras-rs's `DistributedEmbedding`."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from tpuinput._plan.plan import Plan, view_of
@@ -12,7 +13,11 @@ _PLACEMENTS = ("auto", "default_device", "sparsecore")
 
 
 def to_keras_rs_configs(
-    plan: Plan, *, optimizer: Any = None, initializer: Any = None, placement: Any = None
+    plan: Plan,
+    *,
+    optimizer: Any = None,
+    initializer: Any = None,
+    placement: str | Mapping[str, str] | None = None,
 ) -> Any:
     """Returns the feature configs for `keras_rs.layers.DistributedEmbedding`.
 
@@ -65,9 +70,7 @@ def to_keras_rs_configs(
     stack_of = {table.name: name for name, stack in plan.stacks.items() for table in stack.tables}
     tables = {}
     for name, table in view.tables.items():
-        options = {
-            key: values[name] for key, values in settings.items() if values[name] is not None
-        }
+        options = {key: each[name] for key, each in settings.items() if each[name] is not None}
         one_of("placement", options.get("placement", "auto"), _PLACEMENTS)
         if name not in stack_of:
             options["placement"] = "default_device"
@@ -82,12 +85,6 @@ def to_keras_rs_configs(
     for path, spec in zip(view.paths, view.specs, strict=True):
         samples = [plan.global_batch_size, *([spec.max_length] if spec.sequence else [])]
         width = 1 if spec.sequence else spec.max_length
-        configs.append(
-            keras_rs.layers.FeatureConfig(
-                name=path,
-                table=tables[spec.table.name],
-                input_shape=(*samples, width),
-                output_shape=(*samples, spec.table.dim),
-            )
-        )
+        shapes = {"input_shape": (*samples, width), "output_shape": (*samples, spec.table.dim)}
+        configs.append(keras_rs.layers.FeatureConfig(path, tables[spec.table.name], **shapes))
     return view.structure.unflatten(configs)

@@ -177,11 +177,11 @@ def drive():
             hardware=TPUHardwareFeature(embedding_feature="V2", num_embedding_devices_per_chip=2),
         )
 
-        def own(context):
+        def of_host(context):
             return shifted(3).shard(2, context.input_pipeline_id)
 
         steps = tpuinput.tf.distribute(
-            own, strategy, global_batch_size=8, remainder="pad", plan=plan
+            of_host, strategy, global_batch_size=8, remainder="pad", plan=plan
         )
         seen = []
         for batch, _ in steps:
@@ -205,4 +205,4 @@ def test_remote_workers_that_one_client_drives_pack_their_own_rows():
         expected = form.blocks_of(tpuinput.pack(plan, {"item": (IDS + shift) % 100}, mask=mask))
         for ours, theirs in zip(blocks, expected, strict=True):
             part, used = form.parts[0], theirs[1]
-            assert ours[: part.embedding_ids + used] == theirs[: part.embedding_ids + used].tolist()
+            assert ours[: part.starts[1] + used] == theirs[: part.starts[1] + used].tolist()

@@ -1,7 +1,5 @@
 """Holds training and evaluation to one batch size on every device, as a TPU does."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tpuinput._spec import resolver
@@ -9,10 +7,11 @@ from tpuinput._spec.errors import ShapeError
 from tpuinput.keras._compat import running_step
 from tpuinput.keras._layer.settings import Settings
 from tpuinput.tf import _compat
-from tpuinput.tf._rows import count_rows
+from tpuinput.tf._ids.locating import FeatureInput
+from tpuinput.tf._rows import Component, count_rows
 
 
-def may_vary(settings: Settings, leaves: list[Any]) -> bool:
+def may_vary(settings: Settings, given: list[FeatureInput]) -> bool:
     """Tells `predict`, and a function traced for any size that is no step of training."""
     if tf.executing_eagerly():
         return False
@@ -21,18 +20,18 @@ def may_vary(settings: Settings, leaves: list[Any]) -> bool:
     in_training = _compat.is_recording() or tf.distribute.has_strategy()
     if in_training or settings.per_core_batch_size is not None:
         return False
-    return all(ids.shape[0] is None for _, _, ids, _ in leaves)
+    return all(feature.ids.shape[0] is None for feature in given)
 
 
-def check_shapes(leaves: list[Any], size: int | None) -> None:
+def check_shapes(given: list[FeatureInput], size: int | None) -> None:
     """Refuses static numbers of rows that differ from each other, or from `size` if it is given."""
-    known = {path: ids.shape[:1] for path, _, ids, _ in leaves if ids.shape[0] is not None}
+    known = {one.path: one.ids.shape[:1] for one in given if one.ids.shape[0] is not None}
     rows = resolver.per_core_batch_size(known) if known else size
     if size is not None and rows != size:
         raise ShapeError(f'"{next(iter(known))}" has {rows} rows, {_rule(size)}')
 
 
-def assert_rows(path: str, ids: Any, size: int) -> Any:
+def assert_rows(path: str, ids: Component, size: int) -> tf.Operation | None:
     """Returns an op that checks a number of rows which only the step shows."""
     message = f"`{path}` has another number of rows, {_rule(size)}".replace('"', "`")
     rows = count_rows(ids)

@@ -9,11 +9,11 @@ from tpuinput._batch.forms import as_rows, weights_leaf
 from tpuinput._batch.id_batch import trimmed
 from tpuinput._batch.ids import read_feature
 from tpuinput._spec.errors import BatchError, ShapeError, SpecError
-from tpuinput._spec.specs import FeatureSpec
 from tpuinput.keras._hook import check_shape
 from tpuinput.keras._layer.settings import Settings
 from tpuinput.tf._ids import graph_rules
-from tpuinput.tf._ids.locating import check_ids, check_weights
+from tpuinput.tf._ids.locating import FeatureInput, check_ids, check_weights
+from tpuinput.tf._rows import Component
 from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._sparsecore.blocks import BlockFormat
 
@@ -37,47 +37,47 @@ def without_gaps(nest: Any) -> Any:
     if not isinstance(nest, dict):
         return nest
     kept = ((key, without_gaps(value)) for key, value in nest.items())
-    return type(nest)((key, own) for key, own in kept if own is not None) or None
+    return type(nest)((key, value) for key, value in kept if value is not None) or None
 
 
-def as_tensors(path: str, ids: Any, weights: Any) -> tuple[Any, Any]:
+def as_tensors(feature: FeatureInput) -> FeatureInput:
     """Converts every form that `to_ids` takes. Keras would read a list of lists as a nest."""
-    if not tf.is_tensor(ids):
-        plain = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu"
-        if plain and not np.ma.isMaskedArray(ids):
-            ids = tf.convert_to_tensor(ids)
-        else:
-            batch = trimmed(read_feature(path, ids, weights))
-            if batch.values.dtype == object:
-                raise BatchError(
-                    f'feature "{path}": its ids fit no 64-bit integer type. Pass them through '
-                    "tpuinput.to_ids first."
-                )
-            weights = None if batch.weights is None else _ragged(batch.weights, batch.offsets)
-            return _ragged(batch.values, batch.offsets), weights
+    (path, _, ids, weights), ragged = feature, tf.RaggedTensor.from_row_splits
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and not np.ma.isMaskedArray(ids):
+        ids = tf.convert_to_tensor(ids)
+    elif not tf.is_tensor(ids):
+        batch = trimmed(read_feature(path, ids, weights))
+        if batch.values.dtype == object:
+            raise BatchError(
+                f'feature "{path}": its ids fit no 64-bit integer type. Pass them through '
+                "tpuinput.to_ids first."
+            )
+        weights = None if batch.weights is None else ragged(batch.weights, batch.offsets)
+        ids = ragged(batch.values, batch.offsets)
     if isinstance(weights, np.ndarray) and weights.dtype != object:
         weights = tf.convert_to_tensor(weights)
     elif weights is not None and not tf.is_tensor(weights):
         batch = trimmed(as_rows(weights_leaf(path), weights))
-        weights = _ragged(batch.values, batch.offsets)
-    return ids, weights
+        weights = ragged(batch.values, batch.offsets)
+    return feature._replace(ids=ids, weights=weights)
 
 
-def is_sparse(ids: Any) -> bool:
+def is_sparse(ids: Component) -> bool:
     """Tells a sparse tensor, or a Keras input that stands for one."""
     spec = getattr(ids, "type_spec", None)
     return isinstance(ids, tf.SparseTensor) or isinstance(spec, tf.SparseTensorSpec)
 
 
-def shape_of(ids: Any) -> Any:
+def shape_of(ids: Component) -> tf.TensorShape:
     """Returns the shape to check. A sparse tensor's width says nothing of its rows' lengths."""
     if is_sparse(ids) and ids.shape.rank == 2:
         return tf.TensorShape([ids.shape[0], None])
     return ids.shape
 
 
-def check(path: str, spec: FeatureSpec, ids: Any, weights: Any, *, cleaned: bool) -> None:
+def check(feature: FeatureInput, *, cleaned: bool) -> None:
     """Refuses what the types and static shapes show to be wrong."""
+    path, spec, ids, weights = feature
     check_ids(path, tf.type_spec_from_value(ids))
     check_shape(path, spec, shape_of(ids))
     if cleaned and spec.max_length and _width(ids) > spec.max_length:
@@ -96,11 +96,11 @@ def check(path: str, spec: FeatureSpec, ids: Any, weights: Any, *, cleaned: bool
         )
 
 
-def blocks_in(settings: Settings, leaves: list[Any]) -> tuple[BlockFormat, Any]:
+def blocks_in(settings: Settings, given: list[FeatureInput]) -> tuple[BlockFormat, tf.Tensor]:
     """Returns packed input's format and blocks, and refuses what was packed for another layer."""
     assert settings.plan is not None
     key = planned.key_of(settings.plan, settings.cleaned)
-    for path, _, ids, weights in leaves:
+    for path, _, ids, weights in given:
         if not planned.is_packed(ids) or key not in ids:
             raise SpecError(
                 f'feature "{path}" was not packed for this layer. Give distribute and the '
@@ -113,23 +113,17 @@ def blocks_in(settings: Settings, leaves: list[Any]) -> tuple[BlockFormat, Any]:
                 "dataset, as (ids, weights).",
                 path=path,
             )
-    return planned.format_of(settings.plan, 1, settings.cleaned), leaves[0][2][key]
+    return planned.format_of(settings.plan, 1, settings.cleaned), given[0].ids[key]
 
 
-def is_dense(ids: Any, weights: Any) -> bool:
+def is_dense(ids: Component, weights: Component | None) -> bool:
     """Tells whether the ids, and the weights if any, are plain tensors."""
     return isinstance(ids, tf.Tensor) and (weights is None or isinstance(weights, tf.Tensor))
 
 
-def to_dense(path: str, spec: FeatureSpec, ids: Any, weights: Any, size: int) -> tuple[Any, Any]:
-    """Returns clean ragged or sparse ids as `[size, width]`, with weights of 0 in the gaps."""
-    return graph_rules.read(path, ids, weights).dense(size, spec.max_length)
-
-
-def for_hardware(
-    path: str, spec: FeatureSpec, ids: Any, weights: Any, *, sparsecore: bool
-) -> tuple[Any, Any]:
+def for_hardware(feature: FeatureInput, *, sparsecore: bool) -> tuple[Component | None, ...]:
     """Returns clean ids in a form that the embedding hardware reads as our rules mean it."""
+    path, spec, ids, weights = feature
     if isinstance(ids, tf.Tensor):
         usable = _width(ids) == 1 and weights is None and not spec.sequence
     else:
@@ -143,24 +137,27 @@ def for_hardware(
         )
     if spec.sequence and sparsecore:
         # On the host, or the ids would go to the cores and back.
-        return tf.compat.v1.tpu.outside_compilation(_row_a_position, spec.max_length, ids, weights)  # type: ignore[no-any-return]
+        on_host = tf.compat.v1.tpu.outside_compilation
+        ids, weights = on_host(_row_a_position, spec.max_length, ids, weights)
     return ids, weights
 
 
-def _row_a_position(max_length: int, ids: Any, weights: Any) -> tuple[Any, Any]:
+def _row_a_position(
+    max_length: int, ids: tf.RaggedTensor, weights: tf.RaggedTensor | None
+) -> tuple[tf.RaggedTensor | None, ...]:
     """SparseCores know nothing of sequences, so each position becomes a row of at most one id."""
     splits = ids.row_splits
     starts = splits[:-1, None] + tf.range(max_length, dtype=splits.dtype)
     splits = tf.concat([tf.reshape(tf.minimum(starts, splits[1:, None]), [-1]), splits[-1:]], 0)
-    ids, weights = (
+    return tuple(
         None if t is None else tf.RaggedTensor.from_row_splits(t.values, splits, validate=False)
         for t in (ids, weights)
     )
-    return ids, weights
 
 
-def check_static_width(path: str, spec: FeatureSpec, ids: Any, weights: Any) -> None:
-    """Refuses rows whose length would decide a shape of a TPU's program."""
+def dense_for_cores(feature: FeatureInput, size: int) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """Returns clean ids as a TPU's cores take them: dense, with weights of 0 in the gaps."""
+    path, spec, ids, weights = feature
     if not (_width(ids) if is_dense(ids, weights) else spec.max_length):
         raise ShapeError(
             f'feature "{path}" has rows of any length, and this TPU looks ids up in its cores, '
@@ -168,13 +165,14 @@ def check_static_width(path: str, spec: FeatureSpec, ids: Any, weights: Any) -> 
             "tpuinput.tf.clean(features) to the dataset.",
             path=path,
         )
+    if not is_dense(ids, weights):
+        ids, weights = tf.compat.v1.tpu.outside_compilation(
+            lambda *pair: graph_rules.read(path, *pair).dense(size, spec.max_length), ids, weights
+        )
+    return ids, weights
 
 
-def _ragged(values: Any, offsets: Any) -> Any:
-    return tf.RaggedTensor.from_row_splits(values, offsets)
-
-
-def _width(tensor: Any) -> int:
+def _width(tensor: Component) -> int:
     """Returns the values that every row is known to have, or 0."""
     if not isinstance(tensor, tf.Tensor):
         return 0

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,27 +11,29 @@ import tensorflow as tf
 import tf_keras
 
 from tpuinput._batch.ids import to_ids
+from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec import resolver
 from tpuinput._spec.checks import quoted, whole_number
 from tpuinput._spec.errors import ShapeError, SpecError
-from tpuinput._spec.specs import flatten_features
 from tpuinput.keras._compat import Layer, set_mask, set_optimizers, variables_of
 from tpuinput.keras._hook import plan_for_build
 from tpuinput.keras._layer import batch_size, saving
 from tpuinput.keras._layer import inputs as _inputs
 from tpuinput.keras._layer.block_lookup import lookup_blocks
 from tpuinput.keras._layer.lookup import lookup_dense, lookup_feature, output_shape
-from tpuinput.keras._layer.optimizers import hardware_optimizers, new_to_recommenders
-from tpuinput.keras._layer.settings import Settings
+from tpuinput.keras._layer.optimizers import Optimizer, hardware_optimizers, new_to_recommenders
+from tpuinput.keras._layer.settings import Initializer, Settings
 from tpuinput.keras._layer.sparsecores import SparseCoreTables
-from tpuinput.keras._layer.stored_tables import StoredTables, laid_out_otherwise, load_into
+from tpuinput.keras._layer.stored_tables import StoredTables, load_into, open_for_resharding
 from tpuinput.keras._layer.versions import recommenders_layer, refuse_keras_3
 from tpuinput.tf import _compat
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.feature_configs import to_feature_configs
+from tpuinput.tf._ids.locating import FeatureInput
 from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._sparsecore.replicated import apart
+from tpuinput.tf._sparsecore.stacks import EmbeddingConfig
 from tpuinput.tf._strategy import is_tpu
 
 _Hardware = tf.tpu.experimental.HardwareFeature.EmbeddingFeature
@@ -72,15 +74,15 @@ class TPUEmbedding(Layer):
     def __init__(
         self,
         features: Any,
-        optimizer: Any,
+        optimizer: Optimizer | Mapping[str, Optimizer],
         *,
         plan: Plan | None = None,
         per_core_batch_size: int | None = None,
         cleaned: bool = False,
-        initializer: Any = None,
-        limits: Any = None,
+        initializer: Initializer | Mapping[str, Initializer] = None,
+        limits: Mapping[str, Limits] | None = None,
         pipeline_execution_with_tensor_core: bool = False,
-        sparse_core_embedding_config: Any = None,
+        sparse_core_embedding_config: EmbeddingConfig | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_keras_3()
@@ -90,10 +92,10 @@ class TPUEmbedding(Layer):
         if per_core_batch_size is not None:
             per_core_batch_size = whole_number("per_core_batch_size", per_core_batch_size)
         self._settings = Settings(
-            *flatten_features(features),
+            features=features,
             optimizer=optimizer,
             initializer=initializer,
-            limits=limits,
+            limits={} if limits is None else limits,
             plan=plan,
             per_core_batch_size=per_core_batch_size,
             cleaned=bool(cleaned),
@@ -115,7 +117,7 @@ class TPUEmbedding(Layer):
         return self._plan
 
     @property
-    def embedding_tables(self) -> dict[str, Any]:
+    def embedding_tables(self) -> dict[str, tf.Variable]:
         """The variables by table name. On SparseCores a stack is one, padded and sharded."""
         self._built_plan()
         tables = self._embedding.embedding_tables
@@ -129,13 +131,14 @@ class TPUEmbedding(Layer):
             rows = (self._plan or settings).per_core_batch_size
             if settings.plan is not None:
                 cores = planned.cores_per_replica(settings.plan, tf.distribute.get_strategy())
-                rows = resolver.per_core_batch_size(
-                    {"the plan": (cores * settings.plan.per_core_batch_size,)}, expected=rows
-                )
+                shape = (cores * settings.plan.per_core_batch_size,)
+                rows = resolver.per_core_batch_size({"the plan": shape}, expected=rows)
             plan = plan_for_build(settings.features, input_shape, per_core_batch_size=rows)
             if self._plan is not None:
                 return
-            self._hardware = _hardware_of(tf.distribute.get_strategy())
+            self._hardware = None  # Off a TPU.
+            if is_tpu(strategy := tf.distribute.get_strategy()):
+                self._hardware = strategy.extended.tpu_hardware_feature.embedding_feature
             plan = dataclasses.replace(plan, limits=settings.limits)
             self._create_tables(plan)
         self._plan = plan
@@ -156,15 +159,15 @@ class TPUEmbedding(Layer):
                 optimizers = hardware_optimizers(optimizers, keras_slots=True)
             late = new_to_recommenders(optimizers)
             sgd = tf.tpu.experimental.embedding.SGD
-            optimizers = optimizers | {name: sgd(own.learning_rate) for name, own in late.items()}
+            stand_ins = {name: sgd(optimizer.learning_rate) for name, optimizer in late.items()}
             configs = to_feature_configs(
-                plan, initializer=settings.initializers, optimizer=optimizers
+                plan, initializer=settings.initializers, optimizer=optimizers | stand_ins
             )
             shapes = [config.output_shape + [1] for config in tf.nest.flatten(configs)]  # noqa: RUF005
             pipelining = settings.pipeline_execution_with_tensor_core
             embedding = recommenders_layer()(configs, None, pipelining)
             set_optimizers(embedding, late)
-        stored = self._restored_from and self._stored_otherwise(self._restored_from, embedding)
+        stored = self._restored_from and self._open_for_resharding(self._restored_from, embedding)
         if stored:
             self._forget_restore_of("_embedding")
         # Set before it is built, so that a checkpoint restored earlier gives the first values.
@@ -179,31 +182,29 @@ class TPUEmbedding(Layer):
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         """Calls the layer on tensors, or on any form of ids that `tpuinput.to_ids` takes."""
         refuse_keras_3(inputs)
+        settings, structure = self._settings, self._settings.structure
         if weights is None:
-            inputs, weights = _inputs.unpaired(inputs, self._settings.features)
+            inputs, weights = _inputs.unpaired(inputs, settings.features)
         serving = kwargs.get("serving") or _compat.in_save_context()
-        structure, leaves = self._settings.structure, self._leaves(inputs, weights, serving)
-        if _are_packed(leaves):
-            if self._settings.plan is None:
-                raise SpecError(
-                    "The input is packed, and the layer has no plan. Give it the same plan= as "
-                    "distribute."
-                )
-            if not self.built:
-                self.build(structure.unflatten([None] * len(leaves)))
-            ids, gains = zip(*(pair for _, _, *pair in leaves), strict=True)
-        else:
-            tensors = (_inputs.as_tensors(path, *pair) for path, _, *pair in leaves)
-            ids, gains = zip(*tensors, strict=True)
-        paths = [path for path, *_ in leaves]
+        given = self._given(inputs, weights, serving)
+        if not _are_packed(given):
+            given = list(map(_inputs.as_tensors, given))
+        elif settings.plan is None:
+            raise SpecError(
+                "The input is packed, and the layer has no plan. Give it the same plan= as "
+                "distribute."
+            )
+        elif not self.built:
+            self.build(structure.unflatten([None] * len(given)))
+        ids = [feature.ids for feature in given]
         if not self.built and serving and (len(ids) < len(structure.paths) or not ids[0].shape[0]):
-            rows = None if self._settings.plan or self._settings.per_core_batch_size else 1
+            rows = None if settings.plan or settings.per_core_batch_size else 1
             self.build(structure.unflatten(tf.TensorShape([rows, None]) for _ in structure.paths))
         if not self.built and any(map(_inputs.is_sparse, ids)):
             self.build(structure.unflatten(map(_inputs.shape_of, ids)))
-        if any(gain is not None for gain in gains):
-            kwargs["weights"] = self._nest(paths, gains)
-        return super().__call__(self._nest(paths, ids), **kwargs)
+        if any(feature.weights is not None for feature in given):
+            kwargs["weights"] = self._nest(given, (feature.weights for feature in given))
+        return super().__call__(self._nest(given, ids), **kwargs)
 
     def call(self, inputs: Any, weights: Any = None, serving: bool = False) -> Any:
         """Returns each feature's vectors: `[batch, dim]`, or `[batch, max_length, dim]`.
@@ -223,43 +224,39 @@ class TPUEmbedding(Layer):
     # Apart from `call`, whose signature Keras reads. No branch here depends on a tensor.
     @plain_python
     def _call(self, inputs: Any, weights: Any, serving: bool) -> Any:
-        serving = serving or _compat.in_save_context()
-        leaves = self._leaves(inputs, weights, serving)
-        paths = [path for path, *_ in leaves]
-        if _are_packed(leaves):
-            return self._nest(paths, _masked(leaves, self._call_on_buffers(leaves)))
-        for leaf in leaves:
-            _inputs.check(*leaf, cleaned=self._settings.cleaned)
+        settings, serving = self._settings, serving or _compat.in_save_context()
+        given = self._given(inputs, weights, serving)
+        if _are_packed(given):
+            return self._nest(given, _masked(given, self._call_on_buffers(given)))
+        for feature in given:
+            _inputs.check(feature, cleaned=settings.cleaned)
         on_tpu = self._hardware is not None
-        any_size = serving or (not on_tpu and batch_size.may_vary(self._settings, leaves))
+        any_size = serving or (not on_tpu and batch_size.may_vary(settings, given))
         size = None if any_size else self._built_plan().per_core_batch_size
-        batch_size.check_shapes(leaves, size)
+        batch_size.check_shapes(given, size)
         if on_tpu:
-            self._settings.check_rules_for_tpu()
+            settings.check_rules_for_tpu()
         if self._hardware in (_Hardware.V1, _Hardware.V2):
-            return self._nest(paths, _masked(leaves, self._call_hardware(leaves, serving)))
-        tables = self.embedding_tables
+            return self._nest(given, _masked(given, self._call_hardware(given, serving)))
+        tables, options = self.embedding_tables, {"cleaned": settings.cleaned, "on_tpu": on_tpu}
         try:
-            vectors = [
-                lookup_feature(tables, leaf, size, cleaned=self._settings.cleaned, on_tpu=on_tpu)
-                for leaf in leaves
-            ]
+            vectors = [lookup_feature(tables[x.spec.table.name], x, size, **options) for x in given]
         except tf.errors.InvalidArgumentError:  # Only eager ops raise here.
-            specs = self._nest(paths, [spec for _, spec, *_ in leaves])
+            specs = self._nest(given, (feature.spec for feature in given))
             to_ids(specs, inputs, weights=weights)  # Raises it as a BatchError.
             raise
-        return self._nest(paths, vectors)
+        return self._nest(given, vectors)
 
-    def use_of_limits(self, inputs: Any) -> dict[str, Any]:
+    def use_of_limits(self, inputs: Any) -> dict[str, tf.Tensor]:
         """Returns for each stack the largest share of any limit that a replica's step needed.
 
         Above 1, the step was split or lost ids. On a TPU, call it outside `strategy.run`. For input
         that is not packed, the result is empty.
         """
-        leaves = self._leaves(*_inputs.unpaired(inputs, self._settings.features), False)
-        if not _are_packed(leaves):
+        given = self._given(*_inputs.unpaired(inputs, self._settings.features), False)
+        if not _are_packed(given):
             return {}
-        form, blocks = _inputs.blocks_in(self._settings, leaves)
+        form, blocks = _inputs.blocks_in(self._settings, given)
         return form.use_of_limits(blocks)
 
     def warm_start(self, checkpoint: str) -> None:
@@ -271,7 +268,7 @@ class TPUEmbedding(Layer):
             checkpoint: The path that `tf.train.Checkpoint.save` or `write` returned.
         """
         self._built_plan()
-        stored = laid_out_otherwise(os.fspath(checkpoint), self._settings.tables, None)
+        stored = open_for_resharding(os.fspath(checkpoint), self._settings.tables, None)
         if stored is None:
             raise SpecError(f'"{checkpoint}" has none of {quoted(self._settings.tables)}.')
         self._load(stored, grown=True)
@@ -295,22 +292,23 @@ class TPUEmbedding(Layer):
         """Returns a new layer, not yet built, from what `get_config` returned."""
         return cls(**saving.to_arguments(config))
 
-    def _leaves(self, inputs: Any, weights: Any, some: bool) -> list[Any]:
-        """Returns the path, spec, ids and weights of each feature; with `some`, of those given."""
+    def _given(self, inputs: Any, weights: Any, some: bool) -> list[FeatureInput]:
+        """Returns the input of each feature. With `some`, any feature may be left out."""
         structure = self._settings.structure
         ids = structure.match(inputs, "the layer's input", optional=some)
         gains = structure.match(weights, "the weights", optional=True)
-        leaves = list(zip(structure.paths, self._settings.specs, ids, gains, strict=True))
-        if some and not (leaves := [leaf for leaf in leaves if leaf[2] is not None]):
+        given = list(map(FeatureInput, structure.paths, self._settings.specs, ids, gains))
+        if some and not (given := [feature for feature in given if feature.ids is not None]):
             raise ShapeError(f"The layer's input has none of {quoted(structure.paths)}.")
-        return leaves
+        return given
 
-    def _nest(self, paths: list[str], values: Sequence[Any]) -> Any:
-        structure, by_path = self._settings.structure, dict(zip(paths, values, strict=True))
+    def _nest(self, given: list[FeatureInput], values: Iterable[Any]) -> Any:
+        structure = self._settings.structure
+        by_path = {feature.path: value for feature, value in zip(given, values, strict=True)}
         nest = structure.unflatten(map(by_path.get, structure.paths))
-        return nest if len(paths) == len(structure.paths) else _inputs.without_gaps(nest)
+        return nest if len(given) == len(structure.paths) else _inputs.without_gaps(nest)
 
-    def _call_hardware(self, leaves: list[Any], serving: bool) -> Any:
+    def _call_hardware(self, given: list[FeatureInput], serving: bool) -> list[tf.Tensor]:
         if serving:
             raise SpecError(
                 "The tables are in the TPU's embedding hardware, which cannot serve or be "
@@ -322,22 +320,22 @@ class TPUEmbedding(Layer):
                 "layer's plan=."
             )
         sparsecore = self._hardware == _Hardware.V2
-        forms = [_inputs.for_hardware(*leaf, sparsecore=sparsecore) for leaf in leaves]
+        forms = [_inputs.for_hardware(feature, sparsecore=sparsecore) for feature in given]
         ids, weights = map(self._settings.structure.unflatten, zip(*forms, strict=True))
         if sparsecore:
-            return self._embedding.from_ids(ids, weights)
+            return list(self._embedding.from_ids(ids, weights))
         return self._settings.structure.match(self._embedding(ids, weights), "the vectors")
 
-    def _call_on_buffers(self, leaves: list[Any]) -> list[Any]:
-        settings, given = self._settings, leaves[0][2]
-        form, blocks = _inputs.blocks_in(settings, leaves)
+    def _call_on_buffers(self, given: list[FeatureInput]) -> list[tf.Tensor]:
+        settings, packed = self._settings, given[0].ids
+        form, blocks = _inputs.blocks_in(settings, given)
         assert settings.plan is not None
         if self._hardware == _Hardware.V2:
-            vectors: list[Any] = self._embedding.from_blocks(form, blocks)
+            vectors: list[tf.Tensor] = self._embedding.from_blocks(form, blocks)
         else:
             vectors = lookup_blocks(form, blocks, self.embedding_tables)
         if features := planned.replicated_of(settings.plan, settings.cleaned):
-            tables, pairs = self.embedding_tables, apart(features, given[planned.REPLICATED])
+            tables, pairs = self.embedding_tables, apart(features, packed[planned.REPLICATED])
             for (leaf, _, spec), pair in zip(features, pairs, strict=True):
                 vectors.insert(leaf, lookup_dense(tables[spec.table.name], spec, *pair)[0])
         return vectors
@@ -346,16 +344,18 @@ class TPUEmbedding(Layer):
         if self._plan is None:
             self._restored_from = path
             return None
-        stored = self._stored_otherwise(path, self._embedding)
+        stored = self._open_for_resharding(path, self._embedding)
         if stored is None:
             return None
         with tf.init_scope():
             self._load(stored)
         return "_embedding"
 
-    def _stored_otherwise(self, path: str, embedding: Any) -> StoredTables | None:
+    def _open_for_resharding(
+        self, path: str, embedding: tf_keras.layers.Layer
+    ) -> StoredTables | None:
         layouts = embedding.layouts if self._hardware == _Hardware.V2 else {}
-        return laid_out_otherwise(path, self._settings.tables, layouts)
+        return open_for_resharding(path, self._settings.tables, layouts)
 
     def _load(self, stored: StoredTables, *, grown: bool = False) -> None:
         if self._hardware == _Hardware.V1:
@@ -363,22 +363,22 @@ class TPUEmbedding(Layer):
                 "This TPU's older embedding engine takes only whole tables that are not of "
                 "SparseCores. Load the checkpoint on a CPU, and save it again there."
             )
-        source = stored.source_for(self._settings.tables, grown=grown)
+        read = stored.reader_for(self._settings.tables, grown=grown)
         if self._hardware == _Hardware.V2:
-            self._embedding.load(source)
+            self._embedding.load(read)
         else:
-            load_into(variables_of(self._embedding), source)
+            load_into(variables_of(self._embedding), read)
 
 
-def _are_packed(leaves: list[Any]) -> bool:
-    return any(planned.is_packed(ids) for _, _, ids, _ in leaves)
+def _are_packed(given: list[FeatureInput]) -> bool:
+    return any(planned.is_packed(feature.ids) for feature in given)
 
 
-def _masked(leaves: list[Any], vectors: list[Any]) -> list[Any]:
+def _masked(given: list[FeatureInput], vectors: list[tf.Tensor]) -> list[tf.Tensor]:
     """Hardware and buffers do not show the rows' lengths, but give zeros past them."""
-    for (_, spec, *_), own in zip(leaves, vectors, strict=True):
-        if spec.sequence:
-            set_mask(own, tf.reduce_any(own != 0, axis=-1))
+    for feature, tensor in zip(given, vectors, strict=True):
+        if feature.spec.sequence:
+            set_mask(tensor, tf.reduce_any(tensor != 0, axis=-1))
     return vectors
 
 
@@ -386,21 +386,14 @@ class _NotBuiltError(SpecError, AttributeError):
     """Also an `AttributeError`, because Keras reads every attribute of a layer when it saves."""
 
 
-def _hardware_of(strategy: Any) -> Any:
-    """Returns the kind of embedding hardware that a TPU has, or None off a TPU."""
-    return strategy.extended.tpu_hardware_feature.embedding_feature if is_tpu(strategy) else None
-
-
-def _keep_strings_local(create: Callable[..., Any], **kwargs: Any) -> Any:
+def _keep_strings_local(create: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
     """Creates variables, but a string outside the strategy.
 
     TensorFlow makes a string variable beside the tables. The multi-worker strategy would try to
     broadcast it, and has no collective for strings.
     """
-    multi_worker = tf.distribute.MultiWorkerMirroredStrategy
-    if kwargs.get("dtype") != tf.string or not isinstance(
-        tf.distribute.get_strategy(), multi_worker
-    ):
+    shared = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+    if kwargs.get("dtype") != tf.string or not shared:
         return create(**kwargs)
     with ThreadPoolExecutor(1) as outside:  # A strategy's scope belongs to its thread.
         return outside.submit(tf.Variable, kwargs["initial_value"], trainable=False).result()

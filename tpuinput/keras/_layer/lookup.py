@@ -5,8 +5,8 @@ positive, refuses weights on dense ids and on sequences, and cannot trace ragged
 `output_shape`.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import tensorflow as tf
 
@@ -14,19 +14,23 @@ from tpuinput._spec.specs import FeatureSpec
 from tpuinput.keras._compat import set_mask
 from tpuinput.keras._layer import batch_size, inputs
 from tpuinput.tf._ids import graph_rules
+from tpuinput.tf._ids.locating import FeatureInput
+
+_Masked = tuple[tf.Tensor, tf.Tensor | None]  # Vectors, and their mask if they are a sequence's.
 
 
 def lookup_feature(
-    tables: Mapping[str, Any], leaf: Any, size: int | None, *, cleaned: bool, on_tpu: bool
-) -> Any:
+    table: tf.Variable,
+    feature: FeatureInput,
+    size: int | None,
+    *,
+    cleaned: bool,
+    on_tpu: bool,
+) -> tf.Tensor:
     """Returns one feature's vectors, for `size` rows or, with None, for any number."""
-    path, spec, ids, weights = leaf
-    table, checks = tables[spec.table.name], []
+    (path, spec, ids, weights), checks = feature, []
     if size is not None and on_tpu:
-        inputs.check_static_width(path, spec, ids, weights)
-        if not inputs.is_dense(ids, weights):
-            to_dense = tf.compat.v1.tpu.outside_compilation  # The cores take no ragged tensors.
-            ids, weights = to_dense(inputs.to_dense, path, spec, ids, weights, size)
+        ids, weights = inputs.dense_for_cores(feature, size)
     elif size is not None and ids.shape[0] is None:
         checks.append(batch_size.assert_rows(path, ids, size))
     with tf.control_dependencies(checks):
@@ -44,13 +48,13 @@ def lookup_feature(
     return vectors
 
 
-def output_shape(spec: FeatureSpec, rows: int | None) -> Any:
+def output_shape(spec: FeatureSpec, rows: int | None) -> tf.TensorShape:
     """Returns the shape of a feature's vectors."""
     return tf.TensorShape([rows, *([spec.max_length] if spec.sequence else []), spec.table.dim])
 
 
-def _lookup_rows(table: Any, spec: FeatureSpec, rows: graph_rules.GraphIds) -> tuple[Any, Any]:
-    """Looks up clean ids that come as values and row splits. A sequence also gets its mask."""
+def _lookup_rows(table: tf.Variable, spec: FeatureSpec, rows: graph_rules.GraphIds) -> _Masked:
+    """Looks up clean ids that come as values and row splits."""
     vectors = tf.gather(table, rows.values)
     weights = tf.ones_like(rows.values, tf.float32) if rows.weights is None else rows.weights
     weights = tf.cast(weights, tf.float32)[:, None]
@@ -59,10 +63,7 @@ def _lookup_rows(table: Any, spec: FeatureSpec, rows: graph_rules.GraphIds) -> t
     if spec.sequence:
         positions = tf.range(tf.size(samples, tf.int64)) - tf.gather(rows.splits, samples)
         samples, count = samples * spec.max_length + positions, count * spec.max_length
-
-    def add(values: Any) -> Any:
-        return tf.math.unsorted_segment_sum(values, samples, count)
-
+    add = partial(tf.math.unsorted_segment_sum, segment_ids=samples, num_segments=count)
     combined = _combine(spec, vectors, weights, add)
     if not spec.sequence:
         return combined, None
@@ -70,7 +71,9 @@ def _lookup_rows(table: Any, spec: FeatureSpec, rows: graph_rules.GraphIds) -> t
     return tf.reshape(combined, [-1, spec.max_length, spec.table.dim]), mask
 
 
-def lookup_dense(table: Any, spec: FeatureSpec, ids: Any, weights: Any) -> tuple[Any, Any]:
+def lookup_dense(
+    table: tf.Variable, spec: FeatureSpec, ids: tf.Tensor, weights: tf.Tensor | None
+) -> _Masked:
     """Is `_lookup_rows` for `[batch]` or `[batch, width]`, in ops that XLA compiles."""
     if weights is None:
         weights = tf.ones_like(ids, tf.float32)
@@ -80,15 +83,14 @@ def lookup_dense(table: Any, spec: FeatureSpec, ids: Any, weights: Any) -> tuple
         gap = [[0, 0], [0, spec.max_length - tf.shape(ids)[1]]]
         shape = [ids.shape[0], spec.max_length]
         ids, weights = (tf.ensure_shape(tf.pad(t, gap), shape)[..., None] for t in (ids, weights))
-
-    def add(values: Any) -> Any:
-        return tf.reduce_sum(values, axis=-2)
-
     mask = weights[..., 0] != 0 if spec.sequence else None
+    add = partial(tf.reduce_sum, axis=-2)
     return _combine(spec, tf.gather(table, ids), weights[..., None], add), mask
 
 
-def _combine(spec: FeatureSpec, vectors: Any, weights: Any, add: Any) -> Any:
+def _combine(
+    spec: FeatureSpec, vectors: tf.Tensor, weights: tf.Tensor, add: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
     total = add(vectors * weights)
     if spec.table.combiner == "sum":
         return total

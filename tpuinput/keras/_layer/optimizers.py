@@ -2,28 +2,30 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias, get_args
 
 import tensorflow as tf
-import tf_keras
+from tf_keras.optimizers import legacy
 
 from tpuinput._spec.errors import SpecError
 
-_embedding = tf.tpu.experimental.embedding
-TPU_OPTIMIZERS = {
-    name: getattr(_embedding, name)
-    for name in ("SGD", "Adagrad", "AdagradMomentum", "Adam", "FTRL")
-}
-KERAS_OPTIMIZERS = {
-    name: getattr(tf_keras.optimizers.legacy, name) for name in ("SGD", "Adagrad", "Adam", "Ftrl")
-}
+TpuOptimizer: TypeAlias = (
+    tf.tpu.experimental.embedding.SGD
+    | tf.tpu.experimental.embedding.Adagrad
+    | tf.tpu.experimental.embedding.AdagradMomentum
+    | tf.tpu.experimental.embedding.Adam
+    | tf.tpu.experimental.embedding.FTRL
+)
+KerasOptimizer: TypeAlias = legacy.SGD | legacy.Adagrad | legacy.Adam | legacy.Ftrl
+Optimizer: TypeAlias = TpuOptimizer | KerasOptimizer | str | None
+TPU_OPTIMIZERS = {kind.__name__: kind for kind in get_args(TpuOptimizer)}
+KERAS_OPTIMIZERS = {kind.__name__: kind for kind in get_args(KerasOptimizer)}
 _BY_NAME = {name.lower().replace("mom", "_mom"): kind for name, kind in TPU_OPTIMIZERS.items()}
 
 
-def check_optimizer(optimizer: Any) -> None:
+def check_optimizer(optimizer: Optimizer) -> None:
     """Refuses an optimizer that a TPU cannot apply to a table."""
-    kinds = (*TPU_OPTIMIZERS.values(), *KERAS_OPTIMIZERS.values())
-    if optimizer is None or isinstance(optimizer, kinds) or optimizer in list(_BY_NAME):
+    if isinstance(optimizer, TpuOptimizer | KerasOptimizer) or optimizer in [None, *_BY_NAME]:
         return
     kind = type(optimizer)
     found = repr(optimizer) if isinstance(optimizer, str) else f"{kind.__module__}.{kind.__name__}"
@@ -34,7 +36,9 @@ def check_optimizer(optimizer: Any) -> None:
     )
 
 
-def hardware_optimizers(given: Mapping[str, Any], *, keras_slots: bool) -> dict[str, Any]:
+def hardware_optimizers(
+    given: Mapping[str, Optimizer], *, keras_slots: bool
+) -> dict[str, TpuOptimizer]:
     """Returns each table's optimizer as one of `tf.tpu.experimental.embedding`.
 
     Args:
@@ -43,25 +47,26 @@ def hardware_optimizers(given: Mapping[str, Any], *, keras_slots: bool) -> dict[
     """
     from tensorflow_recommenders.layers.embedding import tpu_embedding_layer
 
-    def translate(optimizer: Any) -> Any:
+    def translate(optimizer: Optimizer) -> TpuOptimizer:
         if isinstance(optimizer, str):
-            own = _BY_NAME[optimizer]()
-        elif isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
-            own = tpu_embedding_layer.translate_keras_optimizer(optimizer)
-            own.slot_variable_creation_fn = own.slot_variable_creation_fn if keras_slots else None
+            result = _BY_NAME[optimizer]()
+        elif isinstance(optimizer, legacy.Optimizer):
+            result = tpu_embedding_layer.translate_keras_optimizer(optimizer)
+            if not keras_slots:
+                result.slot_variable_creation_fn = None
         else:
-            own = copy.copy(optimizer)
+            result = copy.copy(optimizer)
         # TensorFlow writes this bool to an enum, which protobuf 7 refuses.
-        own.low_dimensional_packing_status = int(own.low_dimensional_packing_status)
-        return own
+        result.low_dimensional_packing_status = int(result.low_dimensional_packing_status)
+        return result
 
     distinct = {id(optimizer): optimizer for optimizer in given.values()}
     translated = {key: translate(optimizer) for key, optimizer in distinct.items()}
     return {name: translated[id(optimizer)] for name, optimizer in given.items()}
 
 
-def new_to_recommenders(given: Mapping[str, Any]) -> dict[str, Any]:
+def new_to_recommenders(given: Mapping[str, Optimizer]) -> dict[str, TpuOptimizer]:
     """Returns those of the tables' optimizers that TensorFlow has, and Recommenders refuses."""
-    kind = _embedding.AdagradMomentum
-    own = {k: one for k, one in given.items() if one == "adagrad_momentum" or type(one) is kind}
-    return hardware_optimizers(own, keras_slots=False)
+    kind = tf.tpu.experimental.embedding.AdagradMomentum
+    new = {k: one for k, one in given.items() if one == "adagrad_momentum" or type(one) is kind}
+    return hardware_optimizers(new, keras_slots=False)

@@ -8,19 +8,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
-import tf_keras
+from tf_keras.initializers import serialize
 
 from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import FeatureSpec, TableSpec
 from tpuinput._spec.topology import Topology
-from tpuinput.keras._layer.optimizers import KERAS_OPTIMIZERS, TPU_OPTIMIZERS
+from tpuinput.keras._layer.optimizers import KERAS_OPTIMIZERS, TPU_OPTIMIZERS, Optimizer
 from tpuinput.keras._layer.settings import Settings
+from tpuinput.tf._sparsecore.stacks import EmbeddingConfig
 
 FORMAT_VERSION = 2  # It adds the plan. A layer with none is still saved as version 1.
-
-_embedding = tf.tpu.experimental.embedding
 
 
 def to_config(settings: Settings) -> dict[str, Any]:
@@ -36,7 +35,7 @@ def to_config(settings: Settings) -> dict[str, Any]:
             {
                 "spec": {key: value for key, value in vars(table).items() if value},
                 "optimizer": places[id(settings.optimizers[name])],
-                "initializer": _save_initializer(settings.initializers[name]),
+                "initializer": (first := settings.initializers[name]) and serialize(first),
                 "limits": vars(settings.limits[name]) if name in settings.limits else None,
             }
             for name, table in settings.tables.items()
@@ -76,9 +75,7 @@ def to_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
             "limits": {
                 name: Limits(**table["limits"]) for name, table in saved.items() if table["limits"]
             },
-            "sparse_core_embedding_config": (
-                sparse_core and _embedding.SparseCoreEmbeddingConfig(**sparse_core)
-            ),
+            "sparse_core_embedding_config": sparse_core and EmbeddingConfig(**sparse_core),
         }
     except (KeyError, IndexError, TypeError) as error:
         raise SpecError(
@@ -91,7 +88,7 @@ def _save_plan(plan: Plan) -> dict[str, Any]:
     return {
         "topology": dataclasses.asdict(plan.topology),
         "global_batch_size": plan.global_batch_size,
-        "limits": {name: dataclasses.asdict(own) for name, own in plan.limits.items()},
+        "limits": {name: dataclasses.asdict(limits) for name, limits in plan.limits.items()},
         "stacking": {name: [t.name for t in stack.tables] for name, stack in plan.stacks.items()},
         "on_overflow": plan.on_overflow,
         "layout": plan.layout,
@@ -100,7 +97,7 @@ def _save_plan(plan: Plan) -> dict[str, Any]:
 
 
 def _load_plan(saved: Mapping[str, Any], features: Any) -> Plan:
-    limits = {name: Limits(**own) for name, own in saved["limits"].items()}
+    limits = {name: Limits(**fields) for name, fields in saved["limits"].items()}
     return Plan(features, **{**saved, "topology": Topology(**saved["topology"]), "limits": limits})
 
 
@@ -132,7 +129,7 @@ def _load_nest(saved: Mapping[str, Any], tables: Mapping[str, TableSpec]) -> Any
     return {"list": list, "tuple": tuple}[kind](items)
 
 
-def _save_optimizer(optimizer: Any) -> Any:
+def _save_optimizer(optimizer: Optimizer) -> dict[str, Any] | str | None:
     if optimizer is None or isinstance(optimizer, str):
         return optimizer
     for name, kind in KERAS_OPTIMIZERS.items():
@@ -145,7 +142,7 @@ def _save_optimizer(optimizer: Any) -> Any:
     return {"library": "tpu", "name": name, "arguments": arguments}
 
 
-def _load_optimizer(saved: Any) -> Any:
+def _load_optimizer(saved: Mapping[str, Any] | str | None) -> Optimizer:
     if saved is None or isinstance(saved, str):
         return saved
     arguments = dict(saved["arguments"])
@@ -154,10 +151,6 @@ def _load_optimizer(saved: Any) -> Any:
     if arguments.get("clipvalue"):
         arguments["clipvalue"] = tuple(arguments["clipvalue"])
     return TPU_OPTIMIZERS[saved["name"]](**arguments)
-
-
-def _save_initializer(initializer: Any) -> Any:
-    return None if initializer is None else tf_keras.initializers.serialize(initializer)
 
 
 def _plain_number(value: Any) -> Any:

@@ -1,8 +1,8 @@
 """Tables on SparseCores, in TensorFlow's `TPUEmbeddingV2`."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,16 @@ from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import samples_per_row
 from tpuinput._spec.topology import num_sparsecores
 from tpuinput.keras import _compat
-from tpuinput.keras._layer.optimizers import hardware_optimizers
+from tpuinput.keras._layer.optimizers import TpuOptimizer, hardware_optimizers
 from tpuinput.keras._layer.settings import Settings
-from tpuinput.keras._layer.stored_tables import PARAMETERS, Source, load_into, place_in_stack
+from tpuinput.keras._layer.stored_tables import PARAMETERS, TableReader, load_into, place_in_stack
 from tpuinput.keras._layer.versions import recommenders_layer
 from tpuinput.tf._compat import TableLayout
 from tpuinput.tf._ids.feature_configs import config_of_each, to_feature_configs
-from tpuinput.tf._sparsecore.blocks import BlockFormat
+from tpuinput.tf._sparsecore.blocks import BlockFormat, DequeueInput
+from tpuinput.tf._sparsecore.stacks import EmbeddingConfig, with_limits
 
-_embedding = tf.tpu.experimental.embedding
+_V2 = tf.tpu.experimental.embedding.TPUEmbeddingV2
 
 
 class SparseCoreTables(_compat.Layer):
@@ -43,10 +44,11 @@ class SparseCoreTables(_compat.Layer):
     def __init__(self, plan: Plan, settings: Settings, form: BlockFormat | None) -> None:
         super().__init__()
         copied = {table.name for table in replicated_tables(plan)}
-        self._own_values = tuple(
+        # TensorFlow's default, and an initializer that takes `shard_info`, can fill one shard.
+        self._filled_on_cpu = tuple(
             name
             for name, given in settings.initializers.items()
-            if name not in copied and not _knows_shards(given)
+            if given and name not in copied and "shard_info" not in signature(given).parameters
         )
         self._copies = None  # The tables that every core holds whole, as on a TPU with no hardware.
         if copied:
@@ -57,33 +59,27 @@ class SparseCoreTables(_compat.Layer):
                 embedding_feature=tf.tpu.experimental.HardwareFeature.EmbeddingFeature.UNSUPPORTED,
             )
         optimizers = hardware_optimizers(settings.optimizers, keras_slots=False)
-        initializers = settings.initializers | dict.fromkeys(
-            self._own_values, tf.zeros_initializer()
-        )
+        zeros = dict.fromkeys(self._filled_on_cpu, tf.zeros_initializer())
+        initializers = settings.initializers | zeros
         configs = to_feature_configs(plan, initializer=initializers, optimizer=optimizers)
         if form is not None:
             layouts = _layouts(plan, form, optimizers)
             for config in tf.nest.flatten(configs):
                 config.table.layout = layouts[config.table.name]
-        self._tpu_embedding = _embedding.TPUEmbeddingV2(
-            configs,
-            None,
-            settings.pipeline_execution_with_tensor_core,
-            _config(plan, settings, form),
-        )
+        pipelining = settings.pipeline_execution_with_tensor_core
+        self._tpu_embedding = _V2(configs, None, pipelining, _config(plan, settings, form))
 
     @property
-    def layouts(self) -> dict[str, Any]:
+    def layouts(self) -> dict[str, TableLayout]:
         """Each table's place in its stack."""
         return dict(self._tpu_embedding.embedding_layouts)
 
     @property
-    def embedding_tables(self) -> Any:
+    def embedding_tables(self) -> dict[str, tf.Variable]:
         """The variables by stack, and by table for the replicated ones."""
         copies = self._copies.embedding_tables if self._copies else {}
-        return {
-            table.name: own for table, own in copies.items()
-        } | self._tpu_embedding.embedding_tables
+        by_name = {table.name: variable for table, variable in copies.items()}
+        return by_name | dict(self._tpu_embedding.embedding_tables)
 
     def build(self, input_shape: Any) -> None:
         """Creates the tables."""
@@ -101,29 +97,27 @@ class SparseCoreTables(_compat.Layer):
         """
 
         def first_values(name: str, slot: str) -> Array | None:
-            if slot != PARAMETERS or name not in self._own_values:
+            if slot != PARAMETERS or name not in self._filled_on_cpu:
                 return None
-            table = settings.tables[name]
+            table, initializer = settings.tables[name], settings.initializers[name]
             with tf.device("CPU:0"):
-                return np.asarray(
-                    settings.initializers[name]((table.vocabulary_size, table.dim), tf.float32)
-                )
+                return np.asarray(initializer((table.vocabulary_size, table.dim), tf.float32))
 
-        if self._own_values:
+        if self._filled_on_cpu:
             self.load(first_values)
 
-    def load(self, source: Source) -> None:
-        """Overwrites the tables and slots that `source` has. One stack is in memory at a time."""
+    def load(self, read: TableReader) -> None:
+        """Overwrites the tables and slots that `read` gives. One stack is in memory at a time."""
         if self._copies:
-            load_into(_compat.variables_of(self._copies), source)
-        by_stack: dict[str, list[Any]] = {}
+            load_into(_compat.variables_of(self._copies), read)
+        by_stack: dict[str, list[TableLayout]] = {}
         for layout in self.layouts.values():
             by_stack.setdefault(layout.stacked_table_name, []).append(layout)
         for stack, layouts in by_stack.items():
             for slot, variable in self._tpu_embedding.variables[stack].items():
                 whole = None
                 for layout in layouts:
-                    if (values := source(layout.table_name, slot)) is not None:
+                    if (values := read(layout.table_name, slot)) is not None:
                         if whole is None:
                             whole = np.concatenate([part.numpy() for part in variable.values])
                         by_owner = whole.reshape(layout.num_sparse_cores, -1, whole.shape[1])
@@ -134,7 +128,7 @@ class SparseCoreTables(_compat.Layer):
                         with tf.device(part.device):
                             part.assign(values)
 
-    def from_blocks(self, form: BlockFormat, blocks: Any) -> list[Any]:
+    def from_blocks(self, form: BlockFormat, blocks: tf.Tensor) -> list[tf.Tensor]:
         """Returns each feature's vectors, from this core's block."""
         # On the host, ahead of the program: only the part of each buffer that is used is sent.
         on_host = tf.compat.v1.tpu.outside_compilation
@@ -142,19 +136,18 @@ class SparseCoreTables(_compat.Layer):
             lambda: self._tpu_embedding.dequeue(on_host(form.for_dequeue, blocks))
         )
 
-    def from_ids(self, ids: Any, weights: Any) -> list[Any]:
+    def from_ids(self, ids: Any, weights: Any) -> list[tf.Tensor]:
         """Returns each feature's vectors, from ids that TensorFlow's own kernels pack."""
         return self._with_update(lambda: self._tpu_embedding(ids, weights))
 
-    def _with_update(self, look_up: Callable[[], tuple[Any, Any]]) -> list[Any]:
-        def forward(hook: Any) -> tuple[list[Any], Any]:
+    def _with_update(self, look_up: Callable[[], tuple[Any, DequeueInput]]) -> list[tf.Tensor]:
+        def forward(hook: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., tf.Tensor]]:
             vectors, buffers = look_up()
 
-            def backward(*gradients: Any) -> Any:
+            def backward(*gradients: tf.Tensor | tf.IndexedSlices | None) -> tf.Tensor:
                 dense = [None if one is None else tf.convert_to_tensor(one) for one in gradients]
-                self._tpu_embedding.apply_gradients(
-                    tf.nest.pack_sequence_as(vectors, dense), buffers
-                )
+                nest = tf.nest.pack_sequence_as(vectors, dense)
+                self._tpu_embedding.apply_gradients(nest, buffers)
                 return tf.zeros_like(hook)
 
             return tf.nest.flatten(vectors), backward
@@ -162,11 +155,9 @@ class SparseCoreTables(_compat.Layer):
         return list(tf.custom_gradient(forward)(self._hook))
 
 
-def _knows_shards(initializer: Any) -> bool:
-    return initializer is None or "shard_info" in inspect.signature(initializer).parameters
-
-
-def _layouts(plan: Plan, form: BlockFormat, optimizers: Mapping[str, Any]) -> dict[str, Any]:
+def _layouts(
+    plan: Plan, form: BlockFormat, optimizers: Mapping[str, TpuOptimizer]
+) -> dict[str, TableLayout]:
     topology, layouts = plan.topology, {}
     shards = num_sparsecores(topology)
     for stack in form.stacks:
@@ -191,30 +182,23 @@ def _layouts(plan: Plan, form: BlockFormat, optimizers: Mapping[str, Any]) -> di
     return layouts
 
 
-def _config(plan: Plan, settings: Settings, form: BlockFormat | None) -> Any:
-    config = settings.sparse_core_embedding_config or _embedding.SparseCoreEmbeddingConfig()
+def _config(plan: Plan, settings: Settings, form: BlockFormat | None) -> EmbeddingConfig:
+    config = settings.sparse_core_embedding_config or EmbeddingConfig()
     if limits := form.limits if form else settings.limits:
-        config = dataclasses.replace(
-            config,
-            disable_table_stacking=form is None,  # With layouts, TensorFlow stacks nothing itself.
-            max_ids_per_table={name: own.max_ids_per_partition for name, own in limits.items()},
-            max_unique_ids_per_table={
-                name: own.max_unique_ids_per_partition for name, own in limits.items()
-            },
-        )
+        # With layouts, TensorFlow stacks nothing itself.
+        config = with_limits(config, limits, unstacked=form is None)
     room = max(config.max_ids_per_chip_per_sample, _ids_a_sample(plan, limits, config))
     return dataclasses.replace(config, max_ids_per_chip_per_sample=room)
 
 
-def _ids_a_sample(plan: Plan, limits: Mapping[str, Limits], config: Any) -> int:
+def _ids_a_sample(plan: Plan, limits: Mapping[str, Limits], config: EmbeddingConfig) -> int:
     """Returns a size for `enqueue`'s buffers, in its unit, that holds all the limits allow."""
-    default = _embedding.TPUEmbeddingV2.DEFAULT_MAX_IDS_PER_TABLE
+    default = _V2.DEFAULT_MAX_IDS_PER_TABLE
     most, largest = 0, max((config.max_ids_per_table or {}).values(), default=default)
     for name, stack in plan.stacks.items():
-        own = limits.get(name) or Limits(max(largest, default), 1)
-        size = own.buffer_size_per_core or full_buffer_size(
-            own.max_ids_per_partition, plan.topology, "sliced"
-        )
+        limit = limits.get(name) or Limits(max(largest, default), 1)
+        full = full_buffer_size(limit.max_ids_per_partition, plan.topology, "sliced")
+        size = limit.buffer_size_per_core or full
         specs = [member.spec for member in members_of(stack)]
         if all(spec.max_length for spec in specs):
             ids = plan.per_core_batch_size * sum(spec.max_length or 0 for spec in specs)

@@ -4,6 +4,7 @@ TensorFlow restores variables by name and shape. On SparseCores both depend on t
 stacking, and an optimizer's state has other names than on a CPU.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import TableSpec
 from tpuinput.keras._compat import INNER
 from tpuinput.tf import _compat
+from tpuinput.tf._compat import TableLayout
 
 PARAMETERS = "parameters"
 _COPIES = "_copies"  # The attribute of `SparseCoreTables` that has the replicated tables.
@@ -26,12 +28,10 @@ _KERAS_SLOTS = {
     "m": "momenta",
     "v": "velocities",
 }
+TableReader = Callable[[str, str], Array | None]  # From a table's name and a slot's to its values.
 
 
-Source = Callable[[str, str], Array | None]  # From a table's name and a slot's to its values.
-
-
-def place_in_stack(layout: Any, rows: int | None = None) -> tuple[Array, Array, slice]:
+def place_in_stack(layout: TableLayout, rows: int | None = None) -> tuple[Array, Array, slice]:
     """Returns where a table's first rows lie in its stack, as `[SparseCores, local rows, dim]`."""
     size, dim = layout.unsharded_shape
     ids, shards = np.arange(rows or size), layout.num_sparse_cores
@@ -52,12 +52,11 @@ class StoredTables:
         text = self._read(self._children.get(_compat.LAYOUTS_KEY))
         found = _compat.TableLayouts.FromString(text).tables if text else ()
         self.layouts = {layout.table_name: layout for layout in found}
-        self._stack: tuple[tuple[str, str] | None, Any] = None, None
 
     def __contains__(self, table: str) -> bool:
         return table in self.layouts or table in self._children
 
-    def source_for(self, tables: Mapping[str, TableSpec], *, grown: bool = False) -> Source:
+    def reader_for(self, tables: Mapping[str, TableSpec], *, grown: bool = False) -> TableReader:
         """Returns what gives `[vocabulary_size, dim]` in id order, or None if it is not saved.
 
         With `grown`, it may give fewer rows.
@@ -73,20 +72,18 @@ class StoredTables:
             wanted = [tables[name].vocabulary_size, tables[name].dim]
             if found != wanted and not (grown and found[0] < wanted[0] and found[1] == wanted[1]):
                 raise SpecError(f'table "{name}" is {found} in the checkpoint, and {wanted} here.')
-        return self._get
+        # The tables of a stack are asked for in a row, so the stack is read once.
+        stack_of = functools.lru_cache(1)(lambda *key: self._read(self._node(*key)))
 
-    def _get(self, table: str, slot: str) -> Array | None:
-        if table not in self:
-            return None
-        if table not in self.layouts:
-            return self._read(self._node(table, slot))  # type: ignore[no-any-return]
-        layout = self.layouts[table]
-        if self._stack[0] != (key := (layout.stacked_table_name, slot)):
-            self._stack = key, self._read(self._node(*key))
-        if (stack := self._stack[1]) is None:
-            return None
-        by_owner: Array = stack.reshape(layout.num_sparse_cores, -1, stack.shape[1])
-        return by_owner[place_in_stack(layout)]
+        def read(table: str, slot: str) -> Array | None:
+            if (layout := self.layouts.get(table)) is None:
+                return self._read(self._node(table, slot)) if table in self else None
+            if (stack := stack_of(layout.stacked_table_name, slot)) is None:
+                return None
+            by_owner: Array = stack.reshape(layout.num_sparse_cores, -1, stack.shape[1])
+            return by_owner[place_in_stack(layout)]
+
+        return read
 
     def _node(self, name: str, slot: str) -> int | None:
         if slot == PARAMETERS:
@@ -104,8 +101,8 @@ class StoredTables:
         return self._reader.get_tensor(attributes[0].checkpoint_key) if attributes else None
 
 
-def laid_out_otherwise(
-    path: str, tables: Collection[str], layouts: Mapping[str, Any] | None
+def open_for_resharding(
+    path: str, tables: Collection[str], layouts: Mapping[str, TableLayout] | None
 ) -> StoredTables | None:
     """Returns the checkpoint's layer with these tables, unless TensorFlow can restore it."""
     found = [(sum(name in one for name in tables), one) for one in _layers(path)]
@@ -121,11 +118,11 @@ def laid_out_otherwise(
     return best[0]
 
 
-def load_into(variables: Mapping[str, Mapping[str, Any]], source: Source) -> None:
-    """Overwrites the rows of tables and slots, of every replica, that `source` has."""
+def load_into(variables: Mapping[str, Mapping[str, tf.Variable]], read: TableReader) -> None:
+    """Overwrites the rows of tables and slots, of every replica, that `read` gives."""
     for table, slots in variables.items():
         for slot, variable in slots.items():
-            if (values := source(table, slot)) is not None:
+            if (values := read(table, slot)) is not None:
                 for copy in getattr(variable, "values", [variable]):
                     is_whole = len(values) == copy.shape[0]
                     copy.assign(values if is_whole else tf.concat([values, copy[len(values) :]], 0))
@@ -135,8 +132,9 @@ def _layers(path: str) -> Iterator[StoredTables]:
     reader = tf.train.load_checkpoint(path)
     nodes = _compat.ObjectGraph.FromString(reader.get_tensor(_compat.OBJECT_GRAPH_KEY)).nodes
     children = [{child.local_name: child.node_id for child in node.children} for node in nodes]
-    parts = {own[_COPIES] for own in children if INNER in own and _COPIES in own}
-    for number, own in enumerate(children):
-        if INNER in own and number not in parts:
-            copies = [children[own[_COPIES]][INNER]] if _COPIES in own else []
-            yield StoredTables(reader, nodes, [*copies, own[INNER]])
+    layers = {number: named for number, named in enumerate(children) if INNER in named}
+    copies = {number: named[_COPIES] for number, named in layers.items() if _COPIES in named}
+    for number, named in layers.items():
+        if number not in copies.values():
+            replicated = [layers[copies[number]][INNER]] if number in copies else []
+            yield StoredTables(reader, nodes, [*replicated, named[INNER]])

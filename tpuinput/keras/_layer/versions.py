@@ -10,7 +10,7 @@ import tf_keras
 from tpuinput._spec.errors import SpecError
 
 
-def recommenders_layer() -> Any:
+def recommenders_layer() -> type[tf_keras.layers.Layer]:
     if not issubclass(tf.keras.layers.Layer, tf_keras.layers.Layer):
         raise ImportError(
             "TPUEmbedding is built on TensorFlow Recommenders, which needs tf.keras to be tf-keras "
@@ -19,7 +19,8 @@ def recommenders_layer() -> Any:
         )
     import tensorflow_recommenders as tfrs
 
-    return tfrs.layers.embedding.TPUEmbedding
+    layer: type[tf_keras.layers.Layer] = tfrs.layers.embedding.TPUEmbedding
+    return layer
 
 
 def refuse_keras_3(inputs: Any = None) -> None:

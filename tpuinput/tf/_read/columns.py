@@ -1,8 +1,8 @@
 """A column's cells as numbers, integers or words, in TensorFlow ops. `_parse` is the definition."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from tpuinput._parse.numbers import missing_numbers
 from tpuinput._parse.spelling import NO_SEPARATOR, Spelling
 from tpuinput._spec.rules import Parts
 from tpuinput.tf import _assertions
-from tpuinput.tf._assertions import first_true, require
+from tpuinput.tf._assertions import first_true, forbid
 from tpuinput.tf._ids.graph_rules import Place
 from tpuinput.tf._read import lists, numerals
 from tpuinput.tf._read.numerals import is_in, matches, selected
@@ -26,20 +26,24 @@ class Column:
     """Its methods add to `checks`, and their results count only once those have passed."""
 
     name: str
-    cells: Any  # Ragged.
-    may_be_lists: Any  # For each value, or for all.
+    cells: tf.RaggedTensor
+    may_be_lists: tf.Tensor | bool  # For each value, or for all.
     data: Data
     row_place: Place
-    checks: list[Any]  # Of the whole batch.
+    checks: list[tf.Tensor]  # Of the whole batch.
 
-    def place(self, row: Any) -> Parts:
+    def place(self, row: tf.Tensor) -> Parts:
         return [*self.row_place(row), f', column "{self.name}": ']
 
-    def refuse(self, bad: Any, reason: str | Callable[[Any], Parts], items: Any = None) -> None:
+    def refuse(
+        self,
+        bad: tf.Tensor,
+        reason: str | Callable[[tf.Tensor], Parts],
+        items: tf.RaggedTensor | None = None,
+    ) -> None:
         """Fails at the first row that `bad` marks, or at the first such of ragged `items`."""
 
-        def message() -> Parts:
-            at = first_true(bad)
+        def message(at: tf.Tensor) -> Parts:
             why = [reason] if isinstance(reason, str) else reason(at)
             if items is None:
                 return [*self.place(at), *why]
@@ -49,10 +53,11 @@ class Column:
             return [*self.place(row), '"', item, '": ', *why]
 
         with self.after_checks():  # A fault comes before any that it causes.
-            self.checks.append(require(~tf.reduce_any(bad), message))
+            self.checks.append(forbid(bad, message))
 
-    def after_checks(self) -> Any:
-        return tf.control_dependencies(self.checks[-1:])
+    def after_checks(self) -> AbstractContextManager[None]:
+        scope: AbstractContextManager[None] = tf.control_dependencies(self.checks[-1:])
+        return scope
 
     def position(self, position: int, separator: str) -> "Column":
         rows = self.cells
@@ -61,7 +66,7 @@ class Column:
             rows = rows.with_values(tf.where(rows.values == lists.NULL, "", rows.values))
         return replace(self, cells=rows[:, position : position + 1], may_be_lists=True)
 
-    def numbers(self, separator: str) -> Any:
+    def numbers(self, separator: str) -> tf.RaggedTensor:
         """Returns ragged float32, where a missing number is NaN."""
         if (rows := self.cells).dtype == tf.string:
             rows = self._numerals(separator, nulls=False)
@@ -74,7 +79,9 @@ class Column:
         self.refuse(tf.math.is_inf(values), faults.INFINITE, rows)
         return rows.with_values(values)
 
-    def fixed(self, width: int, required: str | None = None, mask: Any = True) -> Any:
+    def fixed(
+        self, width: int, required: str | None = None, mask: tf.Tensor | bool = True
+    ) -> tf.Tensor:
         """Returns `[batch, width]`. A missing number is 0, unless `required` names the column."""
         lengths = (rows := self.numbers("")).row_lengths()
         numbers = rows.to_tensor(np.nan, shape=[None, width])
@@ -85,7 +92,7 @@ class Column:
             self.refuse(is_empty & mask, f"{required} is missing.")
         return tf.where(tf.math.is_nan(numbers), 0.0, numbers)
 
-    def integers(self, source: FeatureSource) -> tuple[Any, Any]:
+    def integers(self, source: FeatureSource) -> tuple[tf.RaggedTensor, tf.Tensor | None]:
         """Returns ragged int64, and which of them only keep a place, or None if none can."""
         rows, spec, is_hex = self.cells, source.spec, source.parse == "hex"
         if rows.dtype == tf.string and source.parse == "int64_bytes":
@@ -120,7 +127,9 @@ class Column:
             values, absent = tf.where(null, np.int64(invalid_id(source)), values), absent & ~null
         return rows.with_values(values), absent
 
-    def words(self, source: FeatureSource, spelling: Spelling) -> tuple[Any, Any, Any]:
+    def words(
+        self, source: FeatureSource, spelling: Spelling
+    ) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
         """Returns ragged exact spellings, the plain ones, and which only keep a place."""
         rows, data = self.cells, spelling.data
         if rows.dtype != tf.string:
@@ -137,7 +146,7 @@ class Column:
         if spelling.refuses_spaces:
             self.refuse(bare != written, faults.SPACES_QUESTION, rows)
 
-        def reason(at: Any) -> Parts:
+        def reason(at: tf.Tensor) -> Parts:
             each = [matches(bare[at], pattern) for pattern in spelling.refused]
             return [tf.gather(list(spelling.refused.values()), first_true(each))]
 
@@ -147,7 +156,9 @@ class Column:
         exact, plain = spelled(spelling, written, bare)
         return rows.with_values(exact), plain, absent | is_in(plain, spelling.absent)
 
-    def _items(self, separator: str, nulls: bool, *, of_words: bool, as_text: bool = False) -> Any:
+    def _items(
+        self, separator: str, nulls: bool, *, of_words: bool, as_text: bool = False
+    ) -> tf.RaggedTensor:
         cells, may_be_lists = self.cells.values, tf.identity(not as_text and self.may_be_lists)
         cells = tf.strings.strip(cells) if self.data.strip_spaces == "cells" else cells
         found, bad = lists.items(cells, may_be_lists, separator, self.data.missing, of_words)
@@ -162,16 +173,16 @@ class Column:
             self.refuse(rows.values == lists.NULL, faults.NULL_IN_LIST, shown)
         return rows
 
-    def _numerals(self, separator: str, *, nulls: bool) -> Any:
+    def _numerals(self, separator: str, *, nulls: bool) -> tf.RaggedTensor:
         rows = self._items(separator, nulls, of_words=False)
         text = tf.strings.strip(rows.values)
         return selected(rows.with_values(numerals.plain(text, self.data.missing)), text != "")
 
-    def _stored_integers(self, rows: Any) -> tuple[Any, Any]:
+    def _stored_integers(self, rows: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns int64 or uint64 values, and which are NaN."""
         if not (values := rows.values).dtype.is_floating:
-            own = values if values.dtype == tf.uint64 else tf.cast(values, tf.int64)
-            return own, tf.zeros_like(values, tf.bool)
+            wide = values if values.dtype == tf.uint64 else tf.cast(values, tf.int64)
+            return wide, tf.zeros_like(values, tf.bool)
         exact = 2 ** (np.finfo(values.dtype.as_numpy_dtype).nmant + 1)
         safe, nan = (tf.abs(values) < exact) & (values == tf.floor(values)), tf.math.is_nan(values)
         self.refuse(~safe & ~nan, faults.rounded(values.dtype.name, exact), rows)

@@ -90,7 +90,7 @@ def _generated_dataset(epoch: Epoch, step: int) -> tf.data.Dataset:
     others = tf.nest.map_structure(_spec_of, _others(trial))
 
     # Each tensor that crosses from Python costs time, so all features cross in three.
-    def generate() -> Iterator[tuple[Any, ...]]:
+    def generate() -> Iterator[tuple[Array, Array, Array, dict[str, Any]]]:
         for batch in epoch.batches_from(step):
             leaves = structure_of(config).match(batch["features"], "the batch")
             ids = [_as_int64(source.spec, x) for source, x in zip(sources, leaves, strict=True)]
@@ -102,13 +102,12 @@ def _generated_dataset(epoch: Epoch, step: int) -> tf.data.Dataset:
                 tf.nest.map_structure(_as_spec, _others(batch), others),
             )
 
-    def unpack(values: Any, offsets: Any, weights: Any, others: Any) -> Any:
-        splits = tf.unstack(offsets)
+    def unpack(values: tf.Tensor, offsets: tf.Tensor, weights: tf.Tensor, others: Any) -> Any:
         counts = offsets[:, -1]
         weighted = np.array([source.is_weighted for source in sources], np.int64)
         ids = tf.split(values, counts, num=len(sources))
         gains = tf.split(weights, counts * weighted, num=len(sources))
-        return element_of(config, ids, gains, splits, others)
+        return element_of(config, ids, gains, tf.unstack(offsets), others)
 
     signature = (
         tf.TensorSpec([None], tf.int64),
@@ -128,7 +127,7 @@ def _spec_of(values: Array) -> tf.TensorSpec:
     return tf.TensorSpec(values.shape, values.dtype if values.dtype.kind in "biuf" else tf.string)
 
 
-def _as_spec(values: Array, spec: tf.TensorSpec) -> Any:
+def _as_spec(values: Array, spec: tf.TensorSpec) -> Array:
     if spec.dtype == tf.string:
         texts = ["" if x is None else x if isinstance(x, bytes) else str(x) for x in values]
         return np.array(texts, object)

@@ -13,23 +13,26 @@ from tpuinput._parse.ids import invalid_id
 from tpuinput._parse.spelling import spelling_of
 from tpuinput._spec import rules
 from tpuinput.tf._ids import graph_rules
-from tpuinput.tf._read import lists, words
+from tpuinput.tf._ids.graph_rules import GraphIds
+from tpuinput.tf._read import lists
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.numerals import is_in
+from tpuinput.tf._read.words import VocabularyLookup, keys_of_words
 
 Columns = Mapping[str, Column]
+Lookups = Mapping[str, VocabularyLookup]  # By table.
 
 
 def element_of(
     config: Config,
-    ids: Sequence[Any],
-    weights: Sequence[Any],
-    splits: Sequence[Any],
+    ids: Sequence[tf.Tensor],
+    weights: Sequence[tf.Tensor | None],
+    splits: Sequence[tf.Tensor],
     others: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Builds an element of `read_dataset` from each feature's flat values and row splits."""
 
-    def nest(flats: Sequence[Any]) -> Any:
+    def nest(flats: Sequence[tf.Tensor | None]) -> Any:
         return structure_of(config).unflatten(
             None if flat is None else tf.RaggedTensor.from_row_splits(flat, cuts, validate=False)
             for flat, cuts in zip(flats, splits, strict=True)
@@ -42,10 +45,10 @@ def element_of(
 
 
 def parsed(
-    config: Config, columns: Columns, lines: Mapping[str, Any], size: int | None, others: Any
+    config: Config, columns: Columns, lookups: Lookups, size: int | None, **others: Any
 ) -> dict[str, Any]:
     """Returns the element of checked features and dense input, with `others`' keys too."""
-    features = [_feature(x, columns, lines.get(x.spec.table.name)) for x in sources_of(config)]
+    features = [_feature(source, columns, lookups) for source in sources_of(config)]
     data, widths = config.data, model.dense_widths(config)
     parts = [columns[name].fixed(width) for name, width in zip(data.dense, widths, strict=True)]
     dense = tf.concat([tf.zeros([tf.size(features[0].lengths), 0]), *parts], axis=1)
@@ -59,11 +62,11 @@ def parsed(
     return element_of(config, ids, weights, cuts, others)
 
 
-def places(config: Config, columns: Columns) -> Any:
+def places(config: Config, columns: Columns) -> tf.Tensor:
     """Returns the key "split"."""
     shift, widths = tf.bitwise.right_shift, model.dense_widths(config)
 
-    def sums(column: Column, source: FeatureSource | None) -> Any:
+    def sums(column: Column, source: FeatureSource | None) -> tf.Tensor:
         if source is None:
             numbers = column.fixed(widths[config.data.dense.index(column.name)])
             keys = tf.bitcast(tf.where(numbers == 0, 0.0, numbers), tf.int32)
@@ -71,10 +74,10 @@ def places(config: Config, columns: Columns) -> Any:
         if source.reads_words:
             spelling = spelling_of(source, split.rules_for(config, source, column.data))
             rows, plain, absent = column.words(source, spelling)
-            keys = words.keys_of_words(plain)
+            keys = keys_of_words(plain)
         else:
             (rows, absent), padding = column.integers(source), source.spec.padding_id
-            keys, pads = rows.values, [padding] * (padding is not None and padding < 2**63)
+            keys, pads = rows.values, [padding] if padding is not None and padding < 2**63 else []
             absent = is_in(keys, pads) | (absent is not None and absent)
         return tf.reduce_sum(rows.with_values(tf.where(absent, 0, split.mixed(keys, shift))), 1)
 
@@ -84,15 +87,14 @@ def places(config: Config, columns: Columns) -> Any:
     return tf.cast(split.places_of(each, shift), tf.float32) / 2**24
 
 
-def _feature(source: FeatureSource, columns: Columns, lines: Any) -> graph_rules.GraphIds:
-    parts = [_ids(source, columns[name], lines) for name in source.columns]
+def _feature(source: FeatureSource, columns: Columns, lookups: Lookups) -> GraphIds:
+    parts = [_ids(source, columns[name], lookups) for name in source.columns]
     ids, first = tf.concat([rows for rows, _ in parts], 1), columns[source.columns[0]]
-    rows = graph_rules.GraphIds(ids.values, ids.row_splits)
+    rows = GraphIds(ids.values, ids.row_splits)
     if source.weights:  # Each id's place in its row, until it has a weight.
         rows = rows._replace(weights=tf.ragged.range(rows.lengths).values)
     if any(absent is not None for _, absent in parts):
-        flags = (is_in(own.values, []) if absent is None else absent for own, absent in parts)
-        each = [own.with_values(one) for (own, _), one in zip(parts, flags, strict=True)]
+        each = [part.with_values(is_in(part.values, []) if x is None else x) for part, x in parts]
         rows = rows.select(~(tf.concat(each, 1) if each[1:] else each[0]).values)
     if source.weights:
         given = (column := columns[source.weights]).numbers(source.separator)
@@ -105,12 +107,14 @@ def _feature(source: FeatureSource, columns: Columns, lines: Any) -> graph_rules
         rows = graph_rules.finite_weights(column.place, rows)
     if rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
         with first.after_checks():
-            stored = graph_rules.GraphIds(*map(tf.identity, rows[:2]))
+            stored = GraphIds(tf.identity(rows.values), tf.identity(rows.splits))
         first.checks.append(graph_rules.clean(first.place, source.spec, stored, None)[0].splits)
     return rows
 
 
-def _ids(source: FeatureSource, column: Column, lines: Any) -> tuple[Any, Any]:
+def _ids(
+    source: FeatureSource, column: Column, lookups: Lookups
+) -> tuple[tf.RaggedTensor, tf.Tensor | None]:
     """Returns what `Column.integers` does. A word with no id gets an invalid one."""
     if not source.reads_words:
         return column.integers(source)
@@ -119,8 +123,8 @@ def _ids(source: FeatureSource, column: Column, lines: Any) -> tuple[Any, Any]:
     buckets = vocabulary.oov_buckets if vocabulary else source.spec.table.vocabulary_size
     hashed = tf.strings.to_hash_bucket_fast
     ids = hashed(plain, buckets) if buckets else tf.fill(tf.shape(plain), invalid)
-    if lines is not None:
-        ids = tf.where((found := lines(rows.values, plain)) < 0, ids, found + buckets)
+    if (lookup := lookups.get(source.spec.table.name)) is not None:
+        ids = tf.where((found := lookup(rows.values, plain)) < 0, ids, found + buckets)
     if source.spec.on_invalid == "drop":
         ids = tf.where(plain == lists.NULL, invalid, ids)
     elif vocabulary and not buckets:

@@ -1,14 +1,14 @@
 """A text cell's items, in standard TensorFlow ops. `_parse/cells/lists.cc` is the definition."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tpuinput.tf._read.numerals import integers, is_in, matches, replaced, selected, shared
+from tpuinput.tf._read import numerals
+from tpuinput.tf._read.numerals import Function, is_in, matches, replaced, selected, shared
 
 NULL = b"\xfe" * 9  # Stands for a null in a list. No separator can part it.
 _CUT = b"\xff"  # UTF-8 never has it.
@@ -33,19 +33,25 @@ _POSTGRES_ITEM = rf'{_SPACE}*(?:{_IN_DOUBLES}{_SPACE}*|[^",\t-\r ][^,]*|)'
 _BYTES = np.array([bytes([n]) for n in range(256)], object)
 _LETTERS = np.arange(256)
 _LETTERS[list(b"bfnrt")] = list(b"\b\f\n\r\t")
-shared_apart: Callable[[Any], Any] = tf.function(
+shared_apart: Callable[[Function], Function] = tf.function(
     autograph=False, reduce_retracing=True, experimental_attributes={"_noinline": True}
 )
 
 
 @shared
-def items(cells: Any, may_be_lists: Any, separator: str, missing: Any, of_words: bool) -> Any:
+def items(
+    cells: tf.Tensor,
+    may_be_lists: tf.Tensor,
+    separator: str,
+    missing: Sequence[str],
+    of_words: bool,
+) -> tuple[tf.RaggedTensor, tf.Tensor]:
     """Returns each cell's items, empty ones too; and which cells are lists that cannot be read."""
     text, size = tf.strings.strip(cells), tf.size(cells, tf.int64)
     is_missing = is_in(text, [word.encode().strip() for word in missing])
     at = tf.where(may_be_lists & ~is_missing & matches(text, r"\C*[\])}]"))[:, 0]
 
-    def with_lists() -> Any:
+    def with_lists() -> tuple[tf.Tensor, ...]:
         found, *flags = _lists(tf.gather(text, at), separator, of_words)
         flags = [tf.scatter_nd(at[:, None], tf.cast(one, tf.int32), [size]) > 0 for one in flags]
         return found.values, tf.gather(at, found.value_rowids()), *flags
@@ -64,7 +70,9 @@ def items(cells: Any, may_be_lists: Any, separator: str, missing: Any, of_words:
 
 # Inlined for each column, this rare branch would double the time of a model's first call.
 @shared_apart
-def _lists(stored: Any, separator: str, of_words: bool) -> tuple[Any, Any, Any]:
+def _lists(
+    stored: tf.Tensor, separator: str, of_words: bool
+) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
     """Returns the items of the cells that are lists, which those are, and which are unreadable."""
     text = tf.strings.unicode_transcode(stored, "UTF-8", "UTF-8")  # Patterns need it valid.
     named, curly = matches(text, rf"({_NAMES})\(.*\)"), matches(text, r"\{.*\}")
@@ -104,13 +112,13 @@ def _lists(stored: Any, separator: str, of_words: bool) -> tuple[Any, Any, Any]:
     return selected(found, tf.gather(is_list, rows)), is_list, is_list & bad
 
 
-def _unquoted(words: Any) -> Any:
+def _unquoted(words: tf.Tensor) -> tf.Tensor:
     """Takes the quotes off, and undoes the escapes of Python and JSON."""
     inner = replaced(words, "^[bu]?.(.*).$", r"\1")
     pieces = tf.strings.split(replaced(inner, _ESCAPE, _CUT + rb"\0" + _CUT), _CUT)
     holds = partial(matches, text := pieces.values)
     letter = tf.io.decode_raw(text, tf.uint8, fixed_length=2)[:, 1]
-    code = integers(replaced(text, r"\\[xuU]", ""), True, ".")[0]
+    code = numerals.integers(replaced(text, r"\\[xuU]", ""), True, ".")[0]
     code = tf.where(holds(r"\\u.{10}"), 0x10000 + code // 2**16 % 1024 * 1024 + code % 1024, code)
     code = tf.where(holds(r"\\."), tf.gather(_LETTERS, tf.cast(letter, tf.int32)), code % 2**21)
     is_raw = tf.gather(matches(words, "b.*"), pieces.value_rowids()) & (letter == ord("x"))

@@ -1,7 +1,7 @@
 """One host's serialised records, in the order that `tpuinput.read` gives their rows."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,27 +13,29 @@ from tpuinput._sources.blocks import seek_points_around
 
 _BUFFER_BYTES = 2**20  # For each open file.
 _RUN_RECORDS = 256  # Numbering records one by one would take longer than reading them.
+_Columns = tuple[tf.Tensor, ...]
 
 
-class Stored(NamedTuple):
+class RecordFile(NamedTuple):
     """A file as TensorFlow opens it."""
 
     path: str
     codec: str
 
 
-def batches_of_records(epoch: Epoch, files: Sequence[Stored], step: int) -> tf.data.Dataset:
+def batches_of_records(epoch: Epoch, files: Sequence[RecordFile], step: int) -> tf.data.Dataset:
     """Yields the real rows of each batch from `step` on: records, their files and their numbers."""
     size, (start, stop) = epoch.batch_size, epoch.host_rows()
     if not epoch.shuffle:
         whole = [Span(file, 0, epoch.corpus.count(file)) for file in range(len(files))]
-        own = shuffle.before(shuffle.after(whole, start + step * size), stop - start - step * size)
-        return _records(epoch, files, own).rebatch(size)
+        first = start + step * size
+        spans = shuffle.before(shuffle.after(whole, first), stop - first)
+        return _runs(_table(epoch, files, spans)).rebatch(size)
 
     lanes, window = epoch.lanes(), epoch.window
     lengths = list(map(shuffle.length, lanes))
     if step * size >= sum(lengths):
-        return _records(epoch, files, [])
+        return _runs(_table(epoch, files, []))
     first, done = divmod(step * size, window)
     edges = range(first * window, sum(lengths) + window, window)
     taken = np.array([shuffle.taken(lengths, rows) for rows in edges], np.int64)
@@ -42,21 +44,11 @@ def batches_of_records(epoch: Epoch, files: Sequence[Stored], step: int) -> tf.d
     table = _table(epoch, files, [span for rest in rests for span in rest])
     cuts, shares = tf.constant(np.cumsum([0, *map(len, rests)])), tf.constant(np.diff(taken.T))
 
-    def slices_of(lane: Any) -> tf.data.Dataset:
+    def slices_of(lane: tf.Tensor) -> tf.data.Dataset:
         runs = _runs(tuple(column[cuts[lane] : cuts[lane + 1]] for column in table))
         sizes = shares[lane]
         # `rebatch` takes only sizes above 0, and a lane may have no row in some window.
-        filled = tf.concat([sizes[sizes > 0], [1]], 0)
-        slices = tf.data.experimental.from_variant(
-            tf.raw_ops.RebatchDatasetV2(
-                input_dataset=tf.data.experimental.to_variant(runs),
-                batch_sizes=filled,
-                drop_remainder=False,
-                output_types=[spec.dtype for spec in runs.element_spec],
-                output_shapes=[spec.shape for spec in runs.element_spec],
-            ),
-            runs.element_spec,
-        )
+        slices = runs.rebatch(tf.concat([sizes[sizes > 0], [1]], 0))
         none = tuple(tf.zeros([0], spec.dtype) for spec in runs.element_spec)
         empty = tf.data.Dataset.from_tensors(none).repeat()
         choices = tf.data.Dataset.from_tensor_slices(tf.cast(sizes > 0, tf.int64))
@@ -64,7 +56,7 @@ def batches_of_records(epoch: Epoch, files: Sequence[Stored], step: int) -> tf.d
 
     salt, most_rows = shuffle.salt_of(epoch.seed, epoch.host_index), min(window, sum(lengths))
 
-    def mix(number: Any, columns: tuple[Any, ...]) -> tuple[Any, ...]:
+    def mix(number: tf.Tensor, columns: _Columns) -> _Columns:
         rows = tf.size(columns[0], tf.int64)
         order = shuffle.mixed(rows, most_rows, number, salt, lambda n: tf.range(n, dtype=tf.int64))
         order = order[tf.where(number == first, done, 0) :]
@@ -76,7 +68,7 @@ def batches_of_records(epoch: Epoch, files: Sequence[Stored], step: int) -> tf.d
     return slices.rebatch(window).enumerate(first).map(mix).prefetch(1).rebatch(size)
 
 
-def _table(epoch: Epoch, files: Sequence[Stored], spans: Sequence[Span]) -> tuple[Any, ...]:
+def _table(epoch: Epoch, files: Sequence[RecordFile], spans: Sequence[Span]) -> _Columns:
     """Returns the arguments of `_run` for each span, as tensors."""
     rows = []
     for file, start, stop in spans:
@@ -86,18 +78,13 @@ def _table(epoch: Epoch, files: Sequence[Stored], spans: Sequence[Span]) -> tupl
     return tuple(tf.constant([row[i] for row in rows], kind) for i, kind in enumerate(kinds))
 
 
-def _records(epoch: Epoch, files: Sequence[Stored], spans: Sequence[Span]) -> tf.data.Dataset:
-    return _runs(_table(epoch, files, spans))
-
-
-def _runs(table: tuple[Any, ...]) -> tf.data.Dataset:
+def _runs(table: _Columns) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices(table).flat_map(_run)
 
 
-def _run(
-    path: Any, codec: Any, file: Any, byte: Any, first: Any, start: Any, stop: Any
-) -> tf.data.Dataset:
+def _run(*row: tf.Tensor) -> tf.data.Dataset:
     """Reads records `start` up to `stop`, given that record `first` is at `byte`."""
+    path, codec, file, byte, first, start, stop = row
     stored = tf.raw_ops.TFRecordDatasetV2(
         filenames=path, compression_type=codec, buffer_size=_BUFFER_BYTES, byte_offsets=byte
     )
@@ -106,7 +93,7 @@ def _run(
     # A file that has been cut since it was counted must not end quietly.
     records = records.apply(tf.data.experimental.assert_cardinality(stop - start))
 
-    def numbered(index: Any, run: Any) -> tuple[Any, Any, Any]:
+    def numbered(index: tf.Tensor, run: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         numbers = start + 1 + index * _RUN_RECORDS + tf.range(tf.size(run, tf.int64))
         return run, tf.fill(tf.shape(run), file), numbers
 

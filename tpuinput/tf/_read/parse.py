@@ -12,6 +12,7 @@ from tpuinput._config.model import Config
 from tpuinput._parse.spelling import spelling_of
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import ShapeError
+from tpuinput._spec.rules import Parts
 from tpuinput._storage.documents import PathLike
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._elements import static_rows
@@ -20,10 +21,10 @@ from tpuinput.tf._read import features
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.numerals import matches
 from tpuinput.tf._read.words import VocabularyLookup
-from tpuinput.tf._rows import common_rows
+from tpuinput.tf._rows import Component, common_rows
 
 
-def parse(config: Config | PathLike) -> Any:
+def parse(config: Config | PathLike) -> "ParseModule":
     """Returns a function from raw columns to the ids and dense values that `read` gives.
 
     It uses standard TensorFlow ops alone, so a SavedModel that calls it needs no tpuinput. It is a
@@ -38,18 +39,18 @@ def parse(config: Config | PathLike) -> Any:
     Args:
         config: A config from `load_config`, or its path.
     """
-    return _Parse(as_config(config))
+    return ParseModule(as_config(config))
 
 
-class _Parse(tf.Module):  # type: ignore[misc]
+class ParseModule(tf.Module):  # type: ignore[misc]
     def __init__(self, config: Config) -> None:
         super().__init__(name="parse")
         self._config, self._lines = config, dict[str, VocabularyLookup]()
         self._data = model.value_rules(config.data, is_text=True)
-        for one in model.sources_of(config):
-            if one.vocabulary and one.vocabulary.size and one.spec.table.name not in self._lines:
-                spelling = spelling_of(one, self._data)
-                self._lines[one.spec.table.name] = VocabularyLookup(one.vocabulary, spelling)
+        for source in model.sources_of(config):
+            table, vocabulary = source.spec.table.name, source.vocabulary
+            if vocabulary and vocabulary.size and table not in self._lines:
+                self._lines[table] = VocabularyLookup(vocabulary, spelling_of(source, self._data))
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -66,26 +67,26 @@ class _Parse(tf.Module):  # type: ignore[misc]
         tensors = {k: _as_tensor(k, columns[k]) for k in given.values() if k in columns}
         known = static_rows(list(tensors), list(tensors.values()))
         size = common_rows(list(tensors), list(tensors.values()))
-        cells, checks = {}, list[Any]()
+        cells, checks = {}, list[tf.Tensor]()
         with tf.control_dependencies([size]):
             for name, whole in given.items():
                 tensor = tensors[whole] if whole in tensors else tf.fill([size], "")
                 if blank and tensor.dtype == tf.string and tensor.shape.rank == 1:
                     tensor = tf.where(matches(tensor, blank), "", tensor)
-                rows = tf.RaggedTensor.from_row_splits(*read(name, tensor, None)[:2], None, False)
-                own = Column(name, rows, tensor.shape.rank == 1, data, _place, checks)
+                flat, is_cells = read(name, tensor, None), tensor.shape.rank == 1
+                column = Column(name, flat.ragged(flat.values), is_cells, data, _place, checks)
                 position, separator = model.position_in(name)[1], model.separator_of(config, name)
-                cells[name] = own if whole == name else own.position(position, separator)
+                cells[name] = column if whole == name else column.position(position, separator)
             widths = config.dense_widths or tuple(_width(tensors.get(k)) for k in data.dense)
             config = model.with_dense_widths(config, widths)
-            return features.parsed(config, cells, self._lines, known and known[1], {})
+            return features.parsed(config, cells, self._lines, known and known[1])
 
 
-def _place(row: Any) -> list[Any]:
+def _place(row: tf.Tensor) -> Parts:
     return ["row ", row]
 
 
-def _as_tensor(name: str, column: Any) -> Any:
+def _as_tensor(name: str, column: Any) -> Component:
     if not tf.is_tensor(column):
         is_lists = isinstance(column, list) and any(isinstance(row, list) for row in column)
         make = tf.ragged.constant if is_lists else tf.convert_to_tensor
@@ -100,5 +101,5 @@ def _as_tensor(name: str, column: Any) -> Any:
     return column
 
 
-def _width(column: Any) -> int:
+def _width(column: Component | None) -> int:
     return (column.shape[1] or 1) if column is not None and column.shape.rank == 2 else 1

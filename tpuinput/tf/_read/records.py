@@ -16,16 +16,18 @@ from tpuinput._parse import faults
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.tfrecord import TfrecordSource
+from tpuinput._spec.rules import Parts
 from tpuinput._storage.files import File, cached_by_file
 from tpuinput.tf._assertions import plain_python
+from tpuinput.tf._ids.graph_rules import Place
 from tpuinput.tf._read import features
 from tpuinput.tf._read.columns import Column
-from tpuinput.tf._read.order import Stored, batches_of_records
+from tpuinput.tf._read.order import RecordFile, batches_of_records
 
 _PREFIXES = {"local": "", "gcs": "gs://"}  # Arrow's file systems that TensorFlow has too.
 _DTYPES = {pa.int64(): tf.int64, pa.float32(): tf.float32, pa.large_binary(): tf.string}
 # For each of the config's columns: its name, a file's name for it, and its type there.
-_Schema = tuple[tuple[str, str, Any], ...]
+_Schema = tuple[tuple[str, str, tf.DType | None], ...]
 
 
 def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
@@ -60,7 +62,7 @@ def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
     files = list(map(_stored, sources))
 
     @plain_python
-    def parse(serialized: Any, file_numbers: Any, numbers: Any) -> dict[str, Any]:
+    def parse(serialized: tf.Tensor, file_numbers: tf.Tensor, numbers: tf.Tensor) -> dict[str, Any]:
         # An empty Example with the number 0 is a row of padding.
         serialized, file_numbers, numbers = (
             tf.ensure_shape(tf.concat([x, tf.zeros([size - tf.size(x)], x.dtype)], 0), [size])
@@ -69,10 +71,10 @@ def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
         paths = tf.constant([file.path for file in files])
         columns = _columns(config, serialized, distinct, tf.gather(schema_numbers, file_numbers))
 
-        def place(row: Any) -> list[Any]:
+        def place(row: tf.Tensor) -> Parts:
             return [paths[file_numbers[row]], ", record ", numbers[row]]
 
-        return _element(config, size, columns, place, numbers > 0)
+        return _element(config, columns, place, numbers > 0)
 
     steps, batches = max(epoch.num_steps - step, 0), batches_of_records(epoch, files, step)
     if steps and epoch.num_steps > -(-(stop - start) // size):  # Other hosts have one row more.
@@ -82,10 +84,10 @@ def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
     return batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
 
 
-def _stored(source: TfrecordSource) -> Stored:
+def _stored(source: TfrecordSource) -> RecordFile:
     file = source.file
     codec = source.compression and ("GZIP" if file.sample(1) == b"\x1f" else "ZLIB")
-    return Stored(_PREFIXES[file.system.type_name] + file.path, codec or "")
+    return RecordFile(_PREFIXES[file.system.type_name] + file.path, codec or "")
 
 
 @cached_by_file
@@ -103,16 +105,16 @@ def _schema_of(file: File, config: Config) -> _Schema:
 def _completed(schemas: Sequence[_Schema]) -> list[_Schema]:
     """Where a file's first records show no value of a column, another file's type stands in."""
     known = {name: dtype for one in schemas for name, _, dtype in one if dtype}
-    return [tuple((name, key, own or known.get(name)) for name, key, own in x) for x in schemas]
+    return [tuple((name, key, kind or known.get(name)) for name, key, kind in x) for x in schemas]
 
 
-def _needs_no_parsing(config: Config, dtypes: Mapping[str, Any]) -> bool:
+def _needs_no_parsing(config: Config, dtypes: Mapping[str, tf.DType | None]) -> bool:
     """Python is faster at numerals and separators, so those are left to it."""
     data, sources = config.data, sources_of(config)
     numeric = [*data.labels, *data.dense, data.sample_weight, *(one.weights for one in sources)]
     others = [] if config.prepared_from else filter(None, model.split_sources(config).values())
 
-    def is_plain(source: FeatureSource, dtype: Any) -> bool:
+    def is_plain(source: FeatureSource, dtype: tf.DType | None) -> bool:
         if source.vocabulary:  # A table in the graph would stay on the client of a pod.
             return False
         if dtype is not tf.string or source.parse == "int64_bytes":
@@ -126,8 +128,10 @@ def _needs_no_parsing(config: Config, dtypes: Mapping[str, Any]) -> bool:
     )
 
 
-def _element(config: Config, size: int, lists: Any, place: Any, mask: Any) -> dict[str, Any]:
-    data, columns, checks = model.value_rules(config.data, is_text=False), {}, list[Any]()
+def _element(
+    config: Config, lists: Mapping[str, tf.RaggedTensor], place: Place, mask: tf.Tensor
+) -> dict[str, Any]:
+    data, columns, checks = model.value_rules(config.data, is_text=False), {}, list[tf.Tensor]()
     for name, rows in lists.items():  # A value that is alone in its list is a cell.
         alone = rows.dtype == tf.string and tf.gather(rows.row_lengths() == 1, rows.value_rowids())
         columns[name] = Column(name, rows, alone, data, place, checks)
@@ -135,7 +139,7 @@ def _element(config: Config, size: int, lists: Any, place: Any, mask: Any) -> di
     for source in sources_of(config) if data.batched_records is None else ():
         for name in source.columns if source.parse == "int64_bytes" else ():
             columns[name].refuse(several[name], faults.SEVERAL_ROWS)
-    others = {"mask": mask}
+    size, others = mask.shape[0], {"mask": mask}
     if labels := [columns[name].fixed(1, "the label", mask) for name in data.labels]:
         others["label"] = labels[0][:, 0] if isinstance(data.label, str) else tf.concat(labels, 1)
     for name in filter(None, [data.sample_weight]):
@@ -146,10 +150,10 @@ def _element(config: Config, size: int, lists: Any, place: Any, mask: Any) -> di
     for name in data.keep:
         columns[name].refuse(several[name], "a column under keep holds one value here.")
         others.setdefault("keep", {})[name] = lists[name].to_tensor(shape=[size, 1])[:, 0]
-    return features.parsed(config, columns, {}, size, others)
+    return features.parsed(config, columns, {}, size, **others)
 
 
-def _merged(parts: Sequence[Any], is_hashed: bool) -> Any:
+def _merged(parts: Sequence[tf.RaggedTensor], is_hashed: bool) -> tf.RaggedTensor:
     """Joins one column's rows from several schemas, of which at most one fills each row."""
     if len({part.dtype for part in parts}) > 1:
         as_text = tf.strings.as_string
@@ -163,16 +167,16 @@ def _merged(parts: Sequence[Any], is_hashed: bool) -> Any:
 
 
 def _columns(
-    config: Config, serialized: Any, schemas: Sequence[_Schema], schema_of_row: Any
-) -> dict[str, Any]:
+    config: Config, serialized: tf.Tensor, schemas: Sequence[_Schema], schema_of_row: tf.Tensor
+) -> dict[str, tf.RaggedTensor]:
     words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
     words |= set(config.data.split_by) - set(model.input_columns(config))
-    found: dict[str, list[Any]] = {}
+    found: dict[str, list[tf.RaggedTensor]] = {}
     for number, schema in enumerate(schemas):
         # Each schema sees the records of the others as empty.
-        own = tf.where(schema_of_row == number, serialized, "") if schemas[1:] else serialized
-        spec = {key: tf.io.RaggedFeature(own, row_splits_dtype=tf.int64) for _, key, own in schema}
-        parsed = tf.io.parse_example(own, spec)
+        records = tf.where(schema_of_row == number, serialized, "") if schemas[1:] else serialized
+        spec = {key: tf.io.RaggedFeature(t, row_splits_dtype=tf.int64) for _, key, t in schema}
+        parsed = tf.io.parse_example(records, spec)
         for name, key, _ in schema:
             found.setdefault(name, []).append(parsed[key])
     return {name: _merged(parts, name in words) for name, parts in found.items()}

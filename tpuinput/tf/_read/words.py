@@ -4,7 +4,6 @@ import shutil
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
@@ -32,14 +31,14 @@ class VocabularyLookup(tf.Module):  # type: ignore[misc]
             sources = [file, others] if words else [file]
             self.tables = [tf.lookup.StaticHashTable(one, -1) for one in sources]
 
-    def __call__(self, exact: Any, plain: Any) -> Any:
+    def __call__(self, exact: tf.Tensor, plain: tf.Tensor) -> tf.Tensor:
         lines = self.tables[0].lookup(exact)
         for table in self.tables:
             lines = tf.where(lines < 0, table.lookup(plain), lines)
         return lines
 
 
-def spelled(spelling: Spelling, words: Any, bare: Any) -> tuple[Any, Any]:
+def spelled(spelling: Spelling, words: tf.Tensor, bare: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the exact and the plain spellings. `bare` is the words, stripped if they must be."""
     if spelling.data.hash_floats == "as_integers":
         is_float = matches(bare, spelling.whole_float)
@@ -49,12 +48,12 @@ def spelled(spelling: Spelling, words: Any, bare: Any) -> tuple[Any, Any]:
         digits = tf.where(digits == "-0", "0", digits)
         words, bare = tf.where(is_float, digits, words), tf.where(is_float, digits, bare)
     for digit in (b"0", b"1") if spelling.booleans else ():
-        spellings = [word for word, own in spelling.booleans.items() if own == digit]
+        spellings = [word for word, value in spelling.booleans.items() if value == digit]
         bare = tf.where(is_in(bare, spellings), digit, bare)
     return words, bare
 
 
-def keys_of_words(plain: Any) -> Any:
+def keys_of_words(plain: tf.Tensor) -> tf.Tensor:
     """Returns the int64 that stands for each word in a holdout, as `_parse/split.py` does."""
     is_integer = matches(plain, split.INTEGER)
     numbers = tf.strings.to_number(tf.where(is_integer, plain, "0"), tf.int64)

@@ -1,7 +1,7 @@
 """All that one core takes in one step, as one tensor. Each tensor costs tf.data time."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -18,17 +18,16 @@ from tpuinput.tf import _compat
 
 LAYOUT = "contiguous"
 _GAP_GAIN = 2.0**31  # Where JAX has NaN.
+# By stack: a `PartitionedCsrFormatTensor`, the row pointers used and the entries used.
+DequeueInput = dict[str, tuple[tuple[tf.Tensor, ...], tf.Tensor, tf.Tensor]]
 
 
-class Part(NamedTuple):
-    """Where one stack's arrays start in a block."""
+class StackPlace(NamedTuple):
+    """Where one stack's arrays lie in a block."""
 
     stack: Stack
     size: int  # Its entries.
-    row_pointers: int
-    embedding_ids: int
-    sample_ids: int
-    gains: int
+    starts: Sequence[int]  # Of its row pointers, embedding ids, sample ids and gains.
 
 
 class BlockFormat:
@@ -54,8 +53,8 @@ class BlockFormat:
         self.on_overflow, self.max_minibatches = on_overflow, max_minibatches
         setup, sizes = setup_of(topology, stacks, limits, LAYOUT, on_overflow == "drop")
         self.numbers = setup.to_numbers()
-        self.words, places = setup.lay_out_blocks(max_minibatches)
-        self.parts = [Part(s, sizes[s.name], *at) for s, at in zip(stacks, places, strict=True)]
+        self.words, at = setup.lay_out_blocks(max_minibatches)
+        self.parts = list(map(StackPlace, stacks, (sizes[stack.name] for stack in stacks), at))
         self.pointers_per_minibatch = pointers_per_core(topology, LAYOUT) // NUM_BUCKETS
 
     def blocks_of(self, packed: Packed) -> Array:
@@ -67,19 +66,19 @@ class BlockFormat:
         for number, part in enumerate(self.parts, 1):
             pointers, rows, samples, gains = packed.buffers[part.stack.name]
             blocks[:, number] = [round_up(int(end), ALIGNMENT) for end in pointers[:, last]]
-            own, at = packed.stats[part.stack.name], len(self.parts) + 2 * number - 1
-            blocks[:, at : at + 2] = own.max_ids_per_partition, own.max_unique_ids_per_partition
+            stats, at = packed.stats[part.stack.name], len(self.parts) + 2 * number - 1
+            blocks[:, at : at + 2] = stats.max_ids_per_partition, stats.max_unique_ids_per_partition
             used = blocks[:, number].max()
             gains = np.nan_to_num(gains[:, :used], nan=_GAP_GAIN).view(np.int32)
             arrays = pointers[:, :room], rows[:, :used], samples[:, :used], gains
-            for at, array in zip(part[2:], arrays, strict=True):
+            for at, array in zip(part.starts, arrays, strict=True):
                 blocks[:, at : at + array.shape[1]] = array
         return blocks
 
-    def use_of_limits(self, blocks: Any) -> dict[str, Any]:
+    def use_of_limits(self, blocks: tf.Tensor) -> dict[str, tf.Tensor]:
         """Returns for each stack the largest share of a limit that these blocks needed."""
         count, limits = len(self.parts), [self.limits[part.stack.name] for part in self.parts]
-        pairs = [(own.max_ids_per_partition, own.max_unique_ids_per_partition) for own in limits]
+        pairs = [(one.max_ids_per_partition, one.max_unique_ids_per_partition) for one in limits]
         room = np.append([part.size for part in self.parts], pairs).astype(np.float32)
         with _compat.colocate_with(blocks):  # Or a pod would send whole blocks to one host.
             needed = tf.reduce_max(blocks[:, 1 : 1 + 3 * count], 0)
@@ -87,7 +86,7 @@ class BlockFormat:
         most = tf.maximum(use[:count], tf.reduce_max(tf.reshape(use[count:], [-1, 2]), 1))
         return dict(zip((part.stack.name for part in self.parts), tf.unstack(most), strict=True))
 
-    def for_dequeue(self, block: Any) -> dict[str, Any]:
+    def for_dequeue(self, block: tf.Tensor) -> DequeueInput:
         """Returns one core's block as `TPUEmbeddingV2.enqueue` would, in views of it."""
         block = tf.reshape(block, [self.words])
         minibatches, *entries = tf.unstack(tf.slice(block, [0], [1 + len(self.parts)]))
@@ -98,7 +97,7 @@ class BlockFormat:
             rows = members[0].per_host_batch_size // self.topology.cores_per_host
             # The pointers have TensorFlow's shape. What lies past those used is not sent on.
             sizes = NUM_BUCKETS * self.pointers_per_minibatch, *[part.size] * 3
-            views = [tf.slice(block, [at], [n]) for at, n in zip(part[2:], sizes, strict=True)]
+            views = [tf.slice(block, [at], [n]) for at, n in zip(part.starts, sizes, strict=True)]
             csr = _compat.CsrTensor(
                 row_pointers=views[0],
                 sorted_token_ids=views[1],

@@ -1,7 +1,7 @@
 """`pack` for a dataset: host batches in, each replica's input to `TPUEmbeddingV2.dequeue` out."""
 
 import functools
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import tensorflow as tf
@@ -72,8 +72,10 @@ def pack(
             f'on_overflow="split" on {plan.topology.num_hosts} hosts needs '
             "agree=tpuinput.tf.agree(strategy), because all hosts must make the same minibatches."
         )
-    options = {"agree": agree, "dropped": dropped, "num_threads": num_threads}
-    return Packing(plan, weighted, masked, options)
+    stacks = tensorflow_stacks(plan)
+    limits = limits_of(plan, stacks)
+    form = BlockFormat(plan.topology, stacks, limits, plan.on_overflow, NUM_BUCKETS)
+    return Packing(plan, weighted, masked, BlockWriter(form, agree, dropped, num_threads))
 
 
 class Packing:
@@ -84,43 +86,31 @@ class Packing:
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        weighted: bool | None,
-        masked: bool,
-        options: Mapping[str, Any],
+        self, plan: Plan, weighted: bool | None, masked: bool, writer: BlockWriter
     ) -> None:
-        self._plan, self._weighted, self._masked = plan, weighted, masked
-        stacks = tensorflow_stacks(plan)
-        limits = limits_of(plan, stacks)
-        self._form = BlockFormat(plan.topology, stacks, limits, plan.on_overflow, NUM_BUCKETS)
-        self._writer = BlockWriter(self._form, **options)
-        self.config = embedding_config(plan, limits)
+        self._plan, self._weighted, self._masked, self._writer = plan, weighted, masked, writer
+        self.config = embedding_config(plan, writer.form.limits)
 
-    def __call__(self, dataset: Any) -> Any:
+    def __call__(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """Returns the replicas' elements for a dataset of host batches."""
         check_dataset(dataset)
         batches = HostBatches(self._plan, dataset.element_spec, self._weighted, self._masked)
 
-        def replicas(element: Any) -> Any:
+        def replicas(element: Any) -> tf.data.Dataset:
             plan, inputs = self._plan, batches.inputs(element)
             blocks = self._writer(*inputs, batches.other_rows(element))
-            buffers: list[Any] = list(map(self._form.for_dequeue, tf.unstack(blocks)))
+            buffers: list[Any] = list(map(self._writer.form.for_dequeue, tf.unstack(blocks)))
             if dense := dense_ids(view_of(plan).replicated, *inputs, plan.per_host_batch_size):
-                shares = zip(
-                    *(tf.split(t, len(buffers)) for t in tf.nest.flatten(dense)), strict=True
-                )
-                own = (tf.nest.pack_sequence_as(dense, share) for share in shares)
-                buffers = list(zip(buffers, own, strict=True))
+                columns = (tf.split(tensor, len(buffers)) for tensor in tf.nest.flatten(dense))
+                shares = (tf.nest.pack_sequence_as(dense, x) for x in zip(*columns, strict=True))
+                buffers = list(zip(buffers, shares, strict=True))
             parts = map(tf.data.Dataset.from_tensors, batches.cut(element, buffers))
             return functools.reduce(tf.data.Dataset.concatenate, parts)
 
         # One batch at a time, so that all hosts agree on their steps in the same order.
         packed = dataset.flat_map(on_element(dataset, replicas))
-        steps = (
-            int(dataset.cardinality()) if tf.executing_eagerly() else tf.data.UNKNOWN_CARDINALITY
-        )
-        if steps != tf.data.UNKNOWN_CARDINALITY:
+        unknown = tf.data.UNKNOWN_CARDINALITY
+        if tf.executing_eagerly() and (steps := int(dataset.cardinality())) != unknown:
             count = steps if steps < 0 else steps * self._plan.topology.cores_per_host
             packed = packed.apply(tf.data.experimental.assert_cardinality(count))
         return packed

@@ -1,6 +1,6 @@
 """A plan's buffers as `distribute` makes them and the Keras layer takes them.
 
-The stacks are the plan's own, with its names and rotations, so its limits hold exactly. The layer
+The stacks are the plan's, with its names and rotations, so its limits hold exactly. The layer
 tells TensorFlow this layout, where `tf.pack` must follow the one that TensorFlow chooses.
 """
 
@@ -8,6 +8,8 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 from typing import Any
+
+import tensorflow as tf
 
 from tpuinput._pack.pack import check_packable
 from tpuinput._plan.limits import NUM_BUCKETS
@@ -24,15 +26,13 @@ _KEY = "buffers_"
 REPLICATED = "replicated"  # Beside the key, where the plan has such features.
 
 
-def cores_per_replica(plan: Plan, strategy: Any) -> int:
+def cores_per_replica(plan: Plan, strategy: tf.distribute.Strategy) -> int:
     """Returns how many of the plan's cores one replica stands for. On a TPU it is one."""
     check_packable(plan)
     planned, found = plan.topology, topology_of(strategy)
     if is_tpu(strategy):
-        if (planned.num_cores, planned.sparsecores_per_core) != (
-            found.num_cores,
-            found.sparsecores_per_core,
-        ):
+        same_chips = planned.sparsecores_per_core == found.sparsecores_per_core
+        if planned.num_cores != found.num_cores or not same_chips:
             raise SpecError(
                 f"The plan is for {planned}, but this TPU is {found}. Make the plan with "
                 "tpuinput.tf.topology_of(strategy), and fit its limits again. A TPU with no "
@@ -49,18 +49,14 @@ def cores_per_replica(plan: Plan, strategy: Any) -> int:
 def format_of(plan: Plan, cores: int, cleaned: bool) -> BlockFormat:
     """Returns the format of `cores` that are packed together. Their number changes no block."""
     cache, key = view_of(plan).cache, f"format {cores} {cleaned}"  # An eager layer asks each step.
-    form: BlockFormat | None = cache.get(key)
-    if form is None:
-        form = cache[key] = _new_format(plan, cores, cleaned)
+    if key not in cache:
+        whole = plan.topology
+        topology = Topology(whole.num_cores // cores, cores, whole.sparsecores_per_core)
+        stacks = [_in_name_order(plan, stack, topology, cleaned) for stack in plan.stacks.values()]
+        most = NUM_BUCKETS if plan.on_overflow == "split" else 1
+        cache[key] = BlockFormat(topology, stacks, limits_of(plan, stacks), plan.on_overflow, most)
+    form: BlockFormat = cache[key]
     return form
-
-
-def _new_format(plan: Plan, cores: int, cleaned: bool) -> BlockFormat:
-    whole = plan.topology
-    topology = Topology(whole.num_cores // cores, cores, whole.sparsecores_per_core)
-    stacks = [_in_name_order(plan, stack, topology, cleaned) for stack in plan.stacks.values()]
-    most = NUM_BUCKETS if plan.on_overflow == "split" else 1
-    return BlockFormat(topology, stacks, limits_of(plan, stacks), plan.on_overflow, most)
 
 
 def key_of(plan: Plan, cleaned: bool) -> str:

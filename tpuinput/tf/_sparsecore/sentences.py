@@ -37,18 +37,18 @@ def sentences_of(stacks: Sequence[Stack], split: bool) -> list[str]:
     members = in_leaf_order(stacks)
     size = members[0].per_host_batch_size
     say("rows", len(members), ShapeError, *wrong_rows("the mask", _A, size))
-    for own, member in enumerate(members):
+    for leaf, member in enumerate(members):
         spec, place = member.spec, rules.place_in_batch(member.path, _A)
-        say("rows", own, ShapeError, *wrong_rows(member.path, _A, size))
-        say("offsets", own, BatchError, *place, "its row splits fall, or leave the values.")
-        say("weight", own, BatchError, *place, *rules.infinite_weight(_B))
-        say("outside", own, BatchError, *place, *rules.outside_table(spec, _B, [_C], [_D]))
-        say("long", own, BatchError, *place, *rules.too_long(spec, _B, _C))
-    for own, stack in enumerate(stacks):
+        say("rows", leaf, ShapeError, *wrong_rows(member.path, _A, size))
+        say("offsets", leaf, BatchError, *place, "its row splits fall, or leave the values.")
+        say("weight", leaf, BatchError, *place, *rules.infinite_weight(_B))
+        say("outside", leaf, BatchError, *place, *rules.outside_table(spec, _B, [_C], [_D]))
+        say("long", leaf, BatchError, *place, *rules.too_long(spec, _B, _C))
+    for at, stack in enumerate(stacks):
         room = rules.how_to_make_room(split)
-        say("overflow", own, CapacityError, rules.overflows(stack.name, _A), " ", room)
-        say("gain", own, BatchError, rules.gain_too_large([m.path for m in members_of(stack)]))
+        say("overflow", at, CapacityError, rules.overflows(stack.name, _A), " ", room)
+        say("gain", at, BatchError, rules.gain_too_large([m.path for m in members_of(stack)]))
         most = f"One SparseCore may take {INT32_MAX} ids, at about 50 bytes of memory each."
         too_large = f'stack "{stack.name}": this batch is too large to pack. {most}'
-        say("large", own, CapacityError, too_large, " Use a smaller batch, or fewer ids a row.")
+        say("large", at, CapacityError, too_large, " Use a smaller batch, or fewer ids a row.")
     return [text for pair in said.items() for text in pair]

@@ -1,16 +1,19 @@
 """A plan's stacks as `TPUEmbeddingV2` orders and names them."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from tpuinput._plan.limits import Limits, full_buffer_size
 from tpuinput._plan.plan import Plan, view_of
-from tpuinput._plan.stack import Stack, lay_out, members_of
+from tpuinput._plan.stack import Stack, lay_out
 from tpuinput._spec.errors import SpecError
 from tpuinput.tf import _compat
 from tpuinput.tf._ids.feature_configs import to_feature_configs
+
+EmbeddingConfig: TypeAlias = tf.tpu.experimental.embedding.SparseCoreEmbeddingConfig
 
 
 def tensorflow_stacks(plan: Plan) -> list[Stack]:
@@ -19,12 +22,9 @@ def tensorflow_stacks(plan: Plan) -> list[Stack]:
         groups = _automatic_groups(plan)
     else:
         groups = [sorted(table.name for table in stack.tables) for stack in plan.stacks.values()]
-    members = [member for stack in plan.stacks.values() for member in members_of(stack)]
-    users: dict[str, list[Any]] = {}
-    for member in members:
-        users.setdefault(member.spec.table.name, []).append(
-            (member.index, member.path, member.spec)
-        )
+    view, users = view_of(plan), dict[str, list[int]]()
+    for leaf, spec in enumerate(view.specs):
+        users.setdefault(spec.table.name, []).append(leaf)
     stacks: dict[str, Stack] = {}
     for group in groups:
         name = "_".join(group)
@@ -33,8 +33,9 @@ def tensorflow_stacks(plan: Plan) -> list[Stack]:
                 f'TensorFlow joins table names to name a stack, and two would be "{name}". '
                 "Rename a table."
             )
-        tables = [view_of(plan).tables[table] for table in group]
-        features = sorted(user for table in group for user in users[table])
+        tables = [view.tables[table] for table in group]
+        leaves = sorted(leaf for table in group for leaf in users[table])
+        features = [(leaf, view.paths[leaf], view.specs[leaf]) for leaf in leaves]
         stacks[name] = lay_out(name, tables, features, plan.topology, plan.per_core_batch_size)
     return list(stacks.values())
 
@@ -71,13 +72,21 @@ def limits_of(plan: Plan, stacks: Sequence[Stack]) -> dict[str, Limits]:
     return limits
 
 
-def embedding_config(plan: Plan, limits: Mapping[str, Limits]) -> Any:
+def embedding_config(plan: Plan, limits: Mapping[str, Limits]) -> EmbeddingConfig:
     """Returns the settings under which `TPUEmbeddingV2` compiles for these stacks and limits."""
-    return tf.tpu.experimental.embedding.SparseCoreEmbeddingConfig(
-        disable_table_stacking=len(limits) == sum(len(s.tables) for s in plan.stacks.values()),
-        max_ids_per_table={name: own.max_ids_per_partition for name, own in limits.items()},
+    unstacked = len(limits) == sum(len(stack.tables) for stack in plan.stacks.values())
+    config = EmbeddingConfig(allow_id_dropping=plan.on_overflow == "drop")
+    return with_limits(config, limits, unstacked)
+
+
+def with_limits(
+    config: EmbeddingConfig, limits: Mapping[str, Limits], unstacked: bool
+) -> EmbeddingConfig:
+    return dataclasses.replace(
+        config,
+        disable_table_stacking=unstacked,
+        max_ids_per_table={name: one.max_ids_per_partition for name, one in limits.items()},
         max_unique_ids_per_table={
-            name: own.max_unique_ids_per_partition for name, own in limits.items()
+            name: one.max_unique_ids_per_partition for name, one in limits.items()
         },
-        allow_id_dropping=plan.on_overflow == "drop",
     )

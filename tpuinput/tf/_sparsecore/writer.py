@@ -1,9 +1,8 @@
 """Packs a host's tensors into blocks, inside a graph."""
 
 import threading
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import tensorflow as tf
 
@@ -18,10 +17,14 @@ from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import ShapeError
 from tpuinput.tf._assertions import require
 from tpuinput.tf._ids import graph_rules
-from tpuinput.tf._rows import count_rows
+from tpuinput.tf._ids.locating import FeatureInput
+from tpuinput.tf._rows import Component, count_rows
 from tpuinput.tf._sparsecore.blocks import LAYOUT, BlockFormat
 from tpuinput.tf._sparsecore.loading import pack_op
 from tpuinput.tf._sparsecore.sentences import sentences_of, wrong_rows
+
+_Leaves = Sequence[Component | None]  # One for each feature.
+_Counts = dict[str, tf.Tensor]  # By path.
 
 
 class BlockWriter:
@@ -36,16 +39,15 @@ class BlockWriter:
     ) -> None:
         if num_threads is not None:
             num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
-        self._form, self._agree, self._num_threads = form, agree, num_threads
+        self.form, self._agree, self._num_threads = form, agree, num_threads
         self._dropped, self._dropped_lock = dropped, threading.Lock()
-        members = in_leaf_order(form.stacks)
-        self._paths, self._rows = [m.path for m in members], members[0].per_host_batch_size
-        self._leaves = [member.index for member in members]
+        self._members = in_leaf_order(form.stacks)
+        self._rows = self._members[0].per_host_batch_size
         self._split = form.on_overflow == "split"
 
     def __call__(
-        self, ids: Sequence[Any], weights: Sequence[Any], mask: Any, other_rows: dict[str, Any]
-    ) -> Any:
+        self, ids: _Leaves, weights: _Leaves, mask: tf.Tensor | None, other_rows: _Counts
+    ) -> tf.Tensor:
         """Returns `[cores, words]`.
 
         Args:
@@ -54,57 +56,56 @@ class BlockWriter:
             mask: The rows that count, or None.
             other_rows: The rows of other tensors by path, to be checked with those of the ids.
         """
-        ids, weights = ([given[leaf] for leaf in self._leaves] for given in (ids, weights))
+        members = self._members
+        given = [FeatureInput(m.path, m.spec, ids[m.index], weights[m.index]) for m in members]
         in_python = self._agree is not None or self._dropped is not None
-        blocks = (self._in_python if in_python else self._in_op)(ids, weights, mask, other_rows)
-        blocks.set_shape([self._form.topology.cores_per_host, self._form.words])
+        blocks = (self._in_python if in_python else self._in_op)(given, mask, other_rows)
+        blocks.set_shape([self.form.topology.cores_per_host, self.form.words])
         return blocks
 
     def _in_op(
-        self, ids: Sequence[Any], weights: Sequence[Any], mask: Any, other_rows: dict[str, Any]
-    ) -> Any:
-        features = map(self._plain_tensors, self._paths, ids, weights)
-        given = [*(tensor for three in features for tensor in three), mask]
+        self, features: list[FeatureInput], mask: tf.Tensor | None, other_rows: _Counts
+    ) -> tf.Tensor:
+        given = [*(tensor for one in features for tensor in self._plain_tensors(one)), mask]
         present = [place for place, tensor in enumerate(given) if tensor is not None]
         numbers = {place: number for number, place in enumerate(present)}
-        with tf.control_dependencies(list(map(self._check, other_rows, other_rows.values()))):
+        checks = [require_rows(path, rows, self._rows) for path, rows in other_rows.items()]
+        with tf.control_dependencies(checks):
             return pack_op(
                 tensors=[given[place] for place in present],
-                setup=self._form.numbers,
+                setup=self.form.numbers,
                 places=[numbers.get(place, -1) for place in range(len(given))],
                 sentences=[
                     text.encode(errors="backslashreplace")
-                    for text in sentences_of(self._form.stacks, self._split)
+                    for text in sentences_of(self.form.stacks, self._split)
                 ],
-                max_minibatches=self._form.max_minibatches,
+                max_minibatches=self.form.max_minibatches,
                 split=int(self._split),
                 num_threads=self._num_threads or 0,
             )
 
-    def _check(self, path: str, rows: Any) -> Any:
-        return require(rows == self._rows, lambda: wrong_rows(path, rows, self._rows))
-
-    def _plain_tensors(self, path: str, ids: Any, weights: Any) -> tuple[Any, Any, Any]:
+    def _plain_tensors(self, feature: FeatureInput) -> tuple[tf.Tensor | None, ...]:
         """Returns the values, the row splits unless the values are a matrix, and the weights."""
-        splits = None
+        (path, _, ids, weights), splits = feature, None
         lined_up = weights is None or (
             isinstance(weights, tf.Tensor)
             and weights.shape.is_fully_defined()
             and weights.shape == ids.shape
         )
         if not (isinstance(ids, tf.Tensor) and lined_up):
-            unknown = {} if weights is None else {path: ids, f"{path} (weights)": weights}
-            checks = [self._check(k, count_rows(t)) for k, t in unknown.items() if not t.shape[0]]
-            with tf.control_dependencies(checks):
+            pair = {} if weights is None else {path: ids, f"{path} (weights)": weights}
+            unknown = ((key, count_rows(x)) for key, x in pair.items() if not x.shape[0])
+            with tf.control_dependencies([require_rows(*one, self._rows) for one in unknown]):
                 ids, splits, weights = graph_rules.read(path, ids, weights)
         ids = tf.cast(ids, tf.int32) if ids.dtype.size < 4 else ids
         return ids, splits, None if weights is None else tf.cast(weights, tf.float32)
 
     def _in_python(
-        self, ids: Sequence[Any], weights: Sequence[Any], mask: Any, other_rows: dict[str, Any]
-    ) -> Any:
-        form, count, tensors = self._form, len(ids), list(other_rows.values())
-        readers = [_reader(value, tensors) for value in (*ids, *weights, mask)]
+        self, features: list[FeatureInput], mask: tf.Tensor | None, other_rows: _Counts
+    ) -> tf.Tensor:
+        form, paths = self.form, [feature.path for feature in features]
+        given = [*(one.ids for one in features), *(one.weights for one in features), mask]
+        parts = tf.nest.flatten([*other_rows.values(), *given], expand_composites=True)
         drop = form.on_overflow == "drop"
         engine = Engine(
             form.topology, form.stacks, form.limits, layout=LAYOUT, drop=drop, split=self._split
@@ -113,11 +114,11 @@ class BlockWriter:
         def run(*arrays: Array) -> Array:
             rest = iter(arrays)
             rows = {path: int(next(rest)) for path in other_rows}
-            *values, row_mask = (read(rest) for read in readers)
+            *values, row_mask = (_from_arrays(tensor, rest) for tensor in given)
 
             def read_all() -> list[IdBatch]:
-                batches = list(map(read_feature, self._paths, values[:count], values[count:]))
-                found = [*zip(self._paths, map(len, batches), strict=True), *rows.items()]
+                batches = list(map(read_feature, paths, values[: len(paths)], values[len(paths) :]))
+                found = [*zip(paths, map(len, batches), strict=True), *rows.items()]
                 for path, size in found:
                     check_rows(path, size, self._rows)
                 return batches
@@ -131,6 +132,7 @@ class BlockWriter:
                         self._dropped[name] = self._dropped.get(name, 0) + stats.dropped_ids
             return form.blocks_of(packed)
 
+        tensors = [part for part in parts if part is not None]
         return tf.numpy_function(run, tensors, tf.int32, name="tpuinput_pack")
 
 
@@ -140,17 +142,17 @@ def check_rows(path: str, rows: int | None, size: int) -> None:
         raise ShapeError(rules.joined(wrong_rows(path, rows, size)), path=path, value=rows)
 
 
-def _reader(value: Any, tensors: list[Any]) -> Callable[[Iterator[Array]], Any]:
-    """Adds a value's plain tensors to `tensors`, and returns what rebuilds it from their arrays."""
-    if value is None:
-        return lambda arrays: None
-    if isinstance(value, tf.RaggedTensor):
-        tensors += value.values, value.row_splits
-        return lambda arrays: IdBatch(next(arrays), next(arrays))
-    if isinstance(value, tf.SparseTensor):
-        tensors += value.indices, value.values, value.dense_shape
-        return lambda arrays: SimpleNamespace(
-            indices=next(arrays), values=next(arrays), dense_shape=next(arrays)
-        )
-    tensors.append(value)
-    return next
+def require_rows(path: str, rows: tf.Tensor, size: int) -> tf.Tensor:
+    """Is `check_rows` for a number that only the step shows."""
+    return require(rows == size, lambda: wrong_rows(path, rows, size))
+
+
+def _from_arrays(
+    like: Component | None, arrays: Iterator[Array]
+) -> Array | IdBatch | SimpleNamespace | None:
+    """Rebuilds a tensor in NumPy, from the next arrays: those of its parts."""
+    if isinstance(like, tf.RaggedTensor):
+        return IdBatch(next(arrays), next(arrays))
+    if isinstance(like, tf.SparseTensor):
+        return SimpleNamespace(indices=next(arrays), values=next(arrays), dense_shape=next(arrays))
+    return None if like is None else next(arrays)
