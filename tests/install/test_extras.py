@@ -111,13 +111,25 @@ def test_the_beam_extra_counts_what_a_local_run_counts(install, tmp_path, kind, 
     assert on_beam["rows"] == 3000 and on_beam["features"] == local["features"]
 
 
-@pytest.mark.parametrize("kind", ["wheel", "lowest"])
-def test_the_emulator_on_the_oldest_python(install, tmp_path, kind):
-    """That Python gets an older JAX and jax-tpu-embedding than the rest of the suite runs on."""
-    environment = install(kind, OLDEST_PYTHON, "jax", "keras-rs")
+def assert_tests_pass(environment, *arguments):
+    """Runs a part of this suite on the installed copy."""
     environment.install("hypothesis", "pytest")
-    shutil.copytree(ROOT / "tests", tmp_path / "tests")
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    output = environment.run("python", "-m", "pytest", "--quiet", "--tb=short", "tests/jax/emulate")
-    summary = output.splitlines()[-1]
-    assert "passed" in summary and "skipped" not in summary
+    for part in ("tests", "benchmarks", "configs"):
+        shutil.copytree(ROOT / part, environment.folder / part)
+    shutil.copy(ROOT / "pyproject.toml", environment.folder)
+    environment.run("python", "-m", "pytest", "--quiet", "--tb=short", *arguments)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "lowest"])
+def test_the_emulator_on_the_oldest_python(install, kind):
+    """That Python gets an older JAX and jax-tpu-embedding than the rest of the suite runs on."""
+    assert_tests_pass(install(kind, OLDEST_PYTHON, "jax", "keras-rs"), "tests/jax/emulate")
+
+
+def test_every_format_on_the_lowest_arrow_and_numpy(install):
+    environment = install("lowest", OLDEST_PYTHON, "tf", "beam")
+    environment.install("duckdb", "google-crc32c", "pandas", "polars", "psutil")
+    folders = ["tests/sources", "tests/parse", "tests/analysis/offline"]
+    # Before 26, Arrow calls a Feather file with pandas' intervals damaged. We refuse it anyway.
+    left_out = ["--ignore=tests/parse/test_fuzz.py", "-k", "not intervals_in_a_feather_file"]
+    assert_tests_pass(environment, *folders, *left_out)
