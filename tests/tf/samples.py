@@ -1,5 +1,7 @@
 """Data whose every component tells which row it belongs to, and ways to read it back."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -8,6 +10,7 @@ def history(row):
     return [row] * (row % 3)
 
 
+@functools.cache
 def rows(count, start=1):
     """Rows count from 1, so that a padded 0 is never taken for one."""
     numbers = np.arange(start, start + count)
@@ -15,6 +18,11 @@ def rows(count, start=1):
     return tf.data.Dataset.from_tensor_slices(
         {"dense": numbers, "ragged": ragged, "sparse": ragged.to_sparse()}
     )
+
+
+def dense_rows(count, start=1):
+    """Like `rows`, with a third of the ops to trace: for tests in which the form plays no part."""
+    return tf.data.Dataset.range(start, start + count)
 
 
 def to_list(tensor):
@@ -28,8 +36,9 @@ def to_list(tensor):
 
 def numbers_of(batch, mask=None):
     """Returns the real rows of a batch of `rows`, having checked that its components line up."""
-    numbers = to_list(batch["dense"])
-    assert to_list(batch["ragged"]) == to_list(batch["sparse"]) == [history(n) for n in numbers]
+    numbers = to_list(batch if tf.is_tensor(batch) else batch["dense"])
+    if not tf.is_tensor(batch):
+        assert to_list(batch["ragged"]) == to_list(batch["sparse"]) == list(map(history, numbers))
     assert mask is None or to_list(mask) == [n > 0 for n in numbers]
     return [n for n in numbers if n]
 

@@ -3,6 +3,8 @@
 Usage: python -m tests.tf.distribute.hosts FOLDER, with TF_CONFIG set.
 """
 
+import functools
+import gc
 import json
 import sys
 import threading
@@ -13,10 +15,11 @@ import tensorflow as tf
 
 import tpuinput
 import tpuinput.tf
-from tests.tf.samples import rows, shards_of
+from tests.tf.samples import dense_rows, rows, shards_of
 from tpuinput.keras._layer.block_lookup import lookup_blocks
 from tpuinput.tf._sparsecore import planned
 
+gc.disable()  # The process is short, and collecting among its graphs is slow.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
@@ -27,8 +30,8 @@ def make_strategy():
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     # On CPUs it has no public way to more than one replica a worker.
     extended, resolver = strategy.extended, strategy.cluster_resolver
-    own = [f"/job:worker/task:{resolver.task_id}/device:CPU:{n}" for n in range(2)]
-    extended._initialize_local_devices = lambda *_: (own, "CPU")
+    devices = [f"/job:worker/task:{resolver.task_id}/device:CPU:{n}" for n in range(2)]
+    extended._initialize_local_devices = lambda *_: (devices, "CPU")
     extended._initialize_multi_worker(resolver)
     return strategy
 
@@ -59,12 +62,12 @@ def plain(steps):
     return [tf.concat(step.values, 0).numpy().tolist() for step in steps]
 
 
-def shares(*counts):
-    def own(context):
+def shares(*counts, make=dense_rows):
+    def host_batches(context):
         host = context.input_pipeline_id
-        return rows(max(counts), start=1 + 100 * host).take(counts[host]).batch(4)
+        return make(max(counts), start=1 + 100 * host).take(counts[host]).batch(4)
 
-    return own
+    return host_batches
 
 
 @job
@@ -80,7 +83,7 @@ def static_shapes():
 
 @job
 def seeded_shuffle():
-    steps = distribute(rows(19).shuffle(19, seed=5).batch(8), "pad")
+    steps = distribute(dense_rows(19).shuffle(19, seed=5).batch(8), "pad")
     return [read(steps), read(steps)]
 
 
@@ -96,7 +99,7 @@ def different_lengths():
 
 @job
 def unequal_pad():
-    return read(distribute(shares(3, 10), "pad"))
+    return read(distribute(shares(3, 10, make=rows), "pad"))
 
 
 @job
@@ -104,28 +107,43 @@ def unequal_drop():
     return read(distribute(shares(7, 12), "drop"))
 
 
-def numbers(*counts):
-    return lambda c: Dataset.range(counts[c.input_pipeline_id]).batch(4)
+@functools.cache
+def traced_numbers(remainder):
+    """Returns steps whose rows on this host are counted by a variable, and the variable."""
+    count = tf.Variable(0, dtype=tf.int64)
+    numbers = Dataset.range(1).flat_map(lambda _: Dataset.range(count)).batch(4)
+
+    def host_batches(context):
+        assert context.input_pipeline_id == HOST
+        return numbers
+
+    return distribute(host_batches, remainder), count
+
+
+def numbers(*counts, remainder="error"):
+    steps, count = traced_numbers(remainder)
+    count.assign(counts[HOST])
+    return steps
 
 
 @job
 def unequal_error():
-    return plain(distribute(numbers(4, 8)))
+    return plain(numbers(4, 8))
 
 
 @job
 def short_error():
-    return plain(distribute(numbers(8, 7)))
+    return plain(numbers(8, 7))
 
 
 @job
 def no_data_drop():
-    return plain(distribute(numbers(8, 0), "drop"))
+    return plain(numbers(8, 0, remainder="drop"))
 
 
 @job
 def no_data_at_all():
-    return plain(distribute(numbers(0, 0)))
+    return plain(numbers(0, 0))
 
 
 @job
@@ -133,12 +151,14 @@ def fewer_files_than_hosts():
     path = FOLDER / f"copy_{HOST}.txt"
     path.write_text("a\nb\nc\nd\ne\n")
 
-    def own(context):
+    def host_batches(context):
         files = Dataset.from_tensor_slices([str(path)])
         files = files.shard(context.num_input_pipelines, context.input_pipeline_id)
         return tf.data.TextLineDataset(files).batch(4)
 
-    steps = [[tf.concat(part.values, 0) for part in step] for step in distribute(own, "pad")]
+    steps = [
+        [tf.concat(part.values, 0) for part in step] for step in distribute(host_batches, "pad")
+    ]
     return [[line.decode() for line in lines[mask].numpy()] for lines, mask in steps]
 
 
@@ -186,7 +206,7 @@ def in_tf_function():
             total += total_of(step)
         return total
 
-    steps = distribute(numbers(3, 10), "pad")
+    steps = numbers(3, 10, remainder="pad")
     one_step, iterator, totals = tf.function(lambda it: total_of(next(it))), iter(steps), []
     try:
         while True:
@@ -217,7 +237,7 @@ def agree():
 
     # The hosts reach the two threads' collectives in opposite orders.
     thread = threading.Thread(target=call)
-    steps = iter(distribute(numbers(4, 4)))
+    steps = iter(numbers(4, 4))
     if HOST:
         thread.start()
     next(steps)
@@ -276,10 +296,10 @@ def packed():
             dataset, STRATEGY, global_batch_size=16, remainder="pad", plan=plan
         )
         for batch, _ in steps:
-            for own in STRATEGY.experimental_local_results(batch):
-                (blocks,) = own["features"].values()
+            for shard in STRATEGY.experimental_local_results(batch):
+                (blocks,) = shard["features"].values()
                 (vectors,) = lookup_blocks(form, blocks, {"items": table})
-                results.append([float(np.abs(vectors - own["sum"]).max()), int(blocks[0, 0])])
+                results.append([float(np.abs(vectors - shard["sum"]).max()), int(blocks[0, 0])])
     return results
 
 

@@ -2,16 +2,13 @@
 
 import contextlib
 import json
-import os
 import socket
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
 
-from tests.conftest import ROOT
+from tests.tf.distribute.processes import FORKED, FRESH, run_host
 
 
 def free_addresses(count):
@@ -27,18 +24,15 @@ def folder(tmp_path_factory):
     folder, cluster = tmp_path_factory.mktemp("hosts"), {"worker": free_addresses(2)}
     with contextlib.ExitStack() as stack:
         workers = []
-        for host in range(2):
+        for host, context in enumerate([FORKED, FRESH]):  # As real hosts, they hash differently.
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": host}})
-            worker = subprocess.Popen(
-                [sys.executable, "-m", "tests.tf.distribute.hosts", folder],
-                cwd=ROOT,
-                env={**os.environ, "TF_CONFIG": config},
-                stderr=stack.enter_context(open(folder / f"log_{host}", "w")),
-            )
-            workers.append(stack.enter_context(worker))
+            worker = context.Process(target=run_host, args=(folder, config, folder / f"log_{host}"))
+            worker.start()
+            workers.append(worker)
+            stack.callback(worker.join)
             stack.callback(worker.kill)
         deadline = time.monotonic() + 400
-        while None in (codes := [w.poll() for w in workers]) and time.monotonic() < deadline:
+        while None in (codes := [w.exitcode for w in workers]) and time.monotonic() < deadline:
             if any(codes):
                 break
             time.sleep(0.2)

@@ -1,25 +1,14 @@
 """The dataset steps are TensorFlow ops alone, so a worker that has no tpuinput can run them."""
 
-import subprocess
-import sys
-
 import tensorflow as tf
 
 from tests import tf_devices
+from tests.tf.distribute.processes import FORKED, run_data_worker
 from tests.tf.samples import all_rows, rows
 from tpuinput import FeatureSpec, TableSpec
 from tpuinput.tf import assert_element_shape, batch, clean, distribute
 
 service = tf.data.experimental.service
-
-WORKER = """
-import sys
-import tensorflow as tf
-service = tf.data.experimental.service
-worker = service.WorkerServer(service.WorkerConfig(sys.argv[1]))
-print("ready", flush=True)
-sys.stdin.read()
-"""
 
 
 def test_a_worker_in_another_process_runs_the_pipeline():
@@ -31,11 +20,15 @@ def test_a_worker_in_another_process_runs_the_pipeline():
 
     dispatcher, strategy = service.DispatchServer(), tf_devices.mirrored(2)
     served = batches.apply(service.distribute("parallel_epochs", dispatcher.target))
-    command = [sys.executable, "-c", WORKER, dispatcher.target.removeprefix("grpc://")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
-        try:
-            assert worker.stdout.readline() == b"ready\n"
-            steps = distribute(served, strategy, global_batch_size=4)
-            assert all_rows(strategy, steps, 2) == list(range(1, 8))
-        finally:
-            worker.kill()
+    address, (receiver, sender) = dispatcher.target.removeprefix("grpc://"), FORKED.Pipe(False)
+    worker = FORKED.Process(target=run_data_worker, args=(address, sender))
+    with sender:
+        worker.start()
+    try:
+        modules = receiver.recv()
+        assert "tensorflow" in modules and "tpuinput" not in modules
+        steps = distribute(served, strategy, global_batch_size=4)
+        assert all_rows(strategy, steps, 2) == list(range(1, 8))
+    finally:
+        worker.kill()
+        worker.join()

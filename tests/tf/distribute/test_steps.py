@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import tpuinput
 from tests import tf_devices
-from tests.tf.samples import all_rows, fake_tpu, rows, shards_of, to_list
+from tests.tf.samples import all_rows, dense_rows, fake_tpu, rows, shards_of, to_list
 from tpuinput import FeatureSpec, Plan, ShapeError, SpecError, TableSpec
 from tpuinput.tf import batch, clean, distribute, to_feature_configs, topology_of
 from tpuinput.tf._distribute.lockstep import fingerprint_of
@@ -39,7 +39,7 @@ def test_each_replica_gets_the_next_run_of_rows(eight):
 def test_ten_rows_over_eight_replicas(eight):
     with pytest.raises(ShapeError, match=r"10, which does not divide over 8 replicas.*8 and 16"):
         distribute(rows(10).batch(10), eight, global_batch_size=10)
-    batches = rows(10).batch(8)
+    batches = dense_rows(10).batch(8)
     with pytest.raises(Invalid, match=r"A batch has 2 rows, not 8. Set remainder=`pad`"):
         list(distribute(batches, eight, global_batch_size=8))
     dropped = distribute(batches, eight, global_batch_size=8, remainder="drop")
@@ -59,16 +59,16 @@ def test_unshard_returns_each_row_of_a_short_last_batch_once(replicas, count):
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "make_rows"),
     [
-        tf.distribute.get_strategy,
-        lambda: tf.distribute.OneDeviceStrategy("/cpu:1"),
-        lambda: tf_devices.mirrored(1),
+        (tf.distribute.get_strategy, dense_rows),
+        (lambda: tf.distribute.OneDeviceStrategy("/cpu:1"), rows),
+        (lambda: tf_devices.mirrored(1), dense_rows),
     ],
 )
-def test_one_replica_gets_plain_tensors(make):
+def test_one_replica_gets_plain_tensors(make, make_rows):
     strategy = make()
-    steps = distribute(rows(6).batch(4), strategy, global_batch_size=4, remainder="pad")
+    steps = distribute(make_rows(6).batch(4), strategy, global_batch_size=4, remainder="pad")
     assert steps.element_spec[1] == tf.TensorSpec([4], tf.bool)
     assert isinstance(next(iter(steps))[1], tf.Tensor)
     assert all_rows(strategy, steps, 4) == upto(6)
@@ -78,7 +78,7 @@ def test_a_function_gives_the_hosts_batches(two):
     def read(context):
         assert (context.num_input_pipelines, context.input_pipeline_id) == (1, 0)
         assert context.get_per_replica_batch_size(4) == 2
-        return rows(8).batch(4)
+        return dense_rows(8).batch(4)
 
     assert all_rows(two, distribute(read, two, global_batch_size=4), 2) == upto(8)
 
@@ -93,12 +93,13 @@ def test_everything_stays_on_the_host_of_a_tpu():
 
 @pytest.mark.parametrize("remainder", ["drop", "pad"])
 def test_short_batches_in_mid_stream(two, remainder):
-    steps = distribute(rows(5).batch(4).repeat(2), two, global_batch_size=4, remainder=remainder)
+    batches = dense_rows(5).batch(4).repeat(2)
+    steps = distribute(batches, two, global_batch_size=4, remainder=remainder)
     assert all_rows(two, steps, 2) == upto(5 if remainder == "pad" else 4) * 2
 
 
 def test_no_data_gives_no_step(two):
-    assert not list(distribute(rows(4).take(0).batch(4), two, global_batch_size=4, remainder="pad"))
+    assert not list(distribute(dense_rows(0).batch(4), two, global_batch_size=4, remainder="pad"))
 
 
 def test_nested_and_higher_rank_components(two):
@@ -162,7 +163,7 @@ def test_batches_of_another_size(two):
         distribute(rows(8).batch(2), two, global_batch_size=4, remainder="drop")
     for remainder in ("drop", "pad"):
         with pytest.raises(Invalid, match=r"8 rows, not 4\. Batch the dataset by 4"):
-            list(distribute(rows(8).batch(8), two, global_batch_size=4, remainder=remainder))
+            list(distribute(dense_rows(8).batch(8), two, global_batch_size=4, remainder=remainder))
 
 
 def test_wrong_arguments(two):
@@ -189,13 +190,13 @@ def total_of(strategy, step):
 
 
 def test_steps_inside_tf_function(two):
-    def make():
-        return distribute(rows(7).batch(4), two, global_batch_size=4, remainder="pad")
-
+    datasets = [
+        distribute(rows(7).batch(4), two, global_batch_size=4, remainder="pad") for _ in range(2)
+    ]
     expected = sum(n + n * (n % 3) for n in upto(7))
     one_step = tf.function(lambda iterator: total_of(two, next(iterator)))
-    for _ in range(2):
-        iterator = iter(make())
+    for steps in datasets:
+        iterator = iter(steps)
         assert one_step(iterator) + one_step(iterator) == expected
         with pytest.raises(tf.errors.OutOfRangeError):
             one_step(iterator)
@@ -208,15 +209,17 @@ def test_steps_inside_tf_function(two):
             total += total_of(two, step)
         return total
 
-    assert loop(make()) == loop(iter(make())) == expected
-    signed = tf.function(lambda *step: total_of(two, step), input_signature=make().element_spec)
-    assert sum(signed(*step) for step in make()) == expected
+    assert loop(steps) == loop(iter(steps)) == expected
+    signed = tf.function(lambda *step: total_of(two, step), input_signature=steps.element_spec)
+    assert sum(signed(*step) for step in steps) == expected
 
 
 @pytest.mark.parametrize("remainder", ["error", "drop", "pad"])
 def test_a_checkpoint_resumes_with_no_row_lost_or_repeated(two, tmp_path, remainder):
     def start():
-        batches = rows(24 if remainder == "error" else 26).shuffle(10, seed=3).batch(4)
+        # All modes split ragged and sparse tensors with the same ops.
+        make_rows = rows if remainder == "pad" else dense_rows
+        batches = make_rows(24 if remainder == "error" else 26).shuffle(10, seed=3).batch(4)
         return iter(distribute(batches, two, global_batch_size=4, remainder=remainder))
 
     first, second = start(), start()
@@ -235,7 +238,7 @@ def test_skip_resumes_a_pipeline_that_cannot_be_checkpointed(two):
     steps = distribute(numbers.batch(4), two, global_batch_size=4, remainder="pad")
     rest = [tf.concat(ids.values, 0) for ids, _ in steps.skip(1).skip(1)]
     assert list(map(to_list, rest)) == [[8, 9, 10, 0]]
-    assert distribute(rows(12).batch(4), two, global_batch_size=4).skip(1).cardinality == 2
+    assert distribute(dense_rows(12).batch(4), two, global_batch_size=4).skip(1).cardinality == 2
 
 
 @pytest.mark.parametrize("library", ["keras", "tf_keras"])
@@ -257,7 +260,7 @@ def test_keras_fits_on_it(two, library):
 
 
 @pytest.mark.parametrize("form", ["ragged", "sparse"])
-def test_embeddings_of_the_shards_equal_those_of_the_whole_batch(eight, form):
+def test_embeddings_of_the_shards_equal_those_of_the_whole_batch(two, form):
     rng = np.random.default_rng(0)
     lengths = rng.integers(0, 4, 16)
     lengths[-1] = 0
@@ -273,7 +276,7 @@ def test_embeddings_of_the_shards_equal_those_of_the_whole_batch(eight, form):
     weights = {**dict.fromkeys(features), "mean": gains, "sqrtn": gains}
 
     embedding = tf.tpu.experimental.embedding
-    configs = to_feature_configs(Plan(features, topology_of(eight), global_batch_size=16))
+    configs = to_feature_configs(Plan(features, topology_of(two), global_batch_size=16))
     layer = embedding.TPUEmbeddingForServing(configs, None)
     layer.build()
     any_size = {
@@ -284,10 +287,10 @@ def test_embeddings_of_the_shards_equal_those_of_the_whole_batch(eight, form):
 
     raw = Dataset.from_tensors((ids, weights))
     for batches, used in ((raw, any_size), (raw.apply(clean(features)), configs)):
-        (step,) = distribute(batches, eight, global_batch_size=16)
+        (step,) = distribute(batches, two, global_batch_size=16)
         parts = [
             embedding.serving_embedding_lookup(*shard, layer.embedding_tables, used)
-            for shard in eight.experimental_local_results(step)
+            for shard in two.experimental_local_results(step)
         ]
         for name, vectors in tpuinput.unshard(parts).items():
             np.testing.assert_allclose(vectors, whole[name], atol=1e-6)
@@ -295,7 +298,7 @@ def test_embeddings_of_the_shards_equal_those_of_the_whole_batch(eight, form):
 
 def test_a_mask_of_the_datasets_own_stays_right(two):
     steps = distribute(
-        batch(rows(3), 4, remainder="pad"), two, global_batch_size=4, remainder="pad"
+        batch(dense_rows(3), 4, remainder="pad"), two, global_batch_size=4, remainder="pad"
     )
     assert all_rows(two, (inner for inner, _ in steps), 2) == upto(3)
 

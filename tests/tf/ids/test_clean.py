@@ -1,5 +1,4 @@
 import collections
-import itertools
 import re
 
 import numpy as np
@@ -61,13 +60,27 @@ def random_feature(rng, dtype, on_invalid, form):
     return spec, ids, in_form(weight_form, gains, lengths, rng.permutation(len(values)))
 
 
+MODES, FORMS = ["error", "drop", "mod"], ["vector", "matrix", "ragged", "sparse"]
+PAIRS = [(MODES[n % 3], FORMS[n % 4]) for n in range(12)]  # Each mode with each form.
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_equals_to_ids(dtype):
-    rng = np.random.default_rng(DTYPES.index(dtype))
-    modes, forms = ["error", "drop", "mod"], ["vector", "matrix", "ragged", "sparse"]
-    # Tracing is slow, so only the two types that reach past 2**32 get every pair.
-    some = zip(modes, rng.permutation(forms), strict=False)
-    cases = itertools.product(modes, forms) if "64" in dtype else some
+    # Tracing is slow, so the six narrow types share out the pairs. The two that reach past 2**32
+    # each get every mode and every form.
+    number = DTYPES.index(dtype)
+    cases = PAIRS[number : number + 4] if "64" in dtype else PAIRS[2 * number : 2 * number + 2]
+    assert_equals_to_ids(dtype, cases, seed=number)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_equals_to_ids_in_every_mode_and_form(dtype):
+    assert_equals_to_ids(dtype, PAIRS, seed=100 + DTYPES.index(dtype))
+
+
+def assert_equals_to_ids(dtype, cases, seed):
+    rng = np.random.default_rng(seed)
     made = {"_".join(case): random_feature(rng, dtype, *case) for case in cases}
     features, ids, weights = ({k: parts[n] for k, parts in made.items()} for n in range(3))
     dropped = {}
