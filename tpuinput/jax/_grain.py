@@ -83,5 +83,5 @@ class _FeedIterator(grain.DatasetIterator):  # type: ignore[misc]
                 batch = next(self._source)
             with jax.profiler.TraceAnnotation("tpuinput.to_devices"):
                 return self._place(batch)
-        except Exception as error:  # It waits for its own step. So does the end.
+        except Exception as error:  # Raised, like StopIteration, only when its step is taken.
             return error

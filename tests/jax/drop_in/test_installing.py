@@ -73,7 +73,7 @@ def test_a_global_batch_past_int32_is_packed_if_a_hosts_share_fits():
     spec = embedding.embedding_spec.FeatureSpec(
         name="item", table_spec=table, input_shape=(2**32, 1), output_shape=(2**32, 8)
     )
-    assert peer_specs.read_specs([spec], 1, 2**14, 2, True, False).rows == (2**18,)
+    assert peer_specs.read_specs([spec], (1, 2**14, 2), True, False).rows == (2**18,)
     rows = tpuinput.IdBatch([7], np.minimum(np.arange(2**18 + 1), 1))
     table.stacked_table_spec = table.stacked_table_spec.replace(max_ids_per_partition=1)
     inputs, _ = tpuinput.jax.preprocess_sparse_dense_matmul_input(

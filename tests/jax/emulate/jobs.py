@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ import tpuinput.jax
 from tpuinput import FeatureSpec, Plan, TableSpec, Topology
 
 BATCH = 32
+FIRST_RELEASE = importlib.metadata.version("jax-tpu-embedding") == "0.1.0"
 USERS, ITEMS = TableSpec("users", 90, 6, "sum"), TableSpec("items", 300, 8, "sum")
 FEATURES = {"bought": FeatureSpec(ITEMS), "seen": FeatureSpec(ITEMS), "user": FeatureSpec(USERS)}
 _PLACES = {}  # By the slice's cores and SparseCores.
@@ -91,6 +93,8 @@ class Job:
         slots = jax.tree.map(
             lambda make: make(None, table.shape), optimizer.slot_variables_initializers()
         )
+        # Placed as a step leaves them, or the second step would be compiled again.
+        slots = jax.device_put(slots, table.sharding)
         return {self.stack: embedding.EmbeddingVariables(table, slots)}
 
     def sharded(self, operation, by_rows, result, check_vma=False, **options):
@@ -107,6 +111,15 @@ class Job:
 
     def update(self, **options):
         return self.sharded(embedding.tpu_sparse_dense_matmul_grad, 2, P("x", None), **options)
+
+    def step(self, look_up, update):
+        """Returns the activations and the updated tables, from one program."""
+
+        def both(inputs, variables):
+            return look_up(inputs, variables), update(self.gradients, inputs, variables)
+
+        activations, updated = jax.jit(both)(self.inputs, self.variables())
+        return activations, self.unstacked(updated[self.stack].table)
 
     def matrix(self, path):
         counts = np.zeros((BATCH, FEATURES[path].table.vocabulary_size))

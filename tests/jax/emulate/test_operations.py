@@ -18,7 +18,7 @@ from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
 
 import tpuinput
 import tpuinput.jax
-from tests.jax.emulate.jobs import Job, assert_close, tiled
+from tests.jax.emulate.jobs import FIRST_RELEASE, Job, assert_close, tiled
 from tpuinput import FeatureSpec, Plan, TableSpec, Topology
 from tpuinput.jax._emulate import lowering, operations
 
@@ -39,9 +39,9 @@ def after_sgd(job, gradients=None):
 def test_lookup_and_update_under_jit(tpu, options):
     job = Job(tpu, optimizer=SGD, **options)
     assert (job.packed.num_minibatches > 1) == ("split" in options)
-    assert_close(jax.jit(job.look_up())(job.inputs, job.variables()), job.activations())
-    updated = jax.jit(job.update(check_vma=True))(job.gradients, job.inputs, job.variables())
-    assert_close(job.unstacked(updated[job.stack].table), after_sgd(job))
+    activations, tables = job.step(job.look_up(), job.update(check_vma=True))
+    assert_close(activations, job.activations())
+    assert_close(tables, after_sgd(job))
 
 
 @pytest.mark.parametrize("past_int32", [False, True])
@@ -131,11 +131,12 @@ def test_under_pmap_and_a_mesh_of_two_axes():
 @pytest.mark.skipif(not hasattr(embedding, "_unstack_activations_with_primitive"), reason="0.1")
 def test_the_primitives_that_unstack_and_stack():
     job = Job(optimizer=SGD)
-    look_up = jax.jit(job.look_up(use_activation_unstack_primitive=True))
-    assert_close(look_up(job.inputs, job.variables()), job.activations())
-    update = jax.jit(job.update(use_gradient_stacking_primitive=True))
-    updated = update(job.gradients, job.inputs, job.variables())
-    assert_close(job.unstacked(updated[job.stack].table), after_sgd(job))
+    activations, tables = job.step(
+        job.look_up(use_activation_unstack_primitive=True),
+        job.update(use_gradient_stacking_primitive=True),
+    )
+    assert_close(activations, job.activations())
+    assert_close(tables, after_sgd(job))
 
 
 def test_rows_are_quantised_before_they_are_combined():
@@ -149,6 +150,7 @@ def test_rows_are_quantised_before_they_are_combined():
     assert_close(jax.jit(job.look_up())(job.inputs, job.variables()), job.activations(rounded))
 
 
+@pytest.mark.skipif(FIRST_RELEASE, reason="jax-tpu-embedding 0.1.0 takes only 2-D tables")
 def test_a_table_of_one_dimension():
     job = Job(Topology(1, 1, 4))
     (limits,) = job.plan.limits.values()

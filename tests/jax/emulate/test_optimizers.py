@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jax_tpu_embedding.sparsecore.lib.nn import embedding
 from jax_tpu_embedding.sparsecore.lib.nn import embedding_spec as spec
 
-from tests.jax.emulate.jobs import Job, assert_close
+from tests.jax.emulate.jobs import FIRST_RELEASE, Job, assert_close
 
 pytestmark = pytest.mark.usefixtures("emulation_ends")
 RATE = 0.1
@@ -102,7 +102,8 @@ def test_touched_rows_are_updated_once_and_clipped_and_no_other_changes(name):
         optimizer = make()
     except AttributeError:
         pytest.skip("the installed jax-tpu-embedding has no such optimizer")
-    job = Job("v6e-4", split=True, optimizer=optimizer)
+    split = not (FIRST_RELEASE and name == "custom")  # It has no minibatching for that one.
+    job = Job("v6e-4", split=split, optimizer=optimizer)
 
     def update(gradients, inputs, variables, step):
         limits = {job.stack: (-1.5, 1.0)}
@@ -113,7 +114,9 @@ def test_touched_rows_are_updated_once_and_clipped_and_no_other_changes(name):
 
     parts = (P("x"), P("x"), P("x"), P())
     step = jax.jit(
-        jax.shard_map(update, mesh=job.mesh, in_specs=parts, out_specs=P("x"), check_vma=False)
+        jax.shard_map(
+            update, mesh=job.mesh, in_specs=parts, out_specs=P("x", None), check_vma=False
+        )
     )
     rounds = [job.gradients, jax.tree.map(np.cos, job.gradients)]
     variables = job.variables()

@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+from jax_tpu_embedding.sparsecore.lib.nn.embedding_spec import OptimizerSpec
 from jax_tpu_embedding.sparsecore.utils import utils
 
 from tpuinput._plan.limits import buffer_size, pointers_per_core
@@ -49,15 +50,14 @@ def main(tpu: str, optimizer_name: str, socket: str) -> None:
         except jax.errors.JaxRuntimeError as error:
             connection.send(Verdict(refusal=str(error)))
         else:
+            assert memory is not None  # Only a compiler that cannot count gives None.
             held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
             fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
             # Versions of libtpu differ in which of the two counts has the SparseCores' scratch.
             connection.send(Verdict(hbm_bytes=max(held + fresh, memory.peak_memory_in_bytes)))
 
 
-def lower_step(
-    plan: Plan, mesh: Mesh, optimizer: embedding_spec.OptimizerSpec
-) -> jax.stages.Lowered:
+def lower_step(plan: Plan, mesh: Mesh, optimizer: OptimizerSpec) -> jax.stages.Lowered:
     """Lowers one lookup and one update of every stack, from shapes alone."""
     specs = to_feature_specs(plan, optimizer=optimizer)
     options = {

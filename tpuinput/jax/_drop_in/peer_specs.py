@@ -20,6 +20,7 @@ from tpuinput._spec.specs import FeatureSpec, TableSpec
 from tpuinput._spec.topology import Topology, num_sparsecores
 from tpuinput.jax import _compat
 
+_Devices = tuple[int, int, int]  # local_device_count, global_device_count and num_sc_per_device.
 _PREPARE = "embedding.prepare_feature_specs_for_training"
 # With no suggested size, jax-tpu-embedding's buffers are mostly a tail that it never writes to.
 _LAZY_TAIL_BYTES = 2**18
@@ -80,23 +81,19 @@ class PackableSpecs(NamedTuple):
     nested: bool  # Whether any feature's rows span several axes.
 
 
-def read_specs(specs: Sequence[embedding_spec.FeatureSpec], *options: int) -> PackableSpecs:
-    """Reads the specs as they are now: users update their limits in place.
-
-    Args:
-        specs: The leaves of `feature_specs`.
-        *options: The local and global device counts, the SparseCores of a device, and whether to
-            drop and to split.
-    """
+def read_specs(
+    specs: Sequence[embedding_spec.FeatureSpec], devices: _Devices, drop: bool, split: bool
+) -> PackableSpecs:
+    """Reads the leaves of `feature_specs` as they are now: users update their limits in place."""
     try:
         features = tuple(map(_read, specs))
     except AttributeError:
         features = tuple(map(_read_with_care, specs))
     shapes = tuple(map(tuple, map(_output_shape, specs)))
     try:
-        return _packable_once(features, shapes, *options)
+        return _packable_once(features, shapes, devices, drop, split)
     except TypeError:  # A value that cannot be hashed, which the checks will name.
-        return _packable(features, shapes, *options)
+        return _packable(features, shapes, devices, drop, split)
 
 
 def _read_with_care(spec: embedding_spec.FeatureSpec) -> tuple[Any, ...]:
@@ -114,15 +111,13 @@ def _read_with_care(spec: embedding_spec.FeatureSpec) -> tuple[Any, ...]:
 def _packable(
     fields: tuple[tuple[Any, ...], ...],
     shapes: tuple[tuple[int, ...], ...],
-    local_device_count: int,
-    global_device_count: int,
-    num_sc_per_device: int,
+    devices: _Devices,
     drop: bool,
     split: bool,
 ) -> PackableSpecs:
     if not fields:
         raise SpecError("feature_specs holds no features.")
-    topology = _topology(local_device_count, global_device_count, num_sc_per_device)
+    topology = _topology(*devices)
     layout = "contiguous" if split else "sliced"
     features = [_Feature(*values) for values in fields]
     members = [

@@ -79,7 +79,7 @@ def preprocess_sparse_dense_matmul_input(
         num_sc_per_device = sparsecores_here(advice)
     leaves, structure = jax.tree_util.tree_flatten(feature_specs)
     devices = local_device_count, global_device_count, num_sc_per_device
-    specs = read_specs(leaves, *devices, bool(allow_id_dropping), bool(enable_minibatching))
+    specs = read_specs(leaves, devices, bool(allow_id_dropping), bool(enable_minibatching))
     agree = _agreement(specs, all_reduce_interface, batch_number) if enable_minibatching else None
     if sparse := isinstance(features, SparseTensors):
         read = functools.partial(read_sparse, specs, structure, features)

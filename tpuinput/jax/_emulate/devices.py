@@ -64,7 +64,7 @@ def _devices_there_are(tpu: str | Topology, cores: int) -> list[jax.Device]:
     early = f"Call emulate before any other use of JAX, and it makes the {cores} devices of {tpu}."
     if jax.default_backend() != "cpu":
         raise SpecError(f"JAX has started on a {jax.default_backend().upper()}. {early}")
-    devices = jax.devices()[:cores]
+    devices: list[jax.Device] = jax.devices()[:cores]
     if len(devices) & (len(devices) - 1):
         raise SpecError(f"JAX has {len(devices)} devices, which is no power of two. {early}")
     if len({device.process_index for device in devices}) < jax.process_count():

@@ -13,6 +13,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
+from jax.interpreters.mlir import LoweringRuleContext as _Context
 from jax_tpu_embedding.sparsecore.lib.core import primitives
 
 from tpuinput._spec.errors import Error
@@ -22,7 +23,6 @@ from tpuinput.jax._emulate.optimizers import row_function
 from tpuinput.jax._emulate.partitions import Input, Site
 
 _INPUTS = len(Input._fields)
-_Context = mlir.LoweringRuleContext
 _Values = Sequence[ir.Value]
 
 
@@ -124,4 +124,4 @@ def _lower(context: _Context, body: Callable[..., list[Array]], operands: _Value
     kinds = [ir.RankedTensorType(operand.type) for operand in operands]
     avals = [jax.core.ShapedArray(tuple(k.shape), np.dtype(dtypes[k.element_type])) for k in kinds]
     with _compat.plain_tracing():
-        return mlir.lower_fun(shaped)(context.replace(avals_in=avals), *operands)
+        return list(mlir.lower_fun(shaped)(context.replace(avals_in=avals), *operands))
