@@ -102,11 +102,13 @@ def test_touched_rows_are_updated_once_and_clipped_and_no_other_changes(name):
         optimizer = make()
     except AttributeError:
         pytest.skip("the installed jax-tpu-embedding has no such optimizer")
-    split = not (FIRST_RELEASE and name == "custom")  # It has no minibatching for that one.
-    job = Job("v6e-4", split=split, optimizer=optimizer)
+    # jax-tpu-embedding 0.1.0 gives a custom optimizer neither minibatches nor limits.
+    bare = FIRST_RELEASE and name == "custom"
+    bounds = (-np.inf, np.inf) if bare else (-1.5, 1.0)
+    job = Job("v6e-4", split=not bare, optimizer=optimizer)
 
     def update(gradients, inputs, variables, step):
-        limits = {job.stack: (-1.5, 1.0)}
+        limits = {job.stack: bounds}
         return embedding.tpu_sparse_dense_matmul_grad(
             *(gradients, inputs, variables, job.specs),
             **{"step": step, "embedding_var_limits": limits, **job.options},
@@ -128,7 +130,7 @@ def test_touched_rows_are_updated_once_and_clipped_and_no_other_changes(name):
         gradients = [job.table_gradients(one)[table] for one in rounds]
         touched = gradients[0].any(1, keepdims=True)
         steps = definition(weights, gradients)
-        last = np.clip(steps.send(np.clip(next(steps), -1.5, 1)), -1.5, 1)
+        last = np.clip(steps.send(np.clip(next(steps), *bounds)), *bounds)
         assert 0 < touched.sum() < len(touched)
         expected[table] = np.where(touched, last, weights)
     assert_close(job.unstacked(variables[job.stack].table), expected, 1e-4)
