@@ -132,19 +132,15 @@ def test_the_tallies_of_two_parts_merge_to_those_of_the_whole(tmp_path):
     clean = (tpuinput.to_ids(config.features, batch["features"]) for batch in batches)
     batches = [[ids[path] for path in sorted(ids)] for ids in clean]
 
-    def tails(part):
+    def scanned(part):
         scan = run_needs.StackScan(plan, stack)
         for ids in part:
-            scan.add(ids)
-            scan.add_sample(0, ids)
-        return pickle.loads(pickle.dumps(scan.finish()))
+            scan.add(ids, [(0, ids)])
+        return pickle.loads(pickle.dumps(scan))
 
-    merged, whole = tails(batches[:3]), tails(batches)
-    merged.merge(tails(batches[3:]))
-    assert (
-        run_needs.needs_of(plan, stack, merged, 1000)[1]
-        == run_needs.needs_of(plan, stack, whole, 1000)[1]
-    )
+    merged, whole = scanned(batches[:3]), scanned(batches)
+    merged.merge(scanned(batches[3:]), seam=batches[3])
+    assert merged.needs(1000)[1] == whole.needs(1000)[1]
 
 
 def test_a_sample_comes_from_all_over_and_says_what_it_left_out(tmp_path):

@@ -1,11 +1,14 @@
 """What a profile suggests changing, with the numbers behind it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tpuinput._analysis.tallies import MOST_REPLICATED_BYTES, FeatureTally
 from tpuinput._analysis.words import count_of, percent, size_of
+from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, sources_of
+from tpuinput._plan.memory import table_bytes
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import members_of
 from tpuinput._spec.checks import quoted
@@ -17,6 +20,7 @@ _OVERSIZED = 4  # Times the largest id.
 _NOTABLE_LOSS = 0.01
 _NOTABLE_UNKNOWN = 0.1
 _Ranked = tuple[float, str]  # How much it matters among those of its kind, and the text.
+_NOTABLE_SKEW = 2
 
 
 def advise(config: Config, plan: Plan, result: dict[str, Any]) -> list[str]:
@@ -42,6 +46,44 @@ def _on_sample(result: dict[str, Any]) -> Iterator[str]:
             "A bad id, a longer row or a burst of one id among them can still stop the job. "
             "Leave out --sample to check them all."
         )
+
+
+def worth_replicating(
+    config: Config, plan: Plan, features: Mapping[str, FeatureTally]
+) -> dict[str, Any] | None:
+    """Returns the least `replicate_below` for the small tables with notable skew, and its cost."""
+    members = [member for stack in plan.stacks.values() for member in members_of(stack)]
+    by_table: dict[str, Array] = {}
+    for member in members:
+        name = member.spec.table.name
+        by_table[name] = by_table.get(name, 0) + features[member.path].loads
+    # With few ids, chance alone gives the busiest SparseCore several times the mean.
+    skews = {
+        name: float(load.max() / load.mean())
+        for name, load in by_table.items()
+        if len(load) and load.max() > _NOTABLE_SKEW * load.mean() + 4 * load.mean() ** 0.5 + 4
+    }
+    tables = view_of(plan).tables
+    sizes = sorted({tables[name].vocabulary_size for name in skews}, reverse=True)
+    for size in sizes:
+        chosen = [name for name in by_table if tables[name].vocabulary_size <= size]
+        cost = sum(table_bytes(tables[name]) for name in chosen)
+        if cost <= MOST_REPLICATED_BYTES and len(chosen) < len(by_table):
+            copied = (one for one in members if one.spec.table.name in chosen)
+            unbounded = (one.path for one in copied if not one.spec.max_length)
+            widths = {path: max(features[path].most["length"], 1) for path in unbounded}
+            listed = plan.stacking.values() if isinstance(plan.stacking, Mapping) else ()
+            return {
+                "below": size + 1,
+                "tables": chosen,
+                "skew": max(skews.get(name, 1) for name in chosen),
+                "bytes_per_core": cost,
+                "max_lengths": {
+                    p: w for p, w in widths.items() if w > 1 or config.sources[p].separator
+                },
+                "to_unstack": [name for names in listed for name in names if name in chosen],
+            }
+    return None
 
 
 def _on_replication(result: dict[str, Any]) -> Iterator[str]:

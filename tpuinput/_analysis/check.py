@@ -11,7 +11,7 @@ from tpuinput._plan.limits import ORDERS
 from tpuinput._plan.memory import OPTIMIZER_SLOTS, memory_of
 from tpuinput._plan.plan import Plan, check_tpu_of, coverage_of, view_of
 from tpuinput._spec.checks import one_of
-from tpuinput._spec.errors import CapacityError, Error
+from tpuinput._spec.errors import Error
 from tpuinput._spec.rules import REFIT
 from tpuinput._spec.topology import Topology, parse_tpu
 from tpuinput._storage.documents import PathLike
@@ -126,11 +126,6 @@ def _limits(plan: Plan) -> Finding:
     return Finding("limits", True, f"{holds}, of data like the {rows} profiled.")
 
 
-def _memory_findings(job: Plan | Config, tpu: str, optimizer: str) -> list[Finding]:
-    plan = _smallest_plan(job, tpu)
-    return [attempt("memory", lambda: _memory(plan, tpu, optimizer))] if plan else []
-
-
 def _smallest_plan(job: Plan | Config, tpu: str) -> Plan | None:
     """Returns a plan for the TPU with a batch that divides, or None if it can have no plan."""
     try:
@@ -143,11 +138,13 @@ def _smallest_plan(job: Plan | Config, tpu: str) -> Plan | None:
         return None
 
 
-def _memory(plan: Plan, tpu: str, optimizer: str) -> str:
+def _memory_findings(job: Plan | Config, tpu: str, optimizer: str) -> list[Finding]:
     def need(name: str) -> int:
-        other = _smallest_plan(plan, name)
+        other = _smallest_plan(job, name)
         return sum(memory_of(other, name, optimizer)[:2]) if other else 0
 
+    if not (plan := _smallest_plan(job, tpu)):
+        return []
     generation, chips = parse_tpu(tpu)
     used, capacity = need(tpu), generation.hbm_bytes_per_chip
     summary = (
@@ -155,13 +152,13 @@ def _memory(plan: Plan, tpu: str, optimizer: str) -> str:
         f"its {size_of(capacity)}."
     )
     if used <= capacity:
-        return summary
+        return [Finding("memory", True, summary)]
     kind = tpu.strip().rpartition("-")[0]
     sizes = (2**power for power in range(_LARGEST_SLICE.bit_length()))
     larger = (f"{kind}-{size}" for size in sizes if size > chips * generation.count_per_chip)
     roomy = next((name for name in larger if 0 < need(name) <= capacity), None)
     table = max(view_of(plan).tables.values(), key=lambda t: t.vocabulary_size * t.dim)
-    raise CapacityError(
-        f"{summary} Use {f'{roomy} or larger' if roomy else 'a TPU with more memory'}; or cut the "
-        f'tables, of which the largest is "{table.name}" ({table.vocabulary_size:,} x {table.dim}).'
-    )
+    slices = f"{roomy} or larger" if roomy else "a TPU with more memory"
+    largest = f'"{table.name}" ({table.vocabulary_size:,} x {table.dim})'
+    message = f"{summary} Use {slices}; or cut the tables, of which the largest is {largest}."
+    return [Finding("memory", False, message)]

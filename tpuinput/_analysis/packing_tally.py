@@ -3,12 +3,13 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Self
 
 import numpy as np
 
-from tpuinput._analysis.pools import ALL_ROWS, Pools, Sample, join, take
-from tpuinput._analysis.run_needs import StackScan, needs_of
+from tpuinput._analysis.pools import ALL_ROWS, Pools, join, take
+from tpuinput._analysis.run_needs import StackScan
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._batch.split import pad
@@ -61,11 +62,12 @@ class PackingTally:
 
     def add(self, ids: list[IdBatch]) -> None:
         """Takes the next batch, which is short only if it is the last."""
-        self._scan(ids, list(self._pools.add(ids)))
+        samples = list(self._pools.add(ids))
+        list(self._each(lambda scan: scan.add(ids, samples), self._scans.values()))
         self._keep_edges(ids)
         size = self._plan.per_host_batch_size
-        ids, mask = (ids, None) if len(ids[0]) == size else pad(ids, size)
-        packed = self._pack(ids, mask)
+        padded, mask = (ids, None) if len(ids[0]) == size else pad(ids, size)
+        packed = self._pack(padded, mask)
         stats = {name: packed.stats[name] for name in self.needs}
         self.needs = _peaks(self.needs, stats)
         by_core = loads_of(packed).entries.reshape(len(self.loads), -1, self.loads.shape[1])
@@ -107,9 +109,9 @@ class PackingTally:
     def finish(self, steps: int) -> None:
         """Works out the needs of a run of so many steps."""
         plan, ids = self._plan, self._pools.of_all_rows()
-        self._scan(None, [(ALL_ROWS, ids)])
+        list(self._each(lambda scan: scan.add_sample(ALL_ROWS, ids), self._scans.values()))
         for name, scan in self._scans.items():
-            in_order, self.shuffled[name] = needs_of(plan, plan.stacks[name], scan.finish(), steps)
+            in_order, self.shuffled[name] = scan.needs(steps)
             self.in_order[name] = peak(in_order, self.needs[name])
         random, size = np.random.default_rng(0), plan.per_host_batch_size
         for _ in range(min(_SHUFFLED_BATCHES, 1 + self.batches // 4)):
@@ -117,21 +119,10 @@ class PackingTally:
             batch = view_of(plan).structure.unflatten(take(ids, rows))
             self.shuffled_batches.append(measure(self._working, batch))
 
-    def _scan(self, ids: list[IdBatch] | None, samples: list[Sample]) -> None:
-        def one_stack(scan: StackScan) -> None:
-            if ids is not None:
-                scan.add(ids)
-            for sample in samples:
-                scan.add_sample(*sample)
-
-        list(self._each(one_stack, self._scans.values()))
-
     def _pack(self, ids: list[IdBatch], mask: Array | None) -> Packed:
         if self._working.limits:
-            try:
+            with suppress(CapacityError):
                 return engine_of(self._working).pack(ids, mask, with_loads=True)
-            except CapacityError:
-                pass
         batch = view_of(self._plan).structure.unflatten(ids)
         needs = _peaks(self.needs, measure(self._working, batch, mask))
         limits = _fit(self._working, needs, _WORKING_HEADROOM)

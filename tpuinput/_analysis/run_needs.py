@@ -1,14 +1,14 @@
 """What a stack needs over a whole run, in any order, from one pass in file order."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 import tpuinput._analysis._window as _window
-from tpuinput._analysis.pools import ALL_ROWS
+from tpuinput._analysis.pools import ALL_ROWS, Sample
 from tpuinput._analysis.tails import Tail, growth_of, usable
 from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._pack.results import Stats
@@ -21,63 +21,27 @@ from tpuinput._spec.topology import num_sparsecores
 CHANCE = 0.01  # Of any overflow in the run.
 
 
-@dataclass
-class StackTails:
-    """One stack's tallies. They are plain data, and those of several passes merge."""
-
-    # The most of any run of a SparseCore's rows: ids and unique ids in a partition, and entries in
-    # all; then the most of one row, in a partition and in all.
-    peaks: tuple[int, ...] = (0,) * 5
-    ids: Tail = field(default_factory=Tail)
-    entries: Tail = field(default_factory=Tail)
-    unique: dict[int, Tail] = field(default_factory=dict)  # By the scale of the pools.
-
-    def merge(self, other: "StackTails") -> None:
-        self.peaks = tuple(map(max, self.peaks, other.peaks))
-        self.ids.merge(other.ids)
-        self.entries.merge(other.entries)
-        for scale, tail in other.unique.items():
-            self.unique.setdefault(scale, Tail()).merge(tail)
-
-
-def needs_of(plan: Plan, stack: Stack, tails: StackTails, steps: int) -> tuple[Stats, Stats]:
-    """Returns what the stack needs in file order, and under any shuffle."""
-    shards = num_sparsecores(plan.topology)
-    rows = plan.global_batch_size // shards
-    ids, unique, entries, in_a_row, longest = tails.peaks
-    # Each of three limits of each stack gets an equal share of the chance.
-    odds = steps * shards, CHANCE / (3 * len(plan.stacks))
-    # A load is whole, so one that is under the bound is at most its floor.
-    most_entries = min(int(tails.entries.bound(*odds, usable(longest))), rows * longest)
-    most_ids = min(int(tails.ids.bound(*odds, usable(in_a_row))), rows * in_a_row, most_entries)
-    most_unique = max(int(one.bound(*odds, usable(in_a_row))) for one in tails.unique.values())
-    owned = sum(-(-table.vocabulary_size // shards) for table in stack.tables)
-
-    def stats(ids: int, unique: int, entries: int) -> Stats:
-        padded = entries + (ALIGNMENT - 1) * min(entries, shards)
-        size = min(padded, shards * round_up(ids, ALIGNMENT)) * plan.topology.sparsecores_per_core
-        return Stats(ids, min(unique, ids, owned), size)
-
-    return stats(ids, unique, entries), stats(most_ids, most_unique, most_entries)
-
-
 class StackScan:
-    """Makes one stack's `StackTails` from clean host batches, in file order."""
+    """One stack's tallies of clean host batches, in file order. Those of several passes merge."""
 
     def __init__(self, plan: Plan, stack: Stack) -> None:
-        self.tails, self._members = StackTails(), members_of(stack)
+        self._plan, self._stack, self._members = plan, stack, members_of(stack)
+        # The most of any run of a SparseCore's rows: ids and unique ids in a partition, and entries
+        # in all; then the most of one row, in a partition and in all.
+        self._peaks: tuple[int, ...] = (0,) * 5
+        self._ids, self._entries = Tail(), Tail()
+        self._unique = defaultdict[int, Tail](Tail)  # By the scale of the pools.
         self._shards = num_sparsecores(plan.topology)
         self._rows = plan.global_batch_size // self._shards
-        self._batch_size = plan.per_host_batch_size
         # A window of one batch contains an aligned half batch, so those are the smallest pools.
-        self._pool_rows = max(self._batch_size // 2, 1)
+        self._pool_rows = max(plan.per_host_batch_size // 2, 1)
         self._in_order = _window.Window(self._shards, self._rows)
         self._mixed = _window.Window(self._shards, self._rows)
         self._held: tuple[Array, int] | None = None  # The last pool, which a short one joins.
         self._whole, self._count = self._in_order.take_histogram(), 0  # Of all the rows.
 
-    def add(self, ids: Sequence[IdBatch]) -> None:
-        """Takes the next rows, of every feature of the plan."""
+    def add(self, ids: Sequence[IdBatch], samples: Sequence[Sample]) -> None:
+        """Takes the next rows, of every feature of the plan, and samples of the pools they end."""
         columns, count = self._columns(ids), len(ids[self._members[0].index])
         for start in range(0, count, self._pool_rows):
             rows = min(self._pool_rows, count - start)
@@ -89,7 +53,9 @@ class StackScan:
             else:
                 self._add_held()
             self._held = histogram, rows
-        self.tails.peaks = self._in_order.peaks()
+        self._peaks = self._in_order.peaks()
+        for sample in samples:
+            self.add_sample(*sample)
 
     def add_sample(self, scale: int, ids: Sequence[IdBatch]) -> None:
         """Takes rows drawn at random from one pool: a whole number of SparseCores' shares."""
@@ -104,16 +70,21 @@ class StackScan:
         entries = histogram[:, :-1] * sizes
         in_longer_rows = entries.sum(axis=0) - entries.cumsum(axis=0)
         bringing = np.clip(new_ids - in_longer_rows, 0, entries) / sizes
-        self.tails.unique.setdefault(scale, Tail()).add(_growth(bringing, rows), self._rows)
+        self._unique[scale].add(_growth(bringing, rows), self._rows)
 
     def merge(self, later: Self, seam: Sequence[IdBatch]) -> None:
         """Takes in a scan of the next rows. `seam` has the rows on both sides of their border."""
-        self.finish().merge(later.finish())
+        self._add_held()
+        later._add_held()
+        self._ids.merge(later._ids)
+        self._entries.merge(later._entries)
+        for scale, tail in later._unique.items():
+            self._unique[scale].merge(tail)
         small, large = sorted((self._whole, later._whole), key=len)
         self._whole, self._count = _plus(large, small), self._count + later._count
         window = _window.Window(self._shards, self._rows)
         window.add(self._columns(seam), 0, len(seam[0]))
-        self.tails.peaks = tuple(map(max, self.tails.peaks, window.peaks()))
+        self._peaks = tuple(map(max, self._peaks, later._peaks, window.peaks()))
 
     def __getstate__(self) -> dict[str, Any]:
         """A scan that was pickled can merge and take samples, but no further rows."""
@@ -122,16 +93,32 @@ class StackScan:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _mixed=_window.Window(state["_shards"], state["_rows"]))
 
-    def finish(self) -> StackTails:
+    def needs(self, steps: int) -> tuple[Stats, Stats]:
+        """Returns what the stack needs in file order, and under any shuffle."""
         self._add_held()
-        return self.tails
+        shards, rows, plan = self._shards, self._rows, self._plan
+        ids, unique, entries, in_a_row, longest = self._peaks
+        # Each of three limits of each stack gets an equal share of the chance.
+        odds = steps * shards, CHANCE / (3 * len(plan.stacks))
+        # A load is whole, so one that is under the bound is at most its floor.
+        most_entries = min(int(self._entries.bound(*odds, usable(longest))), rows * longest)
+        most_ids = min(int(self._ids.bound(*odds, usable(in_a_row))), rows * in_a_row, most_entries)
+        most_unique = max(int(one.bound(*odds, usable(in_a_row))) for one in self._unique.values())
+        owned = sum(-(-table.vocabulary_size // shards) for table in self._stack.tables)
+
+        def stats(ids: int, unique: int, entries: int) -> Stats:
+            padded = entries + (ALIGNMENT - 1) * min(entries, shards)
+            size = min(padded, shards * round_up(ids, ALIGNMENT))
+            return Stats(ids, min(unique, ids, owned), size * plan.topology.sparsecores_per_core)
+
+        return stats(ids, unique, entries), stats(most_ids, most_unique, most_entries)
 
     def _add_held(self) -> None:
         if self._held:
             (histogram, rows), self._held = self._held, None
             growth = _growth(histogram, rows)
-            self.tails.ids.add(growth[:, :-1], self._rows, rows)
-            self.tails.entries.add(growth[:, -1:], self._rows, rows)
+            self._ids.add(growth[:, :-1], self._rows, rows)
+            self._entries.add(growth[:, -1:], self._rows, rows)
 
     def _columns(self, ids: Sequence[IdBatch]) -> list[tuple[Array, Array, int, int, bool]]:
         return [

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tpuinput._analysis import unknown
-from tpuinput._analysis.advice import advise
+from tpuinput._analysis.advice import advise, worth_replicating
 from tpuinput._analysis.packing_tally import PackingTally
-from tpuinput._analysis.replication import worth_replicating
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
 from tpuinput._analysis.runners.runner import Runner
 from tpuinput._analysis.scale import scale_advice

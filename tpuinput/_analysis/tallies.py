@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -22,7 +21,8 @@ from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.rules import MISSING_WORD, Fault
 from tpuinput._spec.specs import FeatureSpec
 
-LENGTH_BINS = (0, 1, 2, 4, 8, 16, 32, 64, 128)  # Each runs up to the next.
+_LENGTH_BINS = ("0", "1", "2-3", "4-7", "8-15", "16-31", "32-63", "64-127", "128+")
+_BIN_STARTS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 MOST_REPLICATED_BYTES = 32 * 2**20  # A core. Each step sums the copies' gradients over all cores.
 _SAMPLED_IDS, _COUNTED_IDS, _COMMON_IDS_KEPT = 256, 2, 64
 _ODD_ROWS, _WORDS_SHOWN = 2048, 8
@@ -46,7 +46,7 @@ class FeatureTally:
         self.counts: Counter[str] = Counter()  # Of ids by kind, such as "unknown".
         self._least: dict[str, int] = {}
         self.most: dict[str, int] = {}
-        self._lengths = np.zeros(len(LENGTH_BINS), np.int64)
+        self._lengths = np.zeros(len(_LENGTH_BINS), np.int64)
         self._common: Counter[int] = Counter()
         self._odd_words: Counter[str] = Counter()
         self.examples: dict[str, str] = {}  # The first bad cell of each kind.
@@ -72,7 +72,7 @@ class FeatureTally:
         else:
             by_length = np.bincount([width]) * len(ids)
         lengths = np.flatnonzero(by_length)
-        bins = np.searchsorted(LENGTH_BINS, lengths, side="right") - 1
+        bins = np.searchsorted(_BIN_STARTS, lengths, side="right") - 1
         np.add.at(self._lengths, bins, by_length[lengths])
         self._widen("length", lengths)
         self._widen("id", ids.values)
@@ -180,7 +180,7 @@ class FeatureTally:
             "min_length": self._least["length"],
             "mean_length": counts["ids"] / rows,
             "max_length": self.most["length"],
-            "rows_by_length": dict(zip(_bin_names(), self._lengths.tolist(), strict=True)),
+            "rows_by_length": dict(zip(_LENGTH_BINS, self._lengths.tolist(), strict=True)),
             "invalid_ids": counts["invalid"] - wrapped + counts["unreadable"],
             "wrapped_ids": wrapped,
             "truncated_ids": counts["truncated"],
@@ -189,9 +189,3 @@ class FeatureTally:
             "commonest_id": top_id,
             "commonest_id_count": top_count,
         }
-
-
-def _bin_names() -> list[str]:
-    pairs = pairwise(LENGTH_BINS)
-    names = [str(low) if high == low + 1 else f"{low}-{high - 1}" for low, high in pairs]
-    return [*names, f"{LENGTH_BINS[-1]}+"]

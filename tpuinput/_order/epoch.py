@@ -17,9 +17,8 @@ from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config, sources_of
 from tpuinput._order import shuffle as layout
 from tpuinput._order.corpus import Corpus
-from tpuinput._order.lanes import StepReader
 from tpuinput._order.sharing import raise_on_all_hosts, share_indexes
-from tpuinput._order.steps import Step
+from tpuinput._order.steps import Step, StepReader
 from tpuinput._order.workers import map_ahead, thread_pool
 from tpuinput._pack.minibatches import Agree
 from tpuinput._sources.blocks import SEEK_POINT_ROWS
@@ -113,7 +112,8 @@ class Epoch:
     def state_at(self, step: int) -> dict[str, Any]:
         step = _count("step", step)
         seeks = self.num_hosts > 1 or self.shuffle
-        file, row = self.corpus.nearest_file(0 if seeks else self._first_row(step))
+        first = 0 if seeks else step * self.batch_size  # Its whole window must be read to make it.
+        file, row = self.corpus.nearest_file(first - first % (self._window or 1))
         position = {"step": step, "file_index": file, "rows_before_file": row}
         head = {"version": STATE_VERSION, "shuffle": True} if self.shuffle else {"version": 1}
         files = {"files": self.corpus.fingerprint}
@@ -163,11 +163,6 @@ class Epoch:
             "shuffle_buffer_size": self.window,
             "seed": self.seed,
         }
-
-    def _first_row(self, step: int) -> int:
-        """Returns the first of this host's rows that must be read to make batch `step`."""
-        row = step * self.batch_size
-        return row - row % self.window if self.window else row
 
     def host_rows(self) -> tuple[int, int]:
         """Returns where this host's run of rows starts and stops."""

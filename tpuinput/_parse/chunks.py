@@ -59,7 +59,8 @@ class Chunk:
     def place(self, row: int, names: Sequence[str]) -> str:
         cell = ", ".join(repr(self._cell(row, name)) for name in names)
         listed, more = ", ".join(f'"{name}"' for name in names), "..." * (len(cell) > 80)
-        return f"{self.block.place(row)}, column {listed}, cell {cell[:80]}{more}"
+        where = f"{self.block.file.name}, {self.block.unit} {self.block.numbers[row]}"
+        return f"{where}, column {listed}, cell {cell[:80]}{more}"
 
     def _cell(self, row: int, column: str) -> Any:
         try:

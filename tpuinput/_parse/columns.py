@@ -62,8 +62,9 @@ class Walk(NamedTuple):
 
     def _of_steps(self, steps: pa.Array) -> IdBatch:
         lengths = np.diff((ids := self.rows(steps)).offsets)
-        if self.steps and lengths.max(initial=0) > 1:
-            raise Fault(int(lengths.argmax()), [faults.several_in_a_step(lengths.max())])
+        if self.steps and (most := lengths.max(initial=0)) > 1:
+            reason = f"a step has {most} ids. Write one id a step, or leave sequence = true out."
+            raise Fault(int(lengths.argmax()), [reason])
         return self._filled(ids, lengths == 0, 0) if self.steps and not lengths.all() else ids
 
     def _filled(self, rows: IdBatch, empty: Array, flag: float) -> IdBatch:

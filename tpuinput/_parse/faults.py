@@ -121,10 +121,6 @@ def rounded(dtype: object, exact: int) -> str:
     return f"it is a {dtype}, and so an id only if whole and under {exact}. Store ids as integers."
 
 
-def several_in_a_step(count: int) -> str:
-    return f"a step has {count} ids. Write one id a step, or leave sequence = true out."
-
-
 def unknown(vocabulary: str) -> str:
     way_out = 'Run `tpuinput vocabulary --extend`, or set on_invalid = "drop".'
     return f"a value is not in {vocabulary}, and oov_buckets is 0. {way_out}"

@@ -11,8 +11,7 @@ from tpuinput._parse.features import rows_of, with_widths_of
 from tpuinput._parse.rows import widened
 from tpuinput._sources import memory
 from tpuinput._sources.blocks import Block
-from tpuinput._sources.fields import Fields
-from tpuinput._sources.names import lacking
+from tpuinput._sources.names import Fields, lacking
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 

@@ -132,12 +132,6 @@ class RowGatherer:
                 for held in self._held
             ]
 
-    @property
-    def ids_per_cell(self) -> float:
-        """The mean length of a feature's rows, by the first run's block."""
-        rows = self._parts[0][0]
-        return sum(len(ids.values) for ids in rows.ids) / (len(rows) * len(rows.ids))
-
     def gather(self, positions: Array, *, wide: bool) -> Rows:
         """Returns the rows at these places among all. With `wide`, int32 ids become int64."""
         # Arrow's pool hands the same memory out again, which spares the faults of fresh pages.

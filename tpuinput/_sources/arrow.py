@@ -14,8 +14,8 @@ from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
-from tpuinput._sources.fields import Fields
 from tpuinput._sources.layouts import Columns
+from tpuinput._sources.names import Fields
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
@@ -42,8 +42,8 @@ class ArrowSource:
         firsts = offsets_of(counts)
         total = int(firsts[-1])
         # Reading can begin anywhere in a batch that needs no decoding.
-        stride = max(-(-total // most_seek_points), blocks.SEEK_POINT_ROWS)
-        rows = np.arange(0, total, stride) if self._is_mapped else np.unique(firsts[firsts < total])
+        anywhere = blocks.random_access_index(total, most_seek_points).seek_points[:, 0]
+        rows = anywhere if self._is_mapped else np.unique(firsts[firsts < total])
         numbers = np.searchsorted(firsts, rows, side="right") - 1
         seek_points = np.stack([rows, numbers, firsts[numbers]], axis=1)
         can_seek = self._is_mapped or not self._is_stream

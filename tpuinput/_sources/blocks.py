@@ -1,6 +1,6 @@
 """What the sources of all formats have in common: blocks of rows, and seek points."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -38,9 +38,6 @@ class Block(NamedTuple):
     load: Callable[..., Columns]
     starts_file: bool = False
 
-    def place(self, row: int) -> str:
-        return f"{self.file.name}, {self.unit} {self.numbers[row]}"
-
 
 class Source(Protocol):
     """One file of rows."""
@@ -59,21 +56,37 @@ class Source(Protocol):
         """
 
 
-class IndexBuilder:
-    """Keeps evenly spaced seek points of a file that is scanned, however long it is."""
+class StoredRows(NamedTuple):
+    """Whole lines or records, as the file has them."""
 
-    def __init__(self, most_seek_points: int) -> None:
-        self._most, self._stride = most_seek_points, SEEK_POINT_ROWS
-        self.rows, self.seek_points = 0, NO_SEEK_POINTS
+    data: Array
+    offsets: Array  # They cut `data` into rows, each with its framing or the skipped lines below.
+    numbers: Array  # The line or record that each row starts on, from 1.
+    first_byte: int  # Where a scan found `data`, in the file's decoded content.
+    starts_file: bool = False  # Whether the first is a text file's first row.
 
-    def add(self, starts: Array, lines: Array) -> None:
-        """Takes the next rows: the byte that each starts at, and the lines or records above it."""
-        picks = np.arange(-self.rows % self._stride, len(starts), self._stride)
-        new = np.stack([picks + self.rows, starts[picks], lines[picks]], axis=1)
-        self.seek_points = np.concatenate([self.seek_points, new])
-        self.rows += len(starts)
-        while len(self.seek_points) > self._most:
-            self.seek_points, self._stride = self.seek_points[::2].copy(), 2 * self._stride
+    def picked(self, rows: Array | None) -> "StoredRows":
+        if rows is None:
+            return self
+        chosen = runs.take(ragged(self.data, self.offsets), rows)
+        starts_file = self.starts_file and not rows[0]
+        return StoredRows(chosen.values, chosen.offsets, self.numbers[rows], 0, starts_file)
+
+
+def scanned_index(scan: Iterable[StoredRows], most_seek_points: int) -> Index:
+    """Keeps evenly spaced seek points of a file that is scanned, however long it is.
+
+    A seek point is a row, the byte that it starts at, and the lines or records above it.
+    """
+    rows, stride, seek_points = 0, SEEK_POINT_ROWS, NO_SEEK_POINTS
+    for run in scan:
+        picks = np.arange(-rows % stride, len(run.numbers), stride)
+        new = [rows + picks, run.first_byte + run.offsets[picks], run.numbers[picks] - 1]
+        seek_points = np.concatenate([seek_points, np.stack(new, axis=1)])
+        rows += len(run.numbers)
+        while len(seek_points) > most_seek_points:
+            seek_points, stride = seek_points[::2].copy(), 2 * stride
+    return Index(rows, seek_points)
 
 
 def seek_points_around(seek_points: Array, start: int, stop: int) -> tuple[list[int], int | None]:
@@ -91,12 +104,6 @@ def block_rows(rows: int, size: int) -> int:
     """Returns the rows of each of the even blocks that so many rows, of `size` bytes, make."""
     count = max(-(-size // BLOCK_BYTES), -(-rows // BLOCK_ROWS), 1)
     return max(-(-rows // count), 1)
-
-
-def joined_rows(data: Array, offsets: Array, rows: Array) -> tuple[Array, Array]:
-    """Returns these rows of the bytes that `offsets` cut, and their offsets."""
-    picked = runs.take(ragged(data, offsets), rows)
-    return picked.values, picked.offsets
 
 
 def index_at(rows: int, entries: Array) -> Index:

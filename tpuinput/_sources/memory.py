@@ -13,9 +13,8 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, needed_columns, position_in
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import Block, Index
-from tpuinput._sources.fields import Fields
 from tpuinput._sources.layouts import ArrowColumn, Columns, array_of, lists_of, plain
-from tpuinput._sources.names import plain_name
+from tpuinput._sources.names import Fields, plain_name
 from tpuinput._spec.errors import BatchError, ShapeError
 from tpuinput._storage.files import File
 

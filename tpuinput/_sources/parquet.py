@@ -12,8 +12,8 @@ from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import Block, Index, thinned
-from tpuinput._sources.fields import ArrowTable, Fields
 from tpuinput._sources.layouts import TEXT_TYPES, Columns, check_expansion, plain
+from tpuinput._sources.names import ArrowTable, Fields
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
 from tpuinput._storage.files import File

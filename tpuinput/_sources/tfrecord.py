@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tpuinput._batch.id_batch import Array
+from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config, position_in
 from tpuinput._sources import _decoders, blocks, names
-from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index
+from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, Block, Index, StoredRows
 from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, Columns, lists_of, words_array
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
 _HEADER_BYTES = 12
 _MAX_SEARCH_BYTES = 64 * 2**20  # How far to look for a feature that the first records lack.
+_FRAME = np.array([_HEADER_BYTES, -4])  # From a record's ends to its message's.
 
 
 def is_tfrecord(head: bytes) -> bool:
@@ -25,31 +25,20 @@ def is_tfrecord(head: bytes) -> bool:
     return len(head) >= _HEADER_BYTES and fault != _decoders.RecordFault.CHECKSUM
 
 
-class RecordRun(NamedTuple):
-    """Whole records, with their framing."""
-
-    data: Array
-    offsets: Array
-    numbers: Array  # From 1.
-
-
 class TfrecordSource:
     def __init__(self, file: File, config: Config, compression: str | None) -> None:
         self.file, self.compression, self._config = file, compression, config
 
     def index(self, most_seek_points: int) -> Index:
-        """A seek point is a row, the byte that its record starts at, and the records before it."""
-        built, size = blocks.IndexBuilder(most_seek_points), 0
-        for run in self._runs():
-            built.add(size + run.offsets[:-1], run.numbers - 1)
-            size += int(run.offsets[-1])
-        return Index(built.rows, NO_SEEK_POINTS if self.compression else built.seek_points)
+        rows, seek_points = blocks.scanned_index(self._runs(), most_seek_points)
+        return Index(rows, NO_SEEK_POINTS if self.compression else seek_points)
 
     @cached_property
     def row_bytes(self) -> int:
         """The records are held beside their ids, which take about twice as much."""
-        sizes = (size for run in self._runs() for size in np.diff(run.offsets[: SAMPLE_ROWS + 1]))
-        return 3 * int(np.mean(list(islice(sizes, SAMPLE_ROWS))))
+        count = blocks.SAMPLE_ROWS
+        sizes = (size for run in self._runs() for size in np.diff(run.offsets[: count + 1]))
+        return 3 * int(np.mean(list(islice(sizes, count))))
 
     def blocks(
         self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
@@ -60,16 +49,16 @@ class TfrecordSource:
             begin, end = max(start, row), min(stop, row := int(firsts[-1]))
             if begin < end:
                 a, b = np.searchsorted(firsts, [begin + 1, end]) - [1, 0]
-                needed = RecordRun(run.data, run.offsets[a : b + 1], run.numbers[a:b])
+                needed = run._replace(offsets=run.offsets[a : b + 1], numbers=run.numbers[a:b])
                 yield self._block(needed, firsts[a : b + 1] - begin, end - begin)
             if row >= stop:
                 return
 
-    def _first_rows(self, run: RecordRun) -> Array:
+    def _first_rows(self, run: StoredRows) -> Array:
         """Returns the offsets that cut the run's rows into records."""
         return np.arange(len(run.offsets))
 
-    def _block(self, run: RecordRun, firsts: Array, rows: int) -> Block:
+    def _block(self, run: StoredRows, firsts: Array, rows: int) -> Block:
         """Returns rows 0 up to `rows`, given each record's first row. The first may be negative."""
         return Block(self.file, "record", run.numbers, partial(self._load, self.stored_names, run))
 
@@ -92,16 +81,17 @@ class TfrecordSource:
                 break
         return names.stored_names(self.file, self._config, sorted(found))
 
-    def _runs(self, count: int = 0, start: int = 0, stop: int | None = None) -> Iterator[RecordRun]:
+    def _runs(self, count: int = 0, byte: int = 0, stop: int | None = None) -> Iterator[StoredRows]:
         """Yields the records in a range of bytes, which `count` records lie before."""
         pending = b""
-        for piece in self.file.pieces(self.compression, blocks.PIECE_BYTES, start, stop):
+        for piece in self.file.pieces(self.compression, blocks.PIECE_BYTES, byte, stop):
             pending += piece
             data = np.frombuffer(pending, np.uint8)
             offsets, fault, size = _decoders.find_records(data, MAX_ROW_BYTES)
             if len(offsets) > 1:
-                yield RecordRun(data, offsets, np.arange(count + 1, count + len(offsets)))
+                yield StoredRows(data, offsets, np.arange(count + 1, count + len(offsets)), byte)
             count, pending = count + len(offsets) - 1, pending[offsets[-1] :]
+            byte += int(offsets[-1])
             if fault == _decoders.RecordFault.CHECKSUM:
                 raise self.file.damaged(f"the length of record {count + 1} fails its checksum")
             if fault == _decoders.RecordFault.TOO_LONG:
@@ -113,15 +103,14 @@ class TfrecordSource:
         if pending:
             raise self.file.damaged(f"it ends inside record {count + 1}")
 
-    def _messages(self, run: RecordRun) -> tuple[Array, Array]:
+    def _messages(self, run: StoredRows) -> tuple[Array, Array]:
         data, offsets = _decoders.open_records(run.data, run.offsets)
         if len(offsets) < len(run.offsets):
             raise self.file.damaged(f"record {run.numbers[len(offsets) - 1]} fails its checksum")
         return data, offsets
 
-    def _load(self, stored: dict[str, str], run: RecordRun, rows: Array | None = None) -> Columns:
-        if rows is not None:
-            run = RecordRun(*blocks.joined_rows(run.data, run.offsets, rows), run.numbers[rows])
+    def _load(self, stored: dict[str, str], run: StoredRows, rows: Array | None = None) -> Columns:
+        run = run.picked(rows)
         keys, messages = sorted(set(stored.values())), self._messages(run)
         columns, others, bad_record, bad_column = _decoders.parse_examples(*messages, keys)
         number = int(run.numbers[bad_record])
@@ -147,6 +136,71 @@ class TfrecordSource:
     def _no_example(self, number: int) -> BatchError:
         reason = "is not a tf.train.Example or SequenceExample. Write each row as one."
         return BatchError(f"{self.file.name}, record {number} {reason}", row=number)
+
+
+class BatchedSource(TfrecordSource):
+    """Records that hold many rows each, as MLPerf's Criteo has.
+
+    A record has as many rows as its label has values; with no label, as its first column.
+    """
+
+    def index(self, most_seek_points: int) -> Index:
+        seek_points, rows = [NO_SEEK_POINTS], 0
+        for run in self._runs():
+            firsts = rows + self._first_rows(run)
+            records = [firsts[:-1], run.first_byte + run.offsets[:-1], run.numbers - 1]
+            seek_points.append(np.stack(records, axis=1)[np.diff(firsts) > 0])
+            rows = int(firsts[-1])
+        found = blocks.thinned(np.concatenate(seek_points), most_seek_points).copy()
+        return Index(rows, NO_SEEK_POINTS if self.compression else found)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """The records are held beside their ids, which are as large."""
+        sizes = ((int(run.offsets[-1]), int(self._first_rows(run)[-1])) for run in self._runs())
+        return next(2 * size // rows for size, rows in sizes if rows)
+
+    def _block(self, run: StoredRows, firsts: Array, rows: int) -> Block:
+        counts, part = np.diff(firsts), slice(-firsts[0], rows - firsts[0])
+        load = partial(self._cut, run, counts, part)
+        return Block(self.file, "record", np.repeat(run.numbers, counts)[part], load)
+
+    @cached_property
+    def _counted(self) -> str:
+        names = self.stored_names
+        return next(names[name] for name in (*self._config.data.labels, *names) if name in names)
+
+    def _first_rows(self, run: StoredRows) -> Array:
+        counts = np.empty(len(run.numbers), np.int64)
+        for index, number in enumerate(run.numbers.tolist()):
+            ends = run.offsets[index : index + 2] + _FRAME
+            ((_, cuts, *_),), _, bad, _ = _decoders.parse_examples(run.data, ends, [self._counted])
+            if bad >= 0:
+                self._messages(run)  # If it is damaged, say that.
+                raise self._no_example(number)
+            counts[index] = cuts[-1]
+        return offsets_of(counts)
+
+    def _cut(
+        self, run: StoredRows, counts: Array, part: slice, rows: Array | None = None
+    ) -> Columns:
+        columns = {}
+        for name, lists in self._load(self.stored_names, run).items():
+            sizes = np.diff(lists.offsets.to_numpy())
+            widths = sizes // np.maximum(counts, 1)
+            if (wrong := widths * counts != sizes).any():
+                at = int(wrong.argmax())
+                raise BatchError(
+                    f'{self.file.name}, record {run.numbers[at]}: "{name}" has {sizes[at]} values, '
+                    f'and "{self._counted}" has {counts[at]}. Under batched_records, every column '
+                    "needs the same number of values for each row.",
+                    row=int(run.numbers[at]),
+                )
+            column = lists.values
+            if (widths != 1).any():
+                column = lists_of(offsets_of(widths.repeat(counts)), column, RECORD_VALUE)
+            columns[name] = column[part] if rows is None else column[part].take(rows)
+        return columns
 
 
 def _to_arrow(column: "_decoders.ExampleColumn") -> pa.LargeListArray:

@@ -1,4 +1,4 @@
-"""ValueCounts the values of each table that has a vocabulary."""
+"""Counts the values of each table that has a vocabulary."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial

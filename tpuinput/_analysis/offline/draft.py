@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -50,9 +49,7 @@ def drafting(out: str) -> Iterator[DraftFolder]:
     except (OSError, pa.ArrowInvalid) as error:
         raise SpecError(f"{out} cannot be written: {error}") from None
     finally:
-        if draft and draft.is_local:
-            shutil.rmtree(draft.path, ignore_errors=True)
-        elif draft:
+        if draft:
             with contextlib.suppress(OSError):
                 draft.system.delete_dir(draft.path)
 

@@ -91,15 +91,26 @@ class Sharding:
         table = table.take(np.argsort(table[_PLACE].to_numpy())).drop_columns(_PLACE)
         path = f"{self.folder}/part-{shard:05}-of-{self.shards:05}.{self.format}"
         table = table.combine_chunks()
-        if self.format != "tfrecord":
-            padded = (one for one in sources_of(self.config) if may_pad(one, self.format))
-            table = _compact(table, {ids_column(one.path) for one in padded})
         try:
             with self.system.open_output_stream(path, compression=None) as stream:
-                _WRITERS[self.format](table, stream)
+                self._write(table, stream)
         except OSError as error:
             raise SpecError(f"{path} cannot be written: {error}") from None
         return len(table)
+
+    def _write(self, table: pa.Table, stream: pa.NativeFile) -> None:
+        if self.format == "tfrecord":
+            for batch in table.to_batches(_GROUP_ROWS):
+                columns = list(map(_as_lists, batch.schema.names, batch.columns))
+                stream.write(_native.write_records(columns, len(batch)))
+            return
+        padded = {ids_column(x.path) for x in sources_of(self.config) if may_pad(x, self.format)}
+        table = pa.table({k: _compact(table[k].chunk(0), k in padded) for k in table.column_names})
+        if self.format == "parquet":
+            parquet.write_table(table, stream, _GROUP_ROWS, write_page_checksum=True)
+        else:
+            with pa.ipc.new_file(stream, table.schema) as writer:
+                writer.write_table(table, max_chunksize=4 * _GROUP_ROWS)
 
     def _by_shard(self, tables: list[pa.Table], first: int) -> Iterator[tuple[int, bytes]]:
         table = _joined(tables)
@@ -126,39 +137,20 @@ def _mixed_types(error: Exception) -> BatchError:
     return BatchError(f"A column under keep needs one type in all the files: {error}")
 
 
-def _compact(table: pa.Table, padded: set[str]) -> pa.Table:
+def _compact(column: pa.Array, is_padded: bool) -> pa.Array:
     """Rows of one length need no offsets, and are the fastest to read."""
-
-    def compact(name: str, column: pa.Array) -> pa.Array:
-        if not pa.types.is_large_list(column.type):
-            return column
-        lengths = np.diff(column.offsets.to_numpy())
-        if name in padded and lengths.max() == 1:
-            values = np.full(len(lengths), NO_ID, np.int32)
-            values[lengths == 1] = column.flatten()
-            return pa.array(values)
-        if lengths.min() != lengths.max() or not lengths[0]:
-            fits = lengths.sum() < 2**31
-            return column.cast(pa.list_(column.type.value_type)) if fits else column
-        flat = column.flatten()
-        return flat if lengths[0] == 1 else pa.FixedSizeListArray.from_arrays(flat, int(lengths[0]))
-
-    return pa.table({name: compact(name, table[name].chunk(0)) for name in table.column_names})
-
-
-def _write_arrow(table: pa.Table, stream: pa.NativeFile) -> None:
-    with pa.ipc.new_file(stream, table.schema) as writer:
-        writer.write_table(table, max_chunksize=4 * _GROUP_ROWS)
-
-
-def _write_parquet(table: pa.Table, stream: pa.NativeFile) -> None:
-    parquet.write_table(table, stream, _GROUP_ROWS, write_page_checksum=True)
-
-
-def _write_records(table: pa.Table, stream: pa.NativeFile) -> None:
-    for batch in table.to_batches(_GROUP_ROWS):
-        columns = list(map(_as_lists, batch.schema.names, batch.columns))
-        stream.write(_native.write_records(columns, len(batch)))
+    if not pa.types.is_large_list(column.type):
+        return column
+    lengths = np.diff(column.offsets.to_numpy())
+    if is_padded and lengths.max() == 1:
+        values = np.full(len(lengths), NO_ID, np.int32)
+        values[lengths == 1] = column.flatten()
+        return pa.array(values)
+    if lengths.min() != lengths.max() or not lengths[0]:
+        fits = lengths.sum() < 2**31
+        return column.cast(pa.list_(column.type.value_type)) if fits else column
+    flat = column.flatten()
+    return flat if lengths[0] == 1 else pa.FixedSizeListArray.from_arrays(flat, int(lengths[0]))
 
 
 def _as_lists(name: str, column: pa.Array) -> tuple[str, int, Array, Array, Array]:
@@ -178,6 +170,3 @@ def _as_lists(name: str, column: pa.Array) -> tuple[str, int, Array, Array, Arra
         raise BatchError(
             f'A record cannot hold column "{name}": {error}. Write another format.'
         ) from None
-
-
-_WRITERS = {"arrow": _write_arrow, "parquet": _write_parquet, "tfrecord": _write_records}

@@ -19,7 +19,6 @@ from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sou
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._spec.errors import Error, SpecError
 
-_Stages = Callable[[beam.PCollection], beam.PCollection]
 _Named = tuple[int, int, bytes]  # A part, after its task's number and its place in that task.
 _FAILED = -1  # The key of tasks' errors. Raised on a worker, one would only be tried again.
 
@@ -40,19 +39,14 @@ class BeamRunner:
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
     def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
-        def stages(numbered: beam.PCollection) -> beam.PCollection:
-            return numbered | "Work" >> beam.MapTuple(partial(_result, function))
-
-        return self._run(tasks, stages)
+        return self._run(tasks, "Work" >> beam.MapTuple(partial(_result, function)))
 
     def shuffle(
         self, scatter: Scatter[T, P], tasks: Sequence[T], gather: Gather[P, R]
     ) -> Iterator[R]:
-        def stages(numbered: beam.PCollection) -> beam.PCollection:
-            parts = numbered | "Scatter" >> beam.FlatMapTuple(partial(_parts, scatter))
-            return parts | beam.GroupByKey() | "Gather" >> beam.MapTuple(partial(_gathered, gather))
-
-        return self._run(tasks, stages)
+        scattering = "Scatter" >> beam.FlatMapTuple(partial(_parts, scatter))
+        gathering = "Gather" >> beam.MapTuple(partial(_gathered, gather))
+        return self._run(tasks, scattering | beam.GroupByKey() | gathering)
 
     def shared(self, config: Config) -> Config:
         copies: dict[Vocabulary | None, Vocabulary] = {}
@@ -66,12 +60,12 @@ class BeamRunner:
     def _options(self) -> PipelineOptions:
         return PipelineOptions(self._flags, runner=self._name)
 
-    def _run(self, tasks: Sequence[T], stages: _Stages) -> Iterator[Any]:
+    def _run(self, tasks: Sequence[T], stages: beam.PTransform) -> Iterator[Any]:
         """Each result is a file, so that this process can take them one at a time."""
         folder = FileSystems.join(self._folder, uuid.uuid4().hex)
         with beam.Pipeline(options=self._options()) as pipeline:
             numbered = pipeline | beam.Create(list(enumerate(map(pickle.dumps, tasks))))
-            stages(numbered) | "Store" >> beam.MapTuple(partial(_store, folder))
+            numbered | stages | "Store" >> beam.MapTuple(partial(_store, folder))
         (found,) = FileSystems.match([FileSystems.join(folder, "*.result")])
         paths = sorted(one.path for one in found.metadata_list)
         try:

@@ -11,10 +11,10 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._sources import _decoders, blocks
-from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index
+from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, Block, Index, StoredRows
 from tpuinput._sources.text.dialect import SAMPLE_LINES, detect_dialect
 from tpuinput._sources.text.opening import Text
-from tpuinput._sources.text.splitting import Lines, Splitter, too_long
+from tpuinput._sources.text.splitting import Splitter, too_long
 from tpuinput._spec.errors import BatchError
 
 _SAMPLE_BYTES = 2**17
@@ -29,23 +29,21 @@ class TextSource:
         self._text_bytes = -1  # Known once a scan has reached the end.
 
     def index(self, most_seek_points: int) -> Index:
-        """A seek point is a row, the byte that it starts at, and the lines above it."""
-        built = blocks.IndexBuilder(most_seek_points)
-        for lines, byte in self._scan(0, sys.maxsize, NO_SEEK_POINTS):
-            built.add(byte + lines.offsets[:-1], lines.numbers - 1)
-        return Index(built.rows, self._text.stored_seek_points(built.seek_points, self._text_bytes))
+        scan = self._scan(0, sys.maxsize, NO_SEEK_POINTS)
+        rows, seek_points = blocks.scanned_index(scan, most_seek_points)
+        return Index(rows, self._text.stored_seek_points(seek_points, self._text_bytes))
 
     @cached_property
     def row_bytes(self) -> int:
         """The text is held beside its ids, which take about twice as much."""
-        sample = [np.diff(lines.offsets) for lines, _ in self._scan(0, SAMPLE_ROWS, NO_SEEK_POINTS)]
+        sample = [np.diff(run.offsets) for run in self._scan(0, blocks.SAMPLE_ROWS, NO_SEEK_POINTS)]
         return 3 * int(np.median(np.concatenate(sample)))
 
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         if splitter := self._head[0]:
-            for lines, _ in self._scan(start, stop, seek_points):
+            for lines in self._scan(start, stop, seek_points):
                 load = partial(splitter.columns, lines)
-                yield Block(self._file, "line", lines.numbers, load, lines.are_first)
+                yield Block(self._file, "line", lines.numbers, load, lines.starts_file)
 
     @cached_property
     def _head(self) -> tuple[Splitter | None, int, int]:
@@ -81,11 +79,8 @@ class TextSource:
         skip += len(b"".join(rows[: dialect.header_lines]).splitlines())
         return Splitter(self._file, self._config, dialect), bom + sum(map(len, lines[:skip])), skip
 
-    def _scan(self, start: int, stop: int, seek_points: Array) -> Iterator[tuple[Lines, int]]:
-        """Yields runs of rows, each with the byte of the text where its `offsets` count from.
-
-        This is all that one thread must do for a file, so it leaves the cells alone.
-        """
+    def _scan(self, start: int, stop: int, seek_points: Array) -> Iterator[StoredRows]:
+        """Yields runs of rows. One thread must do this for a file, so it leaves the cells alone."""
         splitter, byte, line = self._head
         if splitter is None:
             return
@@ -110,7 +105,7 @@ class TextSource:
                 if splitter.doubts_blanks:
                     self._refuse_gaps(last_line, lines)
                 if wanted:
-                    yield Lines(text, np.append(starts, used), lines, not row), byte
+                    yield StoredRows(text, np.append(starts, used), lines, byte, not row)
                 last_line = lines[-1]
             text, byte = text[used:], byte + used
             row, line = row + len(lines), line + lines_used

@@ -16,12 +16,12 @@ from pyarrow import json as arrow_json
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, Data, position_in, sources_of
 from tpuinput._sources import _decoders, names
-from tpuinput._sources.blocks import MAX_ROW_BYTES
-from tpuinput._sources.fields import FieldPath, field_of
+from tpuinput._sources.blocks import MAX_ROW_BYTES, StoredRows
 from tpuinput._sources.layouts import ArrowColumn, Columns, array_of, is_list, plain
+from tpuinput._sources.names import FieldPath, field_of
 from tpuinput._sources.text.delimited import TextSource
 from tpuinput._sources.text.dialect import UNIT_SEPARATOR, FileDialect
-from tpuinput._sources.text.splitting import Lines, Splitter
+from tpuinput._sources.text.splitting import Splitter
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.nest import MAX_DEPTH
 from tpuinput._storage.files import File
@@ -73,10 +73,10 @@ class _JsonSplitter(Splitter):
         self._ids = {*ids, *(position_in(name)[0] for name in ids)}
         self._keys = {key for path in paths.values() for key in path}
 
-    def columns(self, lines: Lines, rows: Array | None = None) -> Columns:
+    def columns(self, lines: StoredRows, rows: Array | None = None) -> Columns:
         """Arrow takes a block whose types hold throughout. Other blocks are read row by row."""
         lines = lines.picked(rows)
-        text = lines.text[lines.offsets[0] : lines.offsets[-1]]
+        text = lines.data[lines.offsets[0] : lines.offsets[-1]]
         sample = list(islice(self._objects(lines), _TYPED_ROWS))
         schema = _type_of(sample, list(self._paths.values()))
         with suppress(pa.ArrowException):
@@ -114,9 +114,9 @@ class _JsonSplitter(Splitter):
         largest = compute.max(compute.abs(values)).as_py() or 0
         return self._config.data.hash_floats != "as_written" and largest < _EXACT_FLOATS
 
-    def _objects(self, lines: Lines) -> Iterator[dict[str, _Json]]:
+    def _objects(self, lines: StoredRows) -> Iterator[dict[str, _Json]]:
         for (start, end), number in zip(pairwise(lines.offsets), lines.numbers, strict=True):
-            yield _object(self._file, lines.text[start:end].tobytes(), int(number))
+            yield _object(self._file, lines.data[start:end].tobytes(), int(number))
 
 
 def _object(file: File, line: bytes, number: int) -> dict[str, _Json]:

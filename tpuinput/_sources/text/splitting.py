@@ -1,7 +1,6 @@
 """Splits whole rows of delimited text into columns."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +8,7 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, sources_of
 from tpuinput._sources import _decoders
-from tpuinput._sources.blocks import MAX_ROW_BYTES, joined_rows
+from tpuinput._sources.blocks import MAX_ROW_BYTES, StoredRows
 from tpuinput._sources.layouts import Columns, matches
 from tpuinput._sources.names import SECOND_HEADER, plain_name
 from tpuinput._sources.text.dialect import FileDialect, is_header
@@ -30,21 +29,6 @@ _REASONS = {
     RowFault.SWALLOWED_ROWS: "a quote opens a cell that takes in what look like further rows. "
     "Under [data], set quoting = false if quotes are text, or quoting = true if this is one cell.",
 }
-
-
-class Lines(NamedTuple):
-    """Whole rows, as the file has them."""
-
-    text: Array
-    offsets: Array  # They cut `text` into rows, each with the skipped lines below it.
-    numbers: Array  # The line that each row starts on, from 1.
-    are_first: bool  # Whether they start with the file's first row.
-
-    def picked(self, rows: Array | None) -> "Lines":
-        if rows is None:
-            return self
-        text, offsets = joined_rows(self.text, self.offsets, rows)
-        return Lines(text, offsets, self.numbers[rows], self.are_first and not rows[0])
 
 
 class Splitter:
@@ -69,17 +53,17 @@ class Splitter:
         words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
         self._doubted = words & set(dialect.places) if data.backslash_escapes is None else ()
 
-    def columns(self, lines: Lines, rows: Array | None = None) -> Columns:
+    def columns(self, lines: StoredRows, rows: Array | None = None) -> Columns:
         """Returns the config's columns as Arrow arrays of bytes, for these rows or for all."""
         lines = lines.picked(rows)
-        text, numbers = lines.text[lines.offsets[0] : lines.offsets[-1]], lines.numbers
+        text, numbers = lines.data[lines.offsets[0] : lines.offsets[-1]], lines.numbers
         first, *others = self.dialect.delimiter.encode()
         is_plain = not (others or first == ord(" ") or self._data.backslash_escapes)
         if (columns := self._split(text, first, len(numbers)) if is_plain else None) is None:
             rows_found = _decoders.find_rows(text, True, self.rules, len(numbers), True)
             tidy, found, _, used, _, fault, cells = rows_found
             if fault != RowFault.NONE:
-                is_first = lines.are_first and not len(found)
+                is_first = lines.starts_file and not len(found)
                 raise self.refusal(fault, int(numbers[len(found)]), text[used:], cells, is_first)
             columns = self._split(tidy, _TIDY_DELIMITER, len(numbers))
             assert columns is not None
@@ -91,7 +75,7 @@ class Splitter:
             letters = re.findall("[a-z0-9]", plain_name(name))
             pattern = "[^a-z0-9]*".join(["(?i)^", *letters, "(:.*)?$"])
             for row in np.flatnonzero(matches(columns[name], pattern)):
-                line = lines.text[lines.offsets[row] : lines.offsets[row + 1]].tobytes().decode()
+                line = lines.data[lines.offsets[row] : lines.offsets[row + 1]].tobytes().decode()
                 if is_header(line.strip("\r\n"), self.dialect):
                     raise self._at(int(numbers[row]), SECOND_HEADER)
         return columns
