@@ -52,9 +52,9 @@ PerReplica = private("distribute.values", "PerReplica")
 PerReplicaSpec = private("distribute.values", "PerReplicaSpec")
 
 
-def replica_specs(spec: tf.TypeSpec) -> Sequence[tf.TypeSpec]:
-    """Returns the specs inside a per-replica value's spec, which has no public accessor."""
-    return tuple(spec._component_specs)
+def one_replica(spec: tf.TypeSpec) -> tf.TypeSpec:
+    """Returns the first spec inside a per-replica spec, which has no public accessor."""
+    return spec._component_specs[0] if isinstance(spec, PerReplicaSpec) else spec
 
 
 def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:

@@ -61,18 +61,7 @@ def _shuffles_before_sharding(dataset: tf.data.Dataset) -> Iterator[tf.data.Data
             pending += [(before, sharded) for before in _compat.inputs_of(step)]
 
 
-def gather_reports(
-    strategy: tf.distribute.Strategy, local: Sequence[tf.Tensor], first: int, total: int
-) -> tf.Tensor:
-    """Returns the reports of all `total` pipelines, given those from number `first` on."""
-    reports = tf.stack(local)
-    if len(local) == total:
-        return reports
-    placed = tf.pad(reports, [[first, total - first - len(local)], [0, 0]])
-    return tf.ensure_shape(strategy.reduce("SUM", placed, axis=None), placed.shape)
-
-
-def has_step(reports: tf.Tensor, *, same_data: bool, batch_size: int, remainder: str) -> tf.Tensor:
+def has_step(reports: tf.Tensor, same_data: bool, batch_size: int, remainder: str) -> tf.Tensor:
     """Returns whether all hosts take this step, and fails if they must not.
 
     Args:

@@ -91,14 +91,13 @@ class StepLayout:
         """A function from this process's reports to whether all hosts take the step."""
 
         @plain_python
-        def decide(*reports: tf.Tensor) -> tf.Tensor:
-            first = self.hosts[0].number
-            return lockstep.has_step(
-                lockstep.gather_reports(self.strategy, reports, first, self.num_pipelines),
-                same_data=self.same_data,
-                batch_size=self.batch_size,
-                remainder=self.remainder,
-            )
+        def decide(*local: tf.Tensor) -> tf.Tensor:
+            reports, before = tf.stack(local), self.hosts[0].number
+            if others := self.num_pipelines - len(local):  # A sum gathers theirs into the zeros.
+                placed = tf.pad(reports, [[before, others - before], [0, 0]])
+                summed = self.strategy.reduce("SUM", placed, axis=None)
+                reports = tf.ensure_shape(summed, placed.shape)
+            return lockstep.has_step(reports, self.same_data, self.batch_size, self.remainder)
 
         # Eager steps share one graph, and so one collective. In a caller's graph each step gets
         # a new one: two steps could otherwise be in the same collective at once.

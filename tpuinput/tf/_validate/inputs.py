@@ -37,7 +37,7 @@ def validate_inputs(
     Args:
         x: An array or tensor, a nest of them, or a batched dataset. An iterator or a generator is
             refused, since each epoch and each host must be able to start from the top.
-        y: Labels with as many rows as `x`, or None. A dataset holds its own.
+        y: Labels with as many rows as `x`, or None. A dataset's labels are in its elements.
         strategy: A strategy that `topology_of` serves. None means the one in scope. A TPU strategy
             also refuses strings, and batch sizes that are not static.
         global_batch_size: The rows of a step. Without it, arrays are taken for one global batch;
@@ -60,7 +60,8 @@ def validate_inputs(
             "tf.data.Dataset.zip(x, y)."
         )
     if is_dataset:
-        components = Components.of_batches({"x": _one_replica(x.element_spec)})
+        element_spec = tf.nest.map_structure(_compat.one_replica, x.element_spec)
+        components = Components.of_batches({"x": element_spec})
     else:
         components = _array_components({"x": x, "y": y})
     known = static_rows(components.paths, components.specs)
@@ -135,7 +136,8 @@ def batch_dimension(dataset_or_iterator: Any) -> int | None:
             "batch_dimension takes a dataset or its iterator, "
             f"not {reprlib.repr(dataset_or_iterator)}."
         )
-    components = Components.of(_one_replica(dataset_or_iterator.element_spec))
+    element_spec = tf.nest.map_structure(_compat.one_replica, dataset_or_iterator.element_spec)
+    components = Components.of(element_spec)
     if any(map(is_unbatched, components.specs)):
         return None
     known = static_rows(components.paths, components.specs)
@@ -194,14 +196,6 @@ def _count(x: Any) -> int:
     if known is None:
         raise ShapeError("No tensor of x knows its number of rows. Pass the number instead.")
     return known[1]
-
-
-def _one_replica(element_spec: Any) -> Any:
-    def first(spec: tf.TypeSpec) -> tf.TypeSpec:
-        distributed = issubclass(spec.value_type, tf.distribute.DistributedValues)
-        return _compat.replica_specs(spec)[0] if distributed else spec
-
-    return tf.nest.map_structure(first, element_spec)
 
 
 def _array_components(arguments: dict[str, Any]) -> Components:
