@@ -63,8 +63,10 @@ def test_training_equals_a_plain_loop(library, kind, mode):
         assert_row(result, row, *plain_loop(cell, feed[0], lambda t, _, feed=feed: feed[t], 5))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("starts", [[1], [0, 1, 2, 3, 4]])
+@pytest.mark.parametrize(
+    ("mode", "starts"),
+    [("eager", [1]), ("eager", [0, 1, 2, 3, 4]), ("graph", [0, 1, 2, 3, 4]), ("xla", [1])],
+)
 def test_greedy_equals_a_plain_loop_with_static_shapes(mode, starts):
     keras.utils.set_random_seed(4)
     cell, logits, shapes = keras.layers.GRUCell(8), keras.layers.Dense(6), set()

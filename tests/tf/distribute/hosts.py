@@ -4,7 +4,6 @@ Usage: python -m tests.tf.distribute.hosts FOLDER, with TF_CONFIG set.
 """
 
 import functools
-import gc
 import json
 import sys
 import threading
@@ -19,7 +18,7 @@ from tests.tf.samples import dense_rows, rows, shards_of
 from tpuinput.keras._layer.block_lookup import lookup_blocks
 from tpuinput.tf._sparsecore import planned
 
-gc.disable()  # The process is short, and collecting among its graphs is slow.
+tf.debugging.disable_traceback_filtering()  # It wraps every op's call.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
@@ -62,12 +61,23 @@ def plain(steps):
     return [tf.concat(step.values, 0).numpy().tolist() for step in steps]
 
 
-def shares(*counts, make=dense_rows):
-    def host_batches(context):
-        host = context.input_pipeline_id
-        return make(max(counts), start=1 + 100 * host).take(counts[host]).batch(4)
+@functools.cache
+def traced_shares(remainder):
+    """Returns steps of as many rows on this host as a variable says, and the variable."""
+    count = tf.Variable(0, dtype=tf.int64)
 
-    return host_batches
+    def host_batches(context):
+        start = 1 + 100 * context.input_pipeline_id
+        return Dataset.range(1).flat_map(lambda _: dense_rows(count, start)).batch(4)
+
+    return distribute(host_batches, remainder), count
+
+
+def shares(*counts, remainder="error"):
+    """Returns steps of `counts[n]` rows on host n, from 100 * n + 1 on."""
+    steps, count = traced_shares(remainder)
+    count.assign(counts[HOST])
+    return steps
 
 
 @job
@@ -99,51 +109,36 @@ def different_lengths():
 
 @job
 def unequal_pad():
-    return read(distribute(shares(3, 10, make=rows), "pad"))
+    def host_batches(context):
+        host = context.input_pipeline_id
+        return rows(10, start=1 + 100 * host).take([3, 10][host]).batch(4)
+
+    return read(distribute(host_batches, "pad"))
 
 
 @job
 def unequal_drop():
-    return read(distribute(shares(7, 12), "drop"))
-
-
-@functools.cache
-def traced_numbers(remainder):
-    """Returns steps whose rows on this host are counted by a variable, and the variable."""
-    count = tf.Variable(0, dtype=tf.int64)
-    numbers = Dataset.range(1).flat_map(lambda _: Dataset.range(count)).batch(4)
-
-    def host_batches(context):
-        assert context.input_pipeline_id == HOST
-        return numbers
-
-    return distribute(host_batches, remainder), count
-
-
-def numbers(*counts, remainder="error"):
-    steps, count = traced_numbers(remainder)
-    count.assign(counts[HOST])
-    return steps
+    return read(shares(7, 12, remainder="drop"))
 
 
 @job
 def unequal_error():
-    return plain(numbers(4, 8))
+    return plain(shares(4, 8))
 
 
 @job
 def short_error():
-    return plain(numbers(8, 7))
+    return plain(shares(8, 7))
 
 
 @job
 def no_data_drop():
-    return plain(numbers(8, 0, remainder="drop"))
+    return plain(shares(8, 0, remainder="drop"))
 
 
 @job
 def no_data_at_all():
-    return plain(numbers(0, 0))
+    return plain(shares(0, 0))
 
 
 @job
@@ -206,7 +201,7 @@ def in_tf_function():
             total += total_of(step)
         return total
 
-    steps = numbers(3, 10, remainder="pad")
+    steps = shares(3, 10, remainder="pad")
     one_step, iterator, totals = tf.function(lambda it: total_of(next(it))), iter(steps), []
     try:
         while True:
@@ -217,7 +212,11 @@ def in_tf_function():
 
 @job
 def resume():
-    steps = distribute(shares(6, 15), "pad")
+    def host_batches(context):  # A pipeline that reads a variable cannot be checkpointed.
+        host = context.input_pipeline_id
+        return dense_rows([6, 15][host], start=1 + 100 * host).batch(4)
+
+    steps = distribute(host_batches, "pad")
     first, second, stranger = iter(steps), iter(steps), iter(steps)
     before = read([next(first)])
     tf.train.Checkpoint(input=first).write(FOLDER / f"input_{HOST}")
@@ -237,7 +236,7 @@ def agree():
 
     # The hosts reach the two threads' collectives in opposite orders.
     thread = threading.Thread(target=call)
-    steps = iter(numbers(4, 4))
+    steps = iter(shares(4, 4))
     if HOST:
         thread.start()
     next(steps)

@@ -1,5 +1,6 @@
 """Starts the other processes of a test. A child imports this module, so it imports little."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -13,6 +14,7 @@ FRESH = multiprocessing.get_context("spawn")
 
 
 def run_host(folder, tf_config, log):
+    gc.disable()  # The process is short, and collecting among TensorFlow's objects is slow.
     with open(log, "w") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     os.environ["TF_CONFIG"], sys.argv[1:] = tf_config, [str(folder)]

@@ -108,7 +108,8 @@ def test_fewer_files_than_hosts(jobs):
 
 
 def test_steps_inside_tf_function(jobs):
-    assert jobs["in_tf_function"] == [[[3 + 6, 22, 17], 48]] * 2
+    totals = [1 + 2 + 3 + sum(range(101, 105)), sum(range(105, 109)), 109 + 110]
+    assert jobs["in_tf_function"] == [[totals, sum(totals)]] * 2
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "skip"])

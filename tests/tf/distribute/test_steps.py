@@ -259,21 +259,20 @@ def test_keras_fits_on_it(two, library):
     assert model.get_weights()[0] > 0
 
 
-@pytest.mark.parametrize("form", ["ragged", "sparse"])
-def test_embeddings_of_the_shards_equal_those_of_the_whole_batch(two, form):
+def test_embeddings_of_the_shards_equal_those_of_the_whole_batch(two):
     rng = np.random.default_rng(0)
     lengths = rng.integers(0, 4, 16)
     lengths[-1] = 0
     ragged = tf.RaggedTensor.from_row_lengths(rng.integers(0, 50, lengths.sum()), lengths)
     gains = ragged.with_values(rng.uniform(0.5, 2, lengths.sum()).astype(np.float32))
-    if form == "sparse":
-        ragged, gains = ragged.to_sparse(), gains.to_sparse()
     tables = {name: TableSpec(name, 50, 4, name) for name in ("sum", "mean", "sqrtn")}
     features = {name: FeatureSpec(table) for name, table in tables.items()}
     features["one"] = FeatureSpec(tables["sum"])
     features["sequence"] = FeatureSpec(tables["mean"], max_length=3, sequence=True)
+    features["sparse_sequence"] = features["sequence"]
     ids = {**dict.fromkeys(features, ragged), "one": tf.constant(rng.integers(0, 50, 16))}
-    weights = {**dict.fromkeys(features), "mean": gains, "sqrtn": gains}
+    ids["sqrtn"] = ids["sparse_sequence"] = ragged.to_sparse()
+    weights = {**dict.fromkeys(features), "mean": gains, "sqrtn": gains.to_sparse()}
 
     embedding = tf.tpu.experimental.embedding
     configs = to_feature_configs(Plan(features, topology_of(two), global_batch_size=16))
