@@ -32,7 +32,7 @@ from tpuinput import IdBatch, Plan
 from tpuinput._plan.plan import view_of
 from tpuinput.tf._distribute import pipelines
 from tpuinput.tf._distribute.ids_to_blocks import IdsToBlocks
-from tpuinput.tf._distribute.steps import Layout
+from tpuinput.tf._distribute.steps import StepLayout
 from tpuinput.tf._elements import Components
 from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._strategy import local_hosts
@@ -165,8 +165,8 @@ def _distributed(plan: Plan, dataset: Any) -> Any:
     options = {"cleaned": False, "weighted": None, "masked": False, "agree": None}
     packing = IdsToBlocks.of(plan, spec, replicas=cores, cores_per_replica=1, **options)
     sizes = plan.per_core_batch_size, "error"
-    layout = Layout(strategy, (host,), 1, True, Components.of(spec), *sizes, packing)
-    return iter(pipelines._steps(layout, [pipelines._Source(host, dataset)], 0))
+    layout = StepLayout(strategy, (host,), 1, True, Components.of(spec), *sizes, packing)
+    return iter(pipelines._steps(layout, [pipelines._HostDataset(host, dataset)], 0))
 
 
 def _viewed_step(plan: Plan, dataset: Any) -> Callable[[], Any]:

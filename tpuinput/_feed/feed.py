@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config, check_plan_of
 from tpuinput._feed.background import Background, InSpan
-from tpuinput._feed.packing import Packer, Prepared, Span, Where
-from tpuinput._feed.stats import FeedStats, Tally
+from tpuinput._feed.packing import Packer, Prepared, RowRange, Where
+from tpuinput._feed.stats import FeedStats, StatsRecorder
 from tpuinput._order.workers import after_fork
 from tpuinput._pack.minibatches import Agree
 from tpuinput._plan.plan import Plan
@@ -94,7 +94,7 @@ def feed(
         filesystem=filesystem,
         num_threads=num_threads,
     )
-    return Feed(first, epochs, packer, Tally(plan), agree)
+    return Feed(first, epochs, packer, StatsRecorder(plan), agree)
 
 
 class _Position(NamedTuple):
@@ -114,7 +114,7 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
     """
 
     def __init__(
-        self, first: "Epoch", epochs: int, packer: Packer, tally: Tally, agree: Agree | None
+        self, first: "Epoch", epochs: int, packer: Packer, tally: StatsRecorder, agree: Agree | None
     ) -> None:
         self._first, self._epochs, self._packer = first, epochs, packer
         self._tally, self._agree = tally, agree
@@ -217,7 +217,7 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
         return inherited
 
 
-def name_work(source: Feed, span: Span) -> None:
+def name_work(source: Feed, span: RowRange) -> None:
     """Has the feed's threads do each task inside `span(name)`, for a profiler."""
     source._packer.span = span  # noqa: SLF001
 

@@ -48,7 +48,7 @@ class FeedStats:
         )
 
 
-class Tally:
+class StatsRecorder:
     def __init__(self, plan: Plan) -> None:
         self.stats = FeedStats()
         self._first_asked: float | None = None

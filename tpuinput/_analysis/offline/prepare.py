@@ -56,7 +56,7 @@ def prepare(
         seed: Decides the order. Threads and workers have no say.
         shards: The files to write. By default each has about 64 MiB. One is held in memory whole.
         tpu: The TPU to fit limits for, in place of the config's.
-        num_hosts: That TPU's hosts, where its name does not settle them.
+        num_hosts: That TPU's hosts, where its name allows several numbers.
         global_batch_size: The rows of one step over all hosts, in place of the config's.
         steps: The steps of the run that the limits must hold for.
         headroom: The fraction to add to each limit, as room for data that drifts.

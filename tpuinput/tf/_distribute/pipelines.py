@@ -40,9 +40,6 @@ class _HostDataset(NamedTuple):
     ignores_host: bool = False  # Whether the user's function never asked which host it was for.
 
 
-_Source = _HostDataset  # The name that benchmarks/tf_kernels.py uses.
-
-
 class _WatchedContext(tf.distribute.InputContext):  # type: ignore[misc]
     asked = False
 

@@ -111,9 +111,6 @@ class StepLayout:
         return (element, leaves[-1]) if self.remainder == "pad" else element
 
 
-Layout = StepLayout  # The name that benchmarks/tf_kernels.py imports.
-
-
 class _Pipelines(_compat.Composite):
     """A layout, with a plain dataset or iterator for each of its pipelines."""
 
