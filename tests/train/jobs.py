@@ -10,7 +10,7 @@ from tpuinput._train.job.loading import load_job
 
 SCRIPTS = ROOT / "scripts"
 ROWS = 1009  # A prime, so that no batch, replica count or worker count divides it.
-RUN = ["--holdout=0.25", "--epochs=2", "--seed=3"]
+RUN = ["--holdout=0.25", "--epochs=2", "--seed=3", "--noeval_each_epoch"]
 CONFIG = """
 global_batch_size = 32
 tpu = "v5p-8"

@@ -66,14 +66,15 @@ def test_a_damaged_list_does_not_hide_the_newest(train, trained, job_files, fold
     assert "ckpt-64: the end of epoch 2" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["ckpt-64.data-00000-of-00001", "ckpt-64.index"])
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(
-    train, trained, job_files, folder, capsys, name
+    train, trained, job_files, folder, capsys
 ):
-    (folder / name).write_bytes((folder / name).read_bytes()[:-40])
-    train(*job_files, *RUN, f"--model_dir={folder}")
-    said = capsys.readouterr().err
-    assert 'ckpt-64" is damaged' in said and "ckpt-32: the end of epoch 1" in said
+    for name, flags in [("ckpt-64.data-00000-of-00001", ["--eval_only"]), ("ckpt-64.index", [])]:
+        shutil.copytree(trained[0], folder, dirs_exist_ok=True)
+        (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+        train(*job_files, *RUN, *flags, f"--model_dir={folder}")
+        said = capsys.readouterr().err
+        assert 'ckpt-64" is damaged' in said and "ckpt-32: the end of epoch 1" in said
     assert_same_weights(folder, trained[0], tolerance=1e-6)
 
 
@@ -141,7 +142,7 @@ def test_a_run_of_format_1_ends_its_epoch_in_windows_and_then_mixes_the_files(tr
     arguments = [RELEASED / "job.toml", RELEASED / "rows.csv", *RUN, f"--model_dir={folder}"]
     with pytest.raises(tpuinput.SpecError, match="saved with shuffle_buffer_size=48"):
         train(*arguments, "--shuffle_buffer_size=64")
-    train(*arguments, "--epochs=3", "--checkpoint_every=7", "--noeval_each_epoch")
+    train(*arguments, "--epochs=3", "--checkpoint_every=7")
     assert order_at(28) == (2, True)
 
 

@@ -37,14 +37,13 @@ def records(folder, count=50):
     "top", ['stacking = { both = ["users", "items"] }', "replicate_below = 41"]
 )
 def test_a_rehearsal_ends_with_the_weights_of_a_run_without_packing(
-    train, job_files, tmp_path, capsys, top
+    train, trained, job_files, tmp_path, capsys, top
 ):
     config = tmp_path / "stacked.toml"
     config.write_text(top + CONFIG)
-    arguments = [config, job_files[1], *RUN]
-    plain = train(*arguments, f"--model_dir={tmp_path / 'plain'}")
-    assert train(*arguments, "--rehearse", f"--model_dir={tmp_path / 'packed'}") == near(plain)
-    assert_same_weights(tmp_path / "packed", tmp_path / "plain", tolerance=1e-5)
+    found = train(config, job_files[1], *RUN, "--rehearse", f"--model_dir={tmp_path}")
+    assert found == near(trained[1])
+    assert_same_weights(tmp_path, trained[0], tolerance=1e-5)
     said = capsys.readouterr().err
     assert "ok: TensorFlow's TPU bridge takes" in said and "left out" not in said
     assert "fitted the limits on 1,009 of 1,009 rows" in said

@@ -38,17 +38,15 @@ tag = {{ table = "tags", parse = "hash" }}
 
 @pytest.fixture
 def evaluated(monkeypatch):
-    """Gets the dense value of each row that the last pass counted."""
-    rows, steps = [], TfInput.steps
+    """Gives the dense value of each row that the last pass counted."""
+    passes, host_batches = [], TfInput.host_batches
 
     def recording(self, *arguments):
-        rows[:] = [
-            x for one in self.host_batches(0) for x in one["dense"][one["mask"]][:, 0].numpy()
-        ]
-        return steps(self, *arguments)
+        passes.append(host_batches(self, *arguments))
+        return passes[-1]
 
-    monkeypatch.setattr(TfInput, "steps", recording)
-    return rows
+    monkeypatch.setattr(TfInput, "host_batches", recording)
+    return lambda: [x for one in passes[-1] for x in one["dense"][one["mask"]][:, 0].numpy()]
 
 
 def noise(folder, data="", table="min_count = 2"):
@@ -68,9 +66,9 @@ def test_prepared_data_and_raw_files_hold_out_the_same_rows(train, tmp_path, eva
     trained = train(
         ready / "config.toml", ready / "data", *MEMORISING, f"--model_dir={tmp_path}/run"
     )
-    held_out = sorted(evaluated)
+    held_out = sorted(evaluated())
     raw = train(config, rows, "--holdout=0.2", "--eval_only", f"--model_dir={tmp_path}/run")
-    assert raw == near(trained) and sorted(evaluated) == held_out
+    assert raw == near(trained) and sorted(evaluated()) == held_out
     assert 250 < raw["rows"] < 350 and raw["auc"] < 0.6
     assert train(config, rows, "--eval_only", f"--model_dir={tmp_path}/run")["auc"] > 0.7
 
@@ -78,17 +76,17 @@ def test_prepared_data_and_raw_files_hold_out_the_same_rows(train, tmp_path, eva
 def test_extending_a_vocabulary_moves_no_row(train, tmp_path, evaluated):
     config, rows = noise(tmp_path)
     train(config, rows, "--holdout=0.2", *FAST, f"--model_dir={tmp_path}/run")
-    held_out = list(evaluated)
+    held_out = evaluated()
     config.write_text(config.read_text().replace("min_count = 2", "min_count = 1"))
     assert tpuinput.build_vocabularies(config, rows, extend=True)["tables"]["users"]["added"] > 400
     train(config, rows, "--holdout=0.2", *FAST, f"--warm_start={tmp_path}/run")
-    assert evaluated == held_out
+    assert evaluated() == held_out
 
 
 def test_split_by_holds_out_whole_users_and_cannot_change(train, tmp_path, evaluated):
     config, rows = noise(tmp_path, 'split_by = ["user"]')
     train(config, rows, "--holdout=0.2", *FAST, folder := f"--model_dir={tmp_path}/run")
-    users, held_out = pd.read_csv(rows)["user"], np.expm1(evaluated).round()
+    users, held_out = pd.read_csv(rows)["user"], np.expm1(evaluated()).round()
     assert 200 < len(held_out) < 400
     assert users.index[users.isin(users[held_out])].tolist() == held_out.tolist()
     config.write_text(config.read_text().replace('split_by = ["user"]', ""))
@@ -137,12 +135,12 @@ def test_an_old_checkpoint_of_parquet_keeps_its_meaning_and_its_held_out_rows(
     )
     ages = parquet.read_table(rows)["age"].take(then["held_out"]).to_pylist()
     train(config, rows, "--holdout=0.25", "--epochs=2", f"--model_dir={run}")
-    assert evaluated == ages
+    assert evaluated() == ages
 
     config.write_text(config.read_text().replace("min_count = 3", "min_count = 1"))
     assert tpuinput.build_vocabularies(config, rows, extend=True)["tables"]["users"]["added"]
     train(config, rows, "--holdout=0.25", "--epochs=1", f"--warm_start={run}")
-    assert evaluated == ages
+    assert evaluated() == ages
 
 
 def test_an_old_checkpoint_asks_once_what_it_was_trained_on_if_that_matters(train, words):

@@ -23,7 +23,7 @@ _COMMANDS = {
     "prepare": ("CONFIG FILE...", "Writes shuffled shards of ids, with their config and limits."),
     "profile": ("CONFIG FILE...", "Reads, checks and packs every row, and fits limits."),
     "check": ("CONFIG", "Says whether the job is fit to launch."),
-    "train": ("CONFIG [FILE...]", "Trains and evaluates a ranking model; scores and exports it."),
+    "train": ("CONFIG [FILE...]", "Trains, evaluates, scores and exports a ranking model."),
     "launch": ("[CONFIG FILE...]", "Runs train on a TPU VM, or as several processes here."),
 }
 _HELP = ("-h", "--help", "--helpfull", "--helpshort")
@@ -64,7 +64,7 @@ def _drop_output() -> None:
 
 
 def _run(args: list[str]) -> int:
-    lines = [f"  tpuinput {name:11}{usage:18}{does}" for name, (usage, does) in _COMMANDS.items()]
+    lines = [f"  tpuinput {name:11}{usage:17}{does}" for name, (usage, does) in _COMMANDS.items()]
     overview = "\n".join(["Usage:", *lines, "`tpuinput COMMAND --help` lists a command's flags."])
     if args[:1] == ["--version"]:
         print(f"tpuinput {__version__}")
@@ -104,7 +104,7 @@ def command_of(name: str) -> tuple[ModuleType, flags.FlagValues]:
     flags.DEFINE_string("tpu", None, "A TPU such as v5p-32, in place of the config's.", options)
     for key, what in (
         ("global_batch_size", "The rows of one step, in place of the config's."),
-        ("num_hosts", "The TPU's hosts, where its name does not settle them."),
+        ("num_hosts", "The TPU's hosts, where its name allows several numbers."),
     ):
         flags.DEFINE_integer(key, None, what, flag_values=options)
     flags.DEFINE_bool("json", False, "Prints the result as JSON.", options)

@@ -3,12 +3,10 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
-from rich import console, progress
 
 from tpuinput._analysis.runners.choice import beam_runner
 from tpuinput._analysis.survey import survey
@@ -17,7 +15,7 @@ from tpuinput._cli import output
 from tpuinput._cli.output import Table
 from tpuinput._cli.target import define_limit_flags, define_runner_flags, load_target
 from tpuinput._config.limits_file import save_limits
-from tpuinput._console import tell
+from tpuinput._console import progress_bar, tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._pack.pack import check_packable
 from tpuinput._spec.errors import SpecError
@@ -41,7 +39,12 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     _check_targets([options.out, options.report], [path, *(file.path for file in corpus.files)])
 
     started = time.monotonic()
-    with _progress_bar(corpus) as show_progress:
+
+    def show_progress(rows: int) -> None:
+        rate = rows / max(time.monotonic() - started, 1e-6)
+        show(sum(file.bytes_read for file in corpus.files), f"{rows:,} rows, {rate:,.0f} rows/s")
+
+    with progress_bar(sum(file.size for file in corpus.files)) as show:
         result, plan, packing = survey(
             corpus,
             target.plan,
@@ -99,30 +102,6 @@ def _may_be_data(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(1) not in (b"", b"{", b"<")
-
-
-@contextmanager
-def _progress_bar(corpus: Corpus) -> Iterator[Callable[[int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda rows: None
-        return
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-    )
-    task = bar.add_task("starting", total=sum(file.size for file in corpus.files))
-    started = time.monotonic()
-
-    def show(rows: int) -> None:
-        text = f"{rows:,} rows, {rows / max(time.monotonic() - started, 1e-6):,.0f} rows/s"
-        bar.update(task, completed=sum(file.bytes_read for file in corpus.files), description=text)
-
-    with bar:
-        yield show
 
 
 def _summary(result: dict[str, Any]) -> list[str]:

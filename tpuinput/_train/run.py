@@ -1,12 +1,13 @@
 """Trains, saves and evaluates."""
 
+import contextlib
 import dataclasses
 import math
 import time
 
 from tpuinput import BatchError, Error, SpecError
-from tpuinput._console import tell
-from tpuinput._train import metrics, progress
+from tpuinput._console import step_progress, tell
+from tpuinput._train import metrics
 from tpuinput._train.backend import Backend
 from tpuinput._train.checkpoint import compatibility, leaks
 from tpuinput._train.rows import RowSelection
@@ -28,7 +29,7 @@ def _read_only(backend: Backend) -> Result:
     steps = backend.steps(RowSelection.for_training(backend.job, 0))
     steps.start(None)
     total = steps.reader.num_steps
-    with progress.shown("input", total, quiet=False) as show:
+    with step_progress("input", total, quiet=False) as show:
         for done in range(total):
             steps.skip(done)
             show(done + 1, "")
@@ -83,7 +84,7 @@ class _TrainingRun:
             f"training a {self.job.task} model: {plan.global_batch_size} rows a "
             f"step, {plan.per_host_batch_size} a host, {plan.per_core_batch_size} a core"
         )
-        with Scalars(self.backend, self.record.step) as scalars:
+        with contextlib.closing(Scalars(self.backend, self.record.step)) as scalars:
             while self.record.epoch < self.options.epochs:
                 self._train_epoch(scalars)
                 if self.options.model_dir and self.options.eval_each_epoch:
@@ -97,7 +98,7 @@ class _TrainingRun:
         steps.start(None)
         done, total = 0, steps.reader.num_steps
         totals: metrics.Totals = {}
-        with progress.shown("evaluation", total, quiet=not self.chief) as show:
+        with step_progress("evaluation", total, quiet=not self.chief) as show:
             while done < total:
                 count = min(self.options.steps_per_call, total - done)
                 totals = metrics.added(totals, steps.take(done, count, training=False))
@@ -129,7 +130,7 @@ class _TrainingRun:
         steps.start(self.record.reader)
         total, interval = steps.reader.num_steps, self.options.checkpoint_every
         title = f"epoch {epoch + 1}/{self.options.epochs}"
-        with progress.shown(title, total, quiet=not self.chief) as show:
+        with step_progress(title, total, quiet=not self.chief) as show:
             while self.record.epoch == epoch:
                 step, done = self.record.step, self.record.epoch_step
                 until_checkpoint = interval - step % interval

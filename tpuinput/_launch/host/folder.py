@@ -60,7 +60,7 @@ class RemoteFolder:
         """Tells a launch to stop, and keeps it from starting again."""
         (self._ended / launch).touch()
 
-    def stop(self, launch: str | None) -> bool:
+    def stop(self, launch: str) -> bool:
         """Ends a launch, by default the running one, and waits. Returns whether it was running."""
         launch = launch or self.holder()
         if not launch:
@@ -74,12 +74,12 @@ class RemoteFolder:
             time.sleep(0.1)
         return was_running
 
-    def holder(self) -> str | None:
-        """Returns the launch that is running, if any."""
+    def holder(self) -> str:
+        """Returns the launch that is running, or ""."""
         with self._lock.open("a+") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 lock.seek(0)
                 return lock.read()
-        return None
+        return ""

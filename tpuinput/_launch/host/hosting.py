@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-import dataclasses
 import os
 import resource
 import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 from . import LaunchError, runtime, variables
 from .folder import RemoteFolder
@@ -31,15 +31,16 @@ print(os.path.join(libtpu.submodule_search_locations[0], "libtpu.so") if libtpu 
 """
 
 
-@dataclasses.dataclass(frozen=True)
-class HostTask:
+class HostTask(argparse.Namespace):
     """What the launcher asks of every host."""
 
-    launch: str
+    action: str
+    detach: bool
+    launch: str  # Empty to stop whichever is running.
     digest: str
     framework: str
-    python: str | None
-    env: dict[str, str]
+    python: str  # Empty for the default.
+    env: list[list[str]]  # Names and values.
     arguments: list[str]  # Of the trainer.
     tpu: str
     servers: list[tuple[str, int]]  # Empty on one host.
@@ -78,7 +79,10 @@ def run(task: HostTask, folder: RemoteFolder, watch: Watch, started: Callable[[]
                 )
             peers.meet("start its server", watch, task.start_timeout)
             if index == 0:
-                return _drive(task, watch, python, check, started)
+                # Given addresses, TensorFlow's resolver needs no cloud client and no credentials.
+                name = ",".join(f"grpc://{address}:{port}" for address, port in task.servers)
+                task.arguments.insert(0, f"--tpu_name={name}")
+                return _train(task, watch, python, variables.for_client(os.environ), started, check)
             started()
             try:
                 watch.until(peers.first_has_left, check=check_server)
@@ -97,11 +101,10 @@ def _train(
     environment: Mapping[str, str],
     started: Callable[[], None],
     check: Callable[[], None] = lambda: None,
-    first: Sequence[str] = (),
 ) -> int:
-    """Runs the trainer to its end, or until `check` raises. `first` are more of its arguments."""
-    command = [python, *TRAIN, *first, *task.arguments]
-    with child(command, env={**environment, **task.env}) as train:
+    """Runs the trainer to its end, or until `check` raises."""
+    command = [python, *TRAIN, *task.arguments]
+    with child(command, env={**environment, **dict(task.env)}) as train:
         started()
         try:
             watch.until(lambda: train.poll() is not None, check=check)
@@ -135,7 +138,7 @@ def _train_with_others(
 def _find_python(task: HostTask, folder: RemoteFolder) -> tuple[str, str | None]:
     """Returns the Python to train with, and the libtpu that goes with its framework."""
     python = task.python or "python3"
-    if task.python is None and folder.environment.exists():
+    if not task.python and folder.environment.exists():
         python = str(folder.python)
         if folder.installed_digest.read_text() != task.digest:
             tell("warning: tpuinput or --framework has changed since --install. Repeat it.")
@@ -143,7 +146,7 @@ def _find_python(task: HostTask, folder: RemoteFolder) -> tuple[str, str | None]
     try:
         done = subprocess.run(
             [python, "-c", _PROBE, package],
-            env={**os.environ, **task.env},
+            env={**os.environ, **dict(task.env)},
             capture_output=True,
             text=True,
         )
@@ -171,7 +174,7 @@ def _server(
     """Runs this host's server, and gives a function that raises once it has died."""
     environment = variables.for_chips(os.environ, libtpu)
     environment.update(variables.of_place(task.tpu, [ip for ip, _ in task.servers], index))
-    environment.update(pair for pair in task.env.items() if pair[0] != "TPU_LOAD_LIBRARY")
+    environment.update((name, value) for name, value in task.env if name != "TPU_LOAD_LIBRARY")
     # libtpu pins its buffers, for which the runtime's container also raises this limit.
     resource.setrlimit(
         resource.RLIMIT_MEMLOCK, (resource.getrlimit(resource.RLIMIT_MEMLOCK)[1],) * 2
@@ -191,16 +194,3 @@ def _server(
                 )
 
         yield check
-
-
-def _drive(
-    task: HostTask,
-    watch: Watch,
-    python: str,
-    check: Callable[[], None],
-    started: Callable[[], None],
-) -> int:
-    # Given addresses for a name, TensorFlow's resolver needs no cloud client and no credentials.
-    name = ",".join(f"grpc://{address}:{port}" for address, port in task.servers)
-    environment = variables.for_client(os.environ)
-    return _train(task, watch, python, environment, started, check, [f"--tpu_name={name}"])

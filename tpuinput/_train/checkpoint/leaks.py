@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from tpuinput import SpecError, read, to_ids
+from tpuinput._console import step_progress
 from tpuinput._spec.nest import flatten
-from tpuinput._train import progress
 from tpuinput._train.checkpoint.record import RunRecord
 from tpuinput._train.job.job import Job
 
@@ -72,7 +72,7 @@ def _changed_by_preparing(job: Job, quiet: bool) -> str:
             return path
     reader = read(job.config, job.files, per_host_batch_size=_BATCH_SIZE)
     title = "looking for empty rows, which --trained_on skips"
-    with progress.shown(title, reader.num_steps, quiet=quiet) as show:
+    with step_progress(title, reader.num_steps, quiet=quiet) as show:
         for done, batch in enumerate(reader, 1):
             _, cleaned = flatten(to_ids(job.config.features, batch["features"]))
             for (path, source), ids in zip(sources.items(), cleaned, strict=True):

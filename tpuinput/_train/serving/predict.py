@@ -26,7 +26,7 @@ _ROWS_OF_GROUP = 2**18
 def check(job: Job) -> None:
     """Reads the first rows of the files, and refuses a result that cannot be written."""
     for files in job.options.predict:
-        _config_for(job.config, files)
+        _first_rows(job.config, files)
     if both := set(score_names(job.config)) & set(job.config.data.keep):
         raise SpecError(f'The scores\' column is "{min(both)}". Take that out of keep.')
     if target := job.options.predictions:
@@ -41,7 +41,7 @@ def write(trained: TrainedModel, job: Job, results: IO[bytes]) -> None:
     """Writes each row's `keep` columns and scores, in order. A file is whole, or as it was."""
     target, count = job.options.predictions, 0
     is_parquet = (target or "").lower().endswith(".parquet")
-    tables = _groups(_scored(trained, job, kept.of_mixed_types(_first_rows(job))))
+    tables = _groups(_scored(trained, job))
     if not is_parquet:
         tables = map(kept.for_csv, tables)
     first = next(tables)
@@ -55,36 +55,36 @@ def write(trained: TrainedModel, job: Job, results: IO[bytes]) -> None:
     tell(f"scored {count:,} rows")
 
 
-def _config_for(config: Config, files: str) -> Config:
-    """Returns the config without what only training reads."""
+def _first_rows(config: Config, files: str) -> tuple[Config, Mapping[str, Any]]:
+    """Returns the config without what only training reads, and its first batch."""
     data = config.data
 
-    def first_rows(**changes: Any) -> tuple[Config, Mapping[str, Any]]:
+    def reading(**changes: Any) -> tuple[Config, Mapping[str, Any]]:
         label = data.label if data.batched_records else None  # There, it counts the rows.
         found = with_data(config, label=label, sample_weight=None, **changes)
         return found, next(read(found, files, per_host_batch_size=ROWS_SEEN))
 
     unused = {*data.labels, data.sample_weight} - {*input_columns(config), *data.keep}
     if not data.columns or unused.isdisjoint(data.columns):
-        return first_rows()[0]
+        return reading()
     readings, errors = {}, []
     without = {"columns": tuple(name for name in data.columns if name not in unused)}
     strict = {"short_lines": data.short_lines or "error"}  # A padded line would shift its cells.
     for name, changes in (("without", without), ("with", strict)):
         try:
-            readings[name] = first_rows(**changes)
+            readings[name] = reading(**changes)
         except BatchError as error:
             errors.append(f"Read {name} the label's column: {error}")
     if not readings:
         raise BatchError("\n".join(errors))
     if data.short_lines == "error" and "with" in readings:
-        return readings["with"][0]
+        return readings["with"]
     if len(readings) == 2 and not _are_alike(*(batch for _, batch in readings.values())):
         raise BatchError(
             f"{files} has no header, and can be read with the label's column or without it. If it "
             'has that column, set short_lines = "error" under [data]. If not, give it a header.'
         )
-    return next(iter(readings.values()))[0]
+    return next(iter(readings.values()))
 
 
 def _are_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -93,14 +93,10 @@ def _are_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     return same and next(cells) == next(cells)
 
 
-def _first_rows(job: Job) -> Iterator[Mapping[str, Any]]:
-    for files in job.options.predict if job.config.data.keep else ():
-        yield next(read(_config_for(job.config, files), files, per_host_batch_size=ROWS_SEEN))
-
-
-def _scored(trained: TrainedModel, job: Job, as_text: set[str]) -> Iterator[pa.Table]:
-    for files in job.options.predict:
-        config = _config_for(job.config, files)
+def _scored(trained: TrainedModel, job: Job) -> Iterator[pa.Table]:
+    starts = [_first_rows(job.config, files) for files in job.options.predict]
+    as_text = kept.of_mixed_types(batch for _, batch in starts if "keep" in batch)
+    for files, (config, _) in zip(job.options.predict, starts, strict=True):
         if sum(widths := widths_in(config, [files])) != sum(job.widths) or (
             job.origin is job.config and widths != job.widths
         ):

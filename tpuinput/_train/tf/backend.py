@@ -23,7 +23,7 @@ from tpuinput._train.tf.checkpoints import TfCheckpoints
 from tpuinput._train.tf.data import TfInput
 from tpuinput._train.tf.loop import StepLoop
 from tpuinput._train.tf.model import TfRankingModel
-from tpuinput._train.tf.rehearsal import on_cpus, tracing
+from tpuinput._train.tf.rehearsal import tracing
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def tf_backend(job: Job) -> Iterator["TfBackend | None"]:
     if job.options.rehearse:
         job = with_fitted_limits(job)
         tracing.trace(job)
-        strategy = on_cpus.strategy_for(job)
+        strategy = strategies.for_rehearsal(job)
         if not job.packs:  # Packed input stays that of the real cores.
             plan = dataclasses.replace(job.plan, topology=tpuinput.tf.topology_of(strategy))
             job = dataclasses.replace(job, plan=plan)
@@ -53,9 +53,8 @@ class TfBackend:
         self.job, self.strategy = job, strategy
         self._is_alone = job.options.strategy != "multi_worker"
         self.chief = self._is_alone or strategy.extended.should_checkpoint
-        self.holds_model = not job.options.rehearse or fits_memory(
-            job, strategy.num_replicas_in_sync
-        )
+        copies = strategy.num_replicas_in_sync
+        self.holds_model = not job.options.rehearse or fits_memory(job, copies)
 
     def newest(self, folder: str) -> FoundCheckpoint | None:
         return TfCheckpoints(folder).newest()
@@ -63,7 +62,7 @@ class TfBackend:
     def build(self, path: str | None, warm: bool) -> None:
         with self.strategy.scope():
             model = TfRankingModel(Architecture.of(self.job))
-            if path and self.job.options.model:
+            if path:
                 model.check_tower_in(path)
             if path and warm:
                 model.warm_start(path)

@@ -110,6 +110,8 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
 
     def check_tower_in(self, path: str) -> None:
         """Refuses a checkpoint whose tower has other variables, which loading would leave unset."""
+        if not self._flag:
+            return  # The checkpoint's record tells of the built-in one.
         reader = tf.train.load_checkpoint(path)
         kinds = reader.get_variable_to_dtype_map()
         stored = [

@@ -1,12 +1,14 @@
 """Makes the `tf.distribute` strategy that the flags ask for."""
 
+import math
 import os
 import socket
 
 import tensorflow as tf
 
 from tpuinput import SpecError
-from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, Job
+from tpuinput._console import tell
+from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, MAX_REHEARSED, Job, fits_memory
 
 
 def create(job: Job) -> tf.distribute.Strategy | None:
@@ -24,7 +26,24 @@ def create(job: Job) -> tf.distribute.Strategy | None:
         if count > len(gpus):
             raise SpecError(f"--replicas is {count}, but there are {len(gpus)} GPUs.")
         return tf.distribute.MirroredStrategy([f"GPU:{index}" for index in range(count)])
-    return on_cpus(options.replicas or DEFAULT_CPU_REPLICAS)
+    return _on_cpus(options.replicas or DEFAULT_CPU_REPLICAS)
+
+
+def for_rehearsal(job: Job) -> tf.distribute.Strategy:
+    """Returns CPU replicas that stand for the job's cores, and says what they leave out."""
+    topology = job.plan.topology
+    count = math.gcd(topology.num_cores, MAX_REHEARSED)
+    while count > 1 and not fits_memory(job, count):
+        count //= 2
+    count = job.options.replicas or count
+    if count != topology.num_cores:
+        tell(f"left out: {count} CPU replicas stand for the {topology.num_cores} cores.")
+    if job.reading_hosts < topology.num_hosts:
+        tell(
+            f"left out: the rows are read as by one host, so the {topology.num_hosts} hosts would "
+            "get other batches."
+        )
+    return _on_cpus(count)
 
 
 def logical_cpus(count: int) -> int:
@@ -36,7 +55,7 @@ def logical_cpus(count: int) -> int:
     return len(tf.config.get_logical_device_configuration(cpu))
 
 
-def on_cpus(count: int) -> tf.distribute.Strategy:
+def _on_cpus(count: int) -> tf.distribute.Strategy:
     logical_cpus(count)
     # The replicas share their memory, so the default ring of collectives would only cost time.
     names = [f"CPU:{index}" for index in range(count)]

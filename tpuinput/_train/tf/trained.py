@@ -29,8 +29,7 @@ class TfTrainedModel:
 
     def build(self, job: Job, path: str) -> None:
         self._job, self._model = job, TfRankingModel(Architecture.of(job), serving=True)
-        if job.options.model:
-            self._model.check_tower_in(path)
+        self._model.check_tower_in(path)
         self._model.warm_start(path)
 
     def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:

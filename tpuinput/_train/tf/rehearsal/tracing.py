@@ -1,13 +1,10 @@
-"""The first part: would the TPU take the job's steps?"""
+"""The first part of a rehearsal: would the TPU take the job's steps?"""
 
 import dataclasses
 import math
-import os
-import tempfile
 
 import pyarrow as pa
 import tensorflow as tf
-from pyarrow import parquet
 
 from tpuinput import Error, FeatureSpec, Topology
 from tpuinput._config.model import dense_widths, input_columns
@@ -34,19 +31,18 @@ def trace(job: Job) -> None:
         cores, 2 ** int(math.log2(logical_cpus(max(cores + 1, job.options.replicas or 0)) - 1))
     )
     strategy = stand_in.strategy(cores, job.hardware, topology.sparsecores_per_core)
-    with tempfile.TemporaryDirectory() as folder:
-        small = _shrunk(job, cores, _one_row(job, folder))
-        with strategy.scope(), stand_in.without_engine():
-            loop = StepLoop(strategy, TfRankingModel(Architecture.of(small)))
-        steps = TfInput(RowSelection(small, small.files, (0, 0.5))).steps(strategy)
-        for name, training in (("training", True), ("evaluation", False)):
-            try:
-                program = bridge.program_of(loop.traced(steps, training), cores)
-            except tf.errors.OpError as error:
-                raise Error(
-                    f"TensorFlow's TPU bridge refuses the {name} step: {error.message[:1000]}"
-                ) from None
-            _check(name, program)
+    small = _shrunk(job, cores)
+    with strategy.scope(), stand_in.without_engine():
+        loop = StepLoop(strategy, TfRankingModel(Architecture.of(small)))
+    steps = TfInput(RowSelection(small, small.files, (0, 0.5))).steps(strategy)
+    for name, training in (("training", True), ("evaluation", False)):
+        try:
+            program = bridge.program_of(loop.traced(steps, training), cores)
+        except tf.errors.OpError as error:
+            raise Error(
+                f"TensorFlow's TPU bridge refuses the {name} step: {error.message[:1000]}"
+            ) from None
+        _check(name, program)
     tell(
         f"ok: TensorFlow's TPU bridge takes the training and evaluation steps for {job.tpu}, with "
         "no host round trip and no unbounded shape."
@@ -57,17 +53,16 @@ def trace(job: Job) -> None:
         tell(f"left out: in the trace, a table had at most {_MAX_TRACED_ROWS:,} rows.")
 
 
-def _one_row(job: Job, folder: str) -> str:
-    """Writes a file with the job's columns. Its own files may be where only the hosts reach."""
+def _one_row(job: Job) -> pa.Table:
+    """Returns a table with the job's columns. Its files may be where only the hosts reach."""
     data = job.config.data
     numbers = filter(None, (*data.labels, data.sample_weight))
     columns = dict.fromkeys([*input_columns(job.config), *data.keep], pa.nulls(1))
     columns |= dict.fromkeys(numbers, (0,))
-    parquet.write_table(pa.table(columns), path := os.path.join(folder, "row.parquet"))
-    return path
+    return pa.table(columns)
 
 
-def _shrunk(job: Job, cores: int, file: str) -> Job:
+def _shrunk(job: Job, cores: int) -> Job:
     """Returns a job of one host, whose cores each run the same program but for the tables' rows."""
     plan = job.plan
 
@@ -87,10 +82,10 @@ def _shrunk(job: Job, cores: int, file: str) -> Job:
             name: [table.name for table in stack.tables] for name, stack in plan.stacks.items()
         },
     )
-    widths = dense_widths(job.config)  # As the file has them.
-    # The file has no columns for a split, and the cores' program is the same for any holdout.
+    widths = dense_widths(job.config)  # As the table has them.
+    # The table has no columns for a split, and the cores' program is the same for any holdout.
     return dataclasses.replace(
-        job, plan=small, files=[file], found_widths=widths, holdout=Holdout()
+        job, plan=small, files=[_one_row(job)], found_widths=widths, holdout=Holdout()
     )
 
 
