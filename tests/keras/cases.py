@@ -29,14 +29,15 @@ def rows_of(count, seed=0):
 
 
 def plain_lookup(spec, table, rows, weights=None):
-    table = np.asarray(table, np.float64)
+    table = np.asarray(table)
     size = len(table)
 
     def combine(pairs):
         gains = np.array([weight for _, weight in pairs])
         divisors = {"sum": 1, "mean": gains.sum(), "sqrtn": np.sqrt((gains**2).sum())}
         divisor = divisors[spec.table.combiner]
-        total = sum((table[i] * weight for i, weight in pairs), np.zeros(table.shape[1]))
+        vectors = (table[i].astype(float) * weight for i, weight in pairs)
+        total = sum(vectors, np.zeros(table.shape[1]))
         return total / divisor if divisor else 0 * total
 
     result = []

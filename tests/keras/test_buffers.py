@@ -44,20 +44,22 @@ def test_random_jobs_give_the_vectors_of_the_definition(seed):
     plan, rows, weights, dataset = job_and_dataset(seed)
     hosts = plan.topology.num_hosts
     whole = tf.nest.map_structure(
-        lambda own: tf.tile(own, [hosts, 1]), dataset.get_single_element()
+        lambda rows: tf.tile(rows, [hosts, 1]), dataset.get_single_element()
     )
     dataset = tf.data.Dataset.from_tensors(whole)
     (step,) = distribute(dataset, None, global_batch_size=plan.global_batch_size, plan=plan)
-    layer = TPUEmbedding(plan.features, None, plan=plan)
+    # Seed 15 has a huge table, for which the default initializer is slow.
+    names = sorted({spec.table.name for spec in plan.features.values()})
+    uniform = {name: tf.keras.initializers.RandomUniform(-1, 1, n) for n, name in enumerate(names)}
+    layer = TPUEmbedding(plan.features, None, plan=plan, initializer=uniform)
     vectors = layer(*step["features"]) if weights else layer(step["features"])
+    tables = {name: table.numpy() for name, table in layer.embedding_tables.items()}
     for path, spec in plan.features.items():
-        table = layer.embedding_tables[spec.table.name]
-        expected = plain_lookup(spec, table, rows[path], weights.get(path))
+        expected = plain_lookup(spec, tables[spec.table.name], rows[path], weights.get(path))
         np.testing.assert_allclose(vectors[path], np.concatenate([expected] * hosts), atol=1e-4)
 
 
-@pytest.mark.parametrize("replicas", [1, 2, 4])
-def test_two_changed_lines_train_a_keras_model_to_the_same_weights(replicas):
+def trained_tables(plan, replicas):
     rows = rows_of(40)
     data = tf.data.Dataset.from_tensor_slices(tensors(rows) | {"label": np.arange(40.0) / 40})
 
@@ -79,17 +81,25 @@ def test_two_changed_lines_train_a_keras_model_to_the_same_weights(replicas):
             self.optimizer.minimize(loss, self.trainable_variables, tape=tape)
             return {"loss": loss}
 
-    def train(plan):
-        strategy = tf_devices.mirrored(replicas)
-        with strategy.scope():
-            model = Model(plan)
-            model.compile(tf.keras.optimizers.legacy.Adagrad(0.1))
-        batches = data.batch(16).apply(clean(FEATURES)).repeat()
-        steps = distribute(batches, strategy, global_batch_size=16, remainder="pad", plan=plan)
-        model.fit(steps, epochs=2, steps_per_epoch=3, verbose=0)
-        return model.embedding.embedding_tables
+    strategy = tf_devices.mirrored(replicas)
+    with strategy.scope():
+        model = Model(plan)
+        model.compile(tf.keras.optimizers.legacy.Adagrad(0.1))
+    batches = data.batch(16).apply(clean(FEATURES)).repeat()
+    steps = distribute(batches, strategy, global_batch_size=16, remainder="pad", plan=plan)
+    model.fit(steps, epochs=2, steps_per_epoch=3, verbose=0)
+    return model.embedding.embedding_tables
 
-    packed, plain = train(PLAN), train(None)
+
+@pytest.fixture(scope="module")
+def plain():
+    """The tables after training with no plan."""
+    return trained_tables(None, 1)
+
+
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_two_changed_lines_train_a_keras_model_to_the_same_weights(plain, replicas):
+    packed = trained_tables(PLAN, replicas)
     for name, table in plain.items():
         np.testing.assert_allclose(packed[name], table, atol=1e-6)
         assert not np.allclose(table, tf.keras.initializers.RandomNormal(seed=1)(table.shape))

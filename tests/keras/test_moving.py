@@ -1,5 +1,7 @@
 """Checkpoints that move between a CPU and SparseCores, slices and stackings."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -64,6 +66,11 @@ def saved_in(place, folder):
     return tf.train.Checkpoint(model=model).write(str(folder / "saved")), model.state()
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(lambda place: saved_in(place, tmp_path_factory.mktemp("saved")))
+
+
 @pytest.mark.parametrize("built_first", [True, False])
 @pytest.mark.parametrize(
     ("source", "target"),
@@ -82,8 +89,8 @@ def saved_in(place, folder):
         ("enqueue", "plan"),
     ],
 )
-def test_the_tables_and_the_optimizers_state_arrive(tmp_path, source, target, built_first):
-    path, expected = saved_in(source, tmp_path)
+def test_the_tables_and_the_optimizers_state_arrive(saved, source, target, built_first):
+    path, expected = saved(source)
     scope, options = PLACES[target]
     with scope():
         model = Model(initializer="ones", **options)
@@ -94,8 +101,8 @@ def test_the_tables_and_the_optimizers_state_arrive(tmp_path, source, target, bu
     np.testing.assert_equal(model.state(), expected)
 
 
-def test_a_table_of_another_size_is_refused_and_a_new_one_is_named(tmp_path):
-    path, _ = saved_in("plan", tmp_path)
+def test_a_table_of_another_size_is_refused_and_a_new_one_is_named(saved):
+    path, _ = saved("plan")
 
     def restore(table):
         model = Model([*FEATURES[1:], FeatureSpec(table)])

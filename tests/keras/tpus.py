@@ -5,13 +5,9 @@ import contextlib
 import numpy as np
 import tensorflow as tf
 
-from tests import tf_devices  # noqa: F401
-from tests.scripts.conftest import SCRIPTS  # noqa: F401
-
-# isort: split
-from trainer.tf.rehearsal import bridge, stand_in
-
 import tpuinput.tf
+from tests import tf_devices  # noqa: F401
+from tpuinput._train.tf.rehearsal import bridge, stand_in
 
 
 @contextlib.contextmanager

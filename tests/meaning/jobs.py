@@ -73,11 +73,11 @@ class Job:
     def write(self, folder):
         (folder / "words.txt").write_text("".join(f"{word}\n" for word in VOCABULARY))
         words = {"vocabulary": "words.txt", "oov_buckets": self.buckets, "dim": 1}
-        own = {"dense": ["dense"], "label": "row", "split_by": list(self.kinds), "quoting": True}
+        fixed = {"dense": ["dense"], "label": "row", "split_by": list(self.kinds), "quoting": True}
         config = {
             "global_batch_size": 16,
             "tpu": "v3-8",
-            "data": self.data | own | {"backslash_escapes": False},
+            "data": self.data | fixed | {"backslash_escapes": False},
             "tables": {"plain": {"vocabulary_size": SIZE, "dim": 1}, "words": words},
             "features": self.features,
         }

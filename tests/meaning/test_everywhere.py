@@ -14,8 +14,8 @@ from tests import tf_devices  # noqa: F401
 from tests.meaning.jobs import Job, Refused
 from tests.meaning.writers import FILES, TABLES, as_text
 
-SEEDS = [
-    pytest.param(seed, marks=[pytest.mark.large] * (seed >= 3))
+SEEDS = [  # Seed 1 draws text and numerals, which have the most ways to be refused.
+    pytest.param(seed, marks=[pytest.mark.large] * (seed != 1))
     for seed in range(int(os.environ.get("TPUINPUT_MEANING_SEEDS", 16)))
 ]
 REFUSALS = (tpuinput.BatchError, tf.errors.InvalidArgumentError)
@@ -32,10 +32,10 @@ def results(config, batches):
         size, label = len(columns["dense"]), batch.get("label")
         for row in np.flatnonzero(batch.get("mask", np.ones(size))):
             place = float(batch["split"][row]) if "split" in batch else None
-            own = {name: column[row] for name, column in columns.items()}
-            found.append((row if label is None else float(label[row]), own, place))
+            meaning = {name: column[row] for name, column in columns.items()}
+            found.append((row if label is None else float(label[row]), meaning, place))
     found.sort(key=lambda one: one[0])
-    return [own for _, own, _ in found], [place for *_, place in found]
+    return [meaning for _, meaning, _ in found], [place for *_, place in found]
 
 
 def sources(job, rows, folder):
@@ -59,8 +59,8 @@ def saved_model(config, folder):
 def readers(config, source, out):
     def prepared():
         tpuinput.prepare(config, source, out)
-        own = tpuinput.load_config(out / "config.toml")
-        return results(own, tpuinput.read(own, out / "data", per_host_batch_size=7))
+        stored = tpuinput.load_config(out / "config.toml")
+        return results(stored, tpuinput.read(stored, out / "data", per_host_batch_size=7))
 
     def through(call, *arguments, **options):
         return lambda: results(config, call(config, source, *arguments, **options))
@@ -98,9 +98,9 @@ def test_random_cells_under_a_random_config(tmp_path, seed):
 
     places = parse(TABLES["pyarrow"](job, rows))["split"].tolist()
     for name, call in requests(rows).items():
-        found, own_places = results(config, [call()])
+        found, found_places = results(config, [call()])
         assert found == expected, name
-        assert own_places == ([None] * 40 if name in ("tf.parse", "SavedModel") else places), name
+        assert found_places == ([None] * 40 if name in ("tf.parse", "SavedModel") else places), name
     whole = dict(sources(job, rows, tmp_path / "whole"))
     for kind, source in whole.items():
         for name, read in readers(config, source, tmp_path / f"{kind} prepared").items():
@@ -119,8 +119,8 @@ def test_random_cells_under_a_random_config(tmp_path, seed):
     for number, row in enumerate(bad[:2]):
         calls = requests([*rows[:3], row])
         for kind, source in sources(job, [*rows[:3], row], tmp_path / f"bad {number}"):
-            own = readers(config, source, tmp_path / "never")
-            calls |= {(kind, name): read for name, read in own.items()}
+            reads = readers(config, source, tmp_path / "never")
+            calls |= {(kind, name): read for name, read in reads.items()}
         for name, call in calls.items():
             with pytest.raises(REFUSALS):
                 pytest.fail(f"{name} took {row}: {call()}")

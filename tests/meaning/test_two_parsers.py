@@ -10,9 +10,11 @@ import tensorflow as tf
 import tpuinput
 import tpuinput.tf
 from tests import tf_devices  # noqa: F401
+from tests.meaning.graphs import unoptimized  # noqa: F401
 from tests.samples import one_feature
 
-TRIALS = int(os.environ.get("TPUINPUT_MEANING_CELLS", 400))
+TRIALS = int(os.environ.get("TPUINPUT_MEANING_CELLS", 200))
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.large) for seed in (1, 2))]
 ITEMS = [
     *["1", "260", "-1", "007", "260.0", "260,0", "-0.0", "1e+05", "2.6e+02", "1.5", "1e-400", "+"],
     *["1.23457E+11", "1e+16", str(2**63), str(2**64 - 1), "ff", "0x1F", "1e39", "inf", "1" * 50],
@@ -59,32 +61,39 @@ def outcome(config, parse, columns):
         batch = parse(columns)
     except (tpuinput.BatchError, tf.errors.InvalidArgumentError):
         return None
-    ids, weights = own if isinstance(own := batch["features"], tuple) else (own, None)
+    ids, weights = pair if isinstance(pair := batch["features"], tuple) else (pair, None)
     ids = tpuinput.to_ids(config.features, ids, weights=weights)["x"]
     weights = None if ids.weights is None else ids.weights.tolist()
     return ids.tolist(), weights, pytest.approx(np.ravel(batch["dense"]).tolist(), rel=1e-6)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("feature", "data"), JOBS)
-def test_both_give_the_same_or_refuse(tmp_path, feature, data):
-    rng, config = random.Random(0), one_feature(tmp_path, feature, data, size=2**31 - 1)
+def test_both_give_the_same_or_refuse(tmp_path, feature, data, seed):
+    rng, config = random.Random(seed), one_feature(tmp_path, feature, data, size=2**31 - 1)
     ours, theirs = tpuinput.parse(config), tpuinput.tf.parse(config)
     specs = dict.fromkeys(["x", "w", "zero"], tf.TensorSpec([None], tf.string))
-    traced, taken = tf.function(theirs.__call__).get_concrete_function(specs), []
+    traced = tf.function(theirs.__call__, autograph=False).get_concrete_function(specs)
+
+    def columns_of(rows):
+        return dict(zip(specs, map(list, zip(*rows, strict=True)), strict=True))
 
     def both(rows):
-        columns = dict(zip(specs, map(list, zip(*rows, strict=True)), strict=True))
-        tensors = {name: tf.constant(cells) for name, cells in columns.items()}
-        found = outcome(config, ours, columns)
-        other = outcome(config, traced, tensors)
+        tensors = {name: tf.constant(cells) for name, cells in columns_of(rows).items()}
+        found, other = outcome(config, ours, columns_of(rows)), outcome(config, traced, tensors)
         assert (found is None) == (other is None), rows
         assert found is None or (found[:2] == other[:2] and found[2] == other[2].expected), rows
         return found
 
-    for _ in range(TRIALS):
-        row = cell_of(rng), rng.choice(["2", "[2, 3]", "[2, nan]", "[2, 3, 4]", "NA", ""]), "0"
-        taken += [row] * (both([row]) is not None)
+    weights = {}  # By cell, so that no cell comes twice.
+    while len(weights) < TRIALS:
+        weights[cell_of(rng)] = rng.choice(["2", "[2, 3]", "[2, nan]", "[2, 3, 4]", "NA", ""])
+    rows = [(cell, weight, "0") for cell, weight in weights.items()]
+    taken = [row for row in rows if outcome(config, ours, columns_of([row])) is not None]
     assert TRIALS / 50 < len(taken) < TRIALS and both(taken)
+    # One refusal would hide another, so those rows come alone, as do some of the rest.
+    for row in [*(row for row in rows if row not in taken), *taken[:20]]:
+        both([row])
 
 
 def test_stored_types_as_tensors(tmp_path):

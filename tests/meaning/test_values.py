@@ -61,8 +61,8 @@ def test_read_and_serving_agree_on_floats_and_brackets(tmp_path, separator):
     assert served(config, cells)[0] == hashed("(1995)")
     for cell in ("260.0", "1e+05"):
         for read in (
-            lambda own: xs_of(config, stored(tmp_path, own)),
-            lambda own: served(config, own),
+            lambda given: xs_of(config, stored(tmp_path, given)),
+            lambda given: served(config, given),
         ):
             with pytest.raises(REFUSALS, match="hash_floats"):
                 read([cell])
@@ -105,9 +105,9 @@ def test_missing_words_and_numbers_in_parquet(tmp_path):
     data = "missing=['NA', '-999']\ndense=['d']\nkeep=['x']"
     config, path = one_feature(tmp_path, HASH, data, SIZE), tmp_path / "data.parquet"
     parquet.write_table(pa.table({"x": ["NA", "a"], "d": [-999.0, 2]}), path)
-    for own in (path, written(tmp_path, "x,d\nNA,-999.0\na,2\n")):
-        assert rows_of(config, own) == [{"x": [], "dense": [0]}, {"x": hashed("a"), "dense": [2]}]
-        kept = next(tpuinput.read(config, own, per_host_batch_size=2))["keep"]["x"]
+    for file in (path, written(tmp_path, "x,d\nNA,-999.0\na,2\n")):
+        assert rows_of(config, file) == [{"x": [], "dense": [0]}, {"x": hashed("a"), "dense": [2]}]
+        kept = next(tpuinput.read(config, file, per_host_batch_size=2))["keep"]["x"]
         assert kept.tolist() == [None, "a"]
 
 
@@ -186,9 +186,9 @@ def test_an_empty_step_keeps_its_position(tmp_path, padding):
     expected = [table[7], np.zeros(8), table[9], np.zeros(8)]
     tpuinput.prepare(config, path, tmp_path / "out")
     prepared = tpuinput.load_config(tmp_path / "out/config.toml")
-    for own, files in ((config, path), (prepared, tmp_path / "out/data")):
-        plan = tpuinput.profile(own, files, own.plan()).plan
-        packed = next(tpuinput.feed(own, files, plan, shuffle=False))["packed"]
+    for job, files in ((config, path), (prepared, tmp_path / "out/data")):
+        plan = tpuinput.profile(job, files, job.plan()).plan
+        packed = next(tpuinput.feed(job, files, plan, shuffle=False))["packed"]
         np.testing.assert_array_equal(tpuinput.lookup(plan, packed, {"t": table})["x"][0], expected)
     (batch,), layer = (
         tpuinput.tf.read_dataset(config, path, per_host_batch_size=1),

@@ -1,4 +1,5 @@
 import gzip
+import re
 import zlib
 
 import numpy as np
@@ -22,6 +23,17 @@ t = { vocabulary_size = 50, dim = 8 }
 ids = { table = "t", weights = "w", padding_id = -1, max_length = 3 }
 more.words = { table = "t", parse = "hash" }
 more.n = { table = "t", parse = "hash" }
+"""
+# For tests of the rows' order. It reads the same files, with a graph that is quicker to trace.
+SMALL_CONFIG = """
+[data]
+label = "y"
+[tables]
+t = { vocabulary_size = 50, dim = 8 }
+[features]
+ids = { table = "t", weights = "w", on_invalid = "mod" }
+more.words = { table = "t", column = "y", on_invalid = "mod" }
+more.n = { table = "t", on_invalid = "mod" }
 """
 
 
@@ -66,26 +78,36 @@ def ops_of(dataset):
     }
 
 
+@pytest.fixture(scope="module")
+def small(job, tmp_path_factory):
+    return config_of(tmp_path_factory.mktemp("config"), SMALL_CONFIG), job[1]
+
+
 @pytest.mark.parametrize(
-    ("options", "step"),
+    ("which", "options", "step"),
     [
-        ({}, 0),
-        ({"remainder": "drop"}, 2),
-        ({"num_hosts": 2, "host_index": 1}, 1),
-        ({"num_hosts": 2}, 4),
-        ({"num_hosts": 2, "host_index": 1, "shuffle_buffer_size": 8}, 1),
-        ({"shuffle": True, "seed": 5}, 0),
-        ({"shuffle": True, "shuffle_buffer_size": 8, "remainder": "drop"}, 3),
-        ({"shuffle": True, "num_hosts": 2, "host_index": 1, "shuffle_buffer_size": 4}, 1),
-        ({"shuffle": True, "num_hosts": 2, "host_index": 1}, 3),
+        ("job", {}, 0),
+        ("small", {"remainder": "drop"}, 2),
+        ("small", {"num_hosts": 2, "host_index": 1}, 1),
+        ("small", {"num_hosts": 2}, 4),
+        ("job", {"num_hosts": 2, "host_index": 1, "shuffle_buffer_size": 8}, 1),
+        ("small", {"shuffle": True, "seed": 5}, 0),
+        ("small", {"shuffle": True, "shuffle_buffer_size": 8, "remainder": "drop"}, 3),
+        (
+            "small",
+            {"shuffle": True, "num_hosts": 2, "host_index": 1, "shuffle_buffer_size": 4},
+            1,
+        ),
+        ("small", {"shuffle": True, "num_hosts": 2, "host_index": 1}, 3),
     ],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:shuffle=True can draw")
-def test_the_dataset_gives_the_batches_of_read(job, options, step):
+def test_the_dataset_gives_the_batches_of_read(request, which, options, step):
+    job = request.getfixturevalue(which)
     reader = tpuinput.read(*job, per_host_batch_size=4, **options)
     dataset = read_dataset(*job, per_host_batch_size=4, state=reader.get_state(step), **options)
-    assert ("EagerPyFunc" in ops_of(dataset) or "PyFunc" in ops_of(dataset)) == (
+    assert bool({"EagerPyFunc", "PyFunc"} & ops_of(dataset)) == (
         "shuffle_buffer_size" in options and "shuffle" not in options
     )
     assert {
@@ -151,9 +173,9 @@ def test_ids_past_int64_clean_to_the_same_ids(tmp_path, rules):
     assert element["features"]["x"].to_list() == expected and "label" not in element
 
 
-def test_cleaned_and_distributed_each_row_comes_once(job):
-    config, strategy = job[0], tf_devices.mirrored(4)
-    dataset = read_dataset(*job, per_host_batch_size=8).apply(clean(config.features))
+def test_cleaned_and_distributed_each_row_comes_once(small):
+    config, strategy = small[0], tf_devices.mirrored(4)
+    dataset = read_dataset(*small, per_host_batch_size=8).apply(clean(config.features))
     labels = []
     for step in distribute(dataset, strategy, global_batch_size=8):
         for part in strategy.experimental_local_results(step):
@@ -161,26 +183,30 @@ def test_cleaned_and_distributed_each_row_comes_once(job):
     assert labels == list(range(25))
 
 
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        ({"ids": [50], "w": [1.0]}, "outside table"),
-        ({"ids": [1, 2, 3, 4], "w": [1.0] * 4}, "max_length=3"),
-        ({"ids": [1, 2], "w": [1.0]}, "one weight for each id"),
-        ({"ids": [1], "w": [float("nan")]}, "not a finite"),
-        ({"y": []}, "label is missing"),
-        ({"d": [1.0, 2.0]}, "holds one number"),
-        ({"d": [float("inf")]}, "not a finite"),
-    ],
-)
-def test_both_readers_refuse_the_same_records(job, tmp_path, bad, message):
-    path = records(tmp_path / "bad.tfrecord", [row(7), row(7) | bad])
-    with pytest.raises(BatchError, match=f"bad.tfrecord, record 2, .*{message}"):
-        rows_of(job[0], path)
-    with pytest.raises(
-        tf.errors.InvalidArgumentError, match=f"bad.tfrecord, record 2, .*{message}"
-    ):
-        list(read_dataset(job[0], path, per_host_batch_size=4))
+BAD_RECORDS = [
+    ({"ids": [50], "w": [1.0]}, "outside table"),
+    ({"ids": [1, 2, 3, 4], "w": [1.0] * 4}, "max_length=3"),
+    ({"ids": [1, 2], "w": [1.0]}, "one weight for each id"),
+    ({"ids": [1], "w": [float("nan")]}, "not a finite"),
+    ({"y": []}, "label is missing"),
+    ({"d": [1.0, 2.0]}, "holds one number"),
+    ({"d": [float("inf")]}, "not a finite"),
+]
+
+
+def test_both_readers_refuse_the_same_records(job, tmp_path):
+    paths = [
+        records(tmp_path / f"{number}.tfrecord", [row(7), row(7) | bad])
+        for number, (bad, _) in enumerate(BAD_RECORDS)
+    ]
+    # Each file is one batch, and an iterator goes on after an error.
+    batches = iter(read_dataset(job[0], paths, per_host_batch_size=2, allow_python=False))
+    for path, (_, message) in zip(paths, BAD_RECORDS, strict=True):
+        expected = f"{re.escape(path.name)}, record 2, .*{message}"
+        with pytest.raises(BatchError, match=expected):
+            rows_of(job[0], path)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=expected):
+            next(batches)
 
 
 def test_a_bad_file_is_our_error_before_the_first_step(job, tmp_path):

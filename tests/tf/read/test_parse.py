@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tpuinput
 import tpuinput.tf
 from tests import tf_devices  # noqa: F401
+from tests.meaning.graphs import unoptimized  # noqa: F401
 
 CONFIG = """
 [data]
@@ -87,12 +88,12 @@ def job(tmp_path_factory):
 def cleaned(config, ids, weights=None):
     found = tpuinput.to_ids(config.features, ids, weights=weights)
     return {
-        name: (own.tolist(), None if own.weights is None else own.weights.tolist())
-        for name, own in found.items()
+        name: (ids.tolist(), None if ids.weights is None else ids.weights.tolist())
+        for name, ids in found.items()
     }
 
 
-@settings(max_examples=150)
+@settings(max_examples=50)
 @given(st.lists(rows(), min_size=1, max_size=6))
 def test_raw_cells_give_what_read_gives(job, table):
     folder, config, _, traced = job

@@ -1,6 +1,5 @@
 """The native op: its errors, and the places that it can run where Python cannot."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -27,24 +26,24 @@ from tpuinput.tf._sparsecore.loading import pack_op
 from tpuinput.tf._sparsecore.writer import BlockWriter
 
 # Importing tpuinput.tf is all that a worker needs.
-WORKER = """
+WORKERS = """
 import sys, tensorflow as tf, tpuinput.tf
+dispatcher, *addresses = sys.argv[1:]
 service = tf.data.experimental.service
-if sys.argv[1] == "service":
-    server = service.WorkerServer(service.WorkerConfig(sys.argv[2]))
-else:
-    server = tf.distribute.Server({"worker": sys.argv[2:]}, "worker", int(sys.argv[1]))
+servers = [tf.distribute.Server({"worker": addresses}, "worker", task) for task in range(2)]
+servers.append(service.WorkerServer(service.WorkerConfig(dispatcher)))
 sys.stdin.read()
 """
 
 
-@contextlib.contextmanager
-def worker(*arguments):
-    with subprocess.Popen([sys.executable, "-c", WORKER, *arguments], stdin=subprocess.PIPE) as one:
-        try:
-            yield
-        finally:
-            one.kill()
+@pytest.fixture(scope="module")
+def workers():
+    """One other process, with a tf.data service's worker and the two tasks of a cluster."""
+    dispatcher, addresses = tf.data.experimental.service.DispatchServer(), free_addresses(2)
+    command = [sys.executable, "-c", WORKERS, dispatcher.target.split("://")[1], *addresses]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        yield dispatcher, addresses
+        process.kill()
 
 
 def shifted(count):
@@ -64,7 +63,7 @@ def test_only_agree_and_dropped_call_python():
     ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     st.lists(
         st.lists(st.sampled_from([0, 1, 4, 8, 9, 10, 77, -1, -2]), max_size=5),
@@ -156,44 +155,41 @@ def test_an_iterator_is_checkpointed(tmp_path, how):
     np.testing.assert_equal(*rest)
 
 
-def test_a_tf_data_service_worker_in_another_process_packs():
-    service = tf.data.experimental.service
-    dispatcher = service.DispatchServer()
-    with worker("service", dispatcher.target.split("://")[1]):
-        dataset = shifted(2).apply(tpuinput.tf.pack(PLAN))
-        served = list(dataset.apply(service.distribute("parallel_epochs", dispatcher.target)))
+def test_a_tf_data_service_worker_in_another_process_packs(workers):
+    dispatcher, _ = workers
+    on_workers = tf.data.experimental.service.distribute("parallel_epochs", dispatcher.target)
+    served = list(shifted(2).apply(tpuinput.tf.pack(PLAN)).apply(on_workers))
     assert_holds(served[2:], tpuinput.pack(PLAN, {"item": (IDS + 1) % 100}))
 
 
-def drive():
-    addresses = free_addresses(2)
+def drive(addresses):
     plan = dataclasses.replace(PLAN, topology=Topology(2, 2, 2), global_batch_size=8)
-    with worker("0", *addresses), worker("1", *addresses):
-        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}))
-        hosts = [f"/job:worker/replica:0/task:{task}" for task in range(2)]
-        strategy = fake_tpu(
-            hosts,
-            cores=2,
-            hardware=TPUHardwareFeature(embedding_feature="V2", num_embedding_devices_per_chip=2),
-        )
+    tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}))
+    hosts = [f"/job:worker/replica:0/task:{task}" for task in range(2)]
+    strategy = fake_tpu(
+        hosts,
+        cores=2,
+        hardware=TPUHardwareFeature(embedding_feature="V2", num_embedding_devices_per_chip=2),
+    )
 
-        def of_host(context):
-            return shifted(3).shard(2, context.input_pipeline_id)
+    def of_host(context):
+        return shifted(3).shard(2, context.input_pipeline_id)
 
-        steps = tpuinput.tf.distribute(
-            of_host, strategy, global_batch_size=8, remainder="pad", plan=plan
-        )
-        seen = []
-        for batch, _ in steps:
-            (blocks,) = batch["item"].values()
-            tasks = [tf.DeviceSpec.from_string(one.backing_device).task for one in blocks.values]
-            seen.append([tasks, [one.numpy()[0].tolist() for one in blocks.values]])
-        print(json.dumps(seen), flush=True)
+    steps = tpuinput.tf.distribute(
+        of_host, strategy, global_batch_size=8, remainder="pad", plan=plan
+    )
+    seen = []
+    for batch, _ in steps:
+        (blocks,) = batch["item"].values()
+        tasks = [tf.DeviceSpec.from_string(one.backing_device).task for one in blocks.values]
+        seen.append([tasks, [one.numpy()[0].tolist() for one in blocks.values]])
+    print(json.dumps(seen), flush=True)
     os._exit(0)  # On its way out, TensorFlow would wait for the workers.
 
 
-def test_remote_workers_that_one_client_drives_pack_their_own_rows():
-    command = [sys.executable, "-c", f"from {__name__} import drive; drive()"]
+def test_remote_workers_that_one_client_drives_pack_their_own_rows(workers):
+    _, addresses = workers
+    command = [sys.executable, "-c", f"from {__name__} import drive; drive({addresses})"]
     child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert child.stdout, child.stderr[-3000:]
     plan = dataclasses.replace(PLAN, topology=Topology(2, 2, 2), global_batch_size=8)

@@ -44,17 +44,17 @@ def assert_holds(replicas, expected):
     for core, replica in enumerate(replicas):
         assert replica.keys() == expected.buffers.keys()
         for name, (csr, pointers, entries) in replica.items():
-            own = expected.buffers[name]
+            arrays = expected.buffers[name]
             assert csr.num_minibatches_per_physical_sparse_core == expected.num_minibatches
-            assert pointers == own.row_pointers.shape[1] // 64 * expected.num_minibatches
-            assert entries == -(-own.row_pointers[core, pointers - 1] // 8) * 8
-            np.testing.assert_array_equal(csr.row_pointers, own.row_pointers[core])
-            gains = np.nan_to_num(own.gains, nan=2147483648.0)
+            assert pointers == arrays.row_pointers.shape[1] // 64 * expected.num_minibatches
+            assert entries == -(-arrays.row_pointers[core, pointers - 1] // 8) * 8
+            np.testing.assert_array_equal(csr.row_pointers, arrays.row_pointers[core])
+            gains = np.nan_to_num(arrays.gains, nan=2147483648.0)
             for found, part in zip(
-                csr[1:4], (own.sample_ids, own.embedding_ids, gains), strict=True
+                csr[1:4], (arrays.sample_ids, arrays.embedding_ids, gains), strict=True
             ):
                 np.testing.assert_array_equal(found[:entries], part[core, :entries])
-    assert len(replicas) == len(own.gains)
+    assert len(replicas) == len(arrays.gains)
 
 
 def activations(layer, plan, buffers, tables):
@@ -84,8 +84,8 @@ def test_tpu_embedding_v2_reads_the_right_vectors(seed):
     packing, tables = tpuinput.tf.pack(plan), tables_for(random_job(seed))
     layer = embedding_without_tpu(plan, packing.config)
     replicas = [activations(layer, plan, e["features"], tables) for e in dataset.apply(packing)]
-    own = tpuinput.pack(plan, rows, weights=weights)
-    for path, expected in tpuinput.lookup(plan, own, tables).items():
+    in_numpy = tpuinput.pack(plan, rows, weights=weights)
+    for path, expected in tpuinput.lookup(plan, in_numpy, tables).items():
         found = np.concatenate([replica[path] for replica in replicas])
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
 
