@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config, check_plan_of
 from tpuinput._feed.background import Background, InSpan
-from tpuinput._feed.packing import Packer, Prepared, RowRange, Where
+from tpuinput._feed.packing import Packer, Prepared, TraceSpan, Where
 from tpuinput._feed.stats import FeedStats, StatsRecorder
 from tpuinput._order.workers import after_fork
 from tpuinput._pack.minibatches import Agree
@@ -217,7 +217,7 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
         return inherited
 
 
-def name_work(source: Feed, span: RowRange) -> None:
+def name_work(source: Feed, span: TraceSpan) -> None:
     """Has the feed's threads do each task inside `span(name)`, for a profiler."""
     source._packer.span = span  # noqa: SLF001
 

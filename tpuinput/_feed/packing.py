@@ -18,7 +18,7 @@ from tpuinput._spec.errors import BatchError, SpecError, within
 if TYPE_CHECKING:  # Arrow comes with this module, and `import tpuinput` must not load it.
     from tpuinput._order.steps import Step
 
-RowRange = Callable[[str], AbstractContextManager[object]]
+TraceSpan = Callable[[str], AbstractContextManager[object]]
 Where = Callable[[dict[str, Any]], ArrayLike]
 
 
@@ -34,7 +34,7 @@ class Packer:
     def __init__(self, plan: Plan, agree: Agree | None, where: Where | None) -> None:
         if where is not None and not callable(where):
             raise SpecError(f"where must be a function of a batch, not {reprlib.repr(where)}.")
-        self.span: RowRange = nullcontext
+        self.span: TraceSpan = nullcontext
         self._where = where
         self._size = plan.per_host_batch_size
         self._engine = engine_of(plan) if plan.topology.sparsecores_per_core else None
