@@ -136,7 +136,8 @@ def test_stacks_are_tensorflows():
 def test_forms_and_weights(form):
     ids, weights = {"item": IDS % 99 + 1}, {"item": np.float32(IDS + 1)}
     element = tuple({"item": form(part["item"])} for part in (ids, weights))
-    assert_holds(packed(element), tpuinput.pack(PLAN, ids, weights=weights))
+    for options in ({}, {"dropped": {}}):  # In the op, and in Python.
+        assert_holds(packed(element, **options), tpuinput.pack(PLAN, ids, weights=weights))
 
 
 def test_the_rest_of_the_element_is_cut_into_rows():
@@ -159,6 +160,8 @@ def test_padded_rows_give_no_ids():
     expected = tpuinput.pack(PLAN, {"item": IDS}, mask=mask)
     rows = tf.data.Dataset.from_tensor_slices({"item": IDS[:3]})
     padded = tpuinput.tf.batch(rows, 4, remainder="pad")
+    in_python = padded.apply(tpuinput.tf.pack(PLAN, masked=True, dropped={}))
+    assert_holds([buffers for buffers, _ in in_python], expected)
     buffers, masks = zip(*padded.apply(tpuinput.tf.pack(PLAN, masked=True)), strict=True)
     assert_holds(buffers, expected)
     np.testing.assert_array_equal(np.concatenate(masks), mask)

@@ -2,11 +2,10 @@
 
 import threading
 from collections.abc import Iterator, MutableMapping, Sequence
-from types import SimpleNamespace
 
 import tensorflow as tf
 
-from tpuinput._batch.id_batch import Array, IdBatch
+from tpuinput._batch.id_batch import Array, IdBatch, RowsLike
 from tpuinput._batch.ids import read_feature
 from tpuinput._pack.engine import Engine
 from tpuinput._pack.machine import MAX_THREADS
@@ -104,8 +103,8 @@ class BlockWriter:
         self, features: list[FeatureInput], mask: tf.Tensor | None, other_rows: _Counts
     ) -> tf.Tensor:
         form, paths = self.form, [feature.path for feature in features]
-        given = [*(one.ids for one in features), *(one.weights for one in features), mask]
-        parts = tf.nest.flatten([*other_rows.values(), *given], expand_composites=True)
+        given = [*other_rows.values(), *((one.ids, one.weights) for one in features), mask]
+        tensors = [x for x in tf.nest.flatten(given, expand_composites=True) if x is not None]
         drop = form.on_overflow == "drop"
         engine = Engine(
             form.topology, form.stacks, form.limits, layout=LAYOUT, drop=drop, split=self._split
@@ -114,10 +113,14 @@ class BlockWriter:
         def run(*arrays: Array) -> Array:
             rest = iter(arrays)
             rows = {path: int(next(rest)) for path in other_rows}
-            *values, row_mask = (_from_arrays(tensor, rest) for tensor in given)
+            ids, weights = [], []
+            for one in features:
+                ids.append(_from_arrays(one.ids, rest))
+                weights.append(None if one.weights is None else _from_arrays(one.weights, rest))
+            row_mask = next(rest, None)
 
             def read_all() -> list[IdBatch]:
-                batches = list(map(read_feature, paths, values[: len(paths)], values[len(paths) :]))
+                batches = list(map(read_feature, paths, ids, weights))
                 found = [*zip(paths, map(len, batches), strict=True), *rows.items()]
                 for path, size in found:
                     check_rows(path, size, self._rows)
@@ -132,7 +135,6 @@ class BlockWriter:
                         self._dropped[name] = self._dropped.get(name, 0) + stats.dropped_ids
             return form.blocks_of(packed)
 
-        tensors = [part for part in parts if part is not None]
         return tf.numpy_function(run, tensors, tf.int32, name="tpuinput_pack")
 
 
@@ -147,12 +149,11 @@ def require_rows(path: str, rows: tf.Tensor, size: int) -> tf.Tensor:
     return require(rows == size, lambda: wrong_rows(path, rows, size))
 
 
-def _from_arrays(
-    like: Component | None, arrays: Iterator[Array]
-) -> Array | IdBatch | SimpleNamespace | None:
+def _from_arrays(like: Component, arrays: Iterator[Array]) -> RowsLike:
     """Rebuilds a tensor in NumPy, from the next arrays: those of its parts."""
     if isinstance(like, tf.RaggedTensor):
         return IdBatch(next(arrays), next(arrays))
     if isinstance(like, tf.SparseTensor):
-        return SimpleNamespace(indices=next(arrays), values=next(arrays), dense_shape=next(arrays))
-    return None if like is None else next(arrays)
+        sparse: RowsLike = tf.compat.v1.SparseTensorValue(next(arrays), next(arrays), next(arrays))
+        return sparse
+    return next(arrays)
