@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 from tpuinput._cli.main import command_of
@@ -80,9 +81,28 @@ def names():
     return found
 
 
+def shown(found):
+    """Keeps the names that the manual shows, in its pages or in its API reference."""
+    exported = {
+        f"{name}.{key}": getattr(module, key)
+        for name, module in zip(MODULES, map(importlib.import_module, MODULES), strict=True)
+        for key in module.__all__
+    }
+    texts = [page.read_text() for page in ROOT.glob("docs/**/*.md")]
+    words = set(re.findall(r"\w+", " ".join([*texts, *(one.__doc__ for one in exported.values())])))
+
+    def is_shown(name):
+        owner, _, key = name.rpartition(".")
+        member = getattr(exported.get(owner), key, None)
+        has_entry = (callable(member) or isinstance(member, property)) and member.__doc__
+        return name in exported or key in words or has_entry
+
+    return {name: value for name, value in found.items() if is_shown(name)}
+
+
 def flags():
-    """Each program's flags. A script's come with their defaults."""
-    commands = ("plan", "profile", "check", "vocabulary", "prepare")
+    """Each program's flags. Those of the trainer and the launcher come with their defaults."""
+    commands = ("plan", "profile", "check", "vocabulary", "prepare", "train", "launch")
     programs = {f"tpuinput {name}": name for name in commands}
     programs |= {"train.py": "train", "launch_local": "launch", "launch_tpu": "launch"}
     found = {}
@@ -90,14 +110,14 @@ def flags():
         options = command_of(name)[1]
         defaults = {key: options[key].default_as_str for key in options if options[key].help}
         found[program] = {
-            key: text.strip("'") if text and name not in commands else None
+            key: text.strip("'") if text and name in ("train", "launch") else None
             for key, text in defaults.items()
         }
     return found
 
 
 if __name__ == "__main__":
-    rows = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in names().items())
+    rows = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in shown(names()).items())
     print(
         '{"names": {', ",\n".join(rows), f'}}, "flags": {json.dumps(flags(), indent=1)}}}', sep="\n"
     )

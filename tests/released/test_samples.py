@@ -57,6 +57,12 @@ def test_every_released_call_still_binds():
         assert all(default or kind.startswith("VAR") for _, kind, default in added), name
 
 
+def test_only_what_the_manual_shows_is_guarded():
+    assert (
+        surface.shown(PINNED["names"] | {"tpuinput.Error.ag_pass_through": None}) == PINNED["names"]
+    )
+
+
 def test_every_released_flag_keeps_its_default():
     now = surface.flags()
     for program, flags in PINNED["flags"].items():

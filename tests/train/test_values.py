@@ -170,10 +170,14 @@ def test_an_old_checkpoint_of_spaced_text_is_refused_with_the_setting(train, wor
     assert scores == pytest.approx(then["scores"], abs=1e-5) == served(words / "model", rows)
 
 
-@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
-def test_a_stored_checkpoint_of_format_3_has_its_held_out_rows(train, words, framework):
-    run = words / f"checkpoint_{framework}_v3"
-    flags = ["--holdout=0.25", "--eval_only", f"--model_dir={run}", f"--framework={framework}"]
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("tensorflow_v3", ""), ("jax_v3", ""), ("tensorflow_v4", "in_keras"), ("jax_v4", "InNnx")],
+)
+def test_a_stored_checkpoint_has_its_model_and_its_held_out_rows(train, words, name, model):
+    run = words / f"checkpoint_{name}"
+    flags = ["--holdout=0.25", "--eval_only", f"--model_dir={run}"]
+    flags += [f"--model=tests.released.words.towers:{model}"] * bool(model)
     ready = words / "prepared_arrow_v2"
     found = train(ready / "config.toml", ready / "data", *flags)
     assert found == near(json.loads((run / "results.json").read_text())["metrics"])
