@@ -1,6 +1,7 @@
 """The one form that ids take inside the library."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, Protocol
@@ -194,10 +195,8 @@ def exact_array(items: ArrayLike) -> Array:
             return array
         numbers = [int(item) for item in items]
         for dtype in (np.int64, np.uint64):
-            try:
+            with suppress(OverflowError):
                 return np.array(numbers, dtype)
-            except OverflowError:
-                continue
         return np.array(numbers, object)
     return array
 

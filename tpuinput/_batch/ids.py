@@ -34,7 +34,7 @@ def to_ids(
         [[2, 4], []]
 
     Args:
-        features: Features nest of `FeatureSpec`.
+        features: A nest of `FeatureSpec`.
         batch: The ids, in the structure of `features`. Each feature's are an integer array `[B]`
             or `[B, k]`, a list of lists, an object array of arrays, an `IdBatch`, an Arrow array,
             or an eager dense, ragged or sparse TensorFlow tensor.

@@ -31,7 +31,7 @@ def pad(batch: _Batch, batch_size: int, *, features: Features | None = None) -> 
         ([1, 1, 1, 0], [[4], [5, 6], [], []], [True, True, True, False])
 
     Args:
-        batch: _Batch nest of dense, ragged and sparse data. A list of lists is ragged, and None
+        batch: A nest of dense, ragged and sparse data. A list of lists is ragged, and None
             stays None.
         batch_size: The rows it should have.
         features: A nest, such as the specs, whose leaves stand where the batch has one leaf. A
@@ -60,7 +60,7 @@ def shard(batch: _Batch, num_shards: int, *, features: Features | None = None) -
         [[0, 1], [2, 3]]
 
     Args:
-        batch: _Batch nest of dense, ragged and sparse data, as for `pad`.
+        batch: A nest of dense, ragged and sparse data, as for `pad`.
         num_shards: The number of parts. It must divide the rows.
         features: As for `pad`.
 
@@ -74,10 +74,8 @@ def shard(batch: _Batch, num_shards: int, *, features: Features | None = None) -
     remedy = "pad(batch, size) adds rows and gives a mask."
     check_divides("The batch size", rows, num_shards, f"{num_shards} shards", remedy)
     step = rows // num_shards
-    return [
-        structure.unflatten(_rows(leaf, start, start + step) for leaf in leaves)
-        for start in range(0, rows, step)
-    ]
+    parts = (slice(start, start + step) for start in range(0, rows, step))
+    return [structure.unflatten(_rows(leaf, part) for leaf in leaves) for part in parts]
 
 
 def unshard(
@@ -108,9 +106,9 @@ def unshard(
         rows += more
     if isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
         mask = np.concatenate(mask)
-    keep = None if mask is None else read_mask(mask, rows)
+    keep = None if mask is None else np.flatnonzero(read_mask(mask, rows))
     joined = map(_join, structure.paths, zip(*columns, strict=True))
-    return structure.unflatten(leaf if keep is None else _keep(leaf, keep) for leaf in joined)
+    return structure.unflatten(leaf if keep is None else _rows(leaf, keep) for leaf in joined)
 
 
 def _open(batch: _Batch, features: Features | None) -> tuple[nest.Structure, list[_Converted], int]:
@@ -147,10 +145,12 @@ def _pad(leaf: _Converted, extra: int) -> _Converted:
     return np.concatenate([leaf, padding])
 
 
-def _rows(leaf: _Converted, start: int, end: int) -> _Converted:
-    if isinstance(leaf, IdBatch):
-        return runs.cut(leaf, start, end)
-    return None if leaf is None else leaf[start:end]
+def _rows(leaf: _Converted, rows: slice | Array) -> _Converted:
+    if not isinstance(leaf, IdBatch):
+        return None if leaf is None else leaf[rows]
+    if isinstance(rows, slice):
+        return runs.cut(leaf, rows.start, rows.stop)
+    return runs.take(leaf, rows)
 
 
 def _describe(leaf: _Converted) -> str:
@@ -167,16 +167,10 @@ def _join(path: str, parts: Sequence[Any]) -> _Converted:
                 f"{number}.",
                 path=path,
             )
-    if isinstance(parts[0], IdBatch):
-        _check_types(path, [trimmed(part).values for part in parts])
-        return runs.join(parts)
     if parts[0] is None:
         return None
-    _check_types(path, parts)
-    return runs.concatenate(parts)
-
-
-def _check_types(path: str, arrays: Sequence[Array]) -> None:
+    is_ragged = isinstance(parts[0], IdBatch)
+    arrays = [trimmed(part).values for part in parts] if is_ragged else parts
     dtypes = {array.dtype for array in arrays if len(array)}
     if len(dtypes) > 1 and any(dtype.kind in "iu" for dtype in dtypes):
         kinds = {dtype.kind for dtype in dtypes}
@@ -186,9 +180,4 @@ def _check_types(path: str, arrays: Sequence[Array]) -> None:
                 "joining them could change its integers. Give all shards one type.",
                 path=path,
             )
-
-
-def _keep(leaf: _Converted, mask: Array) -> _Converted:
-    if isinstance(leaf, IdBatch):
-        return runs.take(leaf, np.flatnonzero(mask))
-    return None if leaf is None else leaf[mask]
+    return runs.join(parts) if is_ragged else runs.concatenate(parts)

@@ -192,12 +192,12 @@ class Config:
                 for `Plan`.
         """
         if topology is None:
-            if tpu is None and self.tpu is None:
-                raise SpecError('No TPU is named. Put tpu = "v5p-8" in the config, or pass tpu.')
-            if num_hosts is None and tpu in (None, self.tpu):
-                num_hosts = self.num_hosts
             name = self.tpu if tpu is None else tpu
-            topology = Topology.from_name(name or "", num_hosts=num_hosts)
+            if name is None:
+                raise SpecError('No TPU is named. Put tpu = "v5p-8" in the config, or pass tpu.')
+            if num_hosts is None and name == self.tpu:
+                num_hosts = self.num_hosts
+            topology = Topology.from_name(name, num_hosts=num_hosts)
         elif tpu is not None or num_hosts is not None:
             raise SpecError("Pass a tpu name or a topology, not both.")
         if global_batch_size is None:

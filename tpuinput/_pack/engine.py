@@ -15,7 +15,7 @@ from tpuinput._pack.minibatches import Agree, all_reduce_failure, all_reduce_spl
 from tpuinput._pack.replicated import dense_ids
 from tpuinput._pack.results import Packed, Stats
 from tpuinput._pack.setups import setup_of
-from tpuinput._plan.limits import ALIGNMENT, Limits, buffer_size
+from tpuinput._plan.limits import ALIGNMENT, Limits
 from tpuinput._plan.stack import Replicated, Stack
 from tpuinput._spec import rules
 from tpuinput._spec.checks import whole_number
@@ -30,8 +30,6 @@ class Draft(NamedTuple):
     """A step packed as one minibatch."""
 
     given: KernelInput
-    block: Array | None
-    fill_tails: bool
     outcome: Outcome
     replicated: dict[str, tuple[Array, Array]]
     replicated_stats: dict[str, Stats]
@@ -70,7 +68,6 @@ class Engine:
             self.topology, self.stacks, self.limits, self.layout, self.drop, self.terms
         )
         self._caller = KernelCaller(self.stacks, setup, sizes, self.terms)
-        self._names = [stack.name for stack in self.stacks]
 
     def pack(
         self,
@@ -122,32 +119,32 @@ class Engine:
         mask = None if mask is None else np.ascontiguousarray(read_mask(mask, rows))
         if num_threads is not None:
             num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
-        given = KernelInput(ids, inputs, mask, num_threads or 0)
         fill = not self._is_mostly_tail(inputs)
         block = None if self.limits is None else caller.allocate(not fill)
-        outcome = caller.run(given, block, fill, with_loads=with_loads, find_max_ends=self.split)
+        given = KernelInput(ids, inputs, mask, num_threads or 0, block, fill)
+        outcome = caller.run(given, with_loads=with_loads, find_max_ends=self.split)
         if not outcome.fits and block is not None and not self.drop:
             self._check_fit(outcome.counts, 1)
         dense, drops = dense_ids(self.replicated, ids, mask, rows) if self.replicated else ({}, {})
-        return Draft(given, block, fill, outcome, dense, drops)
+        return Draft(given, outcome, dense, drops)
 
     def finish(self, draft: Draft, agree: Agree | None, num_threads: int | None = None) -> Packed:
         """Does the rest. All hosts must finish their steps in the same order."""
-        caller, (given, block, fill, whole, dense, drops) = self._caller, draft
+        caller, (given, whole, dense, drops) = self._caller, draft
         counts, cuts = whole.counts, all_reduce_split(agree, whole.max_ends) if self.split else 0
         if cuts:
             try:
+                ids, inputs, mask, threads, block, fill = given
                 block = block if fill else caller.allocate(True)
-                if num_threads:
-                    given = KernelInput(given.batches, given.arrays, given.mask, num_threads)
-                counts = caller.run(given, block, fill, cuts=cuts).counts
+                given = KernelInput(ids, inputs, mask, num_threads or threads, block, fill)
+                counts = caller.run(given, cuts=cuts).counts
                 if not self.drop:
                     self._check_fit(counts, cuts.bit_count() + 1)
             except Exception as error:
                 all_reduce_failure(agree, error)
                 raise
             all_reduce_split(agree)
-        buffers = {} if block is None else caller.buffers(block)
+        buffers = {} if given.block is None else caller.buffers(given.block)
         stats = self._stats(whole.counts, counts) | drops
         return Packed(buffers, stats, cuts.bit_count() + 1, whole.loads, caller.stacks, dense)
 
@@ -163,14 +160,14 @@ class Engine:
             return False
         entries = sum(size + (ALIGNMENT - 1) * min(size, partitions) for size in sizes)
         # A fresh page costs about four times as much as filling one that is reused.
-        return surplus > 4 * (12 * entries + 4 * partitions * len(self._names))
+        return surplus > 4 * (12 * entries + 4 * partitions * len(self.stacks))
 
     def _stats(
         self, whole: Sequence[tuple[int, ...]], final: Sequence[tuple[int, ...]]
     ) -> dict[str, Stats]:
         per_core = self.topology.sparsecores_per_core
         stats = {}
-        for name, (ids, unique, *_), counts in zip(self._names, whole, final, strict=True):
+        for name, (ids, unique, *_), counts in zip(self._caller.names, whole, final, strict=True):
             _, _, padded, invalid, truncated, over_limits, over_buffer, _, _ = counts
             over = over_limits + over_buffer
             dropped = invalid + truncated + over
@@ -180,7 +177,7 @@ class Engine:
     def _check_fit(self, counts: Sequence[tuple[int, ...]], num_minibatches: int) -> None:
         found = (
             self._problem(name, Counts(*of_stack), num_minibatches)
-            for name, of_stack in zip(self._names, counts, strict=True)
+            for name, of_stack in zip(self._caller.names, counts, strict=True)
         )
         problems = list(filter(None, found))
         if not problems:
@@ -205,7 +202,7 @@ class Engine:
         ]
         # A default buffer grows with the other limits, so it is not named beside them.
         if counts.over_buffer and (limits.buffer_size_per_core or not (needs or self.split)):
-            size = buffer_size(name, limits, self.topology, self.layout)
+            size = self._caller.sizes[name]
             needed = counts.max_padded_total * self.topology.sparsecores_per_core
             needs.append(rules.passes_limit(self.terms.buffer_size, needed, size))
         when = f" in {num_minibatches} minibatches" if num_minibatches > 1 else ""

@@ -41,6 +41,8 @@ class KernelInput(NamedTuple):
     arrays: list[Held]  # By member, as the kernel reads them.
     mask: Array | None
     num_threads: int  # For 0 the kernel counts the CPUs.
+    block: Array | None  # From `allocate`, or None only to measure.
+    fill_tails: bool
 
 
 class Outcome(NamedTuple):
@@ -65,8 +67,8 @@ class KernelCaller:
     ) -> None:
         self.stacks = tuple(stacks)
         self.members = in_leaf_order(stacks)
-        self._setup, self._sizes, self._terms = setup, sizes, terms
-        self._names, self._leaves = list(self._sizes), [member.index for member in self.members]
+        self._setup, self.sizes, self._terms = setup, sizes, terms
+        self.names, self._leaves = list(sizes), [member.index for member in self.members]
         self.words = self._setup.place_buffers()
 
     def allocate(self, zeroed: bool) -> Array:
@@ -76,7 +78,7 @@ class KernelCaller:
                 raise MemoryError
             return _kernel.allocate(self.words, zeroed)
         except MemoryError:
-            name, size = max(self._sizes.items(), key=lambda stack: stack[1])
+            name, size = max(self.sizes.items(), key=lambda stack: stack[1])
             raise CapacityError(
                 f"The buffers take {4 * self.words / 2**30:.1f} GiB, more than this process can "
                 f'have ({memory_limit() / 2**30:.1f} GiB at most). The largest is stack "{name}", '
@@ -85,7 +87,7 @@ class KernelCaller:
             ) from None
 
     def buffers(self, block: Array) -> dict[str, Buffers]:
-        return self._setup.buffers_in(block, self._names, Buffers)
+        return self._setup.buffers_in(block, self.names, Buffers)
 
     def inputs(self, batches: Sequence[IdBatch]) -> list[Held]:
         """Returns each feature's arrays as the kernel reads them, copying only those it cannot."""
@@ -113,20 +115,18 @@ class KernelCaller:
     def run(
         self,
         given: KernelInput,
-        block: Array | None,
-        fill_tails: bool,
         *,
         with_loads: bool = False,
         cuts: int = 0,
         find_max_ends: bool = False,
     ) -> Outcome:
-        """Packs into `block`, or only measures."""
+        """Packs into the given block, or only measures."""
         try:
             status, stack, counts, fits, max_ends, loads = self._setup.run(
                 given.arrays,
                 given.mask,
-                block,
-                fill_tails,
+                given.block,
+                given.fill_tails,
                 with_loads,
                 cuts,
                 find_max_ends,

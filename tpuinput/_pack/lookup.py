@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._pack.pack import check_packable
-from tpuinput._pack.results import Buffers, Packed, stacks_of
-from tpuinput._plan.limits import ALIGNMENT, NUM_BUCKETS, pointers_per_core
+from tpuinput._pack.results import Buffers, Packed
+from tpuinput._plan.limits import ALIGNMENT, max_minibatches, pointers_per_core
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import Stack, members_of
 from tpuinput._spec.checks import whole_number
@@ -47,9 +47,10 @@ def lookup(plan: Plan, packed: Packed, tables: Mapping[str, ArrayLike]) -> Any:
     check_packable(plan, needs_limits=False)
     if not hasattr(packed, "buffers"):
         raise SpecError(f"packed must be the result of pack, not {type(packed).__name__}.")
-    if stacks_of(packed) not in (None, tuple(plan.stacks.values())):
+    packed_for = getattr(packed, "_stacks", None)  # Buffers made elsewhere do not say.
+    if packed_for not in (None, tuple(plan.stacks.values())):
         raise ShapeError("The buffers were not packed with this plan: its stacks or rows differ.")
-    most = NUM_BUCKETS if plan.layout == "contiguous" else 1
+    most = max_minibatches(plan.layout)
     minibatches = whole_number("num_minibatches", packed.num_minibatches, maximum=most)
     results: dict[int, Array] = {}
     for stack in plan.stacks.values():

@@ -1,6 +1,7 @@
 """What this process may use of the machine."""
 
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,8 +20,6 @@ def memory_limit() -> int:
     """Returns the bytes past which a process is killed here: the machine's, or its container's."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_MEMORY_LIMITS:
-        try:
+        with suppress(OSError, ValueError):  # There is no such group, or it says "max".
             limits.append(int(Path(path).read_text()))
-        except (OSError, ValueError):  # There is no such group, or it says "max".
-            continue
     return min(limits)

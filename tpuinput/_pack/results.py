@@ -84,8 +84,3 @@ def loads_of(packed: Packed) -> Loads:
     loads = packed._loads  # noqa: SLF001
     assert loads is not None
     return loads
-
-
-def stacks_of(packed: Packed) -> tuple[Stack, ...] | None:
-    """Returns the stacks that a step was packed for, or None for buffers made elsewhere."""
-    return packed._stacks if isinstance(packed, Packed) else None  # noqa: SLF001

@@ -49,7 +49,7 @@ class Coverage:
 def full_buffer_size(max_ids_per_partition: int, topology: Topology, layout: str) -> int:
     """Returns the entries a core needs when every partition of every minibatch is full."""
     partitions = num_sparsecores(topology) * topology.sparsecores_per_core
-    return round_up(max_ids_per_partition, ALIGNMENT) * partitions * _minibatches(layout)
+    return round_up(max_ids_per_partition, ALIGNMENT) * partitions * max_minibatches(layout)
 
 
 def buffer_size(
@@ -71,9 +71,9 @@ def buffer_size(
 
 
 def pointers_per_core(topology: Topology, layout: str) -> int:
-    per_sparsecore = max(num_sparsecores(topology), ALIGNMENT) * _minibatches(layout)
+    per_sparsecore = max(num_sparsecores(topology), ALIGNMENT) * max_minibatches(layout)
     return per_sparsecore * topology.sparsecores_per_core
 
 
-def _minibatches(layout: str) -> int:
+def max_minibatches(layout: str) -> int:
     return NUM_BUCKETS if layout == "contiguous" else 1

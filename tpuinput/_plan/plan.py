@@ -1,7 +1,6 @@
 """The plan: specs, a topology and a batch size, with everything that follows from them."""
 
 import reprlib
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
@@ -12,14 +11,7 @@ from tpuinput._plan.stacking import Groups, Stacking, automatic_groups, explicit
 from tpuinput._spec.checks import check_divides, one_of, quoted, suggest, whole_number
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.nest import Structure
-from tpuinput._spec.specs import (
-    Features,
-    FeatureSpec,
-    TableSpec,
-    flatten_features,
-    samples_per_row,
-    tables_of,
-)
+from tpuinput._spec.specs import Features, FeatureSpec, TableSpec, flatten_features, tables_of
 from tpuinput._spec.topology import Topology, num_sparsecores
 
 OVERFLOW_MODES = ("error", "drop", "split")
@@ -159,12 +151,12 @@ class Plan(_Derived):
         )
         groups: Groups = {}
         if stacking == "auto":
-            groups = automatic_groups(stacked, self._samples_per_sparsecore(), topology)
+            groups = automatic_groups(stacked, specs, topology, self.per_core_batch_size)
         elif stacking is not None:
             groups = explicit_groups(stacking, tables, topology)
             _check_none_replicated(groups, stacked, least)
             stacking = FrozenMap(groups)
-        state.update(stacking=stacking, _stacks=FrozenMap(self._lay_out(groups)))
+        state.update(stacking=stacking, _stacks=FrozenMap(self._lay_out(stacked, groups)))
         checked = self._checked_limits({} if limits is None else limits)
         state.update(limits=FittedLimits(checked, coverage_of(limits)))
 
@@ -183,24 +175,15 @@ class Plan(_Derived):
         """The stacks by name. A table that is not stacked is a stack with the table's name."""
         return self._stacks
 
-    def _samples_per_sparsecore(self) -> Counter[str]:
-        rows = self.per_core_batch_size // (self.topology.sparsecores_per_core or 1)
-        samples: Counter[str] = Counter()
-        for spec in self._view.specs:
-            samples[spec.table.name] += rows * samples_per_row(spec)
-        return samples
-
-    def _lay_out(self, groups: Groups) -> dict[str, Stack]:
+    def _lay_out(self, stacked: Mapping[str, TableSpec], groups: Groups) -> dict[str, Stack]:
         stack_of = {table: stack for stack, tables in groups.items() for table in tables}
-        replicated = {feature.leaf for feature in self._view.replicated}
         members: dict[str, list[tuple[int, str, FeatureSpec]]] = {}
         for index, (path, spec) in enumerate(zip(self._view.paths, self._view.specs, strict=True)):
-            if index not in replicated:
-                stack = stack_of.get(spec.table.name, spec.table.name)
-                members.setdefault(stack, []).append((index, path, spec))
+            if (table := spec.table.name) in stacked:
+                members.setdefault(stack_of.get(table, table), []).append((index, path, spec))
         stacks = {}
         for name, features in members.items():
-            tables = [self._view.tables[table] for table in groups.get(name, [name])]
+            tables = [stacked[table] for table in groups.get(name, [name])]
             stacks[name] = lay_out(name, tables, features, self.topology, self.per_core_batch_size)
         return stacks
 

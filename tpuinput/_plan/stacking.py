@@ -2,13 +2,14 @@
 
 import hashlib
 import reprlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tpuinput._plan.stack import padded_dim, padded_rows
 from tpuinput._spec.checks import INT32_MAX, quoted, suggest
 from tpuinput._spec.errors import SpecError
-from tpuinput._spec.specs import TableSpec
+from tpuinput._spec.specs import FeatureSpec, TableSpec, samples_per_row
 from tpuinput._spec.topology import Topology
 
 # Automatic stacks have the members and names that jax-tpu-embedding would give them, so its
@@ -28,9 +29,13 @@ class _OpenStack:
 
 
 def automatic_groups(
-    tables: Mapping[str, TableSpec], samples: Mapping[str, int], topology: Topology
+    tables: Mapping[str, TableSpec], specs: Sequence[FeatureSpec], topology: Topology, batch: int
 ) -> Groups:
-    """Puts each table in the first stack of its kind with room. `samples` is a SparseCore's."""
+    """Puts each table in the first stack of its kind with room. `batch` is the rows of a core."""
+    per_sparsecore = batch // (topology.sparsecores_per_core or 1)
+    samples: Counter[str] = Counter()
+    for spec in specs:
+        samples[spec.table.name] += per_sparsecore * samples_per_row(spec)
     kinds: dict[tuple[int, str], list[_OpenStack]] = {}
     roomy: dict[tuple[int, str], list[_OpenStack]] = {}
     for name, table in tables.items():

@@ -42,26 +42,23 @@ def per_core_batch_size(
     if not leaves:
         raise ShapeError("The nest of shapes is empty, so it has no batch size.")
 
-    first_path, first_size = "", None
-    for path, leaf in zip(structure.paths, leaves, strict=True):
-        size = _batch_size(path, leaf)
-        if first_size is None:
-            first_path, first_size = path, size
-        elif size not in (None, first_size):
+    sizes = zip(structure.paths, map(_batch_size, structure.paths, leaves), strict=True)
+    known = ((path, size) for path, size in sizes if size is not None)
+    first_path, first_size = next(known, ("", expected))
+    if first_size is None:
+        raise ShapeError(
+            "No shape has a known batch size, as happens when all features are sparse or the "
+            "last batch may be short. Give the size (expected=, or per_core_batch_size= on a "
+            "layer), or batch with a static size (drop_remainder=True, or pad the last batch)."
+        )
+    for path, size in known:
+        if size != first_size:
             raise ShapeError(
                 f'"{first_path}" has a batch size of {first_size} but "{path}" has {size}. '
                 "Batch all features together, so that they have the same rows.",
                 path=path,
                 value=size,
             )
-    if first_size is None:
-        if expected is None:
-            raise ShapeError(
-                "No shape has a known batch size, as happens when all features are sparse or the "
-                "last batch may be short. Give the size (expected=, or per_core_batch_size= on a "
-                "layer), or batch with a static size (drop_remainder=True, or pad the last batch)."
-            )
-        return expected
     if expected not in (None, first_size):
         raise ShapeError(
             f'"{first_path}" has a batch size of {first_size}, but {expected} a core was expected. '
