@@ -83,12 +83,10 @@ def check_shape(path: str, spec: FeatureSpec, shape: Any) -> None:
 def _topology(strategy: "tf.distribute.Strategy | Topology | None") -> Topology:
     if isinstance(strategy, Topology):
         return strategy
-    if strategy is None:
-        # A strategy can be in scope only if TensorFlow is loaded already.
-        loaded = sys.modules.get("tensorflow")
-        if loaded is None or not loaded.distribute.has_strategy():
-            return Topology(num_hosts=1, cores_per_host=1)
-        strategy = loaded.distribute.get_strategy()
+    # A strategy can be in scope only if TensorFlow is loaded already.
+    loaded = sys.modules.get("tensorflow")
+    if strategy is None and (loaded is None or not loaded.distribute.has_strategy()):
+        return Topology(num_hosts=1, cores_per_host=1)
     from tpuinput.tf import topology_of
 
     return topology_of(strategy)

@@ -42,6 +42,8 @@ LAYOUTS_KEY = private("tpu.tpu_embedding_v3_utils", "SPARSECORE_LAYOUTS_CHECKPOI
 # Which variables a checkpoint holds for which object.
 ObjectGraph = private("checkpoint.checkpoint", "trackable_object_graph_pb2").TrackableObjectGraph
 OBJECT_GRAPH_KEY = private("trackable.base", "OBJECT_GRAPH_PROTO_KEY")
+# The same elements under another spec of the same encoding. `map` cannot say that.
+WithSpec = private("data.ops.dataset_ops", "_RestructuredDataset")
 # These classes are not exported.
 DefaultStrategies = tuple(
     private("distribute.distribute_lib", f"_DefaultDistributionStrategy{version}")
@@ -70,22 +72,6 @@ def seeds_of(dataset: tf.data.Dataset) -> list[int | None]:
 def track(owner: Any, child: Any, name: str) -> None:
     """Puts `child` in the checkpoints of `owner` under a name that is no attribute."""
     owner._track_trackable(child, name)
-
-
-class WithSpec(tf.data.Dataset):  # type: ignore[misc]
-    """The same elements under another spec of the same encoding. `map` cannot say that."""
-
-    def __init__(self, dataset: tf.data.Dataset, element_spec: Any) -> None:
-        self._dataset, self._element_spec = dataset, element_spec
-        super().__init__(tf.data.experimental.to_variant(dataset))
-
-    @property
-    def element_spec(self) -> Any:
-        """The spec that was given."""
-        return self._element_spec
-
-    def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._dataset]
 
 
 class Composite(CompositeTensor):  # type: ignore[misc, valid-type]

@@ -122,6 +122,11 @@ def static_rows(
     return first
 
 
+def cardinality_of(dataset: tf.data.Dataset) -> int:
+    """Returns `dataset.cardinality()` as an int. In a graph it is unknown."""
+    return int(dataset.cardinality() if tf.executing_eagerly() else tf.data.UNKNOWN_CARDINALITY)
+
+
 def declared_batch_size(dataset: tf.data.Dataset) -> int | None:
     """Returns the size given to the dataset's `batch` step, where TensorFlow can find it."""
     if not tf.executing_eagerly():

@@ -63,8 +63,6 @@ def pad_rows(tensor: Component, extra: tf.Tensor) -> Component:
 def with_shape(tensor: Component, shape: tf.TensorShape | Sequence[int | None]) -> Component:
     """Returns the tensor with a static shape that the caller knows it to have."""
     shape = tf.TensorShape(shape)
-    if shape.rank is None:
-        return tensor
     if isinstance(tensor, tf.SparseTensor):
         dense_shape = with_constants(tensor.dense_shape, shape)
         return tf.SparseTensor(tf.identity(tensor.indices), tensor.values, dense_shape)

@@ -59,6 +59,14 @@ def join(spec: ComponentSpec, pieces: Iterator[tf.Tensor], count: int) -> list[C
     return tensors if static else [with_shape(tensor, spec.shape) for tensor in tensors]
 
 
+def shards_of(
+    path: str, tensor: Component, shards: Sequence[int], total: int, rows: int
+) -> list[Component]:
+    """Like `split`, but joins each shard's pieces into a tensor."""
+    spec = shard_spec(tf.type_spec_from_value(tensor), rows)
+    return join(spec, iter(split(path, tensor, shards, total, rows)), len(shards))
+
+
 def shard_spec(spec: ComponentSpec, rows: int) -> ComponentSpec:
     """Returns the type spec of `rows` rows of a batch."""
     shape = [rows, *spec.shape[1:]]

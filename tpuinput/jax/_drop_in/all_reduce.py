@@ -3,7 +3,7 @@
 That object has no method that Python can call. Its one user is the library's own preprocessing,
 which cuts 64 buckets of ids into minibatches and ORs the 63 possible cuts over all hosts. So we
 give that function a tiny made-up batch that needs exactly the cuts we want to send, and read the
-pooled cuts from the minibatches it returns. The user's ids never max_ends it.
+pooled cuts from the minibatches it returns. The user's ids never reach it.
 """
 
 import functools

@@ -72,7 +72,7 @@ def _leaves(what: str, nest: Any, structure: PyTreeDef) -> list[Any]:
 
 
 def _wrong_rows(specs: PackableSpecs, index: int, found: int) -> ShapeError:
-    rows, hosts = specs.rows[index], specs.topology.num_hosts
+    rows, hosts = specs.rows[index], specs.engine.topology.num_hosts
     return ShapeError(
         f'feature "{specs.names[index]}" has {found} rows, but needs {rows}: its output_shape '
         f"has {rows * hosts}, for {hosts} host{'s' * (hosts > 1)}. Pass this host's share of "

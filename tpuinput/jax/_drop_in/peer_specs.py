@@ -12,7 +12,7 @@ from jax_tpu_embedding.sparsecore.utils import utils
 
 from tpuinput._pack.engine import Engine
 from tpuinput._plan.limits import Limits, buffer_size, full_buffer_size
-from tpuinput._plan.stack import Member, Stack
+from tpuinput._plan.stack import Member, Stack, in_leaf_order
 from tpuinput._spec.checks import INT32_MAX, check_divides, round_up, whole_number
 from tpuinput._spec.errors import SpecError, within
 from tpuinput._spec.rules import Terms
@@ -75,7 +75,6 @@ class PackableSpecs(NamedTuple):
     """A set of specs, ready to pack."""
 
     engine: Engine
-    topology: Topology
     names: tuple[str, ...]
     rows: tuple[int, ...]  # Each feature's, on one host.
     nested: bool  # Whether any feature's rows span several axes.
@@ -120,13 +119,9 @@ def _packable(
     topology = _topology(*devices)
     layout = "contiguous" if split else "sliced"
     features = [_Feature(*values) for values in fields]
-    members = [
-        _member(index, feature, shape, topology)
-        for index, (feature, shape) in enumerate(zip(features, shapes, strict=True))
-    ]
     by_stack: dict[str, list[Member]] = {}
-    for feature, member in zip(features, members, strict=True):
-        by_stack.setdefault(feature.stack, []).append(member)
+    for index, (feature, shape) in enumerate(zip(features, shapes, strict=True)):
+        by_stack.setdefault(feature.stack, []).append(_member(index, feature, shape, topology))
     stacks = [_stack(name, stacked, topology) for name, stacked in by_stack.items()]
     limits = {
         name: _limits([features[member.index] for member in stacked], topology, layout)
@@ -143,9 +138,8 @@ def _packable(
             lazy_tail_bytes=_LAZY_TAIL_BYTES,
             terms=_TERMS,
         ),
-        topology,
-        tuple(member.path for member in members),
-        tuple(member.per_host_batch_size for member in members),
+        tuple(feature.name for feature in features),
+        tuple(member.per_host_batch_size for member in in_leaf_order(stacks)),
         any(len(shape) > 2 for shape in shapes),
     )
 

@@ -144,10 +144,10 @@ def _agreement(
     specs: PackableSpecs, interface: AllReduceInterface | Agree | None, batch_number: int
 ) -> Agree | None:
     if interface is None:
-        if specs.topology.num_hosts > 1:
+        if (hosts := specs.engine.topology.num_hosts) > 1:
             raise SpecError(
-                f"enable_minibatching on {specs.topology.num_hosts} hosts needs "
-                "all_reduce_interface, because all hosts must make the same minibatches. Pass "
+                f"enable_minibatching on {hosts} hosts needs all_reduce_interface, because all "
+                "hosts must make the same minibatches. Pass "
                 "embedding.get_all_reduce_interface(...) or tpuinput.jax.agree."
             )
         return None

@@ -148,8 +148,6 @@ class TPUEmbedding(Layer):
         settings, shapes = self._settings, None
         if self._hardware is not None and settings.plan is None:
             settings.check_rules_for_tpu()
-        if self._hardware in (_Hardware.V1, _Hardware.V2):
-            settings.check_optimizers()
         if self._hardware == _Hardware.V2:
             form = planned.format_of(settings.plan, 1, settings.cleaned) if settings.plan else None
             embedding = SparseCoreTables(settings.plan or plan, settings, form)

@@ -42,10 +42,17 @@ def hardware_optimizers(
     """Returns each table's optimizer as one of `tf.tpu.experimental.embedding`.
 
     Args:
-        given: Each table's optimizer, in any form that `check_optimizer` takes but None.
+        given: Each table's optimizer, in any form that `check_optimizer` takes. None is refused.
         keras_slots: Whether a Keras optimizer keeps the slots. It cannot make SparseCores' kind.
     """
     from tensorflow_recommenders.layers.embedding import tpu_embedding_layer
+
+    for name, optimizer in given.items():
+        if optimizer is None:
+            raise SpecError(
+                f'table "{name}" has no optimizer, and this TPU updates tables itself. Give the '
+                'layer one, such as "adagrad".'
+            )
 
     def translate(optimizer: Optimizer) -> TpuOptimizer:
         if isinstance(optimizer, str):

@@ -61,15 +61,6 @@ class Settings:
                     "create the layer with cleaned=True."
                 )
 
-    def check_optimizers(self) -> None:
-        """Refuses a table that embedding hardware could not update."""
-        for name, optimizer in self.optimizers.items():
-            if optimizer is None:
-                raise SpecError(
-                    f'table "{name}" has no optimizer, and this TPU updates tables itself. Give '
-                    'the layer one, such as "adagrad".'
-                )
-
     def _check_plan(self, plan: Plan) -> None:
         check_packable(plan)
         if (view_of(plan).paths, view_of(plan).specs) != (self.structure.paths, tuple(self.specs)):

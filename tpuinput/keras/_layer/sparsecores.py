@@ -43,6 +43,7 @@ class SparseCoreTables(_compat.Layer):
 
     def __init__(self, plan: Plan, settings: Settings, form: BlockFormat | None) -> None:
         super().__init__()
+        optimizers = hardware_optimizers(settings.optimizers, keras_slots=False)
         copied = {table.name for table in replicated_tables(plan)}
         # TensorFlow's default, and an initializer that takes `shard_info`, can fill one shard.
         self._filled_on_cpu = tuple(
@@ -58,7 +59,6 @@ class SparseCoreTables(_compat.Layer):
                 None,
                 embedding_feature=tf.tpu.experimental.HardwareFeature.EmbeddingFeature.UNSUPPORTED,
             )
-        optimizers = hardware_optimizers(settings.optimizers, keras_slots=False)
         zeros = dict.fromkeys(self._filled_on_cpu, tf.zeros_initializer())
         initializers = settings.initializers | zeros
         configs = to_feature_configs(plan, initializer=initializers, optimizer=optimizers)

@@ -10,7 +10,7 @@ from tpuinput._pack.minibatches import Agree
 from tpuinput._plan.plan import Plan
 from tpuinput._plan.stack import Replicated
 from tpuinput.tf._elements import Components
-from tpuinput.tf._ids.locating import feature_inputs, find_ids, follow, masks_along
+from tpuinput.tf._ids.locating import find_ids
 from tpuinput.tf._rows import Component
 from tpuinput.tf._sparsecore.planned import REPLICATED, format_of, key_of, replicated_of
 from tpuinput.tf._sparsecore.replicated import as_one, dense_ids
@@ -44,14 +44,13 @@ class IdsToBlocks:
         agree: Agree | None,
     ) -> "IdsToBlocks":
         """Finds the ids as `clean` does. `replicas` are those that one pipeline feeds."""
-        route, paired = find_ids(plan.features, element_spec, weighted, masked)
-        for feature in feature_inputs(plan.features, follow(element_spec, route), paired):
+        location = find_ids(plan.features, element_spec, weighted, masked)
+        for feature in location.inputs(element_spec):
             feature.check()
         components = Components.of(element_spec)
         numbered = components.unflatten(range(len(components.specs)))
-        inputs = feature_inputs(plan.features, follow(numbered, route), paired)
+        inputs, masks = location.inputs(numbered), tuple(location.masks(numbered))
         ids, weights = tuple(one.ids for one in inputs), tuple(one.weights for one in inputs)
-        masks = tuple(follow(numbered, keys) for keys in masks_along(element_spec, route, masked))
         form = format_of(plan, replicas * cores_per_replica, cleaned)
         specs = [tf.TensorSpec([cores_per_replica, form.words], tf.int32)]
         replicated = replicated_of(plan, cleaned)

@@ -16,6 +16,7 @@ from tpuinput.tf._distribute.ids_to_blocks import IdsToBlocks
 from tpuinput.tf._distribute.steps import StepDataset, StepLayout
 from tpuinput.tf._elements import (
     Components,
+    cardinality_of,
     check_dataset,
     declared_batch_size,
     map_elements,
@@ -24,7 +25,7 @@ from tpuinput.tf._elements import (
 )
 from tpuinput.tf._rows import Component, common_rows, no_rows, pad_rows, with_rows
 from tpuinput.tf._sparsecore.planned import cores_per_replica
-from tpuinput.tf._splitting import Pieces, join, shard_spec, split
+from tpuinput.tf._splitting import Pieces, shards_of, split
 from tpuinput.tf._strategy import Host, checked_strategy, local_hosts, topology_of
 
 DatasetFunction = Callable[[tf.distribute.InputContext], tf.data.Dataset]
@@ -184,7 +185,7 @@ def _check_batch_size(dataset: tf.data.Dataset, layout: StepLayout) -> None:
         # A short first dimension may be that of one unbatched row, unless `batch` made it.
         # And only the last batch is short by chance: several are a mistake in the size.
         if layout.remainder == "pad" and rows < size:
-            count = _cardinality(dataset)
+            count = cardinality_of(dataset)
             uncounted = count == tf.data.UNKNOWN_CARDINALITY
             if count == 1 or ((uncounted or not count) and declared_batch_size(dataset) == rows):
                 return
@@ -195,10 +196,6 @@ def _check_batch_size(dataset: tf.data.Dataset, layout: StepLayout) -> None:
         f"{found}, but {unit} {size}. Batch the dataset to that size: "
         f"tpuinput.tf.batch(dataset, {size})."
     )
-
-
-def _cardinality(dataset: tf.data.Dataset) -> int:
-    return int(dataset.cardinality() if tf.executing_eagerly() else tf.data.UNKNOWN_CARDINALITY)
 
 
 def _steps(layout: StepLayout, sources: Sequence[_HostDataset], start: int) -> StepDataset:
@@ -218,7 +215,7 @@ def _steps(layout: StepLayout, sources: Sequence[_HostDataset], start: int) -> S
                 pipelines.append(_pipeline(layout, source, batches, start).prefetch(_STEPS_AHEAD))
     # With data of their own, the hosts learn the number of steps only as they take the last.
     known = layout.same_data or layout.num_pipelines == 1
-    count = _cardinality(batches) if known else tf.data.UNKNOWN_CARDINALITY
+    count = cardinality_of(batches) if known else tf.data.UNKNOWN_CARDINALITY
     return StepDataset(layout, pipelines, count, lambda more: _steps(layout, sources, start + more))
 
 
@@ -296,11 +293,10 @@ def _pieces(
 
     def host_rows(path: str, tensor: Component) -> Component:
         hosts = layout.shards_per_batch // len(shards)
-        share = size // hosts
         if hosts == 1:
             return tensor
-        pieces = split(path, with_rows(tensor, size), [shards[0] // len(shards)], hosts, share)
-        return join(shard_spec(tf.type_spec_from_value(tensor), share), iter(pieces), 1)[0]
+        number = shards[0] // len(shards)
+        return shards_of(path, with_rows(tensor, size), [number], hosts, size // hosts)[0]
 
     pieces = [piece for n in layout.passing for piece in cut(components.paths[n], tensors[n])]
     if packing := layout.packing:

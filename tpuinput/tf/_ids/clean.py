@@ -9,8 +9,8 @@ import tensorflow as tf
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import flatten_features
 from tpuinput.tf._elements import check_dataset, map_elements, static_rows
-from tpuinput.tf._ids import graph_rules, locating
-from tpuinput.tf._ids.locating import FeatureInput, feature_inputs, fill, follow
+from tpuinput.tf._ids import graph_rules
+from tpuinput.tf._ids.locating import FeatureInput, IdLocation, fill, find_ids, replace_at
 from tpuinput.tf._rows import Component, common_rows, with_rows
 
 
@@ -59,9 +59,9 @@ def clean(
     """
     flatten_features(features)
 
-    def cleaned(place: Any, paired: bool, mask: tf.Tensor | None) -> Any:
-        """Returns what takes the place of the ids and their weights."""
-        inputs = feature_inputs(features, place, paired)
+    def cleaned(location: IdLocation, element: Any) -> Any:
+        inputs, masks = location.inputs(element), location.masks(element)
+        mask = functools.reduce(tf.logical_and, masks) if masks else None
         named = {one.path: one.ids for one in inputs}
         named |= {f"{one.path} (weights)": one.weights for one in inputs if one.weights is not None}
         named |= {} if mask is None else {"the mask": mask}
@@ -69,38 +69,28 @@ def clean(
         with tf.control_dependencies([common_rows(list(named), list(named.values()))]):
             results = [_clean_feature(one, mask, known and known[1], dense) for one in inputs]
         new_ids, new_weights, dropped = map(iter, zip(*results, strict=True))
-        ids, weights = locating.unpair(place, paired)
-        ids = fill(features, ids, new_ids)
-        if weights is None and not dense and not count_dropped:
-            return ids
-        pair = ids, fill(features, None, new_weights)
-        return (*pair, fill(features, None, dropped)) if count_dropped else pair
+        ids, weights = location.pair(element)
+        place = fill(features, ids, new_ids)
+        if count_dropped:
+            place = place, fill(features, None, new_weights), fill(features, None, dropped)
+        elif dense or weights is not None:
+            place = place, fill(features, None, new_weights)
+        return replace_at(element, location.route, place)
 
     def apply(dataset: tf.data.Dataset) -> tf.data.Dataset:
         check_dataset(dataset)
-        route, paired = locating.find_ids(features, dataset.element_spec, weighted, masked)
-        for feature in feature_inputs(features, follow(dataset.element_spec, route), paired):
+        location = find_ids(features, dataset.element_spec, weighted, masked)
+        for feature in location.inputs(dataset.element_spec):
             feature.check()
             if dense and _width(feature) is None:
                 raise SpecError(
                     f'feature "{feature.path}" has rows of any length, and dense=True needs a '
                     "fixed width. Give it a max_length."
                 )
-
-        def run(element: Any) -> Any:
-            masks = [follow(element, keys) for keys in locating.masks_along(element, route, masked)]
-            mask = functools.reduce(tf.logical_and, masks) if masks else None
-            return _replace_at(element, route, cleaned(follow(element, route), paired, mask))
-
+        run = functools.partial(cleaned, location)
         return map_elements(dataset, run, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
 
     return apply
-
-
-def _replace_at(value: Any, route: locating.Keys, new: Any) -> Any:
-    if not route:
-        return new
-    return locating.replace_items(value, {route[0]: _replace_at(value[route[0]], route[1:], new)})
 
 
 def _clean_feature(

@@ -33,59 +33,69 @@ class FeatureInput(NamedTuple):
             check_weights(self.path, self.weights)
 
 
-def find_ids(features: Any, spec: Any, weighted: bool | None, masked: bool) -> tuple[Keys, bool]:
-    """Returns the keys that lead to the ids' place, and whether it holds `(ids, weights)`."""
+class IdLocation(NamedTuple):
+    """Where a dataset's elements hold their ids. The methods take an element or a stand-in."""
+
+    features: Any
+    route: Keys  # To the ids' place.
+    paired: bool  # Whether that holds `(ids, weights)`.
+    mask_routes: list[Keys]
+
+    def pair(self, element: Any) -> tuple[Any, Any]:
+        """Returns the ids and the weights, or None, that the ids' place holds."""
+        place = _follow(element, self.route)
+        return (place[0], place[1]) if self.paired else (place, None)
+
+    def inputs(self, element: Any) -> list[FeatureInput]:
+        """Returns each feature's part of what the ids' place holds, in leaf order."""
+        (structure, specs), (ids, weights) = flatten_features(self.features), self.pair(element)
+        ids = structure.match(_prune(self.features, ids), "the element")
+        weights = structure.match(weights, "the weights", optional=True)
+        weights = [None if is_none(leaf) else leaf for leaf in weights]
+        return list(map(FeatureInput, structure.paths, specs, ids, weights))
+
+    def masks(self, element: Any) -> list[Any]:
+        """Returns the masks that apply to the ids."""
+        return [_follow(element, route) for route in self.mask_routes]
+
+
+def find_ids(features: Any, spec: Any, weighted: bool | None, masked: bool) -> IdLocation:
+    """Looks through an element's spec for the ids, and notes the masks on the way to them."""
     route: Keys = ()
+    masks: list[Keys] = []
     if masked:
         if not (isinstance(spec, tuple) and len(spec) == 2 and _is_mask(spec[1])):
             raise ShapeError(
                 'masked=True needs elements of (batch, mask), as remainder="pad" gives.'
             )
-        route, spec = (0,), spec[0]
-    while True:
-        if not weighted and _holds(features, spec):
-            return route, False
+        route, masks, spec = (0,), [(1,)], spec[0]
+    while weighted or not _holds(features, spec):
         pair = isinstance(spec, tuple) and len(spec) == 2 and _holds(features, spec[0])
         if pair and (_are_weights(features, spec[1]) if weighted is None else weighted):
-            return route, True
+            return IdLocation(features, route, True, masks)
         if isinstance(spec, tuple) and spec and not _is_near(features, spec):
             key: int | str = 0
         elif isinstance(spec, Mapping) and (keys := [name for name in _ID_KEYS if name in spec]):
             key = keys[0]
+            if _is_mask(spec.get("mask")):
+                masks.append((*route, "mask"))
         elif weighted and _holds(features, spec):
             raise ShapeError("weighted=True needs the ids to be the first of (ids, weights).")
         else:
-            return route, False  # The error comes when the features are matched to this.
+            break  # The error comes when the features are matched to this.
         route, spec = (*route, key), spec[key]
+    return IdLocation(features, route, False, masks)
 
 
-def follow(value: Any, route: Keys) -> Any:
-    """Returns what lies at the end of a route of keys."""
-    return follow(value[route[0]], route[1:]) if route else value
+def _follow(value: Any, route: Keys) -> Any:
+    return _follow(value[route[0]], route[1:]) if route else value
 
 
-def masks_along(spec: Any, route: Keys, masked: bool) -> list[Keys]:
-    """Returns the routes to the masks that apply to the ids at the end of `route`."""
-    holders = (route[:depth] for depth in range(len(route)))
-    return [(1,)] * masked + [
-        (*keys, "mask")
-        for keys in holders
-        if isinstance(holder := follow(spec, keys), Mapping) and _is_mask(holder.get("mask"))
-    ]
-
-
-def unpair(value: Any, paired: bool) -> tuple[Any, Any]:
-    """Returns the ids and the weights, or None, that the ids' place holds."""
-    return (value[0], value[1]) if paired else (value, None)
-
-
-def feature_inputs(features: Any, place: Any, paired: bool) -> list[FeatureInput]:
-    """Returns each feature's part of what the ids' place holds, in leaf order."""
-    (structure, specs), (ids, weights) = flatten_features(features), unpair(place, paired)
-    ids = structure.match(_prune(features, ids), "the element")
-    weights = structure.match(weights, "the weights", optional=True)
-    weights = [None if is_none(leaf) else leaf for leaf in weights]
-    return list(map(FeatureInput, structure.paths, specs, ids, weights))
+def replace_at(value: Any, route: Keys, new: Any) -> Any:
+    """Returns a copy of `value` that has `new` at the end of a route of keys."""
+    if not route:
+        return new
+    return _replace_items(value, {route[0]: replace_at(value[route[0]], route[1:], new)})
 
 
 def _prune(features: Any, value: Any) -> Any:
@@ -94,7 +104,7 @@ def _prune(features: Any, value: Any) -> Any:
         if features.keys() <= value.keys():
             return {key: _prune(features[key], value[key]) for key in features}
     elif isinstance(features, list | tuple) and _holds(features, value):
-        return replace_items(value, dict(enumerate(map(_prune, features, value))))
+        return _replace_items(value, dict(enumerate(map(_prune, features, value))))
     return value
 
 
@@ -104,10 +114,10 @@ def fill(features: Any, value: Any, leaves: Iterator[Component | None]) -> Any:
         return next(leaves)
     keys = sorted(features) if isinstance(features, Mapping) else range(len(features))
     items = {k: fill(features[k], None if value is None else value[k], leaves) for k in keys}
-    return replace_items(features if value is None else value, items)
+    return _replace_items(features if value is None else value, items)
 
 
-def replace_items(container: Any, items: Mapping[Any, Any]) -> Any:
+def _replace_items(container: Any, items: Mapping[Any, Any]) -> Any:
     """Returns a copy of a dict or tuple with some items changed."""
     if isinstance(container, Mapping):
         changed = copy.copy(container) if isinstance(container, dict) else dict(container)
@@ -118,10 +128,8 @@ def replace_items(container: Any, items: Mapping[Any, Any]) -> Any:
     return type(container)(*values) if hasattr(container, "_fields") else tuple(values)
 
 
-def _is_mask(leaf: Any) -> bool:
-    """Tells whether a tensor or its spec is a bool vector."""
-    dense = isinstance(leaf, tf.Tensor | tf.TensorSpec)
-    return dense and leaf.dtype == tf.bool and leaf.shape.rank == 1
+def _is_mask(spec: Any) -> bool:
+    return isinstance(spec, tf.TensorSpec) and spec.dtype == tf.bool and spec.shape.rank == 1
 
 
 def _check_tensor(path: str, spec: ComponentSpec) -> None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpuinput._plan.limits import Limits, full_buffer_size
 from tpuinput._plan.plan import Plan, view_of
-from tpuinput._plan.stack import Stack, lay_out
+from tpuinput._plan.stack import Stack, in_leaf_order, lay_out
 from tpuinput._spec.errors import SpecError
 from tpuinput.tf import _compat
 from tpuinput.tf._ids.feature_configs import to_feature_configs
@@ -22,9 +22,7 @@ def tensorflow_stacks(plan: Plan) -> list[Stack]:
         groups = _automatic_groups(plan)
     else:
         groups = [sorted(table.name for table in stack.tables) for stack in plan.stacks.values()]
-    view, users = view_of(plan), dict[str, list[int]]()
-    for leaf, spec in enumerate(view.specs):
-        users.setdefault(spec.table.name, []).append(leaf)
+    members = in_leaf_order(list(plan.stacks.values()))
     stacks: dict[str, Stack] = {}
     for group in groups:
         name = "_".join(group)
@@ -33,9 +31,8 @@ def tensorflow_stacks(plan: Plan) -> list[Stack]:
                 f'TensorFlow joins table names to name a stack, and two would be "{name}". '
                 "Rename a table."
             )
-        tables = [view.tables[table] for table in group]
-        leaves = sorted(leaf for table in group for leaf in users[table])
-        features = [(leaf, view.paths[leaf], view.specs[leaf]) for leaf in leaves]
+        tables = [view_of(plan).tables[table] for table in group]
+        features = [(m.index, m.path, m.spec) for m in members if m.spec.table.name in group]
         stacks[name] = lay_out(name, tables, features, plan.topology, plan.per_core_batch_size)
     return list(stacks.values())
 
@@ -70,13 +67,6 @@ def limits_of(plan: Plan, stacks: Sequence[Stack]) -> dict[str, Limits]:
             ),
         )
     return limits
-
-
-def embedding_config(plan: Plan, limits: Mapping[str, Limits]) -> EmbeddingConfig:
-    """Returns the settings under which `TPUEmbeddingV2` compiles for these stacks and limits."""
-    unstacked = len(limits) == sum(len(stack.tables) for stack in plan.stacks.values())
-    config = EmbeddingConfig(allow_id_dropping=plan.on_overflow == "drop")
-    return with_limits(config, limits, unstacked)
 
 
 def with_limits(
