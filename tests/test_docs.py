@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.processes import FORKED, FRESH, run_example
 from tests.released import surface
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -45,15 +46,14 @@ def follow(steps, folder):
     (folder / "example.py").write_text("\n".join(program))
     environment = {key: value for key, value in os.environ.items() if key != "TF_USE_LEGACY_KERAS"}
     environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    done = subprocess.run(
-        [sys.executable, "example.py"],
-        cwd=folder,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=900,
+    uses_tensorflow = re.search(r"(?m)^import (tensorflow|tpuinput\.tf)", "\n".join(program))
+    child = (FORKED if uses_tensorflow else FRESH).Process(
+        target=run_example, args=(folder, environment)
     )
-    assert done.returncode == 0, done.stderr[-4000:]
+    child.start()
+    child.join(900)
+    child.kill()
+    assert child.exitcode == 0, (folder / "output.txt").read_text()[-4000:]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)

@@ -82,9 +82,16 @@ def test_the_jobs_limits_hold_in_a_rehearsal(train, job_files, tmp_path, monkeyp
         tpuinput.CapacityError,
         match=r"needs max_ids_per_partition=\d+ \(the limit is 1.*tpuinput profile",
     ):
-        train(*job_files, "--rehearse", f"--limits={tmp_path / 'limits.json'}")
+        train(*job_files, "--rehearse", "--replicas=1", f"--limits={tmp_path / 'limits.json'}")
 
 
+@pytest.fixture
+def small_trace(monkeypatch):
+    monkeypatch.setattr(tracing, "_MAX_TRACED_CORES", 2)
+    monkeypatch.setattr(tracing, "_MAX_TRACED_ROWS", 1024)
+
+
+@pytest.mark.usefixtures("small_trace")
 @pytest.mark.parametrize(("tpu", "left_out"), [("v5p-16", 1), ("v5p-128", 3)])
 def test_a_pod_is_rehearsed_on_every_row(train, tmp_path, capsys, tpu, left_out):
     options = [f"--tpu={tpu}", "--global_batch_size=256", "--epochs=1", "--replicas=2"]
@@ -93,6 +100,7 @@ def test_a_pod_is_rehearsed_on_every_row(train, tmp_path, capsys, tpu, left_out)
     assert capsys.readouterr().err.count("left out: ") == left_out + (tpu == "v5p-16")
 
 
+@pytest.mark.usefixtures("small_trace")
 def test_tables_too_large_for_this_machine_get_only_their_input(train, tmp_path, capsys):
     config, rows = records(tmp_path)
     config.write_text(ONE_FEATURE.replace("50, dim = 2", "2_000_000_000, dim = 128"))

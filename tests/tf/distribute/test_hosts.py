@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.tf.distribute.processes import FORKED, FRESH, run_host
+from tests.processes import FORKED, FRESH, run_host
 
 
 def free_addresses(count):

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tests.tf.distribute.processes import FORKED
+from tests.processes import FORKED
 from tests.tf.distribute.test_hosts import free_addresses
 from tests.tf.samples import fake_tpu, rows, shards_of
 from tpuinput.tf import distribute

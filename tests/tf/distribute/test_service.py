@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tests import tf_devices
-from tests.tf.distribute.processes import FORKED, run_data_worker
+from tests.processes import FORKED, run_data_worker
 from tests.tf.samples import all_rows, rows
 from tpuinput import FeatureSpec, TableSpec
 from tpuinput.tf import assert_element_shape, batch, clean, distribute

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -28,11 +28,6 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         )
         # Each initializer has a seed of its own, so the first weights depend on no strategy.
         seeds = iter(range(settings.seed + 1, 2**31))
-        initializers = tf.keras.initializers
-
-        def small() -> tf.keras.initializers.Initializer:
-            return initializers.TruncatedNormal(0.0, architecture.INITIAL_STDDEV, next(seeds))
-
         packs = bool(plan.topology.sparsecores_per_core)
         self.stacks = tuple(plan.stacks) if packs else ()
         self.embedding = TPUEmbedding(
@@ -41,22 +36,21 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
             plan=plan if packs else None,
             per_core_batch_size=None if packs else plan.per_core_batch_size,
             cleaned=not packs and not serving,
-            initializer={name: small() for name in view_of(plan).tables},
+            initializer={name: _small(next(seeds)) for name in view_of(plan).tables},
         )
         # Built now, so that a checkpoint is loaded into variables that all exist.
         shapes = tf.nest.map_structure(lambda _: tf.TensorShape([None, None]), plan.features)
         self.embedding.build(shapes)
-        if settings.model:
-            self.tower = _users_tower(settings.model, settings)
-            return
-        width = settings.num_dense + sum(map(math.prod, settings.embedding_shapes.values()))
-        cross = tfrs.layers.dcn.Cross(architecture.cross_rank(width), kernel_initializer=small())
-        self.tower = tf.keras.Sequential([cross])
-        hidden = [(units, architecture.ACTIVATION) for units in settings.hidden_units]
-        for units, activation in [*hidden, (len(self.binary), None)]:
-            kernel = initializers.GlorotUniform(seed=next(seeds))
-            self.tower.add(tf.keras.layers.Dense(units, activation, kernel_initializer=kernel))
-        self.tower.build([None, width])
+        self.tower = (
+            _users_tower(settings.model, settings)
+            if settings.model
+            else _cross_network(settings, seeds)
+        )
+        # Slots that the first step made would be missing from a warm start's checkpoint, and would
+        # have that step traced twice. On a TPU, the embedding class keeps the tables' slots.
+        _add_slots(self.tower_optimizer, self.tower, architecture.TOWER_ACCUMULATOR)
+        if not isinstance(self.distribute_strategy, tf.distribute.TPUStrategy):
+            _add_slots(self.table_optimizer, self.embedding, architecture.TABLE_ACCUMULATOR)
 
     def call(self, batch: Mapping[str, Any], training: bool = False) -> tf.Tensor:
         """Returns the scores, `[rows, labels]`."""
@@ -130,9 +124,6 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
     def warm_start(self, path: str) -> None:
         """Loads a checkpoint whose tables may be smaller, with the optimizers' state."""
         self.embedding.warm_start(path)
-        start = tf.keras.initializers.Constant(architecture.TOWER_ACCUMULATOR)
-        for variable in self.tower.trainable_variables:  # Or a first checkpoint would lack them.
-            self.tower_optimizer.add_slot(variable, "accumulator", start)
         rest = tf.train.Checkpoint(tower=self.tower, tower_optimizer=self.tower_optimizer)
         rest.read(path).expect_partial()
 
@@ -140,6 +131,32 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         """Returns what a checkpoint holds."""
         names = ("embedding", "tower", "table_optimizer", "tower_optimizer")
         return {name: getattr(self, name) for name in names}
+
+
+def _small(seed: int) -> tf.keras.initializers.Initializer:
+    return tf.keras.initializers.TruncatedNormal(0.0, architecture.INITIAL_STDDEV, seed)
+
+
+def _add_slots(
+    optimizer: tf.keras.optimizers.legacy.Adagrad, layer: tf.keras.layers.Layer, start: float
+) -> None:
+    optimizer.iterations.assign(0)  # Reading it makes its variable.
+    for variable in layer.trainable_variables:
+        optimizer.add_slot(variable, "accumulator", tf.keras.initializers.Constant(start))
+
+
+def _cross_network(settings: architecture.Architecture, seeds: Iterator[int]) -> tf.keras.Model:
+    width = settings.num_dense + sum(map(math.prod, settings.embedding_shapes.values()))
+    rank = architecture.cross_rank(width)
+    tower = tf.keras.Sequential(
+        [tfrs.layers.dcn.Cross(rank, kernel_initializer=_small(next(seeds)))]
+    )
+    hidden = [(units, architecture.ACTIVATION) for units in settings.hidden_units]
+    for units, activation in [*hidden, (len(settings.binary), None)]:
+        kernel = tf.keras.initializers.GlorotUniform(seed=next(seeds))
+        tower.add(tf.keras.layers.Dense(units, activation, kernel_initializer=kernel))
+    tower.build([None, width])
+    return tower
 
 
 def _users_tower(flag: str, settings: architecture.Architecture) -> tf.keras.layers.Layer:

@@ -21,6 +21,17 @@ def run_host(folder, tf_config, log):
     runpy.run_module("tests.tf.distribute.hosts", run_name="__main__")
 
 
+def run_example(folder, environment):
+    gc.set_threshold(50_000, 20, 100)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    with open("output.txt", "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    runpy.run_path("example.py", run_name="__main__")
+
+
 def run_data_worker(dispatcher, connection):
     import tensorflow as tf
 
