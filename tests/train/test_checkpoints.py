@@ -128,7 +128,7 @@ def test_a_released_checkpoint_resumes_in_its_epoch_to_the_same_metrics(
 def test_a_record_of_format_1_loads_and_a_newer_one_is_refused():
     record = RunRecord.from_dict(json.loads(SAMPLE.read_text()))
     assert (record.step, record.epoch, record.epoch_step, record.reader["step"]) == (37, 1, 5, 5)
-    with pytest.raises(tpuinput.SpecError, match=f"format_version {FORMAT_VERSION + 1}"):
+    with pytest.raises(tpuinput.SpecError, match=f"checkpoint has version {FORMAT_VERSION + 1}"):
         RunRecord.from_dict(json.loads(SAMPLE.read_text()) | {"format_version": FORMAT_VERSION + 1})
 
 

@@ -1,5 +1,6 @@
 """The JAX trainer, beside a plain JAX model and the TensorFlow trainer."""
 
+import dataclasses
 import json
 import os
 import re
@@ -22,7 +23,6 @@ from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.train.jobs import CONFIG, RUN, SCRIPTS, loaded_job
 from tests.train.runs import ONE_FEATURE, near, script
 from tpuinput._train import metrics
-from tpuinput._train.architecture import Architecture
 from tpuinput._train.jax import rehearsal
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
 from tpuinput._train.jax.model import JaxRankingModel
@@ -30,7 +30,6 @@ from tpuinput._train.job.job import plan_to_trace
 
 pytestmark = pytest.mark.usefixtures("emulation_ends")
 JAX = ["--framework=jax", *RUN]
-ONE_DEVICE = tpuinput.Topology(1, 1)
 SPLIT = 'on_overflow = "split"\nlayout = "contiguous"\nstacking = "auto"'
 
 
@@ -39,8 +38,7 @@ def one_device():
 
 
 def plain_model(config):
-    plan = tpuinput.load_config(config).plan(topology=ONE_DEVICE, stacking=None)
-    return JaxRankingModel(Architecture(plan, (False,), (64, 32), 0.05, 3, 1), one_device())
+    return JaxRankingModel(loaded_job(config, "rows", *JAX, "--task=regression"), one_device())
 
 
 def weights_in(folder, config):
@@ -97,7 +95,7 @@ def plain_weights(job_files):
         for batch in tpuinput.read(
             config, job_files[1], per_host_batch_size=32, shuffle=True, seed=3 << 32 | epoch
         ):
-            means = means_of(tpuinput.to_ids(model.settings.plan.features, batch["features"]))
+            means = means_of(tpuinput.to_ids(model.job.plan.features, batch["features"]))
             mask = batch["mask"] & (batch["split"] >= 0.25)
             weights, state = step(weights, state, means, batch["dense"], batch["label"], mask)
     return weights
@@ -214,11 +212,12 @@ def test_the_metrics_are_those_of_keras():
 @pytest.mark.parametrize("tpu", ["v5p-128", "tpu7x-8"])
 def test_the_step_is_lowered_to_sparsecore_operations(job_files, tpu):
     call = [job_files[0], "elsewhere", *JAX, "--strategy=tpu", f"--tpu={tpu}"]
-    plan = plan_to_trace(loaded_job(*call, "--global_batch_size=256"))
+    job = loaded_job(*call, "--global_batch_size=256", "--hidden_units=8")
+    plan = plan_to_trace(job)
     mesh = jax.sharding.AbstractMesh(
         (plan.topology.num_cores,), ("cores",), (jax.sharding.AxisType.Auto,)
     )
-    text = rehearsal.lowered(Architecture(plan, (True,), (8,), 0.1, 0, 1), mesh).as_text()
+    text = rehearsal.lowered(dataclasses.replace(job, plan=plan), mesh).as_text()
     assert text.count("@SparseDenseMatmulGradOpWithOptimizerUpdate") == len(plan.stacks)
     assert "callback" not in text
 

@@ -1,9 +1,8 @@
 """What both frameworks build: embeddings, and above them a dense model, called the tower.
 
-The built-in tower is one cross layer and then dense layers. --model gives another.
+The built-in tower is one cross layer and then dense layers. --model gives another. For each label
+a tower gives a logit, or the label itself.
 """
-
-import dataclasses
 
 from tpuinput import Config, Plan
 from tpuinput._plan.plan import view_of
@@ -19,49 +18,19 @@ ACTIVATION = "swish"
 _MAX_CROSS_RANK = 128
 
 
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    """All that decides a model. For each label it gives a logit, or the label itself."""
+def embedding_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
+    """Returns by feature the shape of one row's vectors."""
+    view = view_of(plan)
+    return {
+        path: (spec.max_length or 1, spec.table.dim) if spec.sequence else (spec.table.dim,)
+        for path, spec in zip(view.paths, view.specs, strict=True)
+    }
 
-    plan: Plan
-    binary: tuple[bool, ...]  # For each label.
-    hidden_units: tuple[int, ...]
-    learning_rate: float
-    seed: int
-    num_dense: int
-    weighted: bool = False  # Whether batches have sample weights.
-    model: str | None = None  # --model
 
-    @classmethod
-    def of(cls, job: Job) -> "Architecture":
-        return cls(
-            job.plan,
-            job.binary,
-            job.hidden_units,
-            job.options.learning_rate,
-            job.options.seed,
-            sum(job.widths),
-            bool(job.config.data.sample_weight),
-            job.options.model,
-        )
-
-    @property
-    def embedding_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By feature, the shape of one row's vectors."""
-        view = view_of(self.plan)
-        return {
-            path: (spec.max_length or 1, spec.table.dim) if spec.sequence else (spec.table.dim,)
-            for path, spec in zip(view.paths, view.specs, strict=True)
-        }
-
-    @property
-    def model_arguments(self) -> dict[str, int | dict[str, tuple[int, ...]]]:
-        """What the class or function of --model may ask for."""
-        return {
-            "num_outputs": len(self.binary),
-            "num_dense": self.num_dense,
-            "embedding_shapes": self.embedding_shapes,
-        }
+def model_arguments(job: Job) -> dict[str, int | dict[str, tuple[int, ...]]]:
+    """Returns what the class or function of --model may ask for."""
+    sizes = {"num_outputs": len(job.binary), "num_dense": sum(job.widths)}
+    return {**sizes, "embedding_shapes": embedding_shapes(job.plan)}
 
 
 def cross_rank(width: int) -> int | None:

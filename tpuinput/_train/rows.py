@@ -63,7 +63,6 @@ class RowSelection:
 
     @functools.cached_property
     def old_ids(self) -> list[OldIds | None]:
-        """For a place by ids."""
         return self.job.holdout.old_ids(self.job.origin)
 
     @property

@@ -27,7 +27,6 @@ class Scalars:
         )
 
     def add(self, step: int, figures: Mapping[str, float]) -> None:
-        """Records figures by their tags."""
         for tag, value in figures.items():
             self._writer.add_scalar(tag, value, step)
 

@@ -17,8 +17,8 @@ from tpuinput._plan.limits import buffer_size, full_buffer_size
 from tpuinput._plan.memory import replicated_tables
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import Stack, members_of, padded_rows
+from tpuinput._spec.checks import per_table
 from tpuinput._spec.errors import SpecError
-from tpuinput._spec.per_table import per_table
 from tpuinput._spec.specs import TableSpec, samples_per_row
 from tpuinput._spec.topology import num_sparsecores
 

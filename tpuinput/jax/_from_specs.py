@@ -13,9 +13,8 @@ from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan
 from tpuinput._plan.stack import members_of, padded_rows
 from tpuinput._spec import nest
-from tpuinput._spec.checks import quoted
+from tpuinput._spec.checks import per_table, quoted
 from tpuinput._spec.errors import SpecError, within
-from tpuinput._spec.per_table import per_table
 from tpuinput._spec.specs import FeatureSpec, TableSpec
 from tpuinput._spec.topology import Topology, num_sparsecores
 

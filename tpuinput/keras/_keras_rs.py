@@ -6,8 +6,7 @@ from typing import Any
 
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stack import members_of
-from tpuinput._spec.checks import one_of
-from tpuinput._spec.per_table import per_table
+from tpuinput._spec.checks import one_of, per_table
 
 _PLACEMENTS = ("auto", "default_device", "sparsecore")
 

@@ -63,7 +63,6 @@ def _act(task: hosting.HostTask) -> int:
 
 
 def main(argv: list[str]) -> int:
-    """Does the action, and returns the exit status."""
     try:
         return _act(_parse(argv))
     except (LaunchError, OSError) as error:

@@ -17,8 +17,6 @@ _STOP_SECONDS = 300  # Starting the runtime again may pull its container.
 
 
 class RemoteFolder:
-    """The paths under --remote_dir."""
-
     def __init__(self, root: Path) -> None:
         self.root = root
         self.train_log = root / "train.log"

@@ -32,7 +32,6 @@ def tell(text: str) -> None:
 
 
 def tail(log: Path) -> str:
-    """Returns the last lines of a log."""
     return "\n".join(log.read_text(errors="replace").splitlines()[-20:])
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tpuinput import Error, SpecError
 from tpuinput._console import tell
+from tpuinput._storage.documents import check_version
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import CHECKPOINT_NAMES
 
@@ -46,11 +47,7 @@ class RunRecord:
         """Reads what `to_dict` gave, in any release up to this one."""
         fields = dict(stored)
         version = fields.pop("format_version")
-        if version > FORMAT_VERSION:
-            raise SpecError(
-                f"The checkpoint has format_version {version}, and this tpuinput reads up to "
-                f"{FORMAT_VERSION}. Upgrade tpuinput."
-            )
+        check_version("checkpoint", version, FORMAT_VERSION)
         fields.pop("mixes_files", None)  # Formats 2 and 3. The reader's state has the order.
         if version < 3:
             fields |= _added_in_format_3(fields.get("rules", {}))  # Format 1 has no rules.

@@ -15,7 +15,6 @@ import tpuinput.jax
 from tpuinput import feed, read
 from tpuinput._console import tell
 from tpuinput._train import metrics
-from tpuinput._train.architecture import Architecture
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.jax import devices, rehearsal
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
@@ -28,7 +27,6 @@ _MAX_EMULATED_CORES = 64
 
 @contextlib.contextmanager
 def jax_backend(job: Job) -> Iterator["JaxBackend"]:
-    """Yields the backend for a job."""
     devices.join_processes(job)
     mesh: Mesh | None
     if not job.options.rehearse:
@@ -67,7 +65,7 @@ class JaxBackend:
 
     def build(self, path: str | None, warm: bool) -> None:
         assert self.mesh is not None
-        self.model = JaxRankingModel(Architecture.of(self.job), self.mesh)
+        self.model = JaxRankingModel(self.job, self.mesh)
         self.state = self._source.state_for(self.model) if path else self.model.first_state()
         if folder := self.job.options.model_dir:
             self._checkpoints = JaxCheckpoints(folder, self.mesh)

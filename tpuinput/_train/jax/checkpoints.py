@@ -34,7 +34,7 @@ class JaxCheckpoints:
         path, state, places = self._read.pop()
         towers = (one["weights"]["tower"] for one in (state, model.abstract_state()))
         if jax.tree.map(jnp.shape, next(towers)) != jax.tree.map(jnp.shape, next(towers)):
-            raise user_model.changed_variables(model.settings.model, path)
+            raise user_model.changed_variables(model.job.options.model, path)
         shapes = [array.shape for array in state["weights"]["tables"]]
         if (places, shapes) == (model.layout.places, model.layout.shapes):
             return dict(jax.device_put(state, model.shardings))

@@ -17,6 +17,7 @@ from tpuinput._plan.plan import view_of
 from tpuinput._train import architecture, metrics, user_model
 from tpuinput._train.jax.tables import TableLayout, combined
 from tpuinput._train.jax.tower import TowerInputs, Variables, tower_of
+from tpuinput._train.job.job import Job
 
 # {"weights" | "accumulators": {"tables": [a TableLayout's arrays], "tower": Variables}}
 State = dict[str, dict[str, Any]]
@@ -26,9 +27,9 @@ PADDING = {"weights": 0.0, "accumulators": architecture.TABLE_ACCUMULATOR}
 class JaxRankingModel:
     """Steps for the batches of `tpuinput.jax.feed`. The mesh may be abstract."""
 
-    def __init__(self, settings: architecture.Architecture, mesh: Mesh | AbstractMesh) -> None:
-        self.settings, self.mesh, plan = settings, mesh, settings.plan
-        self.layout, self._tower = TableLayout.of(plan), tower_of(settings)
+    def __init__(self, job: Job, mesh: Mesh | AbstractMesh) -> None:
+        self.job, self.mesh, plan = job, mesh, job.plan
+        self.layout, self._tower = TableLayout.of(plan), tower_of(job)
         self._rows = PartitionSpec(mesh.axis_names)
         self._tables = PartitionSpec(mesh.axis_names, None)
         self._options: dict[str, Any] = {
@@ -37,7 +38,7 @@ class JaxRankingModel:
             "enable_minibatching": plan.layout == "contiguous",
         }
         if self.layout.stacks:
-            optimizer = embedding_spec.AdagradOptimizerSpec(settings.learning_rate)
+            optimizer = embedding_spec.AdagradOptimizerSpec(job.options.learning_rate)
             self._options["feature_specs"] = tpuinput.jax.to_feature_specs(
                 plan, optimizer=optimizer
             )
@@ -56,7 +57,6 @@ class JaxRankingModel:
         self.first_state = jax.jit(self._first_state, out_shardings=self.shardings)
 
     def abstract_state(self) -> State:
-        """Returns the state's shapes."""
         state: State = jax.eval_shape(self._first_state)
         return state
 
@@ -69,21 +69,21 @@ class JaxRankingModel:
 
     def _keys(self) -> jax.Array:
         """Returns one for each table, and the tower's."""
-        return jax.random.split(jax.random.key(self.settings.seed), len(self.layout.places) + 1)
+        return jax.random.split(jax.random.key(self.job.options.seed), len(self.layout.places) + 1)
 
     def _first_state(self) -> State:
-        shapes = self.settings.embedding_shapes
+        shapes = architecture.embedding_shapes(self.job.plan)
         inputs = TowerInputs(
             embeddings={path: jnp.zeros((1, *shape)) for path, shape in shapes.items()},
-            dense=jnp.zeros((1, self.settings.num_dense)),
+            dense=jnp.zeros((1, sum(self.job.widths))),
             mask=jnp.ones(1, bool),
         )
-        with user_model.explained(self.settings.model):
+        with user_model.explained(self.job.options.model):
             tower = self._tower.init(self._keys()[-1], inputs)
         for path, array in jax.tree.leaves_with_path(tower):
             if not array.size:
                 raise SpecError(
-                    f"--model={self.settings.model} has an empty variable, which a checkpoint "
+                    f"--model={self.job.options.model} has an empty variable, which a checkpoint "
                     f"cannot hold: {jax.tree_util.keystr(path)}. With no dense columns in the "
                     'config, give inputs["dense"] no layer of its own.'
                 )
@@ -113,7 +113,7 @@ class JaxRankingModel:
             weights = trained | {"tower": tower | trained["tower"]}
             scores, changed = self.outputs(weights, activations, batch, key)
             more = self._totals(scores, batch, training=True)
-            return more["loss"].sum() / self.settings.plan.global_batch_size, (more, changed)
+            return more["loss"].sum() / self.job.plan.global_batch_size, (more, changed)
 
         gradient_of = jax.grad(step_loss, argnums=(0, 1), has_aux=True)
         (gradients, by_feature), (more, changed) = gradient_of(
@@ -123,7 +123,7 @@ class JaxRankingModel:
         scaled, after = optax.scale_by_rss(eps=0).update(
             gradients, optax.ScaleByRssState(rest["accumulators"])
         )
-        weights = optax.tree.add_scale(trained, -self.settings.learning_rate, scaled)
+        weights = optax.tree.add_scale(trained, -self.job.options.learning_rate, scaled)
         weights["tower"] |= changed
         state = {"weights": weights, "accumulators": after.sum_of_squares}
         if stacks:
@@ -180,8 +180,8 @@ class JaxRankingModel:
 
         Only a model with stacks has activations, for the features on the SparseCores.
         """
-        settings, rows, stacks = self.settings, len(batch["mask"]), len(self.layout.stacks)
-        view, shapes = view_of(settings.plan), settings.embedding_shapes
+        job, rows, stacks = self.job, len(batch["mask"]), len(self.layout.stacks)
+        view, shapes = view_of(job.plan), architecture.embedding_shapes(job.plan)
         given = view.structure.match(activations if stacks else batch["features"], "the batch")
         embeddings = {}
         for path, spec, found in zip(view.paths, view.specs, given, strict=True):
@@ -190,17 +190,17 @@ class JaxRankingModel:
                 found = combined(spec, weights["tables"][array], *ids)
             embeddings[path] = found.reshape(rows, *shapes[path])
         inputs = TowerInputs(embeddings=embeddings, dense=batch["dense"], mask=batch["mask"])
-        with user_model.explained(settings.model):
+        with user_model.explained(job.options.model):
             scores, changed = self._tower.apply(
                 weights["tower"], inputs, self._keys()[-1] if key is None else key, key is not None
             )
-        user_model.check_scores(settings.model, scores, rows, len(settings.binary))
+        user_model.check_scores(job.options.model, scores, rows, len(job.binary))
         return scores.reshape(rows, -1).astype(jnp.float32), changed
 
     def _totals(
         self, scores: jax.Array, batch: Mapping[str, Any], training: bool
     ) -> metrics.Totals:
-        binary, label = self.settings.binary, metrics.labels_of(jnp, batch)
+        binary, label = self.job.binary, metrics.labels_of(jnp, batch)
         entropies = optax.sigmoid_binary_cross_entropy(scores, label)
         losses = jnp.where(jnp.array(binary), entropies, optax.squared_error(scores, label))
         return metrics.totals_of(jnp, batch, scores, losses, binary, training)

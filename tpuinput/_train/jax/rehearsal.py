@@ -14,7 +14,6 @@ from tpuinput import FeatureSpec, pack
 from tpuinput._batch.id_batch import Array
 from tpuinput._console import tell
 from tpuinput._train import metrics
-from tpuinput._train.architecture import Architecture
 from tpuinput._train.jax.devices import AXIS
 from tpuinput._train.jax.model import JaxRankingModel
 from tpuinput._train.job.job import Job, plan_to_trace
@@ -22,48 +21,41 @@ from tpuinput._train.job.job import Job, plan_to_trace
 
 def trace(job: Job) -> None:
     """Lowers the steps for the job's TPU, and has its compiler take one, if that is installed."""
-    settings = dataclasses.replace(Architecture.of(job), plan=plan_to_trace(job))
+    job = dataclasses.replace(job, plan=plan_to_trace(job))
     mesh = AbstractMesh((job.plan.topology.num_cores,), (AXIS,), (AxisType.Auto,))
     for training in (True, False):
-        lowered(settings, mesh, training)
+        lowered(job, mesh, training)
     tell(f"ok: JAX lowers the training and evaluation steps for {job.tpu}.")
     if not job.packs:
         tell("left out: the TPU compiler, which is asked only about jobs for SparseCores.")
     elif importlib.util.find_spec("libtpu") is None:
         tell('left out: the TPU compiler. To ask it too, pip install "tpuinput[compile]".')
     else:
-        step = functools.partial(lowered, settings)
-        result = tpuinput.jax.compile_check(settings.plan, job.tpu, optimizer="adagrad", step=step)
+        step = functools.partial(lowered, job)
+        result = tpuinput.jax.compile_check(job.plan, job.tpu, optimizer="adagrad", step=step)
         tell(
             f"ok: {result.compiler} compiles the training step for {job.tpu}. It needs "
             f"{result.hbm_bytes_per_core / 2**30:.2f} GiB a core."
         )
 
 
-def lowered(
-    settings: Architecture, mesh: Mesh | AbstractMesh, training: bool = True
-) -> jax.stages.Lowered:
+def lowered(job: Job, mesh: Mesh | AbstractMesh, training: bool = True) -> jax.stages.Lowered:
     """Returns a step as the TPU's compiler gets it, from shapes alone."""
-    model = JaxRankingModel(settings, mesh)
-    inputs = model.abstract_state(), _batch(settings), metrics.no_totals(settings.binary, training)
-    step = (
-        model.train.trace(*inputs, np.zeros(2, np.uint32))
-        if training
-        else model.evaluate.trace(*inputs)
-    )
+    model = JaxRankingModel(job, mesh)
+    inputs = model.abstract_state(), _batch(job), metrics.no_totals(job.binary, training)
+    seeds = np.zeros(2, np.uint32)
+    step = model.train.trace(*inputs, seeds) if training else model.evaluate.trace(*inputs)
     return step.lower(lowering_platforms=("tpu",))
 
 
-def _batch(settings: Architecture) -> dict[str, Any]:
-    plan = settings.plan
-    rows = plan.per_host_batch_size
+def _batch(job: Job) -> dict[str, Any]:
+    plan, rows = job.plan, job.plan.per_host_batch_size
     batch: dict[str, Any] = {
-        "dense": np.zeros((rows, settings.num_dense), np.float32),
-        "label": np.zeros((rows, len(settings.binary)), np.float32),
+        "dense": np.zeros((rows, sum(job.widths)), np.float32),
+        "label": np.zeros((rows, len(job.binary)), np.float32),
         "mask": np.zeros(rows, bool),
     }
-
-    if settings.weighted:
+    if job.config.data.sample_weight:
         batch["sample_weight"] = np.zeros(rows, np.float32)
 
     def no_ids(spec: FeatureSpec) -> tuple[Array, ...]:

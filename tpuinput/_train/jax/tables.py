@@ -45,7 +45,6 @@ class TableLayout:
 
     @classmethod
     def of(cls, plan: Plan) -> "TableLayout":
-        """Returns the layout for a plan."""
         topology = plan.topology
         stacks = plan.stacks if topology.sparsecores_per_core else {}
         shapes = [(stack.padded_vocabulary_size, stack.padded_dim) for stack in stacks.values()]

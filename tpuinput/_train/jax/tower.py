@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol, TypedDict
+from typing import Any, TypedDict
 
 import flax.linen as nn
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 
 from tpuinput._train import architecture, user_model
+from tpuinput._train.job.job import Job
 
 Variables = dict[str, dict[str, Any]]  # By collection. Adagrad trains those under "params".
 
@@ -20,22 +21,13 @@ class TowerInputs(TypedDict):
     mask: jax.Array
 
 
-class Tower(Protocol):
-    def init(self, key: jax.Array, inputs: TowerInputs) -> Variables:
-        """Returns the first variables."""
-
-    def apply(
-        self, variables: Variables, inputs: TowerInputs, key: jax.Array, training: bool
-    ) -> tuple[jax.Array, Variables]:
-        """Returns the scores, and the collections other than "params" as they are afterwards."""
-
-
-def tower_of(settings: architecture.Architecture) -> Tower:
-    if not (flag := settings.model):
-        return _LinenTower(_CrossNetwork(settings.hidden_units, len(settings.binary)))
+def tower_of(job: Job) -> "_LinenTower | _NnxTower":
+    """Its `apply` gives the scores, and the collections other than "params" as they then are."""
+    if not (flag := job.options.model):
+        return _LinenTower(_CrossNetwork(job.hidden_units, len(job.binary)))
 
     def create(key: jax.Array) -> nn.Module | nnx.Module:
-        return user_model.create(flag, settings.model_arguments | {"rngs": nnx.Rngs(key)})
+        return user_model.create(flag, architecture.model_arguments(job) | {"rngs": nnx.Rngs(key)})
 
     model = create(jax.random.key(0))
     if isinstance(model, nnx.Module):

@@ -11,7 +11,6 @@ from flax import traverse_util
 import tpuinput.jax
 from tpuinput import Config
 from tpuinput._batch.id_batch import Array
-from tpuinput._train.architecture import Architecture
 from tpuinput._train.checkpoint.record import FoundCheckpoint
 from tpuinput._train.jax import devices
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
@@ -30,11 +29,11 @@ class JaxTrainedModel:
         return self._checkpoints.newest()
 
     def build(self, job: Job, path: str) -> None:
-        self._model = JaxRankingModel(Architecture.of(job), self._mesh)
+        self._model = JaxRankingModel(job, self._mesh)
         self._weights = self._checkpoints.state_for(self._model)["weights"]
 
     def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
-        call, plan = jax.jit(self._model.outputs), self._model.settings.plan
+        call, plan = jax.jit(self._model.outputs), self._model.job.plan
         for batch in tpuinput.jax.feed(config, files, plan, self._mesh, shuffle=False):
             inputs = {key: batch[key] for key in ("features", "dense", "mask")}
             scores, _ = call(self._weights, None, inputs)

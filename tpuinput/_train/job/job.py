@@ -1,13 +1,13 @@
 """A job that has passed its checks, and the same job with more known about it."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any
 
 from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits, profile
 from tpuinput._config.model import dense_widths
 from tpuinput._console import tell
+from tpuinput._pack.machine import memory_limit
 from tpuinput._plan.memory import table_bytes
 from tpuinput._plan.plan import view_of
 from tpuinput._spec.topology import parse_tpu
@@ -53,7 +53,6 @@ class Job:
 
     @property
     def binary(self) -> tuple[bool, ...]:
-        """For each label, whether it is binary."""
         kinds = tuple(kind == "binary" for kind in self.task.split(","))
         return kinds if kinds[1:] else kinds * len(self.config.data.labels)
 
@@ -123,5 +122,4 @@ def on_live_topology(job: Job, topology: Topology) -> Job:
 def fits_memory(job: Job, copies: int) -> bool:
     """Tells whether this machine can train so many whole copies of the tables."""
     size = sum(map(table_bytes, view_of(job.plan).tables.values()))
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return _COPIES * copies * size < 0.8 * memory
+    return _COPIES * copies * size < 0.8 * memory_limit()

@@ -43,7 +43,6 @@ class TrainOptions:
 
     @property
     def serves(self) -> bool:
-        """Whether the flags ask for scores or an export."""
         return bool(self.predict or self.export)
 
     def with_framework(self, name: str) -> "TrainOptions":

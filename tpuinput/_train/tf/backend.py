@@ -13,7 +13,6 @@ import tensorflow as tf
 import tpuinput.tf
 from tpuinput import Error
 from tpuinput._console import tell
-from tpuinput._train.architecture import Architecture
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.job.job import Job, fits_memory, on_live_topology, with_fitted_limits
 from tpuinput._train.metrics import Totals, added
@@ -61,7 +60,7 @@ class TfBackend:
 
     def build(self, path: str | None, warm: bool) -> None:
         with self.strategy.scope():
-            model = TfRankingModel(Architecture.of(self.job))
+            model = TfRankingModel(self.job)
             if path:
                 model.check_tower_in(path)
             if path and warm:

@@ -20,7 +20,6 @@ class TfCheckpoints:
         self._path = path
 
     def newest(self) -> FoundCheckpoint | None:
-        """Returns the newest whole checkpoint, if there is any."""
         steps, listed = self._steps(), self._listed_step()
         if listed is not None and listed in steps:  # A user may have set it back.
             steps = [step for step in steps if step <= listed]

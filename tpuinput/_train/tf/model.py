@@ -10,24 +10,25 @@ import tensorflow_recommenders as tfrs
 
 from tpuinput._plan.plan import view_of
 from tpuinput._train import architecture, metrics, user_model
+from tpuinput._train.job.job import Job
 from tpuinput.keras import TPUEmbedding
 
 
 class TfRankingModel(tfrs.Model):  # type: ignore[misc]
     """Create it in the strategy's scope. It takes one core's share of a batch from `TfInput`."""
 
-    def __init__(self, settings: architecture.Architecture, *, serving: bool = False) -> None:
+    def __init__(self, job: Job, *, serving: bool = False) -> None:
         super().__init__()
-        plan, self.binary = settings.plan, settings.binary
+        plan, self.binary = job.plan, job.binary
         self._serving = serving  # It then takes any number of rows, and cleans the ids itself.
-        self._global_batch_size, self._flag = plan.global_batch_size, settings.model
+        self._global_batch_size, self._flag = plan.global_batch_size, job.options.model
         self._paths = view_of(plan).paths
         self.table_optimizer, self.tower_optimizer = (
-            tf.keras.optimizers.legacy.Adagrad(settings.learning_rate, start)
+            tf.keras.optimizers.legacy.Adagrad(job.options.learning_rate, start)
             for start in (architecture.TABLE_ACCUMULATOR, architecture.TOWER_ACCUMULATOR)
         )
         # Each initializer has a seed of its own, so the first weights depend on no strategy.
-        seeds = iter(range(settings.seed + 1, 2**31))
+        seeds = iter(range(job.options.seed + 1, 2**31))
         packs = bool(plan.topology.sparsecores_per_core)
         self.stacks = tuple(plan.stacks) if packs else ()
         self.embedding = TPUEmbedding(
@@ -41,11 +42,7 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         # Built now, so that a checkpoint is loaded into variables that all exist.
         shapes = tf.nest.map_structure(lambda _: tf.TensorShape([None, None]), plan.features)
         self.embedding.build(shapes)
-        self.tower = (
-            _users_tower(settings.model, settings)
-            if settings.model
-            else _cross_network(settings, seeds)
-        )
+        self.tower = _users_tower(self._flag, job) if self._flag else _cross_network(job, seeds)
         # Slots that the first step made would be missing from a warm start's checkpoint, and would
         # have that step traced twice. On a TPU, the embedding class keeps the tables' slots.
         _add_slots(self.tower_optimizer, self.tower, architecture.TOWER_ACCUMULATOR)
@@ -89,17 +86,14 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
             loss = tf.reduce_sum(totals["loss"]) / self._global_batch_size
             if penalties := self.tower.losses:
                 loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
-        groups = [self.embedding.trainable_variables, self.tower.trainable_variables]
-        optimizers = [self.table_optimizer, self.tower_optimizer]
-        for optimizer, gradients, group in zip(
-            optimizers, tape.gradient(loss, groups), groups, strict=True
-        ):
-            if group:
-                optimizer.apply_gradients(zip(gradients, group, strict=True))
+        tables, tower = self.embedding.trainable_variables, self.tower.trainable_variables
+        of_tables, of_tower = tape.gradient(loss, [tables, tower])
+        self.table_optimizer.apply_gradients(zip(of_tables, tables, strict=True))
+        if tower:
+            self.tower_optimizer.apply_gradients(zip(of_tower, tower, strict=True))
         return totals
 
     def test_step(self, batch: Mapping[str, Any]) -> metrics.Totals:
-        """Returns the batch's sums, and changes nothing."""
         return self.totals(batch, training=False)
 
     def check_tower_in(self, path: str) -> None:
@@ -145,32 +139,30 @@ def _add_slots(
         optimizer.add_slot(variable, "accumulator", tf.keras.initializers.Constant(start))
 
 
-def _cross_network(settings: architecture.Architecture, seeds: Iterator[int]) -> tf.keras.Model:
-    width = settings.num_dense + sum(map(math.prod, settings.embedding_shapes.values()))
-    rank = architecture.cross_rank(width)
-    tower = tf.keras.Sequential(
-        [tfrs.layers.dcn.Cross(rank, kernel_initializer=_small(next(seeds)))]
-    )
-    hidden = [(units, architecture.ACTIVATION) for units in settings.hidden_units]
-    for units, activation in [*hidden, (len(settings.binary), None)]:
+def _cross_network(job: Job, seeds: Iterator[int]) -> tf.keras.Model:
+    width = sum(job.widths) + sum(map(math.prod, architecture.embedding_shapes(job.plan).values()))
+    rank, small = architecture.cross_rank(width), _small(next(seeds))
+    tower = tf.keras.Sequential([tfrs.layers.dcn.Cross(rank, kernel_initializer=small)])
+    hidden = [(units, architecture.ACTIVATION) for units in job.hidden_units]
+    for units, activation in [*hidden, (len(job.binary), None)]:
         kernel = tf.keras.initializers.GlorotUniform(seed=next(seeds))
         tower.add(tf.keras.layers.Dense(units, activation, kernel_initializer=kernel))
     tower.build([None, width])
     return tower
 
 
-def _users_tower(flag: str, settings: architecture.Architecture) -> tf.keras.layers.Layer:
-    tf.keras.utils.set_random_seed(settings.seed)
-    tower = user_model.create(flag, settings.model_arguments)
+def _users_tower(flag: str, job: Job) -> tf.keras.layers.Layer:
+    tf.keras.utils.set_random_seed(job.options.seed)
+    tower = user_model.create(flag, architecture.model_arguments(job))
     if not isinstance(tower, tf.keras.layers.Layer):
         raise user_model.wrong_kind(flag, tower, "a tf-keras model or layer")
-    rows, shapes = settings.plan.per_core_batch_size, settings.embedding_shapes
+    rows, shapes = job.plan.per_core_batch_size, architecture.embedding_shapes(job.plan)
     inputs = {
         "embeddings": {path: tf.zeros([rows, *shape]) for path, shape in shapes.items()},
-        "dense": tf.zeros([rows, settings.num_dense]),
+        "dense": tf.zeros([rows, sum(job.widths)]),
         "mask": tf.ones([rows], tf.bool),
     }
     with user_model.explained(flag):
         scores = tower(inputs, training=False)  # It makes the variables.
-    user_model.check_scores(flag, scores, rows, len(settings.binary))
+    user_model.check_scores(flag, scores, rows, len(job.binary))
     return tower

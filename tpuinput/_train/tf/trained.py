@@ -3,6 +3,7 @@
 import keyword
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 import tpuinput.tf
-from tpuinput import Config, read
+from tpuinput import Config, IdBatch, read
 from tpuinput._batch.id_batch import Array
-from tpuinput._train.architecture import Architecture, score_names
+from tpuinput._train.architecture import score_names
 from tpuinput._train.checkpoint.record import FoundCheckpoint
 from tpuinput._train.job.job import Job
 from tpuinput._train.tf.checkpoints import TfCheckpoints
@@ -28,25 +29,23 @@ class TfTrainedModel:
         return TfCheckpoints(folder).newest()
 
     def build(self, job: Job, path: str) -> None:
-        self._job, self._model = job, TfRankingModel(Architecture.of(job), serving=True)
+        self._job, self._model = job, TfRankingModel(job, serving=True)
         self._model.check_tower_in(path)
         self._model.warm_start(path)
 
     def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
-        def ragged(values: Array | None, offsets: Array) -> tf.RaggedTensor | None:
-            if values is None:
+        def ragged(part: str, rows: IdBatch) -> tf.RaggedTensor | None:
+            if (values := getattr(rows, part)) is None:
                 return None
-            return tf.RaggedTensor.from_row_splits(values, offsets.astype("int64"), validate=False)
+            return tf.RaggedTensor.from_row_splits(
+                values, rows.offsets.astype("i8"), validate=False
+            )
 
         call = tf.function(self._model.call, autograph=False, reduce_retracing=True)
         rows = self._job.plan.global_batch_size
         for batch in read(config, files, per_host_batch_size=rows):
-            ids = tf.nest.map_structure(
-                lambda one: ragged(one.values, one.offsets), batch["features"]
-            )
-            weights = tf.nest.map_structure(
-                lambda one: ragged(one.weights, one.offsets), batch["features"]
-            )
+            ids = tf.nest.map_structure(partial(ragged, "values"), batch["features"])
+            weights = tf.nest.map_structure(partial(ragged, "weights"), batch["features"])
             inputs = {key: tf.constant(batch[key]) for key in ("dense", "mask")}
             yield batch, call(inputs | {"features": (ids, weights)}).numpy()
 

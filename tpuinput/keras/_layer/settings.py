@@ -10,8 +10,8 @@ import tf_keras
 from tpuinput._pack.pack import check_packable
 from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan, view_of
+from tpuinput._spec.checks import per_table
 from tpuinput._spec.errors import SpecError
-from tpuinput._spec.per_table import per_table
 from tpuinput._spec.specs import flatten_features, tables_of
 from tpuinput._spec.topology import Topology
 from tpuinput.keras._layer.optimizers import Optimizer, check_optimizer

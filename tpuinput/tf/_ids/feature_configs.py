@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec import nest
+from tpuinput._spec.checks import per_table
 from tpuinput._spec.errors import SpecError
-from tpuinput._spec.per_table import per_table
 from tpuinput._spec.specs import FeatureSpec, TableSpec
 
 _embedding = tf.tpu.experimental.embedding

@@ -9,7 +9,6 @@ import tensorflow as tf
 from tpuinput import Error, FeatureSpec, Topology
 from tpuinput._config.model import dense_widths, input_columns
 from tpuinput._console import tell
-from tpuinput._train.architecture import Architecture
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.job import Job, changed_features, plan_to_trace
 from tpuinput._train.rows import RowSelection
@@ -33,7 +32,7 @@ def trace(job: Job) -> None:
     strategy = stand_in.strategy(cores, job.hardware, topology.sparsecores_per_core)
     small = _shrunk(job, cores)
     with strategy.scope(), stand_in.without_engine():
-        loop = StepLoop(strategy, TfRankingModel(Architecture.of(small)))
+        loop = StepLoop(strategy, TfRankingModel(small))
     steps = TfInput(RowSelection(small, small.files, (0, 0.5))).steps(strategy)
     for name, training in (("training", True), ("evaluation", False)):
         try:
