@@ -18,7 +18,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # What uv installs besides the project's dependencies.
 REQUIREMENTS = {
     "compile": ["--extra=compile"],
-    "tensorflow-tpu": ["tensorflow==2.20.0"],  # For what it depends on; see python_of.
+    # For what it depends on; see python_of. TensorFlow cannot be imported on NumPy 2.6.
+    "tensorflow-tpu": ["tensorflow==2.20.0", "numpy<2.6"],
     # What the TPU hosts run, but without libtpu.
     "tensorflow-2.19": [
         *("--extra=tf", "--extra=keras-rs"),
