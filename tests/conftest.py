@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,11 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["TF_USE_LEGACY_KERAS"] = "1"  # For TensorFlow Recommenders; `keras` stays Keras 3.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = (
-    "1"  # Small steps take longer to compile than to run.
-)
+# Small steps take longer to compile than to run, and many tests compile the same ones.
+_COMPILED = tempfile.TemporaryDirectory(prefix="jax-programs-", ignore_cleanup_errors=True)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -29,3 +29,10 @@ def trained(train, job_files, tmp_path_factory):  # noqa: F811
     """The folder and the metrics of an unbroken run on one replica."""
     folder = tmp_path_factory.mktemp("one")
     return folder, train(*job_files, *RUN, f"--model_dir={folder}")
+
+
+@pytest.fixture
+def no_trace(monkeypatch):
+    """Leaves out the first part of a rehearsal, for a job that another test has traced."""
+    for module in ("jax.rehearsal", "tf.rehearsal.tracing"):
+        monkeypatch.setattr(f"tpuinput._train.{module}.trace", lambda job: None)

@@ -182,6 +182,7 @@ def state_of(run, folder):
     return tuple(np.asarray(state[key]["tables"][0]) for key in ("weights", "accumulators"))
 
 
+@pytest.mark.usefixtures("no_trace")
 def test_a_warm_start_keeps_old_rows_and_their_state_in_a_grown_table(run, exported, tmp_path):
     config = Path(shutil.copy(run.config, tmp_path))
     shutil.copy(run.folder / "films.txt", tmp_path)
@@ -211,6 +212,7 @@ def test_a_warm_start_keeps_old_rows_and_their_state_in_a_grown_table(run, expor
         run(f"--predict={later}", config=config)
 
 
+@pytest.mark.usefixtures("no_trace")
 def test_a_resumed_run_takes_the_new_learning_rate(run, tmp_path):
     folder = shutil.copytree(run.model_dir, tmp_path / "run")
     flags = f"--model_dir={folder}", "--epochs=3", "--learning_rate=1e-12", "--rehearse"

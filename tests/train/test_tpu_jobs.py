@@ -72,8 +72,8 @@ def test_a_round_trip_fails_the_rehearsal(job_files, monkeypatch):
         tracing.trace(loaded_job(*job_files, "--rehearse"))
 
 
-def test_the_jobs_limits_hold_in_a_rehearsal(train, job_files, tmp_path, monkeypatch):
-    monkeypatch.setattr(tracing, "trace", lambda *_: None)
+@pytest.mark.usefixtures("no_trace")
+def test_the_jobs_limits_hold_in_a_rehearsal(train, job_files, tmp_path):
     config = tpuinput.load_config(job_files[0])
     tight = dict.fromkeys(config.plan().stacks, tpuinput.Limits(1, 1))
     tpuinput.save_limits(config.plan(limits=tight), tmp_path / "limits.json")

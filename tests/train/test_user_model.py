@@ -121,7 +121,7 @@ def rehearsed(train, home, rows, *flags):
 
 
 def test_the_guides_dlrm_is_rehearsed_scored_and_served(train, home, job_files, capsys):
-    scores = rehearsed(train, home, job_files[1], "--model=dlrm:DLRM")
+    scores = rehearsed(train, home, job_files[1], "--model=dlrm:DLRM", "--tpu=v6e-1")
     assert "ok: TensorFlow's TPU bridge takes" in capsys.readouterr().err
     cells = columns_in(home / job_files[1])
     serve = tf.saved_model.load("export/saved_model").signatures["serving_default"]

@@ -49,7 +49,7 @@ def to_keras_rs_configs(
         import keras_rs
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"to_keras_rs_configs needs {error.name}. Run pip install keras-rs."
+            f'to_keras_rs_configs needs {error.name}. Run pip install "tpuinput[keras-rs]".'
         ) from error
 
     if plan.limits and keras.backend.backend() == "tensorflow":
