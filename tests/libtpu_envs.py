@@ -19,7 +19,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIREMENTS = {
     "compile": ["--extra=compile"],
     # For what it depends on; see python_of. TensorFlow cannot be imported on NumPy 2.6.
-    "tensorflow-tpu": ["tensorflow==2.20.0", "numpy<2.6"],
+    "tensorflow-tpu": ["tensorflow==2.20.0", "numpy<2.6", "pytest"],
     # What the TPU hosts run, but without libtpu.
     "tensorflow-2.19": [
         *("--extra=tf", "--extra=keras-rs"),
