@@ -22,6 +22,7 @@ THIS_PYTHON = "{}.{}".format(*sys.version_info)
 # Settings of the test suite that a user does not have. The ones that keep libraries away from a
 # cloud's metadata server stay.
 _NOT_INHERITED = (
+    "JAX_COMPILATION_CACHE_DIR",
     "JAX_DISABLE_MOST_OPTIMIZATIONS",
     "PYTHONDONTWRITEBYTECODE",
     "PYTHONPATH",

@@ -130,6 +130,4 @@ def test_every_format_on_the_lowest_arrow_and_numpy(install):
     environment = install("lowest", OLDEST_PYTHON, "tf", "beam")
     environment.install("duckdb", "google-crc32c", "pandas", "polars", "psutil")
     folders = ["tests/sources", "tests/parse", "tests/analysis/offline"]
-    # Arrow itself cannot read the intervals that pandas 3.0, the last for this Python, writes.
-    left_out = ["--ignore=tests/parse/test_fuzz.py", "-k", "not intervals_in_a_feather_file"]
-    assert_tests_pass(environment, *folders, *left_out)
+    assert_tests_pass(environment, *folders, "--ignore=tests/parse/test_fuzz.py")

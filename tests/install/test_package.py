@@ -19,7 +19,9 @@ from tests.install.environments import (
     lower_bounds,
     run,
 )
+from tests.launch.cloud import Cloud
 from tests.libtpu_envs import UV
+from tpuinput._launch.sources import digest
 
 PROJECT_FILES = ("pyproject.toml", "CMakeLists.txt", "README.md")
 SMOKE_TEST = """
@@ -56,10 +58,38 @@ def test_the_wheel_is_typed_and_holds_all_that_builds_it(wheel):
     assert not [name for name in names if name.endswith((".pyc", ".bazel"))]
 
 
-def test_a_copy_installed_from_the_wheel(wheel, tmp_path):
-    environment = Environment(tmp_path)
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("installed"))
     environment.install(wheel)
-    assert_works(environment)
+    return environment
+
+
+def test_a_copy_installed_from_the_wheel(installed):
+    assert_works(installed)
+
+
+def test_training_with_no_extra_names_the_one_to_install(installed, tmp_path):
+    (tmp_path / "rows.csv").write_text("userId,movieId,rating\n1,2,3\n")
+    job = ROOT / "configs/movielens.toml", tmp_path / "rows.csv"
+    done = attempt(installed.python.with_name("tpuinput"), "train", *job)
+    assert done.returncode == 1 and done.stderr.endswith('pip install "tpuinput[tf]".\n')
+
+
+def test_an_installed_copy_gives_the_hosts_what_a_checkout_does(installed, tmp_path):
+    with Cloud(tmp_path, 1) as cloud:
+        cloud.launcher = [installed.python.with_name("tpuinput"), "launch"]
+        cloud.environment["CXX"] = "absent"  # The hosts stop before they build.
+        assert "no C++ compiler" in cloud.launch("--install", python=False).stderr
+    assert f"--digest={digest('tensorflow')}" in " ".join(cloud.calls()[-2])
+    tree = cloud.hosts[0] / "tpuinput-job/.tpuinput/source"
+    sources = [
+        path
+        for kind in ("*.cc", "*.h", "*.py", "*.txt")
+        for path in (ROOT / "tpuinput").rglob(kind)
+    ]
+    for path in [*(ROOT / name for name in PROJECT_FILES), *sources]:
+        assert (tree / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
 
 
 @pytest.mark.large

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.conftest import ROOT
+from tests.install.environments import Environment, build_checkout
 from tests.launch.cloud import Cloud, find_python, wait_until
 from tests.libtpu_envs import offline
 from tpuinput._launch.host.install import REQUIREMENTS
@@ -200,8 +201,13 @@ def test_the_list_resolves_to_itself(empty_libtpu):
 
 
 @pytest.mark.large
-def test_a_real_install_from_python_3_10(tmp_path, empty_libtpu):
+@pytest.mark.parametrize("launcher", ["checkout", "wheel"])
+def test_a_real_install_from_python_3_10(tmp_path, empty_libtpu, launcher):
     with Cloud(tmp_path, 1) as cloud:
+        if launcher == "wheel":
+            laptop = Environment(tmp_path)
+            laptop.install(build_checkout(tmp_path / "dist"))
+            cloud.launcher = [laptop.python.with_name("tpuinput"), "launch"]
         cloud.alias("python3", find_python("3.10"), "-E", "-c", IMPORT_OFFLINE, " ".join(offline()))
         cloud.alias("python3.12", find_python("3.12"))
         cloud.environment |= empty_libtpu

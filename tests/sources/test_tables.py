@@ -1,6 +1,7 @@
 """Tables in memory, Arrow's layouts, and file systems."""
 
 import decimal
+import sys
 
 import numpy as np
 import pandas as pd
@@ -71,6 +72,7 @@ def test_intervals_in_a_frame_are_advised_their_field(tmp_path):
     assert xs_of(one_feature(tmp_path, "column='x.left'"), frame) == [[1], [10]]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Arrow cannot read those of pandas 3.0")
 def test_intervals_in_a_feather_file_are_advised_to_be_text(tmp_path):
     frame, path = pd.DataFrame({"x": pd.cut([3, 15], [1, 10, 20])}), tmp_path / "data.arrow"
     frame.to_feather(path)
