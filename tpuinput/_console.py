@@ -9,7 +9,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class UsageError(Exception):
-    """A wrong command line, which ends with exit status 2."""
+    """A wrong command line."""
+
+    status = 2
 
 
 def printable(text: str) -> str:

@@ -34,25 +34,17 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("env", [], what, options)
     train.define_flags(options)
 
+    def require(name: str, pattern: str, must: str) -> None:
+        def matches(value: str | list[str] | None) -> bool:
+            texts = [value] if isinstance(value, str) else value or []
+            return all(re.fullmatch(pattern, text, re.ASCII | re.DOTALL) for text in texts)
+
+        flags.register_validator(name, matches, must, options)
+
     # Some versions of scp hand the remote path to a shell and some do not, so no quoting suits all.
-    flags.register_validator(
-        "remote_dir",
-        lambda path: re.fullmatch(r"[\w./][\w./-]*", path, re.ASCII) is not None,
-        "may hold only letters, digits and _ . / -",
-        options,
-    )
-    flags.register_validator(
-        "env",
-        lambda pairs: all(re.match(r"[A-Za-z_]\w*=", pair, re.ASCII) for pair in pairs),
-        "must be NAME=VALUE",
-        options,
-    )
-    flags.register_validator(
-        "tpu_name",
-        lambda name: name is None or re.fullmatch(r"\w[\w-]*", name, re.ASCII) is not None,
-        "may hold only letters, digits, _ and -",
-        options,
-    )
+    require("remote_dir", r"[\w./][\w./-]*", "may hold only letters, digits and _ . / -")
+    require("env", r"[A-Za-z_]\w*=.*", "must be NAME=VALUE")
+    require("tpu_name", r"\w[\w-]*", "may hold only letters, digits, _ and -")
 
 
 def run(options: flags.FlagValues, *paths: str) -> int:
@@ -60,7 +52,8 @@ def run(options: flags.FlagValues, *paths: str) -> int:
     values = {field.name: options[field.name].value for field in dataclasses.fields(LaunchOptions)}
     if options.local is None:
         values["python"] = options.python if options["python"].present else None
-        return launch_on_tpu_vm(LaunchOptions(**values), training, paths)
+        launch_on_tpu_vm(LaunchOptions(**values), training, paths)
+        return 0
     if not options.local.isdecimal() or not 0 < int(options.local) <= _MAX_WORKERS:
         raise UsageError(f'Give the number of workers, 1 to {_MAX_WORKERS}, not "{options.local}".')
     if misplaced := [name for name in values if options[name].present]:

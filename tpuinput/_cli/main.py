@@ -14,6 +14,7 @@ from absl import flags
 from tpuinput import __version__
 from tpuinput._cli.output import WIDTH
 from tpuinput._console import UsageError, tell
+from tpuinput._launch.host import LaunchError
 from tpuinput._spec.checks import suggest
 from tpuinput._spec.errors import Error
 
@@ -40,12 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             code = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return code
-    except UsageError as error:
+    except (Error, UsageError, LaunchError) as error:
         tell(f"error: {error}")
-        return 2
-    except Error as error:
-        tell(f"error: {error}")
-        return 1
+        return 1 if isinstance(error, Error) else error.status
     except KeyboardInterrupt:
         tell("interrupted")
         return 130
@@ -98,7 +96,6 @@ def _run(args: list[str]) -> int:
 
 
 def command_of(name: str) -> tuple[ModuleType, flags.FlagValues]:
-    """Returns a command's module and its flags."""
     # Not absl's global flags: a program that calls `main` may have flags of these names.
     options = flags.FlagValues()
     flags.DEFINE_string("tpu", None, "A TPU such as v5p-32, in place of the config's.", options)
@@ -115,12 +112,10 @@ def command_of(name: str) -> tuple[ModuleType, flags.FlagValues]:
 
 
 def _described(flag: flags.Flag) -> str:
-    default = f" Default {flag.default_unparsed}." * bool(
-        flag.default and "Default" not in flag.help
-    )
-    return textwrap.fill(
-        f"  --{flag.name:20}{flag.help}{default}", WIDTH, subsequent_indent=" " * 24
-    )
+    text = flag.help.partition(";\n")[0]  # absl adds its own words on a flag that repeats.
+    if flag.default and "Default" not in text:
+        text += f" Default {flag.default_unparsed}."
+    return textwrap.fill(f"  --{flag.name:20}{text}", WIDTH, subsequent_indent=" " * 24)
 
 
 def _with_underscores(arg: str) -> str:

@@ -55,12 +55,8 @@ def show_table(table: Table) -> None:
     grid = rich_table.Table(box=None, pad_edge=False, padding=(0, 1))
     for index, heading in enumerate(table.headings):
         is_name = index < table.num_names
-        grid.add_column(
-            heading,
-            justify="left" if is_name else "right",
-            overflow="fold",
-            no_wrap=not is_name,
-        )
+        side: console.JustifyMethod = "left" if is_name else "right"
+        grid.add_column(heading, justify=side, overflow="fold", no_wrap=not is_name)
     for row in table.rows:
         grid.add_row(*(text.Text(printable(cell)) for cell in row))
     drawn = io.StringIO()

@@ -59,12 +59,8 @@ def render(
         parts += _lengths_section(result)
         parts += _stacks_section(result, packing) if packing else []
     for table in tables:
-        parts += [
-            _tag("h2", table.title),
-            '<div class="scroll"><table>',
-            _row("th", table.headings),
-        ]
-        parts += [*(_row("td", row) for row in table.rows), "</table></div>"]
+        rows = [_row("th", table.headings), *(_row("td", row) for row in table.rows)]
+        parts += [_tag("h2", table.title), '<div class="scroll"><table>', *rows, "</table></div>"]
     head = [
         '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',

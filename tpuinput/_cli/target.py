@@ -24,9 +24,8 @@ def load_target(options: flags.FlagValues, path: str) -> Target:
     if tpu is None:
         raise SpecError(f'{path} names no TPU. Put tpu = "v5p-8" in it, or pass --tpu.')
     size = options.global_batch_size
-    return Target(
-        config, tpu, config.plan(tpu, num_hosts=options.num_hosts, global_batch_size=size)
-    )
+    plan = config.plan(tpu, num_hosts=options.num_hosts, global_batch_size=size)
+    return Target(config, tpu, plan)
 
 
 def define_memory_flags(options: flags.FlagValues) -> None:

@@ -27,9 +27,8 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
 
     def figures(table: dict[str, Any]) -> tuple[str, str]:
         unknown = "-" if table["unknown_share"] is None else percent(table["unknown_share"])
-        return unknown, f"{table['skew']:.2f} ({table['skew_by_count']:.2f})" if table[
-            "skew"
-        ] else "-"
+        skew = f"{table['skew']:.2f} ({table['skew_by_count']:.2f})" if table["skew"] else "-"
+        return unknown, skew
 
     tables = result["tables"]
     rows = [

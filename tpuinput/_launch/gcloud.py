@@ -13,6 +13,7 @@ from tpuinput import Error, SpecError
 from tpuinput._console import tell
 from tpuinput._launch.host import LaunchError
 from tpuinput._launch.host.watch import exit_status
+from tpuinput._launch.processes import end
 
 Command = list[str]
 _SERVER_PORT = 8470
@@ -40,7 +41,6 @@ class TpuVm(NamedTuple):
         return self._on_hosts("scp", *whole, f"{self.name}:{folder}", "--recurse")
 
     def describe(self) -> Command:
-        """Returns the command that asks what the TPU VM is."""
         return self._command("describe", self.name, "--format=json")
 
     def servers(self, tpu: str, num_hosts: int) -> list[str]:
@@ -64,9 +64,8 @@ class TpuVm(NamedTuple):
         return found
 
     def _on_hosts(self, verb: str, *arguments: str) -> Command:
-        return self._command(
-            verb, *arguments, "--worker=all", *["--internal-ip"] * self.internal_ip
-        )
+        internal = ["--internal-ip"] * self.internal_ip
+        return self._command(verb, *arguments, "--worker=all", *internal)
 
     def _command(self, verb: str, *arguments: str) -> Command:
         command = ["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, f"--zone={self.zone}"]
@@ -99,11 +98,7 @@ def run(command: Command, *, capture: bool = False) -> bytes:
     try:
         output = process.communicate()[0]
     finally:
-        process.terminate()
-        try:
-            process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
+        end([process], _GRACE_SECONDS)
     if status := process.returncode:
         raise LaunchError(f"gcloud exited with {status}.", exit_status(status))
     return output

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -13,26 +12,25 @@ from collections.abc import Sequence
 from tpuinput._console import tell
 from tpuinput._launch.host import variables
 from tpuinput._launch.host.watch import GRACE_SECONDS, TRAIN, die_with_parent, exit_status
+from tpuinput._launch.processes import end, exit_on_signals
 from tpuinput._train.job.frameworks import with_default_framework
 from tpuinput._train.job.loading import load_job
 from tpuinput._train.job.options import TrainOptions
-from tpuinput._train.job.validation import refuse_serving, with_strategy
 
 _LOOPBACK = "127.0.0.1"
 
 
 def launch_local(count: int, options: TrainOptions, config: str, files: Sequence[str]) -> int:
     """Checks the job, starts the workers, and waits. If one fails, it ends the others."""
-    refuse_serving(options)
+    options.refuse_serving()
     options = with_default_framework(options)
     if not (options.uses_jax and options.rehearse):  # There, the workers share the TPU's cores.
-        options = with_strategy(options, "multi_worker")
+        options = options.with_strategy("multi_worker")
     load_job(options, config, files, num_workers=count)
 
     command = [sys.executable, *TRAIN, *options.as_arguments(), "--", config, *files]
     addresses = [f"{_LOOPBACK}:{port}" for port in _free_ports(count)]
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    exit_on_signals()
     workers: list[subprocess.Popen[bytes]] = []
     try:
         for index in range(count):
@@ -41,7 +39,7 @@ def launch_local(count: int, options: TrainOptions, config: str, files: Sequence
             tell(f"worker {index}: process {workers[-1].pid}")
         return _wait(workers)
     finally:
-        _end(workers)
+        end(workers, GRACE_SECONDS)
 
 
 def _place_of(index: int, addresses: list[str], options: TrainOptions) -> dict[str, str]:
@@ -72,15 +70,3 @@ def _wait(workers: list[subprocess.Popen[bytes]]) -> int:
         if None not in statuses:
             return 0
         time.sleep(0.1)
-
-
-def _end(workers: list[subprocess.Popen[bytes]]) -> None:
-    for worker in workers:
-        worker.terminate()
-    deadline = time.monotonic() + GRACE_SECONDS
-    for worker in workers:
-        try:
-            worker.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            worker.kill()
-            worker.wait()

@@ -3,8 +3,6 @@
 import dataclasses
 import secrets
 import shlex
-import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +11,11 @@ from tpuinput._console import UsageError, tell
 from tpuinput._launch import gcloud, sources
 from tpuinput._launch.gcloud import Command, TpuVm
 from tpuinput._launch.host import LaunchError, folder
+from tpuinput._launch.processes import exit_on_signals
 from tpuinput._train import user_model
 from tpuinput._train.job.job import Job
 from tpuinput._train.job.loading import load_job
 from tpuinput._train.job.options import TrainOptions
-from tpuinput._train.job.validation import refuse_serving, with_strategy
 from tpuinput._train.main import trace
 
 
@@ -37,8 +35,8 @@ class LaunchOptions:
     env: list[str]
 
 
-def launch_on_tpu_vm(options: LaunchOptions, training: TrainOptions, paths: Sequence[str]) -> int:
-    """Prints or runs the commands, and returns the exit status. `paths` are CONFIG FILE..."""
+def launch_on_tpu_vm(options: LaunchOptions, training: TrainOptions, paths: Sequence[str]) -> None:
+    """Prints or runs the commands. `paths` are CONFIG FILE..."""
     if not training.tpu_name or not training.zone:
         raise UsageError("Name the TPU VM with --tpu_name and --zone, or pass --local=N.")
     if options.install and options.python:
@@ -51,24 +49,19 @@ def launch_on_tpu_vm(options: LaunchOptions, training: TrainOptions, paths: Sequ
         raise UsageError("Give a config and at least one data file.")
     machine = TpuVm(training.tpu_name, training.zone, training.project, options.internal_ip)
     launch = _Launch(options, training.framework, machine)
-    try:
-        if options.stop:
-            commands = [launch.on_hosts("stop")]
-        elif not paths:
-            commands = launch.preparation([])
-        else:
-            refuse_serving(training)
-            # The hosts are set up for this framework, so their trainer may not choose another.
-            training = with_strategy(training, "tpu").with_framework(training.framework)
-            job = load_job(training, paths[0], paths[1:])
-            if not options.skip_rehearsal:
-                trace(job)
-            commands = launch.of_job(job, Path(paths[0]))
-        launch.carry_out(commands)
-    except LaunchError as error:
-        tell(f"error: {error}")
-        return error.status
-    return 0
+    if options.stop:
+        commands = [launch.on_hosts("stop")]
+    elif not paths:
+        commands = launch.preparation([])
+    else:
+        training.refuse_serving()
+        # The hosts are set up for this framework, so their trainer may not choose another.
+        training = training.with_strategy("tpu").with_framework(training.framework)
+        job = load_job(training, paths[0], paths[1:])
+        if not options.skip_rehearsal:
+            trace(job)
+        commands = launch.of_job(job, Path(paths[0]))
+    launch.carry_out(commands)
 
 
 class _Launch:
@@ -86,9 +79,9 @@ class _Launch:
         if (num_hosts := job.plan.topology.num_hosts) > 1:
             if options.dry_run:
                 print(gcloud.shown(self._machine.describe()))
-            servers = (
-                ["ADDRESSES"] if options.dry_run else self._machine.servers(job.tpu, num_hosts)
-            )
+                servers = ["ADDRESSES"]
+            else:
+                servers = self._machine.servers(job.tpu, num_hosts)
             for_host += [f"--tpu={job.tpu}", f"--servers={','.join(servers)}"]
             for_host.append(f"--start_timeout={options.start_timeout}")
             replaced.append("tpu_name")
@@ -97,9 +90,8 @@ class _Launch:
         if job.options.model:
             location = user_model.locate(job.options.model)
             commands += self._model_copies(location)
-            for_trainer.append(
-                f"--model={self._root}/{folder.MODEL}/{location.module}:{location.name}"
-            )
+            module = f"{self._root}/{folder.MODEL}/{location.module}"
+            for_trainer.append(f"--model={module}:{location.name}")
         paths = [f"{self._root}/{config.name}", *job.files]
         return [*commands, self.on_hosts("train", *for_host, "--", *for_trainer, "--", *paths)]
 
@@ -107,12 +99,8 @@ class _Launch:
         """Returns the commands that make the folder, fill it, and with --install build there."""
         state, source = f"{self._root}/{folder.STATE}", f"{self._root}/{folder.SOURCE}"
         machine, install = self._machine, self._options.install
-        commands = [
-            machine.ssh(
-                f"rm -rf {source} && mkdir -p {source}" if install else f"mkdir -p {state}"
-            ),
-            machine.scp([sources.HOST_CODE], state),
-        ]
+        make = f"rm -rf {source} && mkdir -p {source}" if install else f"mkdir -p {state}"
+        commands = [machine.ssh(make), machine.scp([sources.HOST_CODE], state)]
         if files:
             commands.append(machine.scp(files, self._root))
         if install:
@@ -144,9 +132,7 @@ class _Launch:
         if self._options.dry_run:
             print("\n".join(map(gcloud.shown, commands)))
             return
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
+        exit_on_signals()
         for command in commands:
             try:
                 gcloud.run(command)

@@ -39,6 +39,5 @@ def cross_rank(width: int) -> int | None:
 
 
 def score_names(config: Config) -> list[str]:
-    """Returns the name of each label's score."""
     labels = config.data.labels
     return [f"{label}/score" for label in labels] if labels[1:] else ["score"]

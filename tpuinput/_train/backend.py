@@ -13,12 +13,9 @@ from tpuinput._train.rows import RowSelection
 
 
 class StepRunner(Protocol):
-    """One pass over some rows. `reader` gives its counts and states."""
+    """One pass over some rows."""
 
-    reader: Reader
-
-    def start(self, state: Mapping[str, Any] | None) -> None:
-        """Begins at the first step, or at a state of `reader`."""
+    reader: Reader  # Gives the pass's counts and states.
 
     def take(self, done: int, count: int, training: bool) -> Totals:
         """Runs the next `count` steps, and returns their sums over all the cores."""
@@ -31,17 +28,11 @@ class StepRunner(Protocol):
 
 
 class Backend(Protocol):
-    """The devices, and a model on them. Every process makes the same calls.
+    """The devices, and a model on them. Every process makes the same calls."""
 
-    Attributes:
-        job: The job, planned for the devices that there are, with its limits.
-        chief: Whether this process reports.
-        holds_model: False in a rehearsal whose model is too large for this machine.
-    """
-
-    job: Job
-    chief: bool
-    holds_model: bool
+    job: Job  # Planned for the devices that there are, with its limits.
+    chief: bool  # Whether this process reports.
+    holds_model: bool  # False in a rehearsal whose model is too large for this machine.
 
     def newest(self, folder: str) -> FoundCheckpoint | None:
         """Returns the newest whole checkpoint in a folder."""
@@ -63,13 +54,10 @@ class Backend(Protocol):
 
 
 class TrainedModel(Protocol):
-    """A checkpoint's model on one device."""
+    """The model of the newest checkpoint in a folder, on one device."""
 
-    def newest(self, folder: str) -> FoundCheckpoint | None:
-        """Returns the newest whole checkpoint in a folder."""
-
-    def build(self, job: Job, path: str) -> None:
-        """Makes the model that `newest` found, for a job of one core."""
+    job: Job  # Of one core, with the checkpoint's settings.
+    found: FoundCheckpoint
 
     def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
         """Yields the files' batches in order, each with the model's `[rows, labels]`."""

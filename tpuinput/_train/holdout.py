@@ -22,17 +22,15 @@ class OldIds(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Holdout:
-    """What gives a row its place.
+    """What gives a row its place: the raw values of some columns, as under `split_by`.
 
-    Attributes:
-        columns: Those whose raw values do, as under `split_by`. With none, its ids do, as in a
-            checkpoint up to format 2, and in data that was prepared with no raw places.
-        prepared: For ids: whether they are those of prepared data, or None if that is not known.
-        vocabulary_sizes: For ids: by feature, the values that its vocabulary had at the start.
+    With no columns its ids do, as in a checkpoint up to format 2, and in data that was prepared
+    with no raw places. The other fields are for that case.
     """
 
     columns: tuple[str, ...] = ()
-    prepared: bool | None = None
+    prepared: bool | None = None  # Whether the ids are prepared data's. None if that is not known.
+    # By feature, the values that its vocabulary had at the start.
     vocabulary_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod

@@ -14,7 +14,7 @@ from tpuinput._train.job.frameworks import prepare_framework, with_default_frame
 from tpuinput._train.job.job import Job
 from tpuinput._train.job.loading import load_job
 from tpuinput._train.job.options import TrainOptions
-from tpuinput._train.serving import serve
+from tpuinput._train.serving import export, predict, serve
 
 
 def train(options: TrainOptions, config: str, files: Sequence[str], results: IO[bytes]) -> None:
@@ -39,8 +39,12 @@ def train(options: TrainOptions, config: str, files: Sequence[str], results: IO[
                 if backend and (metrics := run.train_and_evaluate(backend)) and backend.chief:
                     results.write(json.dumps(metrics).encode() + b"\n")
                     results.flush()
-        if options.serves:
-            serve.serve(job, _trained_model(job), results)
+        if options.serves and options.model_dir:
+            trained = _trained_model(job, options.model_dir)
+            if options.predict:
+                predict.write(trained, results)
+            if options.export:
+                export.write(trained, options.export)
 
 
 def trace(job: Job) -> None:
@@ -58,17 +62,17 @@ def _backend(job: Job) -> contextlib.AbstractContextManager[Backend | None]:
     if job.options.uses_jax:
         from tpuinput._train.jax.backend import jax_backend
 
-        return jax_backend(job)
+        return contextlib.nullcontext(jax_backend(job))
     from tpuinput._train.tf.backend import tf_backend
 
     return tf_backend(job)
 
 
-def _trained_model(job: Job) -> TrainedModel:
+def _trained_model(job: Job, folder: str) -> TrainedModel:
     if job.options.uses_jax:
         from tpuinput._train.jax.trained import JaxTrainedModel
 
-        return JaxTrainedModel()
+        return JaxTrainedModel(job, folder)
     from tpuinput._train.tf.trained import TfTrainedModel
 
-    return TfTrainedModel()
+    return TfTrainedModel(job, folder)

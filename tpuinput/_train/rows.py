@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict, TypeVar
+from typing import Any, Self, TypedDict, TypeVar
 
-from tpuinput import BatchError, Config
+from tpuinput import BatchError, Config, Reader, SpecError, read
 from tpuinput._batch.id_batch import Array
+from tpuinput._pack.minibatches import Agree
 from tpuinput._spec.nest import flatten
 from tpuinput._train.holdout import OldIds, place_by_ids
 from tpuinput._train.job.job import Job
@@ -23,34 +24,25 @@ class ShuffleArguments(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class RowSelection:
-    """Every row of some files once.
-
-    Attributes:
-        job: The job.
-        files: The files.
-        share: The part of the rows that counts, as a range within 0 to 1; see `holdout.py`.
-        seed: Decides the order of the rows. None keeps the files' order.
-        shuffle_buffer_size: The rows that are shuffled together. None mixes all the files.
-    """
+    """Every row of some files once."""
 
     job: Job
     files: list[str]
-    share: tuple[float, float] = (0, 1)
-    seed: int | None = None
-    shuffle_buffer_size: int | None = None
+    share: tuple[float, float] = (0, 1)  # The places of the rows that count; see `holdout.py`.
+    seed: int | None = None  # Decides the order of the rows. None keeps the files' order.
+    shuffle_buffer_size: int | None = None  # The rows shuffled together. None mixes all the files.
+    state: Mapping[str, Any] | None = None  # A reader's, if the pass begins after its first step.
 
     @classmethod
-    def for_training(
-        cls, job: Job, epoch: int, state: Mapping[str, Any] | None = None
-    ) -> "RowSelection":
+    def for_training(cls, job: Job, epoch: int, state: Mapping[str, Any] | None = None) -> Self:
         """Returns the rows of an epoch, from 0. One that has begun keeps its state's windows."""
         options, size = job.options, job.options.shuffle_buffer_size
         if size is None and state and not state.get("shuffle"):
             size = state["shuffle_buffer_size"]
-        return cls(job, job.files, (options.holdout, 1), options.seed << 32 | epoch, size)
+        return cls(job, job.files, (options.holdout, 1), options.seed << 32 | epoch, size, state)
 
     @classmethod
-    def for_evaluation(cls, job: Job) -> "RowSelection":
+    def for_evaluation(cls, job: Job) -> Self:
         # Sorted rows can pass limits that hold for training's order. No metric depends on it.
         options, seed = job.options, 0 if job.packs else None
         share = (0, options.holdout or 1)
@@ -80,6 +72,17 @@ class RowSelection:
         return functools.partial(
             read, self.config, self.files, per_host_batch_size=size, num_hosts=hosts, **self.order
         )
+
+    def reader(self, host_index: int = 0, agree: Agree | None = None) -> Reader:
+        reader = self.bound(read)(host_index=host_index, agree=agree)
+        try:
+            if self.state:
+                reader.set_state(self.state)
+        except SpecError as error:
+            raise SpecError(
+                f"The checkpoint is in the middle of an epoch, and cannot go on. {error}"
+            ) from None
+        return reader
 
     def counted(self, batch: Mapping[str, Any]) -> Array:
         """Checks the labels of a batch from `read`, and tells which rows count."""

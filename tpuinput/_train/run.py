@@ -27,7 +27,6 @@ def _read_only(backend: Backend) -> Result:
     """Takes the input of the first epoch's steps, for a model that this machine cannot hold."""
     tell("left out: training, since the model does not fit this machine. Only its input is made.")
     steps = backend.steps(RowSelection.for_training(backend.job, 0))
-    steps.start(None)
     total = steps.reader.num_steps
     with step_progress("input", total, quiet=False) as show:
         for done in range(total):
@@ -64,7 +63,7 @@ class _TrainingRun:
             if options.model_dir:  # From here on, the run needs no other folder.
                 backend.save(self.record)
         elif found:
-            self.tell(f"restored {found.path}: {self._position()}")
+            self.tell(f"restored {found.path}: {self.record.position}")
 
     def tell(self, text: str) -> None:
         if self.chief:
@@ -95,7 +94,6 @@ class _TrainingRun:
 
     def evaluate(self) -> Result:
         steps = self.backend.steps(RowSelection.for_evaluation(self.job))
-        steps.start(None)
         done, total = 0, steps.reader.num_steps
         totals: metrics.Totals = {}
         with step_progress("evaluation", total, quiet=not self.chief) as show:
@@ -120,14 +118,6 @@ class _TrainingRun:
     def _train_epoch(self, scalars: Scalars) -> None:
         epoch = self.record.epoch
         steps = self.backend.steps(RowSelection.for_training(self.job, epoch, self.record.reader))
-        try:
-            if self.record.reader:
-                steps.reader.set_state(self.record.reader)
-        except SpecError as error:
-            raise SpecError(
-                f"The checkpoint is in the middle of an epoch, and cannot go on. {error}"
-            ) from None
-        steps.start(self.record.reader)
         total, interval = steps.reader.num_steps, self.options.checkpoint_every
         title = f"epoch {epoch + 1}/{self.options.epochs}"
         with step_progress(title, total, quiet=not self.chief) as show:
@@ -161,11 +151,5 @@ class _TrainingRun:
                     reader=None if ended else steps.reader.get_state(step=done),
                 )
                 if self.options.model_dir and (ended or count == until_checkpoint):
-                    self.tell(f"saved {self.backend.save(self.record)}: {self._position()}")
+                    self.tell(f"saved {self.backend.save(self.record)}: {self.record.position}")
                     scalars.flush()
-
-    def _position(self) -> str:
-        record = self.record
-        if record.epoch_step:
-            return f"{record.epoch_step} steps into epoch {record.epoch + 1}"
-        return f"the end of epoch {record.epoch}"

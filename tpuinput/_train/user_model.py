@@ -16,9 +16,10 @@ from tpuinput import Error, ShapeError, SpecError
 from tpuinput._console import UsageError
 from tpuinput._spec.checks import quoted, suggest
 
+_LIBRARY = re.compile(r"/(site-packages|dist-packages|tpuinput/_train|lib/python[\d.]+)/")
+
 
 class ModelLocation(NamedTuple):
-    flag: str  # As the user wrote it.
     folder: Path  # The entry of `sys.path` that has the module.
     module: str
     name: str
@@ -35,7 +36,7 @@ def locate(flag: str) -> ModelLocation:
     first = Path(folder + slash).expanduser().absolute()
     for root in [first] if slash else [first, *map(Path, sys.path)]:
         if module_file(root, module):
-            return ModelLocation(flag, root, module, name)
+            return ModelLocation(root, module, name)
     raise SpecError(
         f"--model={flag}: there is no {module.replace('.', '/')}.py in {first}. Give its folder, "
         f"as in --model=DIR/{module}:{name}."
@@ -50,7 +51,7 @@ def module_file(folder: Path, module: str) -> Path | None:
 
 def create(flag: str, arguments: Mapping[str, Any]) -> Any:
     """Calls NAME with those of the arguments that it has a parameter for."""
-    factory = _imported(locate(flag))
+    factory = _imported(flag)
     # NNX's metaclass hides a class's signature.
     call = functools.partial(factory.__init__, None) if inspect.isclass(factory) else factory
     parameters = inspect.signature(call).parameters
@@ -65,8 +66,8 @@ def create(flag: str, arguments: Mapping[str, Any]) -> Any:
         return factory(**{name: value for name, value in arguments.items() if name in parameters})
 
 
-def _imported(location: ModelLocation) -> Callable[..., Any]:
-    flag, folder, module_name, name = location
+def _imported(flag: str) -> Callable[..., Any]:
+    folder, module_name, name = locate(flag)
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     with explained(flag):
@@ -94,16 +95,11 @@ def explained(flag: str | None) -> Iterator[None]:
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename.startswith(folder) and not _is_library(frame.filename[len(folder) :])
+            if frame.filename.startswith(folder)
+            and not _LIBRARY.search(frame.filename, len(folder))
         ]
         lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
         raise SpecError(f"--model={flag} failed:\n{''.join(lines).rstrip()}") from error
-
-
-def _is_library(path: str) -> bool:
-    return bool(
-        re.search(r"/(site-packages|dist-packages|tpuinput/_train|lib/python[\d.]+)/", path)
-    )
 
 
 def wrong_kind(flag: str, model: Any, expected: str) -> SpecError:

@@ -21,17 +21,12 @@ def _parse(argv: list[str]) -> hosting.HostTask:
     for name in ("launch", "digest", "python", "tpu"):
         parser.add_argument(f"--{name}", default="")
     parser.add_argument("--framework", default="tensorflow")
-    parser.add_argument("--servers", type=_endpoints, default=[])
+    parser.add_argument("--servers", type=lambda text: text.split(","), default=[])
     parser.add_argument("--start_timeout", type=float)
     parser.add_argument("--env", type=lambda pair: pair.split("=", 1), action="append", default=[])
     parser.add_argument("--detach", action="store_true")
     cut = argv.index("--") if "--" in argv else len(argv)
     return parser.parse_args(argv[:cut], hosting.HostTask(arguments=argv[cut + 1 :]))
-
-
-def _endpoints(text: str) -> list[tuple[str, int]]:
-    parts = (server.rpartition(":") for server in text.split(","))
-    return [(address, int(port)) for address, _, port in parts]
 
 
 def _stop(folder: RemoteFolder, launch: str) -> int:
@@ -57,7 +52,7 @@ def _act(task: hosting.HostTask) -> int:
             install(folder, watch, task.digest, task.framework)
             return 0
         try:
-            return hosting.run(task, folder, watch, started)
+            return hosting.HostJob(task, watch, started).run()
         finally:
             folder.end(task.launch)
 

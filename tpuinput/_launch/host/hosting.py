@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from . import LaunchError, runtime, variables
 from .folder import RemoteFolder
-from .peers import Peers, host_index
+from .peers import Peers
 from .watch import TRAIN, Watch, child, exit_status, tail, tell
 
 _RUNTIME_LIBTPU = "/lib/libtpu.so"
@@ -43,96 +43,91 @@ class HostTask(argparse.Namespace):
     env: list[list[str]]  # Names and values.
     arguments: list[str]  # Of the trainer.
     tpu: str
-    servers: list[tuple[str, int]]  # Empty on one host.
+    servers: list[str]  # Each ADDRESS:PORT. Empty on one host.
     start_timeout: float
 
 
-def run(task: HostTask, folder: RemoteFolder, watch: Watch, started: Callable[[], None]) -> int:
-    """Runs the job and returns its status. It calls `started` once the trainer runs."""
-    if not task.servers:
-        python, libtpu = _find_python(task, folder)
-        is_jax = task.framework == "jax"
-        environment = os.environ if is_jax else variables.for_chips(os.environ, libtpu)
-        return _train(task, watch, python, environment, started)
-    index = host_index([address for address, _ in task.servers])
-    # The connections close first, so that all hosts clean up at the same time.
-    with contextlib.ExitStack() as cleanup, Peers(
-        task.launch, index, len(task.servers), task.servers[0]
-    ) as peers:  # fmt: skip
-        try:
-            peers.meet("connect", watch, task.start_timeout)
-            python, libtpu = _find_python(task, folder)
-            peers.meet("find its Python", watch, task.start_timeout)
-            cleanup.enter_context(runtime.paused(folder))
+class HostJob:
+    """Runs the task. It calls `started` once the trainer runs."""
+
+    def __init__(self, task: HostTask, watch: Watch, started: Callable[[], None]) -> None:
+        self._task, self._folder, self._watch, self._started = task, watch.folder, watch, started
+
+    def run(self) -> int:
+        """Returns the job's status."""
+        task = self._task
+        if not task.servers:
+            python, libtpu = _find_python(task, self._folder)
             if task.framework == "jax":
-                return _train_with_others(task, watch, python, index, peers, started)
-            check_server = cleanup.enter_context(_server(task, folder, index, python, libtpu))
-
-            def check() -> None:
-                check_server()
-                peers.check()
-
-            if not watch.until(folder.server_ready.exists, task.start_timeout, check):
-                raise LaunchError(
-                    f"The server did not start within {task.start_timeout:g} seconds "
-                    f"(--start_timeout). {folder.server_log} ends:\n{tail(folder.server_log)}"
-                )
-            peers.meet("start its server", watch, task.start_timeout)
-            if index == 0:
-                # Given addresses, TensorFlow's resolver needs no cloud client and no credentials.
-                name = ",".join(f"grpc://{address}:{port}" for address, port in task.servers)
-                task.arguments.insert(0, f"--tpu_name={name}")
-                return _train(task, watch, python, variables.for_client(os.environ), started, check)
-            started()
+                return self._train(python, os.environ)
+            return self._train(python, variables.for_chips(os.environ, libtpu))
+        peers = Peers(task.launch, task.servers, self._watch, task.start_timeout)
+        # The connections close first, so that all hosts clean up at the same time.
+        with contextlib.ExitStack() as cleanup, peers:
             try:
-                watch.until(peers.first_has_left, check=check_server)
+                peers.meet("connect")
+                python, libtpu = _find_python(task, self._folder)
+                peers.meet("find its Python")
+                cleanup.enter_context(runtime.paused(self._folder))
+                if task.framework == "jax":
+                    return self._train_with_others(python, peers)
+                server = _server(task, self._folder, peers, python, libtpu)
+                return self._train_on_servers(python, peers, cleanup.enter_context(server))
             except LaunchError as error:
                 peers.tell(error=str(error))
-            return 0  # gcloud keeps one status, and the first host's is the job's.
+                raise
+
+    def _train(
+        self, python: str, environment: Mapping[str, str], check: Callable[[], None] = lambda: None
+    ) -> int:
+        """Runs the trainer to its end, or until `check` raises."""
+        command = [python, *TRAIN, *self._task.arguments]
+        with child(command, env={**environment, **dict(self._task.env)}) as train:
+            self._started()
+            try:
+                self._watch.until(lambda: train.poll() is not None, check=check)
+            except LaunchError:
+                self._watch.until(lambda: train.poll() is not None, _LAST_SECONDS)
+                if train.poll() != 0:
+                    raise
+        return exit_status(train.returncode)
+
+    def _train_with_others(self, python: str, peers: Peers) -> int:
+        """Runs this host's process of a JAX job. A host that succeeds waits for the others."""
+        peers.meet("free its chips")
+        place = variables.of_jax_process(self._task.servers[0], len(peers.addresses), peers.index)
+        status = self._train(python, {**os.environ, **place}, peers.check)
+        if status:
+            peers.tell(error=f"The trainer exited with {status}.")
+        else:
+            peers.meet("finish")
+        return status
+
+    def _train_on_servers(self, python: str, peers: Peers, check_server: Callable[[], None]) -> int:
+        """The first host runs TensorFlow's trainer, and the others serve until it ends."""
+        task, folder, watch = self._task, self._folder, self._watch
+
+        def check() -> None:
+            check_server()
+            peers.check()
+
+        if not watch.until(folder.server_ready.exists, task.start_timeout, check):
+            raise LaunchError(
+                f"The server did not start within {task.start_timeout:g} seconds "
+                f"(--start_timeout). {folder.server_log} ends:\n{tail(folder.server_log)}"
+            )
+        peers.meet("start its server")
+        if peers.index == 0:
+            # Given addresses, TensorFlow's resolver needs no cloud client and no credentials.
+            name = ",".join(f"grpc://{server}" for server in task.servers)
+            task.arguments.insert(0, f"--tpu_name={name}")
+            return self._train(python, variables.for_client(os.environ), check)
+        self._started()
+        try:
+            watch.until(peers.first_has_left, check=check_server)
         except LaunchError as error:
             peers.tell(error=str(error))
-            raise
-
-
-def _train(
-    task: HostTask,
-    watch: Watch,
-    python: str,
-    environment: Mapping[str, str],
-    started: Callable[[], None],
-    check: Callable[[], None] = lambda: None,
-) -> int:
-    """Runs the trainer to its end, or until `check` raises."""
-    command = [python, *TRAIN, *task.arguments]
-    with child(command, env={**environment, **dict(task.env)}) as train:
-        started()
-        try:
-            watch.until(lambda: train.poll() is not None, check=check)
-        except LaunchError:
-            watch.until(lambda: train.poll() is not None, _LAST_SECONDS)
-            if train.poll() != 0:
-                raise
-    return exit_status(train.returncode)
-
-
-def _train_with_others(
-    task: HostTask,
-    watch: Watch,
-    python: str,
-    index: int,
-    peers: Peers,
-    started: Callable[[], None],
-) -> int:
-    """Runs this host's process of a JAX job. A host that succeeds waits for the others."""
-    peers.meet("free its chips", watch, task.start_timeout)
-    address, port = task.servers[0]
-    place = variables.of_jax_process(f"{address}:{port}", len(task.servers), index)
-    status = _train(task, watch, python, {**os.environ, **place}, started, peers.check)
-    if status:
-        peers.tell(error=f"The trainer exited with {status}.")
-    else:
-        peers.meet("finish", watch, task.start_timeout)
-    return status
+        return 0  # gcloud keeps one status, and the first host's is the job's.
 
 
 def _find_python(task: HostTask, folder: RemoteFolder) -> tuple[str, str | None]:
@@ -169,19 +164,17 @@ def _find_python(task: HostTask, folder: RemoteFolder) -> tuple[str, str | None]
 
 @contextlib.contextmanager
 def _server(
-    task: HostTask, folder: RemoteFolder, index: int, python: str, libtpu: str | None
+    task: HostTask, folder: RemoteFolder, peers: Peers, python: str, libtpu: str | None
 ) -> Iterator[Callable[[], None]]:
     """Runs this host's server, and gives a function that raises once it has died."""
     environment = variables.for_chips(os.environ, libtpu)
-    environment.update(variables.of_place(task.tpu, [ip for ip, _ in task.servers], index))
+    environment.update(variables.of_place(task.tpu, peers.addresses, peers.index))
     environment.update((name, value) for name, value in task.env if name != "TPU_LOAD_LIBRARY")
     # libtpu pins its buffers, for which the runtime's container also raises this limit.
-    resource.setrlimit(
-        resource.RLIMIT_MEMLOCK, (resource.getrlimit(resource.RLIMIT_MEMLOCK)[1],) * 2
-    )
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     folder.server_ready.unlink(missing_ok=True)
-    address, port = task.servers[index]
-    command = [python, *_SERVER, f"{address}:{port}", str(folder.server_ready)]
+    command = [python, *_SERVER, task.servers[peers.index], str(folder.server_ready)]
     with folder.server_log.open("wb") as log, child(
         command, env=environment, stdout=log, stderr=log
     ) as server:  # fmt: skip

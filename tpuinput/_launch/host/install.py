@@ -12,7 +12,7 @@ from pathlib import Path
 
 from . import LaunchError, variables
 from .folder import RemoteFolder
-from .watch import Watch, tell
+from .watch import Watch, child, exit_status, tell
 
 PYTHON = "3.12"
 REQUIREMENTS = {
@@ -59,7 +59,9 @@ def _build(build: Path, folder: RemoteFolder, watch: Watch, framework: str) -> N
 
     def step(what: str, command: Sequence[str | Path]) -> None:
         tell(f"{what}...")
-        if status := watch.run(command, env=environment, cwd=build):
+        with child(command, env=environment, cwd=build) as process:
+            watch.until(lambda: process.poll() is not None)
+        if status := exit_status(process.returncode):
             raise LaunchError(
                 f"{what} failed with status {status}. This host's environment is as it was."
             )

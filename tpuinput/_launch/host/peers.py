@@ -70,50 +70,48 @@ class _Link:
 class Peers(contextlib.ExitStack):
     """This host's connections to the others of its launch."""
 
-    def __init__(self, launch: str, index: int, count: int, first: tuple[str, int]) -> None:
+    def __init__(self, launch: str, servers: list[str], watch: Watch, seconds: float) -> None:
         super().__init__()
-        self._launch, self._index, self._first = launch, index, (first[0], first[1] + PORT_OFFSET)
-        self._wanted = [0] if index else list(range(1, count))
+        self._launch, self._watch, self._seconds = launch, watch, seconds
+        self.addresses = [server.rpartition(":")[0] for server in servers]
+        self.index, count = host_index(self.addresses), len(servers)
+        self._first = self.addresses[0], int(servers[0].rpartition(":")[2]) + PORT_OFFSET
+        self._wanted = [0] if self.index else list(range(1, count))
         self._links: dict[int, _Link] = {}
         self._strangers: list[_Link] = []
         self._listener: socket.socket | None = None
-        if index == 0:
+        if self.index == 0:
             try:
-                self._listener = self.enter_context(
-                    socket.create_server(self._first, backlog=count)
-                )
+                listener = socket.create_server(self._first, backlog=count)
             except OSError as error:
                 raise LaunchError(
                     f"Cannot listen on port {self._first[1]}, so another launch may be running on "
                     f"this TPU: {error}"
                 ) from None
-            self._listener.setblocking(False)
+            listener.setblocking(False)
+            self._listener = self.enter_context(listener)
 
-    def meet(self, stage: str, watch: Watch, seconds: float) -> None:
+    def meet(self, stage: str) -> None:
         """Returns when every host has reached this stage."""
+        watch, seconds = self._watch, self._seconds
 
         def late() -> list[int]:
-            return [
-                n for n in self._wanted if n not in self._links or stage not in self._links[n].heard
-            ]
+            there = {index for index, link in self._links.items() if stage in link.heard}
+            return [index for index in self._wanted if index not in there]
 
         def arrived() -> bool:
             self._poll()
             return not late()
 
-        def connected() -> bool:
-            self._poll()
-            return bool(self._links)
-
-        if self._index and watch.until(connected, seconds):
+        if self.index and watch.until(lambda: bool(self._links), seconds, self._poll):
             self.tell(**{stage: True})
-        if (self._index and not self._links) or not watch.until(arrived, seconds, self.check):
+        if (self.index and not self._links) or not watch.until(arrived, seconds, self.check):
             raise LaunchError(
                 f"Waited {seconds:g} seconds (--start_timeout) for host "
                 f"{', '.join(map(str, late()))} to {stage}. The hosts must reach "
                 f"{self._first[0]} on port {self._first[1]}."
             )
-        if not self._index:
+        if not self.index:
             self.tell(**{stage: True})
 
     def tell(self, **message: object) -> None:
@@ -127,7 +125,7 @@ class Peers(contextlib.ExitStack):
         for index, link in self._links.items():
             if "error" in link.heard:
                 error = str(link.heard["error"])  # The first host passes on the others'.
-                raise LaunchError(error if self._index else f"Host {index}: {error}")
+                raise LaunchError(error if self.index else f"Host {index}: {error}")
             if not link.is_open:
                 raise LaunchError(f"Host {index} has left the launch.")
 
@@ -143,7 +141,7 @@ class Peers(contextlib.ExitStack):
             with contextlib.suppress(OSError):  # The first host is not there yet.
                 connection = socket.create_connection(self._first, _SEND_SECONDS)
                 self._links[0] = _Link(self.enter_context(connection))
-                self.tell(launch=self._launch, index=self._index)
+                self.tell(launch=self._launch, index=self.index)
         for link in self._links.values():
             link.read()
 

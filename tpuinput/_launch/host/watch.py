@@ -53,7 +53,7 @@ class Watch:
     """
 
     def __init__(self, folder: RemoteFolder, launch: str) -> None:
-        self._folder, self._launch, self._signal = folder, launch, 0
+        self.folder, self._launch, self._signal = folder, launch, 0
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._note)
         # ssh with no terminal sends no signal when it is lost. It only closes our output.
@@ -67,7 +67,7 @@ class Watch:
         """Raises if the launch must end."""
         if self._signal:
             raise LaunchError(f"Ended by signal {self._signal}.", 128 + self._signal)
-        if self._folder.has_ended(self._launch):
+        if self.folder.has_ended(self._launch):
             raise LaunchError("Stopped by the launcher.", 128 + signal.SIGTERM)
         if self._output.poll(0):
             raise LaunchError("The connection to the launcher was lost.", 128 + signal.SIGHUP)
@@ -88,12 +88,6 @@ class Watch:
             if seconds is not None and time.monotonic() - start > seconds:
                 return False
             time.sleep(_POLL_SECONDS)
-
-    def run(self, command: Sequence[str | Path], **options: Any) -> int:
-        """Runs a command to its end, and returns its status."""
-        with child(command, **options) as process:
-            self.until(lambda: process.poll() is not None)
-        return exit_status(process.returncode)
 
 
 @contextlib.contextmanager

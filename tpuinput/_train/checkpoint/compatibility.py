@@ -40,24 +40,17 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
     """Returns what turns the files into ids and numbers: for `[data]`, and for each feature."""
     data, sources = job.origin.data, job.origin.sources
     hashes = any(source.reads_words for source in sources.values())
-    rules: dict[str, dict[str, Any]] = {
-        _DATA: {
-            **_stored(data, "label", "sample_weight", "dense_transform", "columns", "decimal"),
-            # Where nothing is hashed, any other word stopped the run, and so trained nothing.
-            "missing": sorted(
-                w for w in data.missing if hashes or re.fullmatch(r"[\da-fA-F.+-]+", w)
-            ),
-        }
-    }
+    of_data = _stored(data, "label", "sample_weight", "dense_transform", "columns", "decimal")
+    # Where nothing is hashed, any other word stopped the run, and so trained nothing.
+    missing = (word for word in data.missing if hashes or re.fullmatch(r"[\da-fA-F.+-]+", word))
+    of_data["missing"] = sorted(missing)
     if hashes:
-        rules[_DATA] |= _stored(data, "encoding", "quoting", "hash_floats", "backslash_escapes")
+        of_data |= _stored(data, "encoding", "quoting", "hash_floats", "backslash_escapes")
         is_first = data.rules_version == 1  # Then None is neither true nor false.
-        rules[_DATA]["strip_spaces"] = (
-            data.strip_spaces if is_first else data.strip_spaces is not False
-        )
-        rules[_DATA]["hash_booleans"] = data.hash_booleans or (
-            "as_written" if is_first else "as_integers"
-        )
+        booleans = "as_written" if is_first else "as_integers"
+        of_data["strip_spaces"] = data.strip_spaces if is_first else data.strip_spaces is not False
+        of_data["hash_booleans"] = data.hash_booleans or booleans
+    rules = {_DATA: of_data}
     for path, source in sources.items():
         rule = _stored(source, "column", "parse", "separator", "weights", "padding")
         rule |= _stored(source.spec.table, "combiner", "vocabulary_size")

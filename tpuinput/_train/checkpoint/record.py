@@ -16,27 +16,20 @@ KEPT = 3
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    """What a checkpoint says about its run.
-
-    Attributes:
-        settings: What must not change from one run of a model to the next, by name.
-        rules: What turns files into ids, which must not change either.
-        step: The steps taken in all epochs.
-        epoch: The epochs finished.
-        epoch_step: The steps taken in the epoch after those.
-        reader: The reader's state after those steps, or None between two epochs.
-        rules_version: The version of the rules for values.
-        holdout: What decides the held-out rows.
-    """
-
-    settings: dict[str, Any]
-    rules: dict[str, dict[str, Any]]
-    rules_version: int
+    settings: dict[str, Any]  # What must not change from one run of a model to the next, by name.
+    rules: dict[str, dict[str, Any]]  # What turns files into ids, which must not change either.
+    rules_version: int  # Of the rules for values.
     holdout: Holdout
-    step: int = 0
-    epoch: int = 0
-    epoch_step: int = 0
-    reader: dict[str, Any] | None = None
+    step: int = 0  # The steps taken in all epochs.
+    epoch: int = 0  # The epochs finished.
+    epoch_step: int = 0  # The steps taken in the epoch after those.
+    reader: dict[str, Any] | None = None  # Its state after those steps; None between two epochs.
+
+    @property
+    def position(self) -> str:
+        if self.epoch_step:
+            return f"{self.epoch_step} steps into epoch {self.epoch + 1}"
+        return f"the end of epoch {self.epoch}"
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the record as a checkpoint stores it, in JSON."""

@@ -1,10 +1,8 @@
 """`_train.backend`, in JAX."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +10,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 import tpuinput.jax
-from tpuinput import feed, read
+from tpuinput import feed
 from tpuinput._console import tell
 from tpuinput._train import metrics
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
@@ -25,14 +23,12 @@ from tpuinput._train.rows import RowSelection
 _MAX_EMULATED_CORES = 64
 
 
-@contextlib.contextmanager
-def jax_backend(job: Job) -> Iterator["JaxBackend"]:
+def jax_backend(job: Job) -> "JaxBackend":
     devices.join_processes(job)
     mesh: Mesh | None
     if not job.options.rehearse:
         mesh, topology = devices.live(job)
-        yield JaxBackend(with_fitted_limits(on_live_topology(job, topology)), mesh)
-        return
+        return JaxBackend(with_fitted_limits(on_live_topology(job, topology)), mesh)
     job = with_fitted_limits(job)
     real, mesh = job.plan.topology, None
     topology = dataclasses.replace(real, num_hosts=1, cores_per_host=real.num_cores)
@@ -47,8 +43,7 @@ def jax_backend(job: Job) -> Iterator["JaxBackend"]:
                 f"left out: the rows are read as by {topology.num_hosts} host(s), so the "
                 f"{real.num_hosts} would get other batches. `launch --local=N` runs several."
             )
-    plan = dataclasses.replace(job.plan, topology=topology)
-    yield JaxBackend(dataclasses.replace(job, plan=plan), mesh)
+    return JaxBackend(job.with_plan(topology=topology), mesh)
 
 
 class JaxBackend:
@@ -87,23 +82,18 @@ class JaxBackend:
 
 
 class JaxStepRunner:
-    """One pass, from `tpuinput.jax.feed`."""
-
     def __init__(self, backend: JaxBackend, rows: RowSelection) -> None:
         self._backend, self._rows = backend, rows
         host = jax.process_index() if backend.holds_model else 0
-        self.reader = rows.bound(read)(host_index=host, agree=tpuinput.jax.agree)
-
-    def start(self, state: Mapping[str, Any] | None) -> None:
-        rows, mesh = self._rows, self._backend.mesh
+        self.reader, mesh = rows.reader(host, tpuinput.jax.agree), backend.mesh
         job = rows.config, rows.files, rows.job.plan
         self._batches = (
             feed(*job, where=rows.counted, **rows.order)
             if mesh is None
             else iter(tpuinput.jax.feed(*job, mesh, where=rows.counted, **rows.order))
         )
-        if state:
-            self._batches.set_state(self._batches.get_state() | {"reader": state})
+        if rows.state:
+            self._batches.set_state(self._batches.get_state() | {"reader": rows.state})
 
     def take(self, done: int, count: int, training: bool) -> metrics.Totals:
         backend, model = self._backend, self._backend.model

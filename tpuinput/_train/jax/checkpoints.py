@@ -24,7 +24,6 @@ class JaxCheckpoints:
         self._read: list[tuple[str, State, dict[str, TablePlace]]] = []
 
     def newest(self) -> FoundCheckpoint | None:
-        """Reads the newest whole checkpoint, if there is any."""
         paths = [str(self._step_path(step)) for step in self._steps()]
         # Orbax and TensorStore raise many kinds of error for a damaged file, even plain Exception.
         return records.newest_whole(paths, self._read_whole, (Exception,))
@@ -48,12 +47,10 @@ class JaxCheckpoints:
             return jnp.where(ids[:, None] < place.size, rows, fresh)
 
         def moved(state: State) -> State:
-            def tables(key: str) -> list[jax.Array]:
-                return model.layout.filled(
-                    functools.partial(rows_of, key, state[key]["tables"]), PADDING[key]
-                )
-
-            return {key: part | {"tables": tables(key)} for key, part in state.items()}
+            for key, part in state.items():  # `jit` passes a copy of the dicts.
+                stored = functools.partial(rows_of, key, part["tables"])
+                part["tables"] = model.layout.filled(stored, PADDING[key])
+            return state
 
         return dict(jax.jit(moved, out_shardings=model.shardings)(state))
 
@@ -89,7 +86,6 @@ class JaxCheckpoints:
         record = RunRecord.from_dict(about["record"])
         stored = ocp.StandardCheckpointHandler().metadata(epath.Path(path) / "state").tree
         state = restored(state=ocp.args.StandardRestore(jax.tree.map(spread, stored))).state
-        self._read = [
-            (path, state, {name: TablePlace(*at) for name, at in about["places"].items()})
-        ]
+        places = {name: TablePlace(*at) for name, at in about["places"].items()}
+        self._read = [(path, state, places)]
         return record

@@ -47,21 +47,16 @@ def live(job: Job) -> tuple[Mesh, Topology]:
             raise SpecError(f"--replicas is {count}, but there are {len(devices)} devices.")
         devices = devices[:count]
     kind = devices[0].device_kind
-    return _mesh_of(devices, utils.NUM_SC_PER_DEVICE_MAP.get(kind, 0) if job.tpu else 0)
-
-
-def first() -> Mesh:
-    """Returns a mesh of one device."""
-    return _mesh_of(jax.devices()[:1], 0)[0]
+    return mesh_of(devices, utils.NUM_SC_PER_DEVICE_MAP.get(kind, 0) if job.tpu else 0)
 
 
 def standing_in(topology: Topology) -> tuple[Mesh, Topology]:
     """Returns a mesh of CPU devices for a TPU's cores, and their topology."""
     if topology.sparsecores_per_core:
-        return _mesh_of(tpuinput.jax.emulate(topology), topology.sparsecores_per_core)
+        return mesh_of(tpuinput.jax.emulate(topology), topology.sparsecores_per_core)
     processes = int(os.environ.get("JAX_NUM_PROCESSES", 1))
     _ask_for_cpus(max(topology.num_cores // processes, 1))
-    return _mesh_of(jax.devices("cpu")[: max(topology.num_cores, processes)], 0)
+    return mesh_of(jax.devices("cpu")[: max(topology.num_cores, processes)])
 
 
 def _ask_for_cpus(count: int) -> None:
@@ -69,7 +64,7 @@ def _ask_for_cpus(count: int) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
-def _mesh_of(devices: list[jax.Device], sparsecores: int) -> tuple[Mesh, Topology]:
+def mesh_of(devices: list[jax.Device], sparsecores: int = 0) -> tuple[Mesh, Topology]:
     hosts = jax.process_count()
     topology = Topology(hosts, len(devices) // hosts, sparsecores)
     return Mesh(np.array(devices), (AXIS,), (AxisType.Auto,)), topology

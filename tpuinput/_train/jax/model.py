@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+from jax_tpu_embedding.sparsecore.lib.nn.embedding import EmbeddingVariables
 from jax_tpu_embedding.sparsecore.utils import utils
 
 import tpuinput.jax
@@ -18,6 +19,7 @@ from tpuinput._train import architecture, metrics, user_model
 from tpuinput._train.jax.tables import TableLayout, combined
 from tpuinput._train.jax.tower import TowerInputs, Variables, tower_of
 from tpuinput._train.job.job import Job
+from tpuinput._train.metrics import Totals
 
 # {"weights" | "accumulators": {"tables": [a TableLayout's arrays], "tower": Variables}}
 State = dict[str, dict[str, Any]]
@@ -57,8 +59,7 @@ class JaxRankingModel:
         self.first_state = jax.jit(self._first_state, out_shardings=self.shardings)
 
     def abstract_state(self) -> State:
-        state: State = jax.eval_shape(self._first_state)
-        return state
+        return dict(jax.eval_shape(self._first_state))
 
     def first_rows(self, name: str, ids: jax.Array) -> jax.Array:
         """Each row has a key of its own, so the first weights depend on no layout."""
@@ -98,8 +99,8 @@ class JaxRankingModel:
         }
 
     def _train(
-        self, state: State, batch: Mapping[str, Any], totals: metrics.Totals, seeds: jax.Array
-    ) -> tuple[State, metrics.Totals]:
+        self, state: State, batch: Mapping[str, Any], totals: Totals, seeds: jax.Array
+    ) -> tuple[State, Totals]:
         """`seeds` are the epoch and the step in it, so a resumed run draws the same dropout."""
         stacks, rest = self._split(state)
         tower = rest["weights"]["tower"]
@@ -109,7 +110,7 @@ class JaxRankingModel:
         # Dividing by the global size makes any split of the batch give the same update.
         def step_loss(
             trained: dict[str, Any], activations: Any
-        ) -> tuple[jax.Array, tuple[metrics.Totals, Variables]]:
+        ) -> tuple[jax.Array, tuple[Totals, Variables]]:
             weights = trained | {"tower": tower | trained["tower"]}
             scores, changed = self.outputs(weights, activations, batch, key)
             more = self._totals(scores, batch, training=True)
@@ -133,27 +134,20 @@ class JaxRankingModel:
                 part[:0] = [jax.tree.leaves(stacks[name])[index] for name in self.layout.stacks]
         return state, optax.tree.add(totals, more)
 
-    def _evaluate(
-        self, state: State, batch: Mapping[str, Any], totals: metrics.Totals
-    ) -> metrics.Totals:
+    def _evaluate(self, state: State, batch: Mapping[str, Any], totals: Totals) -> Totals:
         stacks, rest = self._split(state)
         scores, _ = self.outputs(rest["weights"], self._look_up(stacks, batch), batch)
-        totals = optax.tree.add(totals, self._totals(scores, batch, training=False))
-        return totals
+        return dict(optax.tree.add(totals, self._totals(scores, batch, training=False)))
 
-    def _split(self, state: State) -> tuple[dict[str, embedding.EmbeddingVariables], State]:
+    def _split(self, state: State) -> tuple[dict[str, EmbeddingVariables], State]:
         """Returns what the SparseCores update, as their operations take it, and the rest."""
         names = self.layout.stacks
         arrays = zip(names, *(state[key]["tables"] for key in PADDING), strict=False)
-        stacks = {
-            name: embedding.EmbeddingVariables(table, (slot,)) for name, table, slot in arrays
-        }
+        stacks = {name: EmbeddingVariables(table, (slot,)) for name, table, slot in arrays}
         rest = {key: part | {"tables": part["tables"][len(names) :]} for key, part in state.items()}
         return stacks, rest
 
-    def _look_up(
-        self, stacks: dict[str, embedding.EmbeddingVariables], batch: Mapping[str, Any]
-    ) -> Any:
+    def _look_up(self, stacks: dict[str, EmbeddingVariables], batch: Mapping[str, Any]) -> Any:
         look_up = self._on_cores(embedding.tpu_sparse_dense_matmul, 1, self._rows)
         return look_up(batch["packed"], stacks) if stacks else None
 
@@ -197,9 +191,7 @@ class JaxRankingModel:
         user_model.check_scores(job.options.model, scores, rows, len(job.binary))
         return scores.reshape(rows, -1).astype(jnp.float32), changed
 
-    def _totals(
-        self, scores: jax.Array, batch: Mapping[str, Any], training: bool
-    ) -> metrics.Totals:
+    def _totals(self, scores: jax.Array, batch: Mapping[str, Any], training: bool) -> Totals:
         binary, label = self.job.binary, metrics.labels_of(jnp, batch)
         entropies = optax.sigmoid_binary_cross_entropy(scores, label)
         losses = jnp.where(jnp.array(binary), entropies, optax.squared_error(scores, label))

@@ -61,7 +61,7 @@ def _batch(job: Job) -> dict[str, Any]:
     def no_ids(spec: FeatureSpec) -> tuple[Array, ...]:
         return tuple(np.zeros((rows, spec.max_length or 1), kind) for kind in ("int32", "float32"))
 
-    if plan.topology.sparsecores_per_core:
+    if job.packs:
         empty = jax.tree.map(lambda _: np.zeros((rows, 0), np.int32), plan.features)
         packed = pack(plan, empty, agree=np.copy)
         batch |= {"packed": tpuinput.jax.to_input(packed), "replicated": packed.replicated}

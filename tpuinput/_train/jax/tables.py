@@ -25,7 +25,6 @@ class TablePlace(NamedTuple):
     rotation: int = 0
 
     def rows_of(self, ids: jax.Array, height: int) -> jax.Array:
-        """Returns the ids' rows in an array of that height."""
         shard = (ids + self.rotation) % self.shards
         return shard * (height // self.shards) + ids // self.shards + self.offset
 
@@ -48,18 +47,12 @@ class TableLayout:
         topology = plan.topology
         stacks = plan.stacks if topology.sparsecores_per_core else {}
         shapes = [(stack.padded_vocabulary_size, stack.padded_dim) for stack in stacks.values()]
-        places = {
-            member.spec.table.name: TablePlace(
-                array,
-                member.spec.table.vocabulary_size,
-                member.spec.table.dim,
-                num_sparsecores(topology),
-                member.row_offset,
-                member.rotation,
-            )
-            for array, stack in enumerate(stacks.values())
-            for member in members_of(stack)
-        }
+        places, shards = {}, num_sparsecores(topology)
+        for array, stack in enumerate(stacks.values()):
+            for member in members_of(stack):
+                table, shift = member.spec.table, (member.row_offset, member.rotation)
+                size = table.vocabulary_size
+                places[table.name] = TablePlace(array, size, table.dim, shards, *shift)
         for name, table in view_of(plan).tables.items():
             if name not in places:
                 places[name] = TablePlace(len(shapes), table.vocabulary_size, table.dim)

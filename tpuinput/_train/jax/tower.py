@@ -68,8 +68,12 @@ class _LinenTower:
         self._model = model
 
     def init(self, key: jax.Array, inputs: TowerInputs) -> Variables:
-        variables = self._model.init(key, inputs, **_mode(self._model, True))
-        return {"params": {}, **nn.unbox(variables)}
+        made = self._model.init(key, inputs, **_mode(self._model, True))
+        variables = {"params": {}, **nn.unbox(made)}
+        for name, after in self.apply(variables, inputs, key, True)[1].items():
+            if jax.tree.structure(after) != jax.tree.structure(variables[name]):
+                del variables[name]  # `sow` appends to it at each call, so it is no state.
+        return variables
 
     def apply(
         self, variables: Variables, inputs: TowerInputs, key: jax.Array, training: bool

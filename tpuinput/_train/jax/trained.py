@@ -11,29 +11,25 @@ from flax import traverse_util
 import tpuinput.jax
 from tpuinput import Config
 from tpuinput._batch.id_batch import Array
-from tpuinput._train.checkpoint.record import FoundCheckpoint
 from tpuinput._train.jax import devices
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
 from tpuinput._train.jax.model import JaxRankingModel
 from tpuinput._train.job.job import Job
+from tpuinput._train.serving.serve import job_to_serve
 
 TOWER = "tower.npz"
 
 
 class JaxTrainedModel:
-    """A checkpoint's model, on the first device."""
-
-    def newest(self, folder: str) -> FoundCheckpoint | None:
-        self._mesh = devices.first()
-        self._checkpoints = JaxCheckpoints(folder, self._mesh)
-        return self._checkpoints.newest()
-
-    def build(self, job: Job, path: str) -> None:
-        self._model = JaxRankingModel(job, self._mesh)
-        self._weights = self._checkpoints.state_for(self._model)["weights"]
+    def __init__(self, job: Job, folder: str) -> None:
+        self._mesh, _ = devices.mesh_of(jax.devices()[:1])
+        checkpoints = JaxCheckpoints(folder, self._mesh)
+        self.job, self.found = job_to_serve(job, checkpoints.newest())
+        self._model = JaxRankingModel(self.job, self._mesh)
+        self._weights = checkpoints.state_for(self._model)["weights"]
 
     def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
-        call, plan = jax.jit(self._model.outputs), self._model.job.plan
+        call, plan = jax.jit(self._model.outputs), self.job.plan
         for batch in tpuinput.jax.feed(config, files, plan, self._mesh, shuffle=False):
             inputs = {key: batch[key] for key in ("features", "dense", "mask")}
             scores, _ = call(self._weights, None, inputs)

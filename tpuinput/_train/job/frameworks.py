@@ -4,7 +4,7 @@ import importlib.util
 import os
 import re
 
-from pyarrow import ArrowInvalid, fs
+from pyarrow import ArrowException, fs
 
 from tpuinput import Error
 from tpuinput._console import tell
@@ -35,15 +35,11 @@ def with_default_framework(options: TrainOptions) -> TrainOptions:
 def framework_of_checkpoints(options: TrainOptions) -> str | None:
     """Returns the framework whose checkpoints the run would start from, if there are any."""
     for folder in filter(None, (options.model_dir, options.warm_start)):
+        uri = folder if "://" in folder else os.path.abspath(folder)
         try:
-            system, path = fs.FileSystem.from_uri(
-                folder if "://" in folder else os.path.abspath(folder)
-            )
+            system, path = fs.FileSystem.from_uri(uri)
             entries = system.get_file_info(fs.FileSelector(path, allow_not_found=True))
-        except (
-            OSError,
-            ArrowInvalid,
-        ):  # The framework's client may still reach it, or say why not.
+        except (OSError, ArrowException):  # The framework's client may reach it, or say why not.
             continue
         for name, pattern in CHECKPOINT_NAMES.items():
             if any(pattern.fullmatch(entry.base_name) for entry in entries):

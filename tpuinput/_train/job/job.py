@@ -79,9 +79,11 @@ class Job:
         """Whether this process sends its input pipelines to other machines."""
         return bool(self.tpu) and self.plan.topology.num_hosts > 1 and not self.options.uses_jax
 
+    def with_plan(self, **changes: Any) -> "Job":
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
+
 
 def with_data(config: Config, **changes: Any) -> Config:
-    """Returns the config with other settings under `[data]`."""
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **changes))
 
 

@@ -14,7 +14,6 @@ from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import JAX_CLUSTER
 from tpuinput._train.job.job import Job, changed_features, with_data
 from tpuinput._train.job.options import TrainOptions
-from tpuinput._train.job.validation import check_flags
 
 # The launcher cannot open the hosts' files, so it goes by their names. The hosts look inside.
 _NOT_TFRECORD = re.compile(
@@ -28,7 +27,7 @@ def load_job(
     """Loads the config, and runs the checks of `tpuinput check`."""
     if options.eval_only and not files:
         files = options.eval_files
-    check_flags(options, files)
+    options.check(has_files=bool(files))
     if options.model:
         user_model.locate(options.model)
     config = load_config(config_path)
@@ -113,8 +112,7 @@ def _with_static_widths(job: Job) -> Job:
             )
         return dataclasses.replace(spec, max_length=spec.max_length or 1)
 
-    plan = dataclasses.replace(job.plan, features=changed_features(job.plan, bounded))
-    return dataclasses.replace(job, plan=plan)
+    return job.with_plan(features=changed_features(job.plan, bounded))
 
 
 def _workers_in_cluster(options: TrainOptions) -> int:

@@ -1,7 +1,15 @@
-"""The flags of `tpuinput train`, as plain data. `_cli/train.py` says what each one means."""
+"""The flags of `tpuinput train`, and which go together. `_cli/train.py` says what each means."""
 
 import dataclasses
 from collections.abc import Collection
+
+from tpuinput._console import UsageError
+
+_FLAGS_OF_STRATEGY = {
+    "mirrored": ("replicas",),
+    "tpu": ("tpu", "tpu_name", "zone", "project", "limits"),
+}
+_FLAGS_OF_TRAINING = ("holdout", "eval_files", "eval_only", "warm_start", "rehearse")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,3 +69,67 @@ class TrainOptions:
                 values = value if isinstance(value, list) else [value]
                 arguments += [f"--{name}={one}" for one in values]
         return arguments
+
+    def check(self, has_files: bool) -> None:
+        """Refuses flags that contradict each other, or the data files."""
+        if not has_files and not self.serves:
+            raise UsageError("Give at least one data file after the config.")
+        if self.holdout and self.eval_files:
+            raise UsageError("Give --holdout or --eval_files, not both.")
+        if self.trained_on and not self.holdout:
+            raise UsageError("--trained_on is for --holdout.")
+        if self.eval_only and not self.model_dir:
+            raise UsageError("--eval_only needs the --model_dir of a trained model.")
+        if self.eval_only and self.warm_start:
+            raise UsageError("--warm_start is for training. Leave it or --eval_only out.")
+        if self.model and "hidden_units" in self.given:
+            raise UsageError("--hidden_units is for the built-in model. Leave it or --model out.")
+        if self.rehearse and "strategy" in self.given and self.strategy != "tpu":
+            raise UsageError("--rehearse stands in for --strategy=tpu. Leave --strategy out.")
+        if self.rehearse and self.replicas and self.uses_jax:
+            raise UsageError("The emulator has one device for each core. Leave --replicas out.")
+        for strategy, names in _FLAGS_OF_STRATEGY.items():
+            for name in names:
+                if name in self.given and self.strategy != strategy and not self.rehearse:
+                    raise UsageError(f"--{name} is for --strategy={strategy}, or --rehearse.")
+        if self.predictions and not self.predict:
+            raise UsageError("--predictions takes the scores of --predict FILE.")
+        if self.serves:
+            self._check_serving(has_files)
+
+    def with_strategy(self, name: str) -> "TrainOptions":
+        """Sets --strategy for a launcher, which serves only one."""
+        if "strategy" in self.given and self.strategy != name:
+            raise UsageError(f"This launch always uses --strategy={name}.")
+        return dataclasses.replace(self, strategy=name, given=self.given | {"strategy"})
+
+    def refuse_serving(self) -> None:
+        """Refuses to serve as well as train on several hosts or a TPU."""
+        if self.serves:
+            raise UsageError(
+                "--predict and --export run on one machine. Leave them out here, and afterwards "
+                "run: tpuinput train CONFIG --model_dir=DIR --predict=FILE --export=DIR."
+            )
+
+    def _check_serving(self, has_files: bool) -> None:
+        if self.strategy in ("tpu", "multi_worker") and not self.rehearse:
+            self.refuse_serving()
+        if not has_files and not self.model_dir:
+            raise UsageError("Give the --model_dir of a trained model, or data files to train on.")
+        training = [name for name in _FLAGS_OF_TRAINING if getattr(self, name)]
+        training += ["strategy"] * (self.strategy != "one_device")
+        if training and not has_files:
+            raise UsageError(
+                f"--{training[0]} needs data files after the config. To serve, leave it out."
+            )
+        if has_files and self.predict and not self.predictions:
+            raise UsageError(
+                "The metrics go to standard output, so name a file with --predictions."
+            )
+        if self.predictions and not self.predictions.lower().endswith((".csv", ".parquet")):
+            raise UsageError("--predictions must end in .csv or .parquet.")
+        for name, path in (("predictions", self.predictions), ("export", self.export)):
+            if path and "://" in path:
+                raise UsageError(
+                    f"--{name} writes to this machine's disk. Copy it to the bucket afterwards."
+                )

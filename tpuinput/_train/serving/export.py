@@ -10,7 +10,6 @@ from tpuinput import SpecError
 from tpuinput._console import tell
 from tpuinput._plan.plan import view_of
 from tpuinput._train.backend import TrainedModel
-from tpuinput._train.job.job import Job
 from tpuinput._train.serving import drafts
 
 FORMAT_VERSION = 1
@@ -26,9 +25,9 @@ def check(target: str, model_dir: str | None) -> None:
     drafts.check_writable(target)
 
 
-def write(trained: TrainedModel, job: Job, step: int, target: str) -> None:
+def write(trained: TrainedModel, target: str) -> None:
     """Writes the folder, whole or not at all."""
-    tables = {}
+    job, step, tables = trained.job, trained.found.record.step, {}
     with drafts.draft_of(target) as folder:
         (folder / TABLES).mkdir(parents=True)
         for table in view_of(job.plan).tables.values():

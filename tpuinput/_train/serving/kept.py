@@ -18,13 +18,11 @@ _FORMULA = r"^[\t\r]|^\s*[=@]|^\s*[+-].*[^\w.+-]|^\s*[+-].*[^eE][+]"
 
 def of_mixed_types(batches: Iterable[Mapping[str, Any]]) -> set[str]:
     """Returns the columns that no one type holds in these batches, so that they become text."""
-    kinds: dict[str, list[pa.Schema]] = {}
+    kinds: dict[str, list[pa.DataType]] = {}
     for batch in batches:
         for name, cells in batch["keep"].items():
-            kinds.setdefault(name, []).append(
-                pa.schema({name: array_of(cells[batch["mask"]]).type})
-            )
-    return {name for name, schemas in kinds.items() if not _have_one_type(schemas)}
+            kinds.setdefault(name, []).append(array_of(cells[batch["mask"]]).type)
+    return {name for name, types in kinds.items() if not _have_one_type(types)}
 
 
 def array_of(cells: Array, as_text: bool = False) -> pa.Array:
@@ -38,7 +36,7 @@ def array_of(cells: Array, as_text: bool = False) -> pa.Array:
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
     """Joins tables, with text for a column whose types differ."""
     for at, name in enumerate(tables[0].column_names):
-        if not _have_one_type([pa.schema([table.field(at)]) for table in tables]):
+        if not _have_one_type(table.field(at).type for table in tables):
             tables = [one.set_column(at, name, _as_text(one[name].to_pylist())) for one in tables]
     return pa.concat_tables(tables, promote_options="permissive")
 
@@ -49,7 +47,7 @@ def like(table: pa.Table, schema: pa.Schema) -> pa.Table:
     def column(field: pa.Field, cells: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
         if cells.type != field.type and field.type == pa.string():
             return _as_text(cells.to_pylist())
-        if _have_one_type([pa.schema([field]), pa.schema({field.name: cells.type})]):
+        if _have_one_type([field.type, cells.type]):
             with contextlib.suppress(pa.ArrowException):
                 return cells.cast(field.type)
         raise BatchError(
@@ -69,17 +67,16 @@ def for_csv(table: pa.Table) -> pa.Table:
         if column.type != pa.string():
             return column
         is_formula = compute.match_substring_regex(column, f"(?s){_FORMULA}")
-        return compute.if_else(
-            is_formula, compute.binary_join_element_wise("'", column, ""), column
-        )
+        marked = compute.binary_join_element_wise("'", column, "")
+        return compute.if_else(is_formula, marked, column)
 
     names = ["'" * bool(re.search(_FORMULA, name, re.DOTALL)) + name for name in table.column_names]
     return pa.table(list(map(flat, table.columns)), names)
 
 
-def _have_one_type(schemas: Sequence[pa.Schema]) -> bool:
+def _have_one_type(types: Iterable[pa.DataType]) -> bool:
     try:
-        pa.unify_schemas(schemas, promote_options="permissive")
+        pa.unify_schemas([pa.schema({"": one}) for one in types], promote_options="permissive")
     except pa.ArrowException:
         return False
     return True

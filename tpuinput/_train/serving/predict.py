@@ -37,11 +37,11 @@ def check(job: Job) -> None:
         drafts.check_writable(target)
 
 
-def write(trained: TrainedModel, job: Job, results: IO[bytes]) -> None:
+def write(trained: TrainedModel, results: IO[bytes]) -> None:
     """Writes each row's `keep` columns and scores, in order. A file is whole, or as it was."""
-    target, count = job.options.predictions, 0
+    target, count = trained.job.options.predictions, 0
     is_parquet = (target or "").lower().endswith(".parquet")
-    tables = _groups(_scored(trained, job))
+    tables = _groups(_scored(trained))
     if not is_parquet:
         tables = map(kept.for_csv, tables)
     first = next(tables)
@@ -93,7 +93,8 @@ def _are_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     return same and next(cells) == next(cells)
 
 
-def _scored(trained: TrainedModel, job: Job) -> Iterator[pa.Table]:
+def _scored(trained: TrainedModel) -> Iterator[pa.Table]:
+    job = trained.job
     starts = [_first_rows(job.config, files) for files in job.options.predict]
     as_text = kept.of_mixed_types(batch for _, batch in starts if "keep" in batch)
     for files, (config, _) in zip(job.options.predict, starts, strict=True):

@@ -1,11 +1,10 @@
-"""Loads a checkpoint of any topology on one device, to score and export with."""
+"""The job that scores and exports: one device, with a checkpoint of any topology."""
 
 import dataclasses
-from typing import IO
 
 from tpuinput import CapacityError, SpecError, Topology
-from tpuinput._train.backend import TrainedModel
 from tpuinput._train.checkpoint import compatibility
+from tpuinput._train.checkpoint.record import FoundCheckpoint
 from tpuinput._train.job.job import Job, fits_memory
 from tpuinput._train.serving import export, predict
 
@@ -23,11 +22,10 @@ def check(job: Job) -> None:
         predict.check(job)
 
 
-def serve(job: Job, trained: TrainedModel, results: IO[bytes]) -> None:
-    """Carries out --predict and --export, with the newest checkpoint in --model_dir."""
-    options = job.options
-    if not options.model_dir or not (found := trained.newest(options.model_dir)):
-        raise SpecError(f'"{options.model_dir}" holds no checkpoint.')
+def job_to_serve(job: Job, found: FoundCheckpoint | None) -> tuple[Job, FoundCheckpoint]:
+    """Returns the job on one core with the checkpoint, or refuses one that does not suit it."""
+    if not found:
+        raise SpecError(f'"{job.options.model_dir}" holds no checkpoint.')
     job, size = compatibility.adopted(job, found.record), job.plan.global_batch_size
     job = dataclasses.replace(
         job,
@@ -37,8 +35,4 @@ def serve(job: Job, trained: TrainedModel, results: IO[bytes]) -> None:
     )
     remedy = "Use the config and the vocabularies that it was trained with."
     compatibility.check_unchanged(found, job, training=False, remedy=remedy)
-    trained.build(job, found.path)
-    if options.predict:
-        predict.write(trained, job, results)
-    if options.export:
-        export.write(trained, job, found.record.step, options.export)
+    return job, found

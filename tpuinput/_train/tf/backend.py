@@ -1,12 +1,9 @@
 """`_train.backend`, in TensorFlow."""
 
 import contextlib
-import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
@@ -20,7 +17,7 @@ from tpuinput._train.rows import RowSelection
 from tpuinput._train.tf import strategies
 from tpuinput._train.tf.checkpoints import TfCheckpoints
 from tpuinput._train.tf.data import TfInput
-from tpuinput._train.tf.loop import StepLoop
+from tpuinput._train.tf.loop import step_loop
 from tpuinput._train.tf.model import TfRankingModel
 from tpuinput._train.tf.rehearsal import tracing
 
@@ -33,8 +30,7 @@ def tf_backend(job: Job) -> Iterator["TfBackend | None"]:
         tracing.trace(job)
         strategy = strategies.for_rehearsal(job)
         if not job.packs:  # Packed input stays that of the real cores.
-            plan = dataclasses.replace(job.plan, topology=tpuinput.tf.topology_of(strategy))
-            job = dataclasses.replace(job, plan=plan)
+            job = job.with_plan(topology=tpuinput.tf.topology_of(strategy))
     elif strategy := strategies.create(job):
         job = with_fitted_limits(on_live_topology(job, tpuinput.tf.topology_of(strategy)))
     else:
@@ -42,12 +38,12 @@ def tf_backend(job: Job) -> Iterator["TfBackend | None"]:
     try:
         yield strategy and TfBackend(job, strategy)
     except tf.errors.OpError as error:
-        raise Error(_reason(error)) from None
+        lines = filter(None, map(str.strip, error.message.splitlines()))
+        without_stacks = (line for line in lines if not line.startswith('File "'))
+        raise Error("\n".join(without_stacks)) from None
 
 
 class TfBackend:
-    """A model under a strategy."""
-
     def __init__(self, job: Job, strategy: tf.distribute.Strategy) -> None:
         self.job, self.strategy = job, strategy
         self._is_alone = job.options.strategy != "multi_worker"
@@ -65,7 +61,7 @@ class TfBackend:
                 model.check_tower_in(path)
             if path and warm:
                 model.warm_start(path)
-        self.loop = StepLoop(self.strategy, model)
+        self.loop = step_loop(self.strategy, model)
         if folder := self.job.options.model_dir:
             self._checkpoints = TfCheckpoints(folder)
             self._checkpoints.attach(model.state(), None if warm else path)
@@ -76,7 +72,7 @@ class TfBackend:
                 optimizer.learning_rate.assign(self.job.options.learning_rate)
 
     def steps(self, rows: RowSelection) -> "TfStepRunner":
-        return TfStepRunner(self, TfInput(rows))
+        return TfStepRunner(self, rows)
 
     def save(self, record: RunRecord) -> str | None:
         return self._checkpoints.save(record) if self.chief else None
@@ -93,34 +89,29 @@ class TfBackend:
         tf.io.gfile.copy(file, target, overwrite=True)
 
 
-class TfStepRunner:
-    """One pass, from `tpuinput.tf.distribute`."""
-
-    def __init__(self, backend: TfBackend, rows: TfInput) -> None:
-        self._backend, self._rows, self.reader = backend, rows, rows.reader
-        self._waited = 0.0
+class TfStepRunner(TfInput):
+    def __init__(self, backend: TfBackend, rows: RowSelection) -> None:
+        super().__init__(rows)
+        self._backend, self._batches, self._waited = backend, self.steps(backend.strategy), 0.0
         self._use: dict[str, float] = {}
 
-    def start(self, state: Mapping[str, Any] | None) -> None:
-        self._batches = self._rows.steps(self._backend.strategy, state)
-
     def take(self, done: int, count: int, training: bool) -> Totals:
-        with self._rows.explaining(done, count):
-            results = self._backend.loop.take(self._batches, count, training)
-        for _, waited, use in results:
+        # A collective must keep its shape throughout a call, and a table's gradient does not.
+        mirrored = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
+        collectives = training and isinstance(self._backend.strategy, mirrored)
+        sizes = [1] * count if collectives else [count]
+        with self.explaining(done, count):
+            calls = [self._backend.loop(self._batches, tf.constant(n), training) for n in sizes]
+        totals: Totals = {}
+        for more, waited, use in calls:
+            totals = added(totals, more)
             self._waited += float(waited)
             self._use = {name: max(float(use[name]), self._use.get(name, 0)) for name in use}
-        return functools.reduce(added, (result.totals for result in results), {})
+        return totals
 
     def input_stats(self) -> tuple[float, Mapping[str, float]]:
         return self._waited, self._use
 
     def skip(self, done: int) -> None:
-        with self._rows.explaining(done, 1):
+        with self.explaining(done, 1):
             next(self._batches)
-
-
-def _reason(error: tf.errors.OpError) -> str:
-    """Returns what went wrong, without the stacks that TensorFlow adds."""
-    lines = (line.strip() for line in error.message.splitlines())
-    return "\n".join(line for line in lines if line and not line.startswith('File "'))

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tpuinput._train.checkpoint import record as records
 from tpuinput._train.checkpoint.record import KEPT, FoundCheckpoint, RunRecord
+from tpuinput._train.tf.model import ModelPart
 
 _RECORD_KEY = "record/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -17,7 +18,7 @@ class TfCheckpoints:
     """A run's checkpoints. They are found by their files, so TensorFlow's list may be damaged."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path, self._listing = path, os.path.join(path, "checkpoint")
 
     def newest(self) -> FoundCheckpoint | None:
         steps, listed = self._steps(), self._listed_step()
@@ -29,11 +30,7 @@ class TfCheckpoints:
             raise records.none_whole(f'"{self._path}" lists a checkpoint that is not there')
         return found
 
-    def attach(
-        self,
-        state: Mapping[str, tf.Module | tf.keras.optimizers.legacy.Optimizer],
-        path: str | None,
-    ) -> None:
+    def attach(self, state: Mapping[str, ModelPart], path: str | None) -> None:
         """Takes what is to be saved, and loads the checkpoint at `path` into it."""
         tf.io.gfile.makedirs(self._path)
         self._record = tf.Variable("", trainable=False)
@@ -48,10 +45,9 @@ class TfCheckpoints:
         steps = [step for step in self._steps() if step <= record.step]
         names = [f"ckpt-{step}" for step in steps[-KEPT:]]
         state = tf.compat.v1.train.generate_checkpoint_state_proto("/", names[-1], names)
-        listing = os.path.join(self._path, "checkpoint")
-        with tf.io.gfile.GFile(f"{listing}.draft", "w") as draft:
+        with tf.io.gfile.GFile(f"{self._listing}.draft", "w") as draft:
             draft.write(str(state))
-        tf.io.gfile.rename(f"{listing}.draft", listing, overwrite=True)
+        tf.io.gfile.rename(f"{self._listing}.draft", self._listing, overwrite=True)
         old = tuple(f"ckpt-{step}." for step in steps[:-KEPT])
         # The index goes first, so that a checkpoint is never found without its data.
         for name in sorted(tf.io.gfile.listdir(self._path), reverse=True):
@@ -68,10 +64,9 @@ class TfCheckpoints:
 
     def _listed_step(self) -> int | None:
         """Returns the step that the list names, -1 if it names none, or None with no list."""
-        listing = os.path.join(self._path, "checkpoint")
-        if not tf.io.gfile.exists(listing):
+        if not tf.io.gfile.exists(self._listing):
             return None
-        with tf.io.gfile.GFile(listing, "rb") as file:
+        with tf.io.gfile.GFile(self._listing, "rb") as file:
             found = re.match(rb'model_checkpoint_path: ".*ckpt-(\d+)"', file.read())
         return int(found[1]) if found else -1
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tpuinput.tf
-from tpuinput import pack, read, shard, to_ids
+from tpuinput import pack, shard, to_ids
 from tpuinput._train.holdout import BUCKETS, OldIds
 from tpuinput._train.rows import LABEL_RULE, RowSelection
 
@@ -21,8 +21,7 @@ class TfInput:
     def __init__(self, rows: RowSelection) -> None:
         job = rows.job
         self._rows, self._job, self._hosts = rows, job, job.reading_hosts
-        self._reader_of = rows.bound(read)
-        self.reader = self._reader_of()
+        self.reader = rows.reader()
         # The hosts of a TPU slice run TensorFlow's server, and none of our Python.
         self._read = functools.partial(
             rows.bound(tpuinput.tf.read_dataset), allow_python=not job.drives_remote_hosts
@@ -41,7 +40,7 @@ class TfInput:
         except tf.errors.OpError:
             state = self.reader.get_state(first)
             for host in range(self._hosts):
-                reader = self._reader_of(host_index=host)
+                reader = self._rows.reader(host)
                 reader.set_state(state)
                 for batch in itertools.islice(reader, count):
                     self._check_again(batch)
@@ -56,16 +55,13 @@ class TfInput:
             for ids, rows in shard((batch["features"], mask), parts):
                 pack(plan, ids, mask=rows, agree=np.copy)
 
-    def steps(
-        self, strategy: tf.distribute.Strategy, state: Mapping[str, Any] | None = None
-    ) -> Iterator[Any]:
-        """Returns an iterator of steps, from the start or from a state of `reader`."""
+    def steps(self, strategy: tf.distribute.Strategy) -> Iterator[Any]:
         plan = self._job.plan
 
         def batches(context: tf.distribute.InputContext) -> tf.data.Dataset:
             if context.num_input_pipelines == self._hosts:
-                return self.host_batches(context.input_pipeline_id, state)
-            hosts = tuple(self.host_batches(host, state) for host in range(self._hosts))
+                return self.host_batches(context.input_pipeline_id)
+            hosts = tuple(map(self.host_batches, range(self._hosts)))
             return tf.data.Dataset.zip(hosts).map(_joined)  # In a rehearsal, one stands for all.
 
         steps = tpuinput.tf.distribute(
@@ -76,9 +72,9 @@ class TfInput:
         )
         return iter(steps)
 
-    def host_batches(self, host: int, state: Mapping[str, Any] | None = None) -> tf.data.Dataset:
+    def host_batches(self, host: int) -> tf.data.Dataset:
         """Returns one host's batches. The ids are clean, unless packing will clean them."""
-        batches = self._read(host_index=host, state=state).map(self._prepare)
+        batches = self._read(host_index=host, state=self._rows.state).map(self._prepare)
         if self._job.packs:
             return batches
         return batches.apply(tpuinput.tf.clean(self._job.plan.features))

@@ -1,7 +1,7 @@
-"""Runs a model's steps, several in one call."""
+"""Runs several steps in one call, so that a TPU does not wait for Python between them."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -16,52 +16,35 @@ class CallResult(NamedTuple):
     use_of_limits: dict[str, tf.Tensor]  # By stack.
 
 
-class StepLoop:
-    """Takes steps of training or evaluation from an iterator of `TfInput`."""
+def step_loop(
+    strategy: tf.distribute.Strategy, model: TfRankingModel
+) -> tf.types.experimental.PolymorphicFunction:
+    """Returns a function that takes `count` steps from an iterator of `TfInput`."""
+    reduce = functools.partial(strategy.reduce, "SUM", axis=None)
 
-    def __init__(self, strategy: tf.distribute.Strategy, model: TfRankingModel) -> None:
-        self.strategy, self.model = strategy, model
-
-    def traced(
-        self, steps: Iterator[Any], training: bool
-    ) -> tf.types.experimental.ConcreteFunction:
-        """Returns the function that `take` runs."""
-        return self._loop.get_concrete_function(steps, tf.constant(1), training)
-
-    def take(self, steps: Iterator[Any], count: int, training: bool) -> list[CallResult]:
-        # Several steps run in one call, so that a TPU does not wait for Python between them. But
-        # a collective must keep its shape throughout a call, and a table's gradient does not.
-        mirrored = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
-        collectives = training and isinstance(self.strategy, mirrored)
-        calls = [1] * count if collectives else [count]
-        return [self._loop(steps, tf.constant(size), training) for size in calls]
-
-    @tf.function(autograph=False)  # type: ignore[untyped-decorator]
-    def _loop(self, steps: Iterator[Any], count: tf.Tensor, training: bool) -> CallResult:
-        def on_core(batch: Mapping[str, Any]) -> metrics.Totals:
-            return (self.model.train_step if training else self.model.test_step)(batch)
-
+    def loop(steps: Iterator[Any], count: tf.Tensor, training: bool) -> CallResult:
         def take_step(done: tf.Tensor, so_far: CallResult) -> tuple[tf.Tensor, CallResult]:
             totals, waited, use = so_far
             with tf.control_dependencies([done, totals["rows"]]):
                 asked = tf.timestamp()
             with tf.control_dependencies([asked]):
                 batch = next(steps)
-            shares = self.strategy.experimental_local_results(batch)
+            shares = strategy.experimental_local_results(batch)
             with tf.control_dependencies([share["mask"] for share in shares]):
                 waited += tf.timestamp() - asked
             for share in shares if use else ():
-                now = self.model.embedding.use_of_limits(share["features"])
+                now = model.embedding.use_of_limits(share["features"])
                 use = {name: tf.maximum(use[name], now[name]) for name in use}
-            results = self.strategy.run(on_core, (batch,))
-            reduce = functools.partial(self.strategy.reduce, "SUM", axis=None)
+            results = strategy.run(model.train_step if training else model.totals, (batch,))
             totals = {key: totals[key] + reduce(results[key]) for key in totals}
             return done + 1, CallResult(totals, waited, use)
 
-        totals = metrics.no_totals(self.model.binary, training)
-        start = CallResult(totals, tf.zeros([], tf.float64), dict.fromkeys(self.model.stacks, 0.0))
+        totals = metrics.no_totals(model.binary, training)
+        start = CallResult(totals, tf.zeros([], tf.float64), dict.fromkeys(model.stacks, 0.0))
         result: CallResult
         _, result = tf.while_loop(
             lambda done, _: done < count, take_step, (0, start), parallel_iterations=1
         )
         return result
+
+    return tf.function(loop, autograph=False)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 import tensorflow_recommenders as tfrs
@@ -13,13 +13,15 @@ from tpuinput._train import architecture, metrics, user_model
 from tpuinput._train.job.job import Job
 from tpuinput.keras import TPUEmbedding
 
+ModelPart: TypeAlias = "tf.Module | tf.keras.optimizers.legacy.Optimizer"
+
 
 class TfRankingModel(tfrs.Model):  # type: ignore[misc]
     """Create it in the strategy's scope. It takes one core's share of a batch from `TfInput`."""
 
     def __init__(self, job: Job, *, serving: bool = False) -> None:
         super().__init__()
-        plan, self.binary = job.plan, job.binary
+        plan, packs, self.binary = job.plan, job.packs, job.binary
         self._serving = serving  # It then takes any number of rows, and cleans the ids itself.
         self._global_batch_size, self._flag = plan.global_batch_size, job.options.model
         self._paths = view_of(plan).paths
@@ -29,7 +31,6 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         )
         # Each initializer has a seed of its own, so the first weights depend on no strategy.
         seeds = iter(range(job.options.seed + 1, 2**31))
-        packs = bool(plan.topology.sparsecores_per_core)
         self.stacks = tuple(plan.stacks) if packs else ()
         self.embedding = TPUEmbedding(
             plan.features,
@@ -69,7 +70,7 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         user_model.check_scores(self._flag, scores, vectors[0].shape[0], len(self.binary))
         return tf.cast(tf.reshape(scores, [rows, len(self.binary)]), tf.float32)
 
-    def totals(self, batch: Mapping[str, Any], training: bool) -> metrics.Totals:
+    def totals(self, batch: Mapping[str, Any], training: bool = False) -> metrics.Totals:
         """Returns this core's sums. Rows outside the mask count for nothing."""
         xp = tf.experimental.numpy
         scores, labels = self(batch, training=training), metrics.labels_of(xp, batch)
@@ -87,14 +88,12 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
             if penalties := self.tower.losses:
                 loss += tf.nn.scale_regularization_loss(tf.add_n(penalties))
         tables, tower = self.embedding.trainable_variables, self.tower.trainable_variables
-        of_tables, of_tower = tape.gradient(loss, [tables, tower])
-        self.table_optimizer.apply_gradients(zip(of_tables, tables, strict=True))
-        if tower:
-            self.tower_optimizer.apply_gradients(zip(of_tower, tower, strict=True))
+        with user_model.explained(self._flag):  # It fails if the model uses no embedding.
+            of_tables, of_tower = tape.gradient(loss, [tables, tower])
+            self.table_optimizer.apply_gradients(zip(of_tables, tables, strict=True))
+            if tower:
+                self.tower_optimizer.apply_gradients(zip(of_tower, tower, strict=True))
         return totals
-
-    def test_step(self, batch: Mapping[str, Any]) -> metrics.Totals:
-        return self.totals(batch, training=False)
 
     def check_tower_in(self, path: str) -> None:
         """Refuses a checkpoint whose tower has other variables, which loading would leave unset."""
@@ -121,7 +120,7 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         rest = tf.train.Checkpoint(tower=self.tower, tower_optimizer=self.tower_optimizer)
         rest.read(path).expect_partial()
 
-    def state(self) -> dict[str, tf.Module | tf.keras.optimizers.legacy.Optimizer]:
+    def state(self) -> dict[str, ModelPart]:
         """Returns what a checkpoint holds."""
         names = ("embedding", "tower", "table_optimizer", "tower_optimizer")
         return {name: getattr(self, name) for name in names}

@@ -14,8 +14,8 @@ import tpuinput.tf
 from tpuinput import Config, IdBatch, read
 from tpuinput._batch.id_batch import Array
 from tpuinput._train.architecture import score_names
-from tpuinput._train.checkpoint.record import FoundCheckpoint
 from tpuinput._train.job.job import Job
+from tpuinput._train.serving.serve import job_to_serve
 from tpuinput._train.tf.checkpoints import TfCheckpoints
 from tpuinput._train.tf.model import TfRankingModel
 
@@ -23,26 +23,23 @@ SAVED_MODEL = "saved_model"
 
 
 class TfTrainedModel:
-    """A checkpoint's model, outside any strategy."""
+    """It is built outside any strategy."""
 
-    def newest(self, folder: str) -> FoundCheckpoint | None:
-        return TfCheckpoints(folder).newest()
-
-    def build(self, job: Job, path: str) -> None:
-        self._job, self._model = job, TfRankingModel(job, serving=True)
-        self._model.check_tower_in(path)
-        self._model.warm_start(path)
+    def __init__(self, job: Job, folder: str) -> None:
+        self.job, self.found = job_to_serve(job, TfCheckpoints(folder).newest())
+        self._model = TfRankingModel(self.job, serving=True)
+        self._model.check_tower_in(self.found.path)
+        self._model.warm_start(self.found.path)
 
     def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
         def ragged(part: str, rows: IdBatch) -> tf.RaggedTensor | None:
-            if (values := getattr(rows, part)) is None:
+            values, splits = getattr(rows, part), rows.offsets.astype(np.int64)
+            if values is None:
                 return None
-            return tf.RaggedTensor.from_row_splits(
-                values, rows.offsets.astype("i8"), validate=False
-            )
+            return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
 
         call = tf.function(self._model.call, autograph=False, reduce_retracing=True)
-        rows = self._job.plan.global_batch_size
+        rows = self.job.plan.global_batch_size
         for batch in read(config, files, per_host_batch_size=rows):
             ids = tf.nest.map_structure(partial(ragged, "values"), batch["features"])
             weights = tf.nest.map_structure(partial(ragged, "weights"), batch["features"])
@@ -54,7 +51,7 @@ class TfTrainedModel:
 
     def save(self, folder: Path) -> dict[str, str | dict[str, str]]:
         """Writes a SavedModel that has the weights alone, and no optimizer's state."""
-        model, config = self._model, self._job.origin
+        model, config = self._model, self.job.origin
         module = tf.Module()
         module.parse = tpuinput.tf.parse(config)
         module.weights = [*model.embedding.embedding_tables.values(), *model.tower.weights]
@@ -64,7 +61,7 @@ class TfTrainedModel:
             outputs = tf.where(model.binary, tf.sigmoid(outputs), outputs)
             return dict(zip(score_names(config), tf.unstack(outputs, axis=1), strict=True))
 
-        widths = dict(zip(config.data.dense, self._job.widths, strict=True))
+        widths = dict(zip(config.data.dense, self.job.widths, strict=True))
         names = _input_names(module.parse.columns)
 
         def spec_of(name: str, lists: bool) -> tf.TensorSpec:

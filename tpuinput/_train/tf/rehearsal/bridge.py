@@ -13,19 +13,10 @@ _ARGUMENT = re.compile(r"%arg\d+: (tensor<(?:[^<>]|<[^<>]*>)*)")
 
 
 class BridgedProgram(NamedTuple):
-    """What the bridge made of a step.
-
-    Attributes:
-        text: The whole module, in MLIR.
-        operations: Those that the cores run.
-        round_trips: How often the cores stop and wait for their host.
-        unbounded: The cores' inputs whose size nothing bounds.
-    """
-
-    text: str
-    operations: frozenset[str]
-    round_trips: int
-    unbounded: list[str]
+    text: str  # The whole module, in MLIR.
+    operations: frozenset[str]  # Those that the cores run.
+    round_trips: int  # How often the cores stop and wait for their host.
+    unbounded: list[str]  # The cores' inputs whose size nothing bounds.
 
 
 def program_of(step: tf.types.experimental.ConcreteFunction, cores: int) -> BridgedProgram:
@@ -40,7 +31,8 @@ def program_of(step: tf.types.experimental.ConcreteFunction, cores: int) -> Brid
     text = _bridged(module)
     operations, unbounded = [], []
     for call in _CALL.finditer(text):
-        heading, _, body = _function(text, call["name"]).partition("\n")
+        start = text.index(f"func.func private @{call['name']}(")
+        heading, _, body = text[start:].partition("\n  }\n")[0].partition("\n")
         operations += _OPERATION.findall(body)
         caller = text[text.rindex("func.func", 0, call.start()) : call.start()]
         kinds = _ARGUMENT.findall(heading)
@@ -63,7 +55,3 @@ def _bridged(module: str) -> str:
             if pipeline not in error.message:  # The bridge itself refused the step.
                 raise
     return str(tf.mlir.experimental.run_pass_pipeline(module, oldest))
-
-
-def _function(text: str, name: str) -> str:
-    return text[text.index(f"func.func private @{name}(") :].partition("\n  }\n")[0]

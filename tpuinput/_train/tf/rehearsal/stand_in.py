@@ -20,10 +20,7 @@ class _CoreName(str):
 def strategy(cores: int, hardware: str, sparsecores: int = 0) -> tf.distribute.TPUStrategy:
     """Returns a strategy on the logical CPUs 1 to `cores`. CPU 0 is their host.
 
-    Args:
-        cores: The replicas.
-        hardware: `"V2"` for SparseCores, `"V1"` for the older engine, or `"UNSUPPORTED"`.
-        sparsecores: Those of one core.
+    `hardware` is "V2" for so many SparseCores a core, "V1" for the older engine, or "UNSUPPORTED".
     """
     names = (f"/job:localhost/replica:0/task:0/device:CPU:{core + 1}" for core in range(cores))
     system = SimpleNamespace(

@@ -13,7 +13,7 @@ from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.job import Job, changed_features, plan_to_trace
 from tpuinput._train.rows import RowSelection
 from tpuinput._train.tf.data import TfInput
-from tpuinput._train.tf.loop import StepLoop
+from tpuinput._train.tf.loop import step_loop
 from tpuinput._train.tf.model import TfRankingModel
 from tpuinput._train.tf.rehearsal import bridge, stand_in
 from tpuinput._train.tf.strategies import logical_cpus
@@ -26,17 +26,17 @@ def trace(job: Job) -> None:
     """Builds the model for the job's TPU, and refuses steps that would be slow or fail there."""
     topology = job.plan.topology
     cores = math.gcd(topology.num_cores, _MAX_TRACED_CORES)
-    cores = min(
-        cores, 2 ** int(math.log2(logical_cpus(max(cores + 1, job.options.replicas or 0)) - 1))
-    )
+    cpus = logical_cpus(max(cores + 1, job.options.replicas or 0))
+    cores = min(cores, 2 ** int(math.log2(cpus - 1)))
     strategy = stand_in.strategy(cores, job.hardware, topology.sparsecores_per_core)
     small = _shrunk(job, cores)
     with strategy.scope(), stand_in.without_engine():
-        loop = StepLoop(strategy, TfRankingModel(small))
+        loop = step_loop(strategy, TfRankingModel(small))
     steps = TfInput(RowSelection(small, small.files, (0, 0.5))).steps(strategy)
     for name, training in (("training", True), ("evaluation", False)):
         try:
-            program = bridge.program_of(loop.traced(steps, training), cores)
+            step = loop.get_concrete_function(steps, tf.constant(1), training)
+            program = bridge.program_of(step, cores)
         except tf.errors.OpError as error:
             raise Error(
                 f"TensorFlow's TPU bridge refuses the {name} step: {error.message[:1000]}"
@@ -67,25 +67,19 @@ def _shrunk(job: Job, cores: int) -> Job:
 
     def shorter(_: str, spec: FeatureSpec) -> FeatureSpec:
         rows = min(spec.table.vocabulary_size, max(_MAX_TRACED_ROWS, plan.replicate_below))
-        return dataclasses.replace(
-            spec, table=dataclasses.replace(spec.table, vocabulary_size=rows)
-        )
+        table = dataclasses.replace(spec.table, vocabulary_size=rows)
+        return dataclasses.replace(spec, table=table)
 
-    small = dataclasses.replace(
-        plan,
+    small = job.with_plan(
         limits=plan_to_trace(job).limits,
         features=changed_features(plan, shorter),
         topology=Topology(1, cores, plan.topology.sparsecores_per_core),
         global_batch_size=cores * plan.per_core_batch_size,
-        stacking={
-            name: [table.name for table in stack.tables] for name, stack in plan.stacks.items()
-        },
+        stacking={name: [t.name for t in stack.tables] for name, stack in plan.stacks.items()},
     )
     widths = dense_widths(job.config)  # As the table has them.
     # The table has no columns for a split, and the cores' program is the same for any holdout.
-    return dataclasses.replace(
-        job, plan=small, files=[_one_row(job)], found_widths=widths, holdout=Holdout()
-    )
+    return dataclasses.replace(small, files=[_one_row(job)], found_widths=widths, holdout=Holdout())
 
 
 def _check(name: str, program: bridge.BridgedProgram) -> None:
