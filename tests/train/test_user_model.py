@@ -49,6 +49,13 @@ def newer():
 def typo():
     return keras.layers.Lambda(lambda inputs: inputs["embedings"])
 
+def fixed():
+    rows = lambda inputs: tf.reshape(inputs["embeddings"]["row"][:, 0], [len(inputs["mask"]), 1])
+    return keras.layers.Lambda(rows)
+
+def blind():
+    return keras.layers.Lambda(lambda inputs: tf.cast(inputs["mask"], tf.float32))
+
 def needy(depth):
     pass
 """
@@ -64,9 +71,11 @@ class InNnx(nnx.Module):
         self.layers = nnx.List([first, nnx.Linear(8, 1, rngs=rngs)])
         self.norm, self.drop = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
         self.steps = nnx.Variable(jnp.zeros(()))
+        self.noise, self.seen = rngs.normal((8,)), nnx.Variable(jnp.zeros(8))
 
     def __call__(self, inputs, training):
         self.steps[...] += training
+        self.seen[...] += self.noise * training
         x = self.norm(self.layers[0](inputs["embeddings"]["row"]), mask=inputs["mask"][:, None])
         return self.layers[1](self.drop(x))
 
@@ -75,6 +84,7 @@ class InLinen(nn.Module):
     def __call__(self, inputs, train):
         steps = self.variable("counts", "steps", jnp.zeros, ())
         steps.value += train and not self.is_initializing()
+        self.sow("losses", "rows", inputs["mask"].sum())
         return inputs["embeddings"]["row"].sum(axis=1)
 
 class OnDense(nn.Module):
@@ -199,6 +209,7 @@ def test_an_nnx_model_resumes_to_the_same_weights_with_dropout(train, home, tmp_
     tower = np.load(tmp_path / "export/tower.npz")
     assert tower["state/steps"] == 8 and tower["layers/0/kernel"].shape == (2, 8)
     assert (tower["state/norm/var"] < 1).all()
+    np.testing.assert_allclose(tower["state/seen"], 8 * tower["state/noise"], rtol=1e-5)
 
     (tmp_path / "wider.py").write_text(IN_FLAX.replace("8", "9"))
     with pytest.raises(tpuinput.SpecError, match="has other variables than --model="):
@@ -221,6 +232,7 @@ def test_a_linen_model_may_have_state_and_no_parameters(train, home):
         ("in_keras:wide", "tensorflow", r"must return \[16, 1\].*returns the shape \[16, 2\]"),
         ("in_keras:wide", "jax", "Pass --framework=tensorflow"),
         ("in_keras:typo", "tensorflow", r'(?s)in_keras\.py", line \d+.*KeyError.*embedings'),
+        ("in_keras:blind", "tensorflow", "(?s)failed:.*No gradients"),
         ("in_flax:InLinen", "tensorflow", "Pass --framework=jax"),
         ("in_flax:InNnx", "tensorflow", "Pass --framework=jax"),
         ("in_flax:OnDense", "jax", "has an empty variable.*no dense columns"),
@@ -229,6 +241,12 @@ def test_a_linen_model_may_have_state_and_no_parameters(train, home):
 def test_a_mistake_in_the_model_is_named(train, home, model, framework, message):
     with pytest.raises(tpuinput.Error, match=message):
         train("job.toml", "rows.csv", f"--model={model}", f"--framework={framework}")
+
+
+def test_a_model_that_cannot_be_exported_is_refused_before_it_trains(train, home, capsys):
+    with pytest.raises(tpuinput.SpecError, match=r'(?s)in_keras\.py", line \d+.*len'):
+        train("job.toml", "rows.csv", "--model=in_keras:fixed", "--export=fixed")
+    assert "epoch 1" not in capsys.readouterr().err
 
 
 def test_a_module_that_python_already_has_is_refused(train, home, tmp_path):

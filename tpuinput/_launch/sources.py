@@ -58,7 +58,7 @@ def _imports_in(file: Path, package: str) -> Iterator[str]:
         for node in ast.walk(ast.parse(file.read_bytes(), file.name)):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 yield from (f"{base}.{alias.name}" for alias in node.names)
     except (SyntaxError, ImportError) as error:

@@ -10,6 +10,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from jax._src.interpreters import mlir
 from jax_tpu_embedding.sparsecore.lib.nn import embedding_spec
 
 from tests.libtpu_envs import run_offline
@@ -18,6 +19,7 @@ from tpuinput.jax import compile_check
 from tpuinput.jax._compile import check, process
 from tpuinput.jax._compile.child import lower_step
 from tpuinput.jax._compile.process import Verdict
+from tpuinput.jax._emulate import lowering
 
 NO_ROOM = "INVALID_ARGUMENT: No viable logical replica count for the embedding table"
 
@@ -153,6 +155,14 @@ def test_slice_shapes():
     assert {tpu: process.slice_shape(tpu) for tpu in shapes} == shapes
 
 
+@pytest.fixture
+def no_emulator(monkeypatch):
+    """An earlier test may have left the emulator's lowerings in this process."""
+    for primitive in lowering.peer_primitives():
+        monkeypatch.delitem(mlir._platform_specific_lowerings["cpu"], primitive, raising=False)
+
+
+@pytest.mark.usefixtures("no_emulator")
 @pytest.mark.parametrize("optimizer", process.OPTIMIZERS.values())
 @pytest.mark.parametrize("layout", ["sliced", "contiguous"])
 def test_the_program_has_the_lookup_the_update_and_the_limits(layout, optimizer):

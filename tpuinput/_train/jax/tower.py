@@ -7,11 +7,13 @@ from typing import Any, TypedDict
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 
 from tpuinput._train import architecture, user_model
 from tpuinput._train.job.job import Job
 
+_NnxPath = tuple[str | int, ...]
 Variables = dict[str, dict[str, Any]]  # By collection. Adagrad trains those under "params".
 
 
@@ -97,22 +99,30 @@ class _NnxTower:
         self, variables: Variables, inputs: TowerInputs, key: jax.Array, training: bool
     ) -> tuple[jax.Array, Variables]:
         model, values = self._create(key), traverse_util.flatten_dict(variables)
-        for path, variable in _variables_in(model).items():
-            variable[...] = values[path]
+        saved = {path: values[_stored(path, node)] for path, node in _arrays_in(model).items()}
+        nnx.update(model, traverse_util.unflatten_dict(saved))
         (model.train if training else model.eval)()
         scores = model(inputs, **_mode(model, training))
         return scores, {name: tree for name, tree in _values_in(model).items() if name != "params"}
 
 
-def _variables_in(model: nnx.Module) -> dict[tuple[str, ...], nnx.Variable]:
+def _arrays_in(model: nnx.Module) -> dict[_NnxPath, nnx.Variable | jax.Array]:
+    """Plain arrays count too, or a random one would be drawn again at each step."""
     return {
-        ("params" if isinstance(node, nnx.Param) else "state", *map(str, path)): node
+        path: node
         for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState | nnx.Intermediate)
-        if node.get_value() is not None  # As for a layer with no bias.
+        if not isinstance(node, nnx.RngState | nnx.Intermediate)
+        if isinstance(node, nnx.Variable | jax.Array | np.ndarray) and jax.tree.leaves(node)
     }
 
 
+def _stored(path: _NnxPath, node: nnx.Variable | jax.Array) -> tuple[str, ...]:
+    return ("params" if isinstance(node, nnx.Param) else "state", *map(str, path))
+
+
 def _values_in(model: nnx.Module) -> Variables:
-    values = {path: variable[...] for path, variable in _variables_in(model).items()}
+    values = {
+        _stored(path, node): jnp.asarray(jax.tree.leaves(node)[0])
+        for path, node in _arrays_in(model).items()
+    }
     return dict(traverse_util.unflatten_dict(values))

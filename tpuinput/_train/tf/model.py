@@ -163,5 +163,10 @@ def _users_tower(flag: str, job: Job) -> tf.keras.layers.Layer:
     }
     with user_model.explained(flag):
         scores = tower(inputs, training=False)  # It makes the variables.
+        if job.options.export:  # A SavedModel takes any number of rows. Fail before training.
+            specs = tf.nest.map_structure(
+                lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), inputs
+            )
+            tf.function(tower, autograph=False).get_concrete_function(specs, training=False)
     user_model.check_scores(flag, scores, rows, len(job.binary))
     return tower
