@@ -97,7 +97,9 @@ class JaxStepRunner:
 
     def take(self, done: int, count: int, training: bool) -> metrics.Totals:
         backend, model = self._backend, self._backend.model
-        totals = metrics.no_totals(backend.job.binary, training)
+        # They start on the devices, or the second step would be compiled again.
+        zeros = metrics.no_totals(backend.job.binary, training)
+        totals = jax.make_array_from_process_local_data(model.whole, zeros)
         epoch = (self._rows.seed or 0) % 2**32
         for step in range(done, done + count):  # A call returns at once, so no device waits.
             batch = next(self._batches)

@@ -66,5 +66,8 @@ def _ask_for_cpus(count: int) -> None:
 
 def mesh_of(devices: list[jax.Device], sparsecores: int = 0) -> tuple[Mesh, Topology]:
     hosts = jax.process_count()
+    if hosts > 1 and devices[0].platform == "cpu":
+        # Only the first process finds a step in JAX's cache, and then their collectives deadlock.
+        jax.config.update("jax_enable_compilation_cache", False)
     topology = Topology(hosts, len(devices) // hosts, sparsecores)
     return Mesh(np.array(devices), (AXIS,), (AxisType.Auto,)), topology

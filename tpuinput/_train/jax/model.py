@@ -46,7 +46,7 @@ class JaxRankingModel:
             )
 
         whole, by_rows = (NamedSharding(mesh, part) for part in (PartitionSpec(), self._rows))
-        count = len(self.layout.stacks)
+        self.whole, count = whole, len(self.layout.stacks)
         tiled = by_rows if isinstance(mesh, AbstractMesh) else None  # A tiling needs devices.
         tables = [tiled or utils.embedding_table_format(mesh, self._tables)] * count
         tables += [whole if count else by_rows] * (len(self.layout.shapes) - count)
