@@ -29,7 +29,9 @@ ROOT = Path(__file__).parent.parent
 gc.set_threshold(50_000, 20, 100)
 
 
-def pytest_collection_finish():
+def pytest_runtest_logstart():
+    """Frees a test's garbage before the next. Left for minutes, it can take minutes to free."""
+    gc.collect()
     gc.freeze()
 
 
