@@ -33,13 +33,13 @@ IMPORT_OFFLINE = """
 import os, runpy, sys
 _, offline, *sys.argv = sys.argv
 sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
-from host.watch import Watch
-def run(self, command, real=Watch.run, **options):
+from host import install
+def child(command, real=install.child, **options):
     if command[1] == "-c":
         open(os.environ["STAND_IN_CLOUD"] + "/imported-offline", "w").close()
         command = [*offline.split(), *command]
-    return real(self, command, **options)
-Watch.run = run
+    return real(command, **options)
+install.child = child
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 IN_THE_ENVIRONMENT = """
