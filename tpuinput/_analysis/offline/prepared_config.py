@@ -5,6 +5,7 @@ from typing import Any
 import tomli_w
 
 from tpuinput._analysis.offline import shards
+from tpuinput._analysis.offline.writing import NO_ID
 from tpuinput._config.loading import DATA_KEYS, ORIGIN, SOURCE_KEYS, VERSION
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
 from tpuinput._config.vocabulary import Vocabulary
@@ -28,7 +29,7 @@ def text_of(config: Config, top: dict[str, Any], format: str, *, has_split: bool
             "table": table.name,
             "column": shards.ids_column(source.path),
             "weights": source.is_weighted and shards.weights_column(source.path),
-            "padding_id": shards.may_pad(source, format) and shards.NO_ID,
+            "padding_id": shards.may_pad(source, format) and NO_ID,
             **_fields(spec, "max_length", "sequence"),
         }
         features.append({key: value for key, value in keys.items() if value})
