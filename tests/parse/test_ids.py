@@ -104,7 +104,7 @@ def test_ids_parse_as_python_parses_them(texts, is_hex):
     try:
         ids, bad = parsed([*texts, "00000001"], parse), []
     except Unreadable as error:
-        ids, bad = error.rest.tolist(), [error.row, error.count]
+        ids, bad = error.rest.tolist(), [error.row, len(error.rows)]
     assert ids[:-1] == [
         [int(t, base)] if t and ok else [] for t, ok in zip(texts, good, strict=True)
     ]

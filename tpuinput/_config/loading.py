@@ -192,6 +192,7 @@ def _data(section: dict[str, Any]) -> Data:
         "empty_lines": ("skip", "keep"),
         "hash_floats": ("as_integers", "as_written"),
         "hash_booleans": ("as_integers", "as_written"),
+        "on_bad_row": ("error", "skip"),
     }
     for key, value in section.items():
         if key in choices:
@@ -204,6 +205,10 @@ def _data(section: dict[str, Any]) -> Data:
             _switch(key, value)
         elif key == "rules_version":
             whole_number(key, value, maximum=2)
+        elif key == "max_bad_rows":
+            if type(value) not in (int, float) or not 0 <= value <= 1:
+                found = reprlib.repr(value)
+                raise SpecError(f"{key} must be a share from 0 to 1, such as 0.01, not {found}.")
         elif key == "skip_lines":
             whole_number(key, value, minimum=0, maximum=1000)
         else:

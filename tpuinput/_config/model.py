@@ -45,6 +45,13 @@ class Data:
     optional: tuple[str, ...] = ()
     split_by: tuple[str, ...] = ()
     rules_version: int = 2  # It is 1 in a checkpoint up to format 2, and a prepared folder of 1.
+    on_bad_row: str = "error"
+    max_bad_rows: float | None = None
+
+    @property
+    def skips_bad_rows(self) -> bool:
+        """Whether a row that cannot be parsed is masked and counted."""
+        return self.on_bad_row == "skip"
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from tpuinput._batch.id_batch import Array
 
 Cells: TypeAlias = tuple[Array, Array, bytes, str, Sequence[str], str, bool]
-Parsed: TypeAlias = tuple[Array, Any, int, Array | None, Array | None, int, int, bytes]
+Parsed: TypeAlias = tuple[Array, Any, int, Array | None, Array | None, int, Any, bytes]
 
 def parse_ids(cells: Cells, is_hex: bool, /) -> tuple[Parsed, Array | None]: ...
 def parse_numbers(cells: Cells, /) -> Parsed: ...

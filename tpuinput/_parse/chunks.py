@@ -1,28 +1,46 @@
 """A block's columns, under the config's names, and the place in the file of a fault in them."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
+from tpuinput._batch.id_batch import Array
 from tpuinput._config import model
+from tpuinput._parse.faults import BadCells, WrongType
 from tpuinput._parse.words import position_of
 from tpuinput._sources.blocks import Block
-from tpuinput._sources.layouts import TEXT_TYPES, plain
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, Columns, matches, nulled, plain
 from tpuinput._sources.names import SECOND_HEADER, partitions_of, plain_name
+from tpuinput._sources.unreadable import UnreadableRows, with_skip_advice
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
 
 _T = TypeVar("_T")
 _SHOWN_VALUES = 1000
+_WORDED_ERRORS = 32  # Of a block. Wording one parses its cell again, so further rows share these.
 _NO_ROW = " If the line is no row, set skip_lines under [data], and columns if it skips the header."
 
 
 class Chunk:
-    def __init__(self, config: model.Config, block: Block) -> None:
-        self.config, self.block, self.columns = config, block, dict(block.load())
+    """Under `on_bad_row = "skip"` it notes bad rows and goes on, until `take_errors`.
+
+    Attributes:
+        block: The rows that `columns` has, which leaves out lines and records that cannot load.
+        loaded: Their places in the block that was given.
+    """
+
+    def __init__(self, config: model.Config, block: Block, *, serving: bool = False) -> None:
+        self.config, self.block, self._serving = config, block, serving
+        self._size, self.loaded = len(block.numbers), np.arange(len(block.numbers))
+        # For each check that failed: its rows' places, and what words the error of such a place.
+        self._refusals: list[tuple[Array, Callable[[int], BatchError]]] = []
+        self.columns = dict(self._load())
         self.data = model.value_rules(config.data, is_text=block.unit == "line")
         self.unreadable: dict[str, tuple[int, str]] = {}  # By path: how many items, and the first.
         for name in model.needed_columns(config).keys() - self.columns.keys():
@@ -31,17 +49,68 @@ class Chunk:
                 self.columns[name] = self.read(whole, position_of, position, separator)
             else:  # Its folders name it, or it is optional.
                 value = pa.scalar(partitions_of(block.file).get(plain_name(name)), pa.string())
-                self.columns[name] = pa.repeat(value, len(block.numbers))
+                self.columns[name] = pa.repeat(value, len(self.loaded))
 
     def read(self, name: str, parse: Callable[..., _T], *more: Any, path: str | None = None) -> _T:
-        """Returns `parse(column, data, *more)`. A fault becomes an error with its place."""
+        """Returns `parse(column, data, *more)`. A cell that is skipped is read as a null."""
         column, data = self.columns[name], self.data
         if data.missing and data.rules_version == 1:
             column, data = _under_first_rules(plain(column), data)
-        try:
-            return parse(column, data, *more)
-        except Fault as fault:
-            raise self.error(fault, [name], path) from None
+
+        def fault_of(whole: ArrowColumn, row: int) -> Fault | None:
+            try:
+                parse(whole[row : row + 1], data, *more)
+            except Fault as fault:
+                return fault
+            return None
+
+        while True:  # A turn for each kind of fault, since a null passes every check.
+            try:
+                return parse(column, data, *more)
+            except BadCells as fault:
+                self.refuse(fault, [name], path, partial(fault_of, column))
+                column = nulled(column, fault.rows)
+            except Fault as fault:
+                raise self.error(fault, [name], path) from None
+
+    def refuse(
+        self,
+        fault: BadCells,
+        names: Sequence[str],
+        path: str | None = None,
+        fault_of: Callable[[int], Fault | None] | None = None,
+    ) -> None:
+        """Raises the fault's error, or notes its rows. `fault_of` gives a row its own reason."""
+        kind = self.columns[names[0]].type
+        if isinstance(fault, WrongType) and self.block.unit == "row" and "union" not in str(kind):
+            raise self.error(fault, names, path) from None
+        if not self.config.data.skips_bad_rows:
+            error = self.error(fault, names, path)
+            can_skip = not self._serving and not len(self._other_headers(fault.rows[:1]))
+            raise (with_skip_advice(error) if can_skip else error) from None
+        reason = fault.reason
+
+        def explain(row: int) -> BatchError:
+            own = (fault_of and fault_of(row)) or Fault(row, [reason])
+            return self.error(Fault(row, [own.reason], own.value), names, path)
+
+        self._note(fault.rows, explain)
+
+    def take_errors(self) -> Array | None:
+        """Returns an error or None for each row of the given block, or None if none is bad."""
+        refusals, self._refusals = self._refusals, []
+        if not refusals:
+            return None
+        first_refusal = np.full(self._size, -1)
+        for number, (places, _) in reversed(list(enumerate(refusals))):
+            first_refusal[places] = number
+        for row in self._other_headers(np.flatnonzero(first_refusal[self.loaded] >= 0)):
+            number = int(self.block.numbers[row])
+            raise BatchError(f"{self.block.file.name}, line {number}: {SECOND_HEADER}", row=number)
+        bad, errors = np.flatnonzero(first_refusal >= 0), np.full(self._size, None)
+        worded = [refusals[first_refusal[place]][1](place) for place in bad[:_WORDED_ERRORS]]
+        errors[bad] = np.resize(np.array(worded), len(bad))
+        return errors
 
     def error(self, fault: Fault, names: Sequence[str], path: str | None = None) -> BatchError:
         reason, cell = fault.reason, self._cell(fault.row, names[0])
@@ -61,6 +130,49 @@ class Chunk:
         listed, more = ", ".join(f'"{name}"' for name in names), "..." * (len(cell) > 80)
         where = f"{self.block.file.name}, {self.block.unit} {self.block.numbers[row]}"
         return f"{where}, column {listed}, cell {cell[:80]}{more}"
+
+    def _load(self) -> Columns:
+        whole, load = self.block, self.block.load
+        while True:
+            try:
+                return load()
+            except UnreadableRows as unreadable:
+                if not self.config.data.skips_bad_rows:
+                    raise unreadable.first_error() from None
+                self._note(unreadable.rows, unreadable.explain)
+                rows = self.loaded = np.delete(self.loaded, unreadable.rows)
+            numbers, load = np.asarray(whole.numbers)[rows], partial(whole.load, rows)
+            self.block = Block(
+                whole.file, whole.unit, numbers, load, whole.starts_file and 0 in rows
+            )
+            if not len(rows):
+                return {}
+
+    def _note(self, rows: Array, explain: Callable[[int], BatchError]) -> None:
+        loaded = self.loaded
+        self._refusals.append((loaded[rows], lambda at: explain(int(loaded.searchsorted(at)))))
+
+    def _other_headers(self, rows: Array) -> Array:
+        """Returns those of some bad rows that are a header with its columns in another order.
+
+        Skipping one would misread the rows below it. The same header again does no such harm.
+        """
+        cells = {k: one for k, one in self.columns.items() if one.type == pa.large_binary()}
+        for column in cells.values() if self.block.unit == "line" else ():
+            rows = rows[matches(column.take(rows).fill_null(b""), r"^\s*[^\s\d+.-]")]
+            if not len(rows):
+                break
+        if not cells or not len(rows) or self.block.unit != "line":
+            return rows[:0]
+
+        def is_named(column: ArrowColumn, *names: str) -> Array:
+            options = "|".join(r"[\W_]*".join(map(re.escape, plain_name(one))) for one in names)
+            return matches(column.take(rows), rf"(?i)^\W*?({options})(:.*)?\s*$")
+
+        is_header = np.any([is_named(column, *cells) for column in cells.values()], 0)
+        is_same = np.all([is_named(column, name) for name, column in cells.items()], 0)
+        others: Array = rows[is_header & ~is_same]
+        return others
 
     def _cell(self, row: int, column: str) -> Any:
         try:

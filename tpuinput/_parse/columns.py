@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch import id_batch, runs
-from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, row_of, uniform
+from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform
 from tpuinput._config.model import Data
 from tpuinput._parse import _cells, faults
+from tpuinput._parse.faults import BadCells, rows_holding
 from tpuinput._sources import layouts
 from tpuinput._sources.blocks import MAX_LIST_VALUES, MAX_ROW_BYTES, too_many_values
-from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, is_list, plain
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, has_steps, is_list, plain
 from tpuinput._spec.rules import Fault
 
 # From values with no null, and which of them may be lists in text, to a row for each.
@@ -49,7 +50,7 @@ class Walk(NamedTuple):
             return self.read(column, lists)
         valid = column.is_valid().to_numpy(zero_copy_only=False)
         if in_list and self.null is None:
-            raise Fault(int(valid.argmin()), [faults.NULL_IN_LIST])
+            raise BadCells(np.flatnonzero(~valid), [faults.NULL_IN_LIST])
         rest = _grouped(offsets_of(valid), self.rows, column.drop_null(), lists, in_list)
         return self._filled(rest, ~valid, 1) if in_list else rest
 
@@ -62,9 +63,9 @@ class Walk(NamedTuple):
 
     def _of_steps(self, steps: pa.Array) -> IdBatch:
         lengths = np.diff((ids := self.rows(steps)).offsets)
-        if self.steps and (most := lengths.max(initial=0)) > 1:
-            reason = f"a step has {most} ids. Write one id a step, or leave sequence = true out."
-            raise Fault(int(lengths.argmax()), [reason])
+        if self.steps and len(long := np.flatnonzero(lengths > 1)):
+            way_out = "Write one id a step, or leave sequence = true out."
+            raise BadCells(long, [f"a step has {lengths[long[0]]} ids. {way_out}"])
         return self._filled(ids, lengths == 0, 0) if self.steps and not lengths.all() else ids
 
     def _filled(self, rows: IdBatch, empty: Array, flag: float) -> IdBatch:
@@ -78,7 +79,8 @@ def cells_of(texts: pa.Array, lists: bytes, separator: str, data: Data) -> "_cel
     """Returns what the parsers in cells/ take."""
     stored, offsets = layouts.buffers_of(texts)
     if len(stored) > MAX_ROW_BYTES and (sizes := np.diff(offsets)).max() > MAX_ROW_BYTES:
-        raise Fault(int(sizes.argmax()), [f"a cell may be at most {MAX_ROW_BYTES >> 20} MiB."])
+        reason = f"a cell may be at most {MAX_ROW_BYTES >> 20} MiB."
+        raise BadCells(np.flatnonzero(sizes > MAX_ROW_BYTES), [reason])
     missing = [word.encode().strip().decode() for word in data.missing]
     return stored, offsets, lists, separator, missing, data.decimal, data.rules_version > 1
 
@@ -87,12 +89,12 @@ def checked(
     parsed: "_cells.Parsed", values: Array, null: int | None, why: Callable[[str], str]
 ) -> IdBatch:
     """Returns the rows that a parser in cells/ gave. `why` words the refusal of an item."""
-    _, offsets, width, missing, nulls, num_bad, bad_cell, bad_item = parsed
+    _, offsets, width, missing, nulls, num_bad, bad_cells, bad_item = parsed
     size = len(values) // width if width > 0 else len(offsets) - 1
     rows = id_batch.holding((values, None, offsets, width, size))
     if nulls is not None:
         if null is None:
-            raise Fault(row_of(rows.offsets, int(nulls[0])), [faults.NULL_IN_LIST])
+            raise BadCells(rows_holding(rows.offsets, nulls), [faults.NULL_IN_LIST])
         values = values.astype(object) if values.dtype == np.uint64 else values
         rows = id_batch.with_values(rows, values)
         values[nulls] = null
@@ -100,7 +102,7 @@ def checked(
         rows = with_missing(rows, missing)
     if num_bad:
         item = bad_item.decode(errors="replace")
-        raise faults.Unreadable(bad_cell, why(item), item, num_bad, rows)
+        raise faults.Unreadable(bad_cells, why(item), item, rows)
     return rows
 
 
@@ -109,9 +111,40 @@ def stored_numbers(values: pa.Array) -> Array:
     if pa.types.is_decimal(values.type):  # Arrow's own cast is off by more than a rounding.
         values = values.cast(pa.string()).cast(pa.float64())
     elif not any(is_kind(values.type) for is_kind in kinds):
-        raise Fault(0, [f"the column holds {values.type}. Store numbers, text or lists of either."])
+        reason = f"the column holds {values.type}. Store numbers, text or lists of either."
+        raise faults.WrongType(np.arange(len(values)), [reason])
     numbers: Array = values.to_numpy(zero_copy_only=False)
     return numbers
+
+
+def kept_values(column: ArrowColumn, data: Data, unit: str) -> Array:
+    """Returns a column under `keep`: Python objects, but for numbers or dates with no null."""
+    column = plain(column)
+    if unit == "record" and is_list(column):  # An Example has nothing but lists.
+        lists = column.to_pylist()
+        if has_steps(column):
+            lists, column = [[x for step in one for x in step] for one in lists], column.values
+        items = [one[0] if len(one) == 1 else one or None for one in lists]
+        if len(column.values) == len(items) and not any(isinstance(x, list) for x in items):
+            return kept_values(column.values, data, unit)
+    elif pa.types.is_primitive(column.type) and not column.null_count:
+        values: Array = column.to_numpy(zero_copy_only=False)
+        return values
+    else:
+        items = column.to_pylist()
+    if unit != "row":  # These have no type for text. Around a line's cell, spaces are layout.
+        spaces = b" " * (unit == "line" and data.strip_spaces is not False)
+        items = [_as_text(x.strip(spaces)) if isinstance(x, bytes) else x for x in items]
+    if missing := {word.strip() for word in data.missing}:
+        items = [None if isinstance(x, str) and x.strip() in missing else x for x in items]
+    return np.fromiter(items, object, len(items))
+
+
+def _as_text(stored: bytes) -> str | bytes:
+    try:
+        return stored.decode()
+    except UnicodeDecodeError:  # A record may hold any bytes.
+        return stored
 
 
 def with_missing(rows: IdBatch, which: Array) -> IdBatch:
@@ -151,7 +184,9 @@ def _flattened(lists: pa.Array) -> tuple[pa.Array, Array | int]:
     width, rest = divmod(len(items), len(lists))
     if not rest or len(items) > MAX_LIST_VALUES:
         if (longest := (cuts[1:] - cuts[:-1]).max()) > MAX_LIST_VALUES:
-            raise Fault(int(np.diff(cuts).argmax()), [too_many_values(longest)])
+            raise BadCells(
+                np.flatnonzero(np.diff(cuts) > MAX_LIST_VALUES), [too_many_values(longest)]
+            )
         if longest == width > 0:  # Such rows are faster to shuffle and to pack.
             return items, width
     return items, np.subtract(cuts, cuts[0], dtype=np.int64)
@@ -175,10 +210,15 @@ def _grouped(cuts: Array | int, read: Callable[[*_Ts], IdBatch], *arguments: *_T
             return uniform(values, rows // cuts, width * cuts, flags)
         return ragged(values, np.ascontiguousarray(each.offsets[::cuts]), flags)
 
+    def outer(rows: Array) -> Array:
+        return rows // cuts if isinstance(cuts, int) else rows_holding(cuts, rows)
+
     try:
         return regrouped(read(*arguments))
     except Fault as fault:
-        fault.row = fault.row // cuts if isinstance(cuts, int) else row_of(cuts, fault.row)
+        fault.row = int(outer(np.array(fault.row)))
+        if isinstance(fault, BadCells):
+            fault.rows = outer(fault.rows)
         if isinstance(fault, faults.Unreadable):
             fault.rest = regrouped(fault.rest)
         raise

@@ -2,7 +2,10 @@
 
 import re
 
-from tpuinput._batch.id_batch import IdBatch
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._config.model import Data, FeatureSource
 from tpuinput._spec.rules import MISSING_WORD, Fault, Parts
 
@@ -37,12 +40,33 @@ _SHORTENED = (
 )
 
 
-class Unreadable(Fault):
-    """Some items of a column are no ids. `rest` has those that are."""
+class BadCells(Fault):
+    """All the rows that fail one check, so they can be skipped at once. The reason is the first's.
 
-    def __init__(self, row: int, reason: str, item: str, count: int, rest: IdBatch) -> None:
-        super().__init__(row, [reason], item)
-        self.count, self.rest = count, rest
+    Any other `Fault` is of the file or the config, and is never skipped.
+    """
+
+    def __init__(self, rows: ArrayLike, reason: Parts, value: object = None) -> None:
+        self.rows = np.asarray(rows)  # A row may stand twice.
+        super().__init__(int(self.rows[0]), reason, value)
+
+
+class WrongType(BadCells):
+    """In a format that has one type for a whole column, this is a fault of the file."""
+
+
+class Unreadable(BadCells):
+    """Some items of a column are no ids. `rows` has the row of each, and `rest` the other ids."""
+
+    def __init__(self, rows: Array, reason: str, item: str, rest: IdBatch) -> None:
+        super().__init__(rows, [reason], item)
+        self.rest = rest
+
+
+def rows_holding(offsets: Array, positions: Array) -> Array:
+    """Returns the row of each of these values, which are given by position or by a mask."""
+    positions = np.flatnonzero(positions) if positions.dtype == bool else positions
+    return np.searchsorted(offsets, positions, side="right") - 1
 
 
 def if_it_means_missing(item: str) -> str | None:

@@ -1,19 +1,28 @@
 """Parses a chunk into rows: each feature's ids and weights, and the numbers beside them."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from tpuinput._batch.cleaning import first_fault
+from tpuinput._batch import runs
+from tpuinput._batch.cleaning import clean, first_fault
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, row_of, select
 from tpuinput._config import model
 from tpuinput._config.model import Data, FeatureSource
 from tpuinput._parse import faults, split
 from tpuinput._parse.chunks import Chunk
-from tpuinput._parse.columns import side_by_side
+from tpuinput._parse.columns import kept_values, side_by_side
+from tpuinput._parse.faults import BadCells, rows_holding
 from tpuinput._parse.ids import integers_in
-from tpuinput._parse.kept import kept_values
-from tpuinput._parse.numbers import first_width, fixed_numbers, numbers_in, signed_log1p
-from tpuinput._parse.rows import Rows
-from tpuinput._parse.words import Words, ids_of_words, words_in
+from tpuinput._parse.numbers import (
+    first_width,
+    fixed_numbers,
+    numbers_in,
+    required_numbers,
+    signed_log1p,
+)
+from tpuinput._parse.rows import Rows, no_rows
+from tpuinput._parse.words import Words, ids_of_words, readable_words, words_in
 from tpuinput._sources.layouts import ArrowColumn
 from tpuinput._spec import rules
 from tpuinput._spec.rules import Fault
@@ -27,6 +36,8 @@ def rows_of(chunk: Chunk, *, strict: bool = True, check_ids: bool = True) -> Row
 
     Without `check_ids`, those that only cleaning refuses are left for the kernel to find.
     """
+    if not len(chunk.loaded):
+        return no_rows(chunk.config).among(chunk.loaded, chunk.take_errors())
     ids, raw = [], dict[str, Words | IdBatch]()  # By column, as its first feature reads it.
     for source in model.sources_of(chunk.config):
         parts = []
@@ -35,17 +46,16 @@ def rows_of(chunk: Chunk, *, strict: bool = True, check_ids: bool = True) -> Row
             if error:
                 first = 0, str(chunk.error(error, [name]))
                 count, example = chunk.unreadable.get(source.path, first)
-                chunk.unreadable[source.path] = count + error.count, example
+                chunk.unreadable[source.path] = count + len(error.rows), example
             if name in chunk.data.split_by:
                 raw.setdefault(name, values)
             parts.append(part)
         ids.append(batch := _weighted(chunk, source, side_by_side(parts)))
         may_fail = source.spec.max_length or not source.reads_words  # A word's id is in its table.
         if strict and check_ids and may_fail and (fault := first_fault(source.spec, batch)):
-            fault.reason = f'feature "{source.path}": {fault.reason}'
-            raise chunk.error(fault, source.columns, source.path)
+            _refuse_unclean(chunk, source, batch, fault)
     kept = tuple(chunk.read(name, kept_values, chunk.block.unit) for name in chunk.data.keep)
-    return Rows(ids, _numbers(chunk, raw), kept)
+    return Rows(ids, _numbers(chunk, raw), kept).among(chunk.loaded, chunk.take_errors())
 
 
 def with_widths_of(chunk: Chunk) -> model.Config:
@@ -56,8 +66,7 @@ def with_widths_of(chunk: Chunk) -> model.Config:
 
 def _ids(column: ArrowColumn, data: Data, source: FeatureSource, strict: bool) -> _ColumnIds:
     if source.reads_words:
-        if (words := words_in(column, data, source)).unreadable and strict:
-            raise words.unreadable
+        words = (readable_words if strict else words_in)(column, data, source)
         return words, ids_of_words(words, data, source), words.unreadable
     try:
         return (ids := integers_in(column, data, source)), ids, None
@@ -67,6 +76,31 @@ def _ids(column: ArrowColumn, data: Data, source: FeatureSource, strict: bool) -
         return error.rest, error.rest, error
 
 
+def _refuse_unclean(chunk: Chunk, source: FeatureSource, ids: IdBatch, first: Fault) -> None:
+    """Finds all the rows that cleaning refuses, by what milder rules would leave of each."""
+    spec, path = source.spec, source.path
+
+    def lengths(on_invalid: str) -> Array:
+        uncut = replace(
+            spec, max_length=None, sequence=False, truncate="error", on_invalid=on_invalid
+        )
+        return np.diff(clean(path, uncut, ids).ids.offsets)
+
+    def named(fault: Fault) -> rules.Parts:
+        return [f'feature "{path}": ', fault.reason]
+
+    def fault_of(row: int) -> Fault | None:
+        fault = first_fault(spec, runs.cut(ids, row, row + 1))
+        return fault and Fault(row, named(fault), fault.value)
+
+    left = lengths("mod" if spec.on_invalid == "mod" else "drop")
+    bad = left != lengths("mod") if spec.on_invalid == "error" else np.zeros(len(ids), bool)
+    if spec.max_length and spec.truncate == "error":
+        bad |= left > spec.max_length
+    every = BadCells(np.append(first.row, np.flatnonzero(bad)), named(first), first.value)
+    chunk.refuse(every, source.columns, path, fault_of)
+
+
 def _weighted(chunk: Chunk, source: FeatureSource, ids: IdBatch) -> IdBatch:
     """Applies the feature's weights, and removes the values that only kept a place for them."""
     if ids.weights is None and not source.is_weighted:
@@ -74,8 +108,7 @@ def _weighted(chunk: Chunk, source: FeatureSource, ids: IdBatch) -> IdBatch:
     values = ids.values
     weights = flags = np.ones(len(values), np.float32) if ids.weights is None else ids.weights
     if source.weights and source.path not in chunk.unreadable:
-        flagged = ragged(values, ids.offsets, flags)
-        weights = chunk.read(source.weights, _weights, source.separator, flagged, path=source.path)
+        weights = _weights(chunk, source, source.weights, ragged(values, ids.offsets, flags))
     if (gaps := flags == 0).any():
         if not source.is_weighted:  # The first file decides whether there are weights.
             fault = Fault(row_of(ids.offsets, int(gaps.argmax())), [faults.EMPTY_STEP])
@@ -84,18 +117,25 @@ def _weighted(chunk: Chunk, source: FeatureSource, ids: IdBatch) -> IdBatch:
     return select(ragged(values, ids.offsets, weights if source.is_weighted else None), flags >= 0)
 
 
-def _weights(column: ArrowColumn, data: Data, separator: str, ids: IdBatch) -> Array:
+def _weights(chunk: Chunk, source: FeatureSource, name: str, ids: IdBatch) -> Array:
     """Returns a weight for each value. A row with no real id may have any weights, or none."""
-    (given, _), flags = numbers_in(column, data, separator), np.asarray(ids.weights)
+    given, _ = chunk.read(name, numbers_in, source.separator, path=source.path)
+    flags = np.asarray(ids.weights)
     real, takes = (np.diff(offsets_of(one)[ids.offsets]) for one in (flags > 0, flags != 0))
     counts, used = np.diff(given.offsets), real > 0
-    if (wrong := (takes != counts) & used).any():
-        row = int(wrong.argmax())
-        raise Fault(row, rules.uneven_weights(takes[row], counts[row]))
+
+    def uneven(row: int) -> Fault:
+        return Fault(row, rules.uneven_weights(takes[row], counts[row]))
+
+    if len(wrong := np.flatnonzero((takes != counts) & used)):
+        chunk.refuse(BadCells(wrong, [uneven(wrong[0]).reason]), [name], source.path, uneven)
+        used[wrong] = False
     weights, at = np.zeros_like(flags), np.repeat(used, np.diff(ids.offsets)) & (flags != 0)
     weights[at] = given.values[np.repeat(used, counts)]
     if (nan := np.isnan(weights) & (flags > 0)).any():
-        raise Fault(row_of(ids.offsets, int(nan.argmax())), rules.infinite_weight(np.nan), np.nan)
+        fault = BadCells(rows_holding(ids.offsets, nan), rules.infinite_weight(np.nan), np.nan)
+        chunk.refuse(fault, [name], source.path)
+        weights[nan] = 0
     return weights
 
 
@@ -110,11 +150,16 @@ def _numbers(chunk: Chunk, raw: dict[str, Words | IdBatch]) -> Array:
     # One vector is stored by rows, as the result is.
     numbers = np.empty(shape, np.float32, "F" if len(widths) == 1 else "C")
     for name, width, required in wanted:
-        dense[name] = chunk.read(name, fixed_numbers, width, required).reshape(size, width)
+        flat = (
+            required_numbers(chunk, name, required)
+            if required
+            else chunk.read(name, fixed_numbers, width)
+        )
+        dense[name] = flat.reshape(size, width)
         numbers[at : at + width], at = dense[name].T, at + width
     if data.sample_weight and (negative := numbers[at - 1] < 0).any():
-        fault = Fault(int(negative.argmax()), [faults.NEGATIVE_WEIGHT])
-        raise chunk.error(fault, [data.sample_weight])
+        fault = BadCells(np.flatnonzero(negative), [faults.NEGATIVE_WEIGHT])
+        chunk.refuse(fault, [data.sample_weight])
     if data.split_by:
         numbers[at] = split.places_in(chunk, raw, dense)
     if data.dense_transform == "log1p":

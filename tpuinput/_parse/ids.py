@@ -60,8 +60,8 @@ def stored_ids(values: pa.Array) -> IdBatch:
         try:
             values = values.cast(pa.decimal256(76, values.type.scale)).cast(pa.int64())
         except pa.ArrowInvalid:
-            bad = np.argmax([x != int(x) or abs(x) >= 2**63 for x in values.to_pylist()])
-            raise Fault(int(bad), [faults.NO_INT64]) from None
+            bad = [x != int(x) or not -(2**63) <= x < 2**63 for x in values.to_pylist()]
+            raise faults.BadCells(np.flatnonzero(bad), [faults.NO_INT64]) from None
     ids, flags = stored_numbers(values), None
     if ids.dtype.kind == "f":
         # pandas stores a column of integers with gaps as floats, with NaN in the gaps.
@@ -69,7 +69,7 @@ def stored_ids(values: pa.Array) -> IdBatch:
             ids, flags = np.where(gaps, 0, ids), np.where(gaps, np.float32(np.nan), np.float32(1))
         exact = 2 ** (np.finfo(ids.dtype).nmant + 1)
         if (unsafe := (np.abs(ids) >= exact) | (ids != np.floor(ids))).any():
-            raise Fault(int(unsafe.argmax()), [faults.rounded(ids.dtype, exact)])
+            raise faults.BadCells(np.flatnonzero(unsafe), [faults.rounded(ids.dtype, exact)])
     if ids.dtype != np.int32 and (ids.dtype != np.uint64 or ids.max(initial=0) < 2**63):
         ids = ids.astype(np.int64, copy=False)
     return uniform(ids, len(ids), 1, flags)
@@ -80,8 +80,8 @@ def _little_endian_ids(values: pa.Array) -> IdBatch:
     sizes, stored = np.diff(cuts), stored[cuts[0] : cuts[-1]]
     if (bad := sizes & 7 != 0).any():
         rest = ragged(stored[np.repeat(~bad, sizes)].view("<i8"), offsets_of(sizes * ~bad >> 3))
-        item = values[cell := int(bad.argmax())].as_buffer().to_pybytes().decode(errors="replace")
-        raise faults.Unreadable(cell, faults.NO_INT64_BYTES, item, int(bad.sum()), rest)
+        item = values[int(bad.argmax())].as_buffer().to_pybytes().decode(errors="replace")
+        raise faults.Unreadable(np.flatnonzero(bad), faults.NO_INT64_BYTES, item, rest)
     ids = np.require(stored.view("<i8"), np.int64, "A")
     if sizes.min() == sizes.max() > 0:
         return uniform(ids, len(sizes), int(sizes[0]) >> 3)

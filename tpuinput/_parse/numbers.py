@@ -1,19 +1,20 @@
 """Labels, dense values and weights."""
 
+from collections import Counter
 from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch import id_batch
-from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, row_of, select, uniform, width_of
+from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, select, uniform, width_of
 from tpuinput._config.model import Data
 from tpuinput._parse import _cells, faults
+from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import Walk, cells_of, checked, stored_numbers
-from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn
+from tpuinput._parse.faults import BadCells, rows_holding
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, nulled
 from tpuinput._spec.rules import Fault
-
-_ZERO = np.zeros(1, np.float32)
 
 
 def numbers_in(column: ArrowColumn, data: Data, separator: str) -> tuple[IdBatch, bool]:
@@ -32,8 +33,7 @@ def numbers_in(column: ArrowColumn, data: Data, separator: str) -> tuple[IdBatch
         values = np.where(values == number, np.float32(np.nan), values)
     has_nan = np.count_nonzero(np.isfinite(values)) < len(values)
     if has_nan and (infinite := np.isinf(values)).any():
-        row = row_of(rows.offsets, int(infinite.argmax()))
-        raise Fault(row, [faults.INFINITE])
+        raise BadCells(rows_holding(rows.offsets, infinite), [faults.INFINITE])
     return id_batch.with_values(rows, values), bool(has_nan)
 
 
@@ -47,7 +47,7 @@ def missing_numbers(data: Data) -> Array:
 def fixed_numbers(
     column: ArrowColumn, data: Data, width: int, required: str | None = None
 ) -> Array:
-    """Returns `width` numbers a row, flat. A missing one is 0, unless it is `required`."""
+    """Returns `width` numbers a row, flat. A missing one is 0, or NaN if it is `required`."""
     rows, has_nan = numbers_in(column, data, "")
     if width_of(rows) == width and not has_nan:
         return rows.values
@@ -57,26 +57,40 @@ def fixed_numbers(
     starts = rows.offsets[:-1]
     lengths = rows.offsets[1:] - starts
     if np.count_nonzero(lengths) != np.count_nonzero(lengths == width):
-        row = int(((lengths != width) & (lengths > 0)).argmax())
-        raise Fault(row, faults.wrong_width(lengths[row], width, required))
-    if required and not lengths.all():
-        raise Fault(int(lengths.argmin()), [f"{required} is missing. Remove the row."])
-    if width == 1:  # An empty row takes the 0 at the front. Indexing by a mask is far slower.
-        numbers: Array = np.concatenate([_ZERO, rows.values]).take((starts + 1) * lengths)
+        wrong = np.flatnonzero((lengths != width) & (lengths > 0))
+        raise BadCells(wrong, faults.wrong_width(lengths[wrong[0]], width, required))
+    if width == 1:  # An empty row takes the number at the front. Indexing by a mask is far slower.
+        front = np.array([np.nan if required else 0], np.float32)
+        numbers: Array = np.concatenate([front, rows.values]).take((starts + 1) * lengths)
         return numbers
     numbers = np.zeros((len(lengths), width), np.float32)
     numbers[lengths > 0] = np.nan_to_num(rows.values).reshape(-1, width)
     return numbers.ravel()
 
 
+def required_numbers(chunk: Chunk, name: str, role: str) -> Array:
+    """Returns a column in which each row must have one number, such as "the label"."""
+    numbers = chunk.read(name, fixed_numbers, 1, role)
+    if (missing := np.isnan(numbers)).any():
+        chunk.refuse(BadCells(np.flatnonzero(missing), [f"{role} is missing."]), [name])
+    return numbers
+
+
 def first_width(column: ArrowColumn, data: Data) -> int:
-    """Returns the length of the first cell that is not missing, or 1."""
+    """Returns the length of the first cell that is not missing, or 1.
+
+    Where bad rows are skipped, the first may be one, so it is the commonest length.
+    """
     try:
         rows, _ = numbers_in(column, data, "")
     except Fault as fault:
+        if data.skips_bad_rows and isinstance(fault, BadCells):
+            return first_width(nulled(column, fault.rows), data)
         return first_width(column[: fault.row], data)
     lengths = np.diff(rows.offsets)
     is_filled = (lengths > 1) | (np.diff(offsets_of(~np.isnan(rows.values))[rows.offsets]) > 0)
+    if data.skips_bad_rows and is_filled.any():
+        return int(Counter(lengths[is_filled].tolist()).most_common(1)[0][0])
     return int(next(iter(lengths[is_filled]), 1))
 
 

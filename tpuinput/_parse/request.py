@@ -40,7 +40,8 @@ class RequestParser:
             table = memory.table_of(self._config, given)
             config, _ = self._for_names(tuple(table.schema.names))
             columns, size = Fields(_REQUEST, config, table.schema).pick(table, 0), len(table)
-        chunk = Chunk(config, Block(_REQUEST, "row", range(1, size + 1), lambda: columns))
+        block = Block(_REQUEST, "row", range(1, size + 1), lambda: columns)
+        chunk = Chunk(config, block, serving=True)
         chunk.data = model.value_rules(config.data, is_text=True)
         try:
             rows = rows_of(chunk)
@@ -55,6 +56,7 @@ class RequestParser:
         absent = {one for one in lacking(_REQUEST, config, tops) if one.split(".")[0] not in tops}
         data = replace(
             data,
+            on_bad_row="error",
             label=data.label if absent.isdisjoint(data.labels) else None,
             sample_weight=None if data.sample_weight in absent else data.sample_weight,
             keep=tuple(name for name in data.keep if name not in absent),

@@ -12,7 +12,7 @@ from tpuinput._batch import _rows, id_batch, runs
 from tpuinput._batch.id_batch import Array, Held, IdBatch, offsets_of, ragged, uniform, width_of
 from tpuinput._batch.split import pad
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
-from tpuinput._parse import kept
+from tpuinput._spec.errors import BatchError
 
 _GATHERED_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
@@ -22,6 +22,8 @@ class Rows:
     ids: list[IdBatch]  # For each feature, in leaf order.
     numbers: Array  # [rows, n], contiguous: dense values, labels, the sample weight, the split.
     kept: tuple[Array, ...] = ()
+    # The error of each skipped row, and None for each other. With none skipped it may be None.
+    bad: Array | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -29,10 +31,34 @@ class Rows:
     def view(self, start: int, stop: int) -> "Rows":
         stop = min(stop, len(self))
         ids, part = [_cut(ids, start, stop) for ids in self.ids], slice(start, stop)
-        return Rows(ids, self.numbers[part], tuple(column[part] for column in self.kept))
+        return self._with(ids, part)
 
     def trimmed(self) -> "Rows":
-        return Rows(list(map(id_batch.trimmed, self.ids)), self.numbers, self.kept)
+        return Rows(list(map(id_batch.trimmed, self.ids)), self.numbers, self.kept, self.bad)
+
+    @cached_property
+    def skipped(self) -> Array:
+        """Which rows are bad, and so empty."""
+        return np.zeros(len(self), bool) if self.bad is None else self.bad.astype(bool)
+
+    def errors(self) -> list[BatchError]:
+        """Returns an error for each skipped row. Where a block has many, some share one."""
+        return [] if self.bad is None else list(self.bad[self.skipped])
+
+    def among(self, places: Array, bad: Array | None) -> "Rows":
+        """Puts these rows at their places among those of `bad`, and empties all that it marks."""
+        if bad is None:
+            return self
+        size, is_good = len(bad), ~bad.astype(bool)[places]
+        ids = [_spread(ids, is_good, places, size) for ids in self.ids]
+        numbers, *kept = (
+            _filled(one[is_good], places[is_good], size) for one in (self.numbers, *self.kept)
+        )
+        return Rows(ids, numbers, tuple(kept), bad)
+
+    def good(self) -> "Rows":
+        """Returns the rows that are not skipped."""
+        return self if self.bad is None else self.reordered(np.flatnonzero(~self.skipped))
 
     @cached_property
     def held(self) -> tuple[Held, ...]:
@@ -46,14 +72,21 @@ class Rows:
         return [n for n, ids in enumerate(self.ids) if ids.values.dtype not in _GATHERED_TYPES]
 
     def reordered(self, order: Array) -> "Rows":
-        ids = [runs.take(ids, order) for ids in self.ids]
-        return Rows(ids, self.numbers[order], tuple(column[order] for column in self.kept))
+        return self._with([runs.take(ids, order) for ids in self.ids], order)
+
+    def _with(self, ids: list[IdBatch], picks: Array | slice) -> "Rows":
+        bad = None if self.bad is None else self.bad[picks]
+        return Rows(ids, self.numbers[picks], tuple(column[picks] for column in self.kept), bad)
 
     def padded(self, size: int) -> tuple["Rows", Array]:
+        """Returns the mask too, which is False for padding and for skipped rows."""
         if len(self) == size:
-            return self, np.ones(size, bool)
+            return self, ~self.skipped
         (ids, numbers), mask = pad((self.ids, self.numbers), size)
-        return Rows(ids, numbers, tuple(kept.padded(column, size) for column in self.kept)), mask
+        real = slice(len(self))
+        bad = None if self.bad is None else _filled(self.bad, real, size)
+        rows = Rows(ids, numbers, tuple(_filled(one, real, size) for one in self.kept), bad)
+        return rows, mask & ~rows.skipped
 
     def batch(self, config: Config, size: int) -> dict[str, Any]:
         """Returns the rows as `read` yields them, padded to `size`."""
@@ -72,6 +105,8 @@ class Rows:
             found["split"] = self.numbers[:, -1].copy()
         if data.keep:
             found["keep"] = dict(zip(data.keep, map(np.copy, self.kept), strict=True))
+        if data.skips_bad_rows:
+            found["skipped"] = self.skipped.copy()
         return found
 
 
@@ -107,8 +142,9 @@ def join(parts: Sequence[Rows], *, wide: bool) -> Rows:
     """Returns a copy of the parts' rows. With `wide`, int32 ids become int64."""
     columns = zip(*(part.ids for part in parts), strict=True)
     ids = [_joined(column, wide) for column in columns]
-    others = tuple(map(kept.joined, zip(*(part.kept for part in parts), strict=True)))
-    return Rows(ids, np.concatenate([part.numbers for part in parts]), others)
+    others = tuple(map(_joined_kept, zip(*(part.kept for part in parts), strict=True)))
+    bad = _joined_errors([(part, 0, len(part)) for part in parts])
+    return Rows(ids, np.concatenate([part.numbers for part in parts]), others, bad)
 
 
 class RowGatherer:
@@ -120,7 +156,8 @@ class RowGatherer:
         self._picks = np.concatenate(runs_of_picks)
         self._held = [rows.held for rows, _, _ in parts]
         others = ([column[a:b] for column in rows.kept] for rows, a, b in parts)
-        self._kept = list(map(kept.joined, zip(*others, strict=True)))
+        self._kept = list(map(_joined_kept, zip(*others, strict=True)))
+        self._bad = _joined_errors(parts)
         # Ids past int64 may stand beside negative ones, so such a feature needs one type for all.
         self._joined = {
             number: runs.join([_cut(rows.ids[number], a, b) for rows, a, b in parts])
@@ -144,7 +181,40 @@ class RowGatherer:
             picked = runs.take(whole, positions)
             ids.insert(number, widened(picked) if wide else picked)
         others = tuple(column[positions] for column in self._kept)
-        return Rows(ids, numbers.values.reshape(len(positions), width_of(numbers)), others)
+        bad = None if self._bad is None else self._bad[positions]
+        return Rows(ids, numbers.values.reshape(len(positions), width_of(numbers)), others, bad)
+
+
+def _joined_kept(parts: Sequence[Array]) -> Array:
+    """Files may differ in a column's type, and a common one could round its values."""
+    is_mixed = len({part.dtype for part in parts}) > 1
+    return np.concatenate(parts, dtype=object if is_mixed else None)
+
+
+def _joined_errors(parts: Sequence[tuple[Rows, int, int]]) -> Array | None:
+    if all(rows.bad is None for rows, _, _ in parts):
+        return None
+    return np.concatenate(
+        [np.full(b - a, None) if x.bad is None else x.bad[a:b] for x, a, b in parts]
+    )
+
+
+def _filled(values: Array, places: Array | slice, size: int) -> Array:
+    """Returns `size` rows with these at their places, and 0 or None elsewhere."""
+    shape = (size, *values.shape[1:])
+    filled = np.full(shape, None) if values.dtype == object else np.zeros(shape, values.dtype)
+    filled[places] = values
+    return filled
+
+
+def _spread(ids: IdBatch, is_good: Array, places: Array, size: int) -> IdBatch:
+    ids, width = id_batch.trimmed(ids), width_of(ids)
+    lengths = np.diff(ids.offsets)
+    keep = is_good if width == 1 else np.repeat(is_good, lengths)
+    values, weights = ids.values[keep], None if ids.weights is None else ids.weights[keep]
+    if values.dtype not in _GATHERED_TYPES and values.max(initial=0) < 2**63:
+        values = values.astype(np.int64)  # Only a bad row had an id past int64.
+    return ragged(values, offsets_of(_filled(lengths * is_good, places, size)), weights)
 
 
 def _cut(ids: IdBatch, start: int, stop: int) -> IdBatch:

@@ -70,7 +70,7 @@ class Spelling:
         """Returns a word as a vocabulary sees it first, or None if it stands for no id.
 
         Raises:
-            Fault: It is refused.
+            Fault: It is refused. That is `BadCells`, unless a setting must say what it means.
         """
         if (bare := self._stripped(word)) != word and self.refuses_spaces:
             raise Fault(0, [faults.SPACES_QUESTION])
@@ -78,7 +78,10 @@ class Spelling:
             return None
         for pattern, reason in self._refused:
             if pattern.fullmatch(bare):
-                raise Fault(0, [reason], bare.decode(errors="replace"))
+                text = bare.decode(errors="replace")
+                if reason == faults.FLOATS_QUESTION:
+                    raise Fault(0, [reason], text)
+                raise faults.BadCells([0], [reason], text)
         digits = self._digits(bare)
         return None if self.plain(digits) in self.absent else word if digits == bare else digits
 

@@ -17,7 +17,7 @@ from tpuinput._config import model
 from tpuinput._config.model import Config, Data, FeatureSource
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
-from tpuinput._parse.numbers import fixed_numbers
+from tpuinput._parse.numbers import required_numbers
 from tpuinput._parse.words import Words, fingerprints, words_in
 from tpuinput._sources.layouts import ArrowColumn, matches
 
@@ -64,7 +64,7 @@ def places_in(chunk: Chunk, raw: Mapping[str, Words | IdBatch], dense: dict[str,
         return np.diff(offsets_of(mixed(keys.astype(np.int64, copy=False)) * real)[rows.offsets])
 
     if chunk.config.prepared_from:
-        return chunk.read(model.SPLIT_COLUMN, fixed_numbers, 1, "the split")
+        return required_numbers(chunk, model.SPLIT_COLUMN, "the split")
     return np.asarray(places_of(starmap(sums, model.split_sources(chunk.config).items()))) / 2**24
 
 

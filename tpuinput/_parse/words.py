@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 from pyarrow import compute
 
-from tpuinput._batch.id_batch import Array, IdBatch, row_of, uniform, with_values
+from tpuinput._batch.id_batch import Array, IdBatch, uniform, with_values
 from tpuinput._config import _words
 from tpuinput._config.model import Data, FeatureSource
 from tpuinput._config.vocabulary import Vocabulary, loaded
@@ -34,10 +34,9 @@ class Words(NamedTuple):
     plain: pa.Array  # Those of `Spelling.plain`, for the same words.
     unreadable: faults.Unreadable | None = None  # Its cells gave no word.
 
-    def fault(self, places: ArrayLike, reason: str, value: str | None = None) -> Fault:
-        """Returns the fault of the first of these words in the column."""
-        position = int(np.isin(self.rows.values, places).argmax())
-        return Fault(row_of(self.rows.offsets, position), [reason], value)
+    def rows_with(self, places: ArrayLike) -> Array:
+        """Returns the row of each use of these words."""
+        return faults.rows_holding(self.rows.offsets, np.isin(self.rows.values, places))
 
 
 def words_in(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
@@ -45,7 +44,7 @@ def words_in(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
     spaces = 2 if spelling.strips_first else int(data.strip_spaces == "cells")
     words = _as_written(column, spelling, source, spaces, keep_empty=False)
     stored, cuts = buffers_of(words.exact)
-    changes, absent = {}, []
+    changes, absent, refused = {}, [], {}
     for place in _cells.odd_words(stored, cuts, spelling.absent_words):
         word = stored[cuts[place] : cuts[place + 1]].tobytes()
         try:
@@ -53,8 +52,13 @@ def words_in(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
                 absent.append(place)
             elif (new := spelling.plain(exact)) != word:
                 changes[place] = exact, new
+        except faults.BadCells as fault:
+            refused[place] = [fault.reason], fault.value
         except Fault as fault:
-            raise words.fault([place], fault.reason, fault.value) from None
+            raise Fault(int(words.rows_with([place])[0]), [fault.reason], fault.value) from None
+    if refused:
+        first = words.rows.values[np.isin(words.rows.values, list(refused)).argmax()]
+        raise faults.BadCells(words.rows_with(list(refused)), *refused[first])
     if absent:
         flags = np.bincount(absent, minlength=len(cuts)) > 0
         words = words._replace(rows=with_missing(words.rows, flags[words.rows.values]))
@@ -64,6 +68,13 @@ def words_in(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
     both = (pa.array(new, pa.large_binary()) for new in zip(*changes.values(), strict=True))
     exact, new = (compute.replace_with_mask(words.exact, mask, one) for one in both)
     return words._replace(exact=exact, plain=new)
+
+
+def readable_words(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
+    """Is `words_in`, but refuses the cells that give no word."""
+    if (words := words_in(column, data, source)).unreadable:
+        raise words.unreadable
+    return words
 
 
 def position_of(column: ArrowColumn, data: Data, position: int, separator: str) -> pa.Array:
@@ -99,7 +110,8 @@ def ids_of_words(words: Words, data: Data, source: FeatureSource) -> IdBatch:
     if vocabulary and not vocabulary.oov_buckets and source.spec.on_invalid != "drop":
         bad = (values < 0) & columns.is_present(rows)
         if bad.any():
-            raise words.fault(rows.values[bad], faults.unknown(vocabulary.name))
+            reason = faults.unknown(vocabulary.name)
+            raise faults.BadCells(faults.rows_holding(rows.offsets, bad), [reason])
     return with_values(rows, values)
 
 

@@ -71,6 +71,12 @@ def taken(column: ArrowColumn, rows: pa.Array | Array) -> ArrowColumn:
         return pa.array([None, *column.to_pylist()]).take(compute.add(rows, 1))
 
 
+def nulled(column: ArrowColumn, rows: Array) -> pa.Array:
+    """Returns the column with a null in each of these rows."""
+    is_null = np.bincount(rows, minlength=len(column)) > 0
+    return taken(plain(column), pa.array(np.arange(len(column)), mask=is_null))
+
+
 def is_list(column: ArrowColumn) -> bool:
     return hasattr(column, "value_lengths") and not isinstance(column, pa.MapArray)
 

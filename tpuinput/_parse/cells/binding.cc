@@ -35,7 +35,7 @@ nb::tuple Fields(Parsed<T> parsed) {
   }
   const nb::object cut = width < 0 ? ToNumpy(parsed.offsets) : nb::none();
   return nb::make_tuple(ToNumpy<T, As>(parsed.values), cut, width, IfAny(parsed.missing),
-                        IfAny(parsed.nulls), parsed.num_bad, parsed.bad_cell,
+                        IfAny(parsed.nulls), parsed.num_bad, IfAny(parsed.bad_cells),
                         ToBytes(parsed.bad_item));
 }
 

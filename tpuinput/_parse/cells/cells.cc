@@ -176,7 +176,7 @@ Parsed<T> ParseColumn(const Column& column, const Rules& rules, ParseCell parse_
       flush();
       parse_cell(column.data.substr(start, size), rules.lists[rules.lists.size() > 1 ? i : 0],
                  parsed);
-      if (parsed.num_bad && parsed.bad_cell < 0) parsed.bad_cell = i;
+      parsed.bad_cells.resize(parsed.num_bad, i);
       count = static_cast<int64_t>(parsed.values.size());
     }
     parsed.offsets[i + 1] = count;

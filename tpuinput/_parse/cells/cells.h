@@ -23,7 +23,7 @@ struct Parsed {
   std::vector<int64_t> missing, nulls;
   // Items that cannot be parsed give no value. They are counted, and the first is kept.
   int64_t num_bad = 0;
-  int64_t bad_cell = -1;
+  std::vector<int64_t> bad_cells;  // The cell of each.
   std::string bad_item;
 
   void Refuse(std::string_view item) {

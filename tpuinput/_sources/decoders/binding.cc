@@ -51,6 +51,12 @@ NB_MODULE(_decoders, m) {
                           rows.bytes_used, rows.lines_used, rows.fault, rows.cells_found);
   });
 
+  m.def("miscounted_rows", [](Input<uint8_t> text, Input<int64_t> offsets, const Dialect& dialect) {
+    if (dialect.delimiter.empty() || dialect.num_cells < 1) throw nb::value_error("No cells.");
+    auto rows = WithoutGil([&] { return MiscountedRows(ToColumn(text, offsets), dialect); });
+    return ToNumpy(rows);
+  });
+
   m.def("json_keys",
         [](Input<uint8_t> text) { return WithoutGil([&] { return JsonKeys(View(text)); }); });
 

@@ -239,6 +239,15 @@ Rows FindRows(std::string_view text, bool at_end, const Dialect& dialect, int64_
   return rows;
 }
 
+std::vector<int64_t> MiscountedRows(const Column& rows, const Dialect& dialect) {
+  std::vector<int64_t> miscounted;
+  for (int64_t row = 0; row < rows.num_cells; ++row) {
+    const RowFault fault = FindRows(rows.at(row), true, dialect, 1, true).fault;
+    if (fault == RowFault::kCellCount) miscounted.push_back(row);
+  }
+  return miscounted;
+}
+
 std::vector<std::string> JsonKeys(std::string_view text) {
   std::unordered_set<std::string_view> keys;
   for (size_t at = text.find('"'), end; at != kNoEnd; at = text.find('"', end)) {

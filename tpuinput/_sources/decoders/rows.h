@@ -38,6 +38,9 @@ struct Rows {
 Rows FindRows(std::string_view text, bool at_end, const Dialect& dialect, int64_t max_rows,
               bool tidy);
 
+// Returns those of some whole rows that have too many cells, or too few.
+std::vector<int64_t> MiscountedRows(const Column& rows, const Dialect& dialect);
+
 // Returns each key in some JSON, once and as it is written.
 std::vector<std::string> JsonKeys(std::string_view text);
 

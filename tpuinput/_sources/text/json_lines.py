@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 from pyarrow import json as arrow_json
@@ -17,11 +18,20 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, Data, position_in, sources_of
 from tpuinput._sources import _decoders, names
 from tpuinput._sources.blocks import MAX_ROW_BYTES, StoredRows
-from tpuinput._sources.layouts import ArrowColumn, Columns, array_of, is_list, plain
+from tpuinput._sources.layouts import (
+    ArrowColumn,
+    Columns,
+    array_of,
+    is_list,
+    matches,
+    plain,
+    words_array,
+)
 from tpuinput._sources.names import FieldPath, field_of
 from tpuinput._sources.text.delimited import TextSource
 from tpuinput._sources.text.dialect import UNIT_SEPARATOR, FileDialect
 from tpuinput._sources.text.splitting import Splitter
+from tpuinput._sources.unreadable import UnreadableRows
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.nest import MAX_DEPTH
 from tpuinput._storage.files import File
@@ -38,14 +48,20 @@ class JsonSource(TextSource):
     def _head(self) -> tuple[Splitter | None, int, int]:
         file, config, paths, first = self._file, self._config, dict[FieldPath, None](), b""
         skip, optional = config.data.skip_lines, set(config.data.optional)
+        no_object = None  # Such a line is for its own step to refuse or skip, unless all are so.
         for number, line in enumerate(self._first_lines(), 1):
             first = first or line
             is_row = line.removeprefix(codecs.BOM_UTF8).strip() and number > skip
-            in_line = dict.fromkeys(_paths(_object(file, line, number)) if is_row else ())
+            if isinstance(value := _object(line) if is_row else {}, str):
+                no_object = no_object or _no_object(file, line, number)
+                continue
+            in_line = dict.fromkeys(_paths(value))
             if in_line.keys() - paths:
                 paths |= in_line
                 if names.lacking(file, config, map(".".join, paths)) <= optional:
                     break
+        if no_object and not paths:
+            raise no_object
         later = names.lacking(file, config, map(".".join, paths)) & optional
         known = [*paths, *{tuple(position_in(name)[0].split(".")) for name in later}]
         places = names.find_columns(file, config, list(map(".".join, known)))
@@ -77,7 +93,11 @@ class _JsonSplitter(Splitter):
         """Arrow takes a block whose types hold throughout. Other blocks are read row by row."""
         lines = lines.picked(rows)
         text = lines.data[lines.offsets[0] : lines.offsets[-1]]
-        sample = list(islice(self._objects(lines), _TYPED_ROWS))
+        if len(
+            doubted := _unlike_objects(lines)
+        ):  # Arrow would take a line such as null for a row.
+            self._objects(lines, doubted if self._config.data.skips_bad_rows else None)
+        sample = self._objects(lines, np.arange(min(_TYPED_ROWS, len(lines.numbers))))
         schema = _type_of(sample, list(self._paths.values()))
         with suppress(pa.ArrowException):
             table = schema and arrow_json.read_json(
@@ -91,7 +111,7 @@ class _JsonSplitter(Splitter):
                 is_doubtful = may_lack and self._respellings(text)
                 if not is_doubtful and all(map(self._is_exact, found.items())):
                     return found
-        objects, others = list(self._objects(lines)), self._respellings(text)
+        objects, others = self._objects(lines), self._respellings(text)
         for one, number in zip(objects, lines.numbers.tolist(), strict=True) if others else ():
             present = set(_paths(one))
             for path in {p[: n + 1] for p in self._paths.values() for n in range(len(p))} - present:
@@ -114,21 +134,43 @@ class _JsonSplitter(Splitter):
         largest = compute.max(compute.abs(values)).as_py() or 0
         return self._config.data.hash_floats != "as_written" and largest < _EXACT_FLOATS
 
-    def _objects(self, lines: StoredRows) -> Iterator[dict[str, _Json]]:
-        for (start, end), number in zip(pairwise(lines.offsets), lines.numbers, strict=True):
-            yield _object(self._file, lines.data[start:end].tobytes(), int(number))
+    def _objects(self, lines: StoredRows, rows: Array | None = None) -> list[dict[str, _Json]]:
+        """Parses these lines, or all."""
+
+        def explain(row: int) -> BatchError:
+            return _no_object(self._file, texts[row].as_py(), int(lines.numbers[row]))
+
+        texts = words_array(lines.data, lines.offsets)
+        rows = np.arange(len(texts)) if rows is None else rows
+        found = list(map(_object, texts.take(rows).to_pylist()))
+        if len(objects := [one for one in found if isinstance(one, dict)]) == len(found):
+            return objects
+        bad = rows[[isinstance(one, str) for one in found]]
+        if not texts[bad[0]].as_py().endswith((b"\n", b"\r")):
+            reason = "The file seems to be truncated, since this line has no end."
+            raise BatchError(f"{(error := explain(bad[0]))} {reason}", row=error.row)
+        raise UnreadableRows(bad[matches(texts.take(bad), r"[\r\n]")], explain)
 
 
-def _object(file: File, line: bytes, number: int) -> dict[str, _Json]:
+def _unlike_objects(lines: StoredRows) -> Array:
+    """Returns the lines that are not in braces, with no need to parse the others."""
+    data, cuts = lines.data, lines.offsets
+    rows = np.flatnonzero((data[cuts[:-1]] != ord("{")) | (data[cuts[1:] - 2] != ord("}")))
+    return rows[~matches(words_array(data, cuts).take(rows), r"(?s)^\s*\{.*\}\s*$")]
+
+
+def _object(line: bytes) -> dict[str, _Json] | str:
+    """Returns the line's object, or why it is none."""
     try:
         value = json.loads(line.decode("utf-8-sig"), strict=False)
-        if isinstance(value, dict):
-            return value
-        reason = f"it is a {type(value).__name__}"
     except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", str(error))
-    raise BatchError(
-        f"{file.name}, line {number}: this is not a JSON object ({reason}). The line is "
+        return getattr(error, "msg", str(error))
+    return value if isinstance(value, dict) else f"it is a {type(value).__name__}"
+
+
+def _no_object(file: File, line: bytes, number: int) -> BatchError:
+    return BatchError(
+        f"{file.name}, line {number}: this is not a JSON object ({_object(line)}). The line is "
         f"{line[:80].decode(errors='ignore').strip()!r}. Write one whole object on each line, as "
         """pandas' to_json(orient="records", lines=True) does.""",
         row=number,

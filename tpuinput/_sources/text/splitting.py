@@ -1,6 +1,7 @@
 """Splits whole rows of delimited text into columns."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +10,10 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, sources_of
 from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import MAX_ROW_BYTES, StoredRows
-from tpuinput._sources.layouts import Columns, matches
+from tpuinput._sources.layouts import Columns, matches, words_array
 from tpuinput._sources.names import SECOND_HEADER, plain_name
 from tpuinput._sources.text.dialect import FileDialect, is_header
+from tpuinput._sources.unreadable import UnreadableRows
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
@@ -61,10 +63,11 @@ class Splitter:
         is_plain = not (others or first == ord(" ") or self._data.backslash_escapes)
         if (columns := self._split(text, first, len(numbers)) if is_plain else None) is None:
             rows_found = _decoders.find_rows(text, True, self.rules, len(numbers), True)
-            tidy, found, _, used, _, fault, cells = rows_found
+            tidy, found, _, _, _, fault, _ = rows_found
             if fault != RowFault.NONE:
-                is_first = lines.starts_file and not len(found)
-                raise self.refusal(fault, int(numbers[len(found)]), text[used:], cells, is_first)
+                if fault == RowFault.CELL_COUNT and len(found) in (bad := self._miscounted(lines)):
+                    raise UnreadableRows(bad, partial(self._row_error, lines))
+                raise self._row_error(lines, len(found))
             columns = self._split(tidy, _TIDY_DELIMITER, len(numbers))
             assert columns is not None
             for name in self._doubted if (tidy == ord("\\")).any() else ():
@@ -74,11 +77,27 @@ class Splitter:
         for name in list(columns)[: bool(self.dialect.risky_header)]:
             letters = re.findall("[a-z0-9]", plain_name(name))
             pattern = "[^a-z0-9]*".join(["(?i)^", *letters, "(:.*)?$"])
-            for row in np.flatnonzero(matches(columns[name], pattern)):
-                line = lines.data[lines.offsets[row] : lines.offsets[row + 1]].tobytes().decode()
-                if is_header(line.strip("\r\n"), self.dialect):
-                    raise self._at(int(numbers[row]), SECOND_HEADER)
+            alike = np.flatnonzero(matches(columns[name], pattern))
+            texts = (_row_text(lines, row).tobytes().decode().strip("\r\n") for row in alike)
+            if len(headers := alike[[is_header(one, self.dialect) for one in texts]]):
+                raise UnreadableRows(headers, lambda at: self._at(int(numbers[at]), SECOND_HEADER))
         return columns
+
+    def _miscounted(self, lines: StoredRows) -> Array:
+        """Returns the rows with a wrong number of cells, but for any that escapes may explain."""
+        rows = _decoders.miscounted_rows(lines.data, lines.offsets, self.rules)
+        if self._data.backslash_escapes is None:
+            escape = rf'^[^\r\n]*\\("|\Q{self.dialect.delimiter}\E)'
+            return rows[~matches(words_array(lines.data, lines.offsets).take(rows), escape)]
+        return rows
+
+    def _row_error(self, lines: StoredRows, row: int) -> BatchError:
+        *_, fault, cells = _decoders.find_rows(
+            text := _row_text(lines, row), True, self.rules, 1, True
+        )
+        return self.refusal(
+            fault, int(lines.numbers[row]), text, cells, lines.starts_file and not row
+        )
 
     def _split(self, text: Array, delimiter: int, rows: int) -> Columns | None:
         cells, places = self.dialect.num_cells, sorted(set(self.dialect.places.values()))
@@ -117,6 +136,10 @@ class Splitter:
 
     def _at(self, line: int, reason: str) -> BatchError:
         return BatchError(f"{self._file.name}, line {line}: {reason}", row=line)
+
+
+def _row_text(lines: StoredRows, row: int) -> Array:
+    return lines.data[lines.offsets[row] : lines.offsets[row + 1]]
 
 
 def too_long(file: File, line: int) -> BatchError:
