@@ -110,7 +110,7 @@ def test_a_state_resumes_at_the_same_row_on_every_host(tmp_path, config, hosts, 
     chief, idle = read(config, files, **options), read(config, files, **options)
     for step in range(len(whole) + 1):
         for state in (chief.get_state(), idle.get_state(step)):
-            assert len(json.dumps(state)) < 300
+            assert len(json.dumps(state)) < 400
             resumed = read(config, files, host_index=hosts - 1, **options)
             resumed.set_state(json.loads(json.dumps(state)))
             assert [ids_in([batch]) for batch in resumed] == whole[step:]
@@ -170,10 +170,10 @@ def test_a_state_is_refused_if_the_files_have_changed(tmp_path, config, text):
 @pytest.mark.parametrize(
     ("state", "changes", "message"),
     [
-        (STATE_V1, {"num_hosts": 2}, "num_hosts=1"),
-        (STATE_V1, {"per_host_batch_size": 3}, "per_host_batch_size=2"),
+        (STATE_V1, {"shuffle_buffer_size": 0}, "shuffle_buffer_size=6"),
+        (STATE_V1 | {"version": 3}, {}, "damaged"),
         (STATE_V1, {"seed": 4}, "seed=3"),
-        (STATE_V1 | {"version": 3}, {}, "Upgrade"),
+        (STATE_V1 | {"version": 4}, {}, "Upgrade"),
         (STATE_V1 | {"step": -1}, {}, "step must be at least 0"),
         (json.dumps(STATE_V1), {}, "must be the dict"),
     ],

@@ -54,7 +54,9 @@ def test_lanes_give_every_row_in_order(lengths):
 
 @pytest.mark.parametrize("rows", [5, 3000, pytest.param(50_000, marks=pytest.mark.large)])
 def test_a_window_is_permuted_evenly(rows):
-    orders = np.array([shuffle.mixed(rows, rows, number, 7) for number in range(200)])
+    orders = np.array(
+        [shuffle.mixed(rows, shuffle.bits_for(rows), number, 7) for number in range(200)]
+    )
     assert (np.sort(orders) == np.arange(rows)).all()
     # Neighbours in a uniform permutation lie a third of its length apart, both ways round.
     for order in (orders, np.argsort(orders)):

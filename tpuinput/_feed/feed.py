@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:  # Arrow comes with these modules, and `import tpuinput` must 
     from tpuinput._order.epoch import Epoch
     from tpuinput._order.steps import Step
 
-STATE_VERSION = 1
+STATE_VERSION = 1  # The reader's state in it has a version of its own.
 _MAX_EPOCHS = 2**53
 _SPARE_STEPS = 2  # Ready beyond one for each thread.
 
@@ -46,6 +47,8 @@ def feed(
     shuffle_buffer_size: int = 0,
     filesystem: "fs.FileSystem | None" = None,
     where: Where | None = None,
+    order_by: str | Sequence[str] | None = None,
+    state: Mapping[str, Any] | None = None,
 ) -> "Feed":
     """Reads, shuffles and packs this host's batches in the background.
 
@@ -68,6 +71,8 @@ def feed(
         filesystem: As for `read`.
         where: Chooses rows, such as a held-out share. Given a dict of `read`, on any thread, it
             returns a bool for each row. The others are False in `"mask"`, and are not packed.
+        order_by: As for `read`.
+        state: Where to start, from a feed's `get_state`, as for `read`.
 
     Returns:
         An iterator of the dicts of `read`. Where the plan has SparseCores, `"packed"` holds the
@@ -80,6 +85,7 @@ def feed(
     agree = agree if plan.topology.num_hosts > 1 else None
     packer = Packer(plan, agree, where)
     epochs = _MAX_EPOCHS if epochs is None else whole_number("epochs", epochs, maximum=_MAX_EPOCHS)
+    number, reader = (0, None) if state is None else _fields_of(state)
     first = Epoch(
         config,
         files,
@@ -90,15 +96,27 @@ def feed(
         shuffle=shuffle,
         shuffle_buffer_size=shuffle_buffer_size,
         seed=seed,
+        order_by=order_by,
+        state=reader,
         agree=agree,
         filesystem=filesystem,
         num_threads=num_threads,
     )
-    return Feed(first, epochs, packer, StatsRecorder(plan), agree)
+    return Feed(first, number, epochs, packer, StatsRecorder(plan), agree)
+
+
+def _fields_of(state: Mapping[str, Any]) -> tuple[int, Mapping[str, Any]]:
+    """Returns a state's epoch, and the state of its reader."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("reader"), Mapping):
+        raise SpecError(f"state must be the dict from a feed's get_state, not {state!r:.60}.")
+    check_version("feed state", state.get("version"), STATE_VERSION)
+    epoch = whole_number("epoch", state.get("epoch"), minimum=0, maximum=_MAX_EPOCHS)
+    return epoch, state["reader"]
 
 
 class _Position(NamedTuple):
-    epoch: int
+    number: int  # Of the epoch, from 0.
+    epoch: "Epoch"
     step: int  # The batches of that epoch that have been taken.
 
 
@@ -114,19 +132,28 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
     """
 
     def __init__(
-        self, first: "Epoch", epochs: int, packer: Packer, tally: StatsRecorder, agree: Agree | None
+        self,
+        first: "Epoch",
+        number: int,
+        epochs: int,
+        packer: Packer,
+        tally: StatsRecorder,
+        agree: Agree | None,
     ) -> None:
+        from tpuinput._feed.skipped import SkippedRows
+
         self._first, self._epochs, self._packer = first, epochs, packer
-        self._tally, self._agree = tally, agree
-        self._position, self._closed, self._ended = _Position(0, 0), False, False
+        self._tally, self._agree, self._skipped = tally, agree, SkippedRows(first, agree)
+        self._position, self._closed, self._ended = self._start_of(first, number), False, False
         self._running: Background[_Result] | None = None
         self._lock = threading.Lock()
         after_fork(self, Feed._restart)
 
     @property
     def stats(self) -> FeedStats:
-        """Rows, waiting time, dropped ids and the use of the limits, up to now."""
-        return self._tally.stats
+        """Rows, waiting time, dropped ids, bad rows and the use of the limits, up to now."""
+        bad = self._skipped.bad
+        return replace(self._tally.stats, bad_rows=bad.count, bad_row_errors=bad.errors)
 
     def __next__(self) -> dict[str, Any]:
         asked = time.perf_counter()
@@ -145,25 +172,21 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
             return prepared.batch
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the position after the batches taken, as a small JSON value for all hosts."""
-        epoch, step = self._position
-        reader = self._first.later(epoch).state_at(step) | {"seed": self._first.seed}
-        return {"version": STATE_VERSION, "epoch": epoch, "reader": reader}
+        """Returns the rows that remain after the batches taken, as a JSON value for all hosts."""
+        number, epoch, step = self._position
+        return {"version": STATE_VERSION, "epoch": number, "reader": epoch.state_at(step)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Moves to a position from `get_state`. The epochs and the threads may differ.
+        """Goes on from a state, as `Reader.set_state` does. The epochs and the plan may differ.
 
         Args:
-            state: The saved position, from any host.
+            state: From `get_state`, on any host.
 
         Raises:
-            SpecError: The files have changed, or the state is for other arguments.
+            SpecError: A file has changed or is gone, or the state is for another shuffle.
         """
-        if not isinstance(state, Mapping) or "reader" not in state:
-            raise SpecError(f"state must be the dict from a feed's get_state, not {state!r:.60}.")
-        check_version("feed state", state.get("version"), STATE_VERSION)
-        epoch = whole_number("epoch", state.get("epoch"), minimum=0, maximum=_MAX_EPOCHS)
-        position = _Position(epoch, self._first.step_of(state["reader"]))
+        number, reader = _fields_of(state)
+        position = self._start_of(self._first.resumed(reader), number)
         with self._lock:
             self._stop()
             self._position, self._ended = position, False
@@ -176,6 +199,11 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _start_of(self, epoch: "Epoch", number: int) -> _Position:
+        if number + 1 < self._epochs:
+            epoch.prepare_whole()
+        return _Position(number, epoch.numbered(number), epoch.first_step)
+
     def _take(self) -> _Result:
         from tpuinput._order.sharing import raise_on_all_hosts
 
@@ -186,12 +214,16 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
             failure = error
         if self._closed and (result is None or isinstance(failure, CancelledError)):
             raise _closed()
+        skips = bool(result and result[1].errors)
         if self._agree:
-            raise_on_all_hosts(self._agree, self._first.host_index, failure, "make this step")
+            host = self._first.host_index
+            skips = raise_on_all_hosts(self._agree, host, failure, "make this step", skips)
         if failure or result is None:
             raise failure or StopIteration
         position, prepared = result
         prepared = self._packer.finish(prepared, self._first.corpus.num_threads)
+        if skips:
+            self._skipped.add(position.epoch, prepared.errors)
         background.advance()
         return position, prepared
 
@@ -199,10 +231,10 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
         if self._closed:
             raise _closed()
         if (running := self._running) is None:
-            if self._first.shuffle or self._first.num_hosts > 1:
-                self._first.corpus.count_all()  # It can take long, and here Ctrl-C can stop it.
+            if (schedule := self._position.epoch.schedule).needs_count:
+                schedule.count()  # It can take long, and here Ctrl-C can stop it.
             # The threads must not refer to the feed, or dropping it would not end them.
-            steps = partial(_submit_steps, self._first, self._epochs, self._packer, self._position)
+            steps = partial(_submit_steps, self._epochs, self._packer, self._position)
             threads = self._first.corpus.num_threads
             running = self._running = Background(self, steps, threads, threads + _SPARE_STEPS)
         return running
@@ -227,14 +259,15 @@ def _closed() -> SpecError:
 
 
 def _submit_steps(
-    first: "Epoch", epochs: int, packer: Packer, start: _Position, pool: Executor
+    epochs: int, packer: Packer, start: _Position, pool: Executor
 ) -> Iterator[Future[_Result]]:
     def prepare(position: _Position, step: "Step") -> _Result:
         return position, packer.prepare(step)
 
     reading = InSpan(pool, partial(packer.span, "tpuinput.read"))
-    for epoch in range(start.epoch, epochs):
-        done = start.step if epoch == start.epoch else 0
-        steps = first.later(epoch).steps_from(done, reading, for_kernel=packer.packs)
-        for number, step in enumerate(steps, done + 1):
-            yield pool.submit(prepare, _Position(epoch, number), step)
+    number, epoch, first = start
+    while number < epochs:
+        steps = epoch.steps_from(first, reading, for_kernel=packer.packs)
+        for taken, step in enumerate(steps, first + 1):
+            yield pool.submit(prepare, _Position(number, epoch, taken), step)
+        number, epoch, first = number + 1, epoch.whole().numbered(number + 1), 0

@@ -25,6 +25,7 @@ Where = Callable[[dict[str, Any]], ArrayLike]
 class Prepared(NamedTuple):
     batch: dict[str, Any]
     rows: int
+    errors: list[BatchError]  # Of the rows that were skipped, which `rows` leaves out.
     draft: Draft | None = None  # Set if the batch still lacks its buffers.
 
 
@@ -50,20 +51,22 @@ class Packer:
     def prepare(self, step: "Step") -> Prepared:
         """Does all that needs no other host, on this one thread."""
         with self.span("tpuinput.gather"):
+            errors = (rows := step.rows()).errors()
             if self._engine is None:
-                batch = step.rows().batch(step.config, self._size)
-                return Prepared(batch | {"mask": self._chosen(batch)}, step.size)
-            rows, mask = step.rows().padded(self._size)
+                batch = rows.batch(step.config, self._size)
+                batch["mask"] = self._chosen(batch)
+                return Prepared(batch, step.size - len(errors), errors)
+            rows, mask = rows.padded(self._size)
             batch = {**rows.numbers_by_key(step.config), "mask": mask}
             if self._where:
                 batch["mask"] = self._chosen(rows.batch(step.config, self._size) | batch)
         try:
-            with self.span("tpuinput.pack"):  # Padding rows are empty, and need no mask.
+            with self.span("tpuinput.pack"):  # Padding and bad rows are empty already.
                 draft = self._engine.begin(rows.ids, batch["mask"] if self._where else None, 1)
         except BatchError:
             step.check()
             raise
-        prepared = Prepared(batch, step.size, draft)
+        prepared = Prepared(batch, step.size - len(errors), errors, draft)
         return prepared if self._agree else self.finish(prepared, num_threads=1)
 
     def finish(self, prepared: Prepared, num_threads: int) -> Prepared:
@@ -71,7 +74,7 @@ class Packer:
         if self._engine is None or prepared.draft is None:
             return prepared
         packed = self._engine.finish(prepared.draft, self._agree, num_threads)
-        return Prepared({"packed": packed, **prepared.batch}, prepared.rows)
+        return prepared._replace(batch={"packed": packed, **prepared.batch}, draft=None)
 
     def _chosen(self, batch: dict[str, Any]) -> Array:
         mask: Array = batch["mask"]

@@ -7,6 +7,7 @@ from tpuinput._pack.results import Packed
 from tpuinput._plan.limits import buffer_size
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import quoted
+from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import REFIT
 
 # Limits from `profile` have a tenth of headroom, which data like the profiled does not use.
@@ -21,12 +22,14 @@ class FeedStats:
 
     Attributes:
         steps: The number of batches.
-        rows: The number of rows in them, without padding.
+        rows: The number of rows in them, without padding or skipped rows.
         seconds: The time from the request for the first batch to the arrival of the last.
         seconds_waited: The part of `seconds` that the consumer spent waiting for batches.
         dropped_ids: The ids that `on_invalid`, `truncate` and `on_overflow` removed in packing.
         peak_use: For each stack, the largest share of any of its three limits that a batch needed.
             Above 1, that batch was split or lost ids.
+        bad_rows: The rows that `on_bad_row = "skip"` masked.
+        bad_row_errors: The errors of the first few.
     """
 
     steps: int = 0
@@ -35,6 +38,8 @@ class FeedStats:
     seconds_waited: float = 0.0
     dropped_ids: int = 0
     peak_use: Mapping[str, float] = field(default_factory=dict)
+    bad_rows: int = 0
+    bad_row_errors: tuple[BatchError, ...] = ()
 
     @property
     def advice(self) -> str | None:

@@ -1,19 +1,24 @@
 """A list of files as one run of rows."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import copy
+import hashlib
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 from pyarrow import fs
 
+from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, sources_of, with_sources
+from tpuinput._order.entry_points import EntryPoint, EntryPoints
 from tpuinput._order.workers import thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import with_widths_of
-from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, thinned
+from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.memory import HeldTable
@@ -21,12 +26,28 @@ from tpuinput._spec.checks import quoted, whole_number
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.documents import Files
 from tpuinput._storage.files import File, cached_by_file
-from tpuinput._storage.listing import fingerprint, list_files
+from tpuinput._storage.listing import list_files
 
+SAMPLE_BYTES = 2**16
+_SAMPLES, _FEWEST_SAMPLES = 128, 4  # Of all the files together, and of each.
 _MAX_DEFAULT_THREADS = 64  # Each holds a block or a batch in memory.
 _MOST_SEEK_POINTS = 2**16  # Over all files, unless many. The shuffle's layout depends on it.
 _SAMPLED_FILES = 3
 _OPEN_SOURCES = 128  # Each keeps its file's footer or dialect.
+
+
+def seek_points_for(num_files: int) -> int:
+    """Returns the most seek points to keep of each file."""
+    return max(_MOST_SEEK_POINTS // num_files, 4)
+
+
+@cached_by_file
+def _digest(file: File, samples: int) -> int:
+    digest, last = hashlib.sha256(b"%d " % file.size), max(file.size - SAMPLE_BYTES, 0)
+    count = min(samples, -(-file.size // SAMPLE_BYTES))
+    for number in range(count):
+        digest.update(file.sample(SAMPLE_BYTES, last * number // max(count - 1, 1)))
+    return int.from_bytes(digest.digest()[:4])
 
 
 @cached_by_file
@@ -52,6 +73,12 @@ def _with_shapes(file: File, config: Config) -> Config | None:
     return config
 
 
+def _with_first_shapes(config: Config, files: Sequence[File]) -> Config:
+    if not config.data.dense and not any(one.spec.sequence for one in sources_of(config)):
+        return config
+    return next(filter(None, (_with_shapes(file, config) for file in files)), config)
+
+
 class Corpus:
     def __init__(
         self,
@@ -60,102 +87,140 @@ class Corpus:
         filesystem: fs.FileSystem | None = None,
         num_threads: int | None = None,
     ) -> None:
-        self._config, self.files = config, list_files(files, filesystem, partial(HeldTable, config))
+        self.given_config = config
+        self.files = list_files(files, filesystem, partial(HeldTable, config))
         if num_threads is None:
             num_threads = min(usable_cpus(), _MAX_DEFAULT_THREADS)
         self.num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
-        self.first_rows = {0: 0}  # By file, for those whose place is known.
-        self._counts: list[int | None] = [None] * len(self.files)
-        self._indexes: list[Index | None] = [None] * len(self.files)
-        listed = self.files
-        self.source = lru_cache(_OPEN_SOURCES)(lambda file: open_source(listed[file], config))
+        self.most_seek_points = seek_points_for(len(self.files))
+        self.samples = max(_SAMPLES // len(self.files), _FEWEST_SAMPLES)
+        self.entry_points = EntryPoints()
+        # Subsets share these.
+        self._counts: dict[File, int] = {}
+        self._indexes: dict[tuple[File, int], Index] = {}
+        self._digests: dict[tuple[File, int], int] = {}
+        self._config = cache(partial(_with_first_shapes, config, self.files))
+        self._source = lru_cache(_OPEN_SOURCES)(lambda file: open_source(file, config))
 
-    @cached_property
+    def subset(self, files: Sequence[File], most_seek_points: int | None = None) -> "Corpus":
+        """Returns some of the files as a run of rows of their own."""
+        other = copy.copy(self)
+        other.files, other.entry_points = list(files), EntryPoints()
+        other.most_seek_points = most_seek_points or self.most_seek_points
+        return other
+
+    @property
     def config(self) -> Config:
         """The config, with the shapes that only the first rows tell: dense widths, and steps."""
-        config = self._config
-        if not config.data.dense and not any(one.spec.sequence for one in sources_of(config)):
-            return config
-        return next(filter(None, (_with_shapes(file, config) for file in self.files)), config)
+        return self._config()
+
+    def source(self, number: int) -> Source:
+        return self._source(self.files[number])
 
     def empty(self) -> BatchError:
         """Returns the error for files that have no rows."""
         names = quoted((file.name for file in self.files), most=3)
         return BatchError(f"There are no rows in {names}.")
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(self.files)
-
-    @cached_property
+    @property
     def row_bytes(self) -> int:
         """About what a row takes in memory, by a few of the files."""
         filled = np.flatnonzero([index.rows for index in self.indexes()])
         sample = thinned(filled, _SAMPLED_FILES).tolist()
         return max((self.source(number).row_bytes for number in sample), default=0)
 
+    def digest(self, file: File, samples: int) -> int:
+        """Digests a file's size, and so many pieces of it from its start to its end."""
+        if (file, samples) not in self._digests:
+            self.learn_digest(file, samples, _digest(file, samples))
+        return self._digests[file, samples]
+
+    def learn_digest(self, file: File, samples: int, digest: int) -> None:
+        self._digests[file, samples] = digest
+
     def index(self, number: int) -> Index:
-        known, file = self._indexes[number], self.files[number]
-        if known is None:
-            known = _index(file, self._config, max(_MOST_SEEK_POINTS // len(self.files), 4))
-            self.learn(number, known)
-        return known
+        file, most = self.files[number], self.most_seek_points
+        if (file, most) not in self._indexes:
+            self.learn(number, _index(file, self.given_config, most))
+        return self._indexes[file, most]
 
     def learn(self, number: int, index: Index) -> None:
-        self._indexes[number], self._counts[number] = index, index.rows
+        file = self.files[number]
+        self._indexes[file, self.most_seek_points], self._counts[file] = index, index.rows
 
-    def indexes(self, numbers: Sequence[int] | None = None) -> list[Index]:
-        """Returns the indexes of these files, or of all, and makes those missing on threads."""
-        numbers = range(len(self.files)) if numbers is None else numbers
-        if missing := [number for number in numbers if self._indexes[number] is None]:
+    def index_all(self, subsets: Iterable["Corpus"]) -> None:
+        """Makes the indexes that are missing, on threads."""
+        missing = [
+            partial(subset.index, number)
+            for subset in subsets
+            for number, file in enumerate(subset.files)
+            if (file, subset.most_seek_points) not in self._indexes
+        ]
+        if missing:
             with thread_pool(self.num_threads) as pool:
-                list(pool.map(self.index, missing))
-        return list(map(self.index, numbers))
+                list(pool.map(operator.call, missing))
+
+    def indexes(self) -> list[Index]:
+        self.index_all([self])
+        return list(map(self.index, range(len(self.files))))
 
     def count(self, number: int) -> int:
-        known = self._counts[number]
+        known = self._counts.get(self.files[number])
         return self.index(number).rows if known is None else known
 
     def count_all(self) -> int:
-        self.indexes([number for number, known in enumerate(self._counts) if known is None])
-        return sum(map(self.count, range(len(self.files))))
+        self.index_all([self.subset([file for file in self.files if file not in self._counts])])
+        return sum(self._counts[file] for file in self.files)
 
-    def nearest_file(self, row: int) -> tuple[int, int]:
-        """Returns the last file known to start before `row`, and its first row."""
-        known = self.first_rows.copy()  # Another thread may be adding to it.
-        return max(item for item in known.items() if item[1] < row or item[0] == 0)
+    def has_rows(self, rows: int) -> bool:
+        """Tells whether there are at least so many. It counts no file that it need not."""
+        point = self.entry_points.before(rows)
+        known, number = point.row - point.file_row, point.file
+        while max(known, self.entry_points.rows_seen) < rows and number < len(self.files):
+            known += self.count(number)
+            number += 1
+            if number < len(self.files):
+                self.entry_points.add(EntryPoint(known, number))
+        return max(known, self.entry_points.rows_seen) >= rows
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         """Yields the rows from `start` up to `stop` or the end, over all files."""
-        first_file, first_row = self.nearest_file(start)
-        for number in range(first_file, len(self.files)):
+        point = self.entry_points.before(start)
+        first_row = point.row - point.file_row
+        hint = np.array([point[2:]]) if point.file_row else NO_SEEK_POINTS
+        for number in range(point.file, len(self.files)):
             if first_row >= stop:
                 return
-            self.first_rows[number] = first_row
-            known, begin = self._counts[number], max(start - first_row, 0)
+            self.entry_points.add(EntryPoint(first_row, number))
+            known, begin = self._counts.get(self.files[number]), max(start - first_row, 0)
             if known is None or begin < known or not known:
-                row = yield from self._file_blocks(number, begin, stop - first_row, small=False)
+                row = begin
+                for block in self._file_blocks(number, begin, stop - first_row, hint, small=False):
+                    row += len(block.numbers)
+                    self.entry_points.add(point, rows_seen=first_row + row)
+                    for inner in block.seek_points.tolist():
+                        self.entry_points.add(EntryPoint(first_row + inner[0], number, *inner))
+                    yield block
                 if first_row + row >= stop:
                     return
                 if row > begin or not begin:
-                    self._counts[number] = row
-            first_row += self.count(number)
+                    self._counts[self.files[number]] = row
+            first_row, hint = first_row + self.count(number), NO_SEEK_POINTS
 
     def blocks_of(self, spans: Iterable[tuple[int, int, int]]) -> Iterator[Block]:
         """Yields rows given by file, start and stop, in blocks small enough to hold many."""
         for number, start, stop in spans:
-            yield from self._file_blocks(number, start, stop, small=True)
+            yield from self._file_blocks(number, start, stop, NO_SEEK_POINTS, small=True)
 
     def _file_blocks(
-        self, number: int, start: int, stop: int, *, small: bool
-    ) -> Generator[Block, None, int]:
-        """Returns the row that it stopped at."""
-        index, known, row = self._indexes[number], self._counts[number], start
-        seek_points = index.seek_points if index else NO_SEEK_POINTS
+        self, number: int, start: int, stop: int, seek_points: Array, *, small: bool
+    ) -> Iterator[Block]:
+        """`seek_points` serve a file that has no index."""
+        file, row = self.files[number], start
+        index, known = self._indexes.get((file, self.most_seek_points)), self._counts.get(file)
+        seek_points = index.seek_points if index else seek_points
         for block in self.source(number).blocks(start, stop, seek_points, small=small):
             row += len(block.numbers)
             yield block
         if row < stop and known is not None and row != max(known, start):
-            name = self.files[number].name
-            raise BatchError(f"{name} had {known} rows, and changed while being read.")
-        return row
+            raise BatchError(f"{file.name} had {known} rows, and changed while being read.")

@@ -1,28 +1,43 @@
 """What hosts tell each other through `agree`: their failures, and what they counted."""
 
 import json
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._order.corpus import Corpus
+from tpuinput._order.manifest import identity_of
+from tpuinput._order.workers import thread_pool
 from tpuinput._pack.minibatches import Agree, maximum_over_hosts
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Index
+from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.errors import BatchError, CapacityError, Error, ShapeError, SpecError
+from tpuinput._storage.files import File
 
 _MOST_VALUES = 2**20  # In one call of `agree`.
 _MOST_MESSAGE = 4000
+_LISTING_WAITS = (0, 0, 0.5, 2)  # Seconds.
+_T = TypeVar("_T")
 _KINDS = {kind.__name__: kind for kind in (BatchError, CapacityError, ShapeError, SpecError)}
 
 
 def raise_on_all_hosts(
-    agree: Agree, host_index: int, failure: BaseException | None, doing: str
-) -> None:
-    """Raises `failure`, or else another host's. All hosts call it together."""
+    agree: Agree, host_index: int, failure: BaseException | None, doing: str, flag: bool = False
+) -> bool:
+    """Raises `failure`, or else another host's. All hosts call it together.
+
+    With none, it returns whether any host set `flag`, which saves a call of `agree`.
+    """
     rank = host_index + 1
-    (teller,) = maximum_over_hosts(agree, np.array([rank * (failure is not None)], np.int32))
+    ours = np.array([rank * (failure is not None), flag], np.int32)
+    teller, is_flagged = maximum_over_hosts(agree, ours)
     if not teller:
-        return
+        return bool(is_flagged)
     text = _described(failure).encode() if failure and teller == rank else b""
     (size,) = maximum_over_hosts(agree, np.array([len(text)], np.int32))
     told = maximum_over_hosts(agree, np.array([*text.ljust(size, b"\0")], np.int32))
@@ -41,21 +56,77 @@ def _described(failure: BaseException) -> str:
     return json.dumps([type(failure).__name__, str(failure)[:_MOST_MESSAGE], details], default=int)
 
 
-def share_indexes(corpus: Corpus, agree: Agree, share: range, *, with_seek_points: bool) -> None:
-    """Learns the other hosts' files from them, given the `share` that this host indexed."""
-    heads = np.zeros((len(corpus.files), 2), np.int64)
-    for file in share:
-        index = corpus.index(file)
-        heads[file] = index.rows, len(index.seek_points) * with_seek_points
-    heads = _pooled(agree, heads)
-    cuts = offsets_of(heads[:, 1])
-    seek_points = np.zeros((cuts[-1], NO_SEEK_POINTS.shape[1]), np.int64)
-    for file in share if with_seek_points else ():
-        seek_points[cuts[file] : cuts[file + 1]] = corpus.index(file).seek_points
-    seek_points = _pooled(agree, seek_points)
-    for file, (rows, _) in enumerate(heads.tolist()):
-        if file not in share:
-            corpus.learn(file, Index(rows, seek_points[cuts[file] : cuts[file + 1]]))
+class JointCounting:
+    """Has each host read only its share of the files to count them. All call it together."""
+
+    def __init__(self, agree: Agree, host_index: int, num_hosts: int) -> None:
+        self._agree, self._host = agree, host_index
+        self._share = slice(host_index, None, num_hosts)
+        self._counted: set[tuple[File, int]] = set()
+
+    def together(self, work: Callable[[], _T]) -> _T:
+        """Returns `work()`, unless it fails on any host."""
+        failure = None
+        try:
+            result = work()
+        except Error as error:
+            failure = error
+        raise_on_all_hosts(self._agree, self._host, failure, "read a file")
+        return result
+
+    def listed(self, open_corpus: Callable[[], Corpus]) -> Corpus:
+        """Lists until all hosts have the same files, since one may arrive between two hosts."""
+        for wait in _LISTING_WAITS:
+            time.sleep(wait)
+            corpus = self.together(open_corpus)
+            listing = json.dumps([(identity_of(file), file.size) for file in corpus.files])
+            ours = zlib.crc32(listing.encode()) & INT32_MAX
+            both_ways = np.array([ours, INT32_MAX - ours], np.int32)
+            if (maximum_over_hosts(self._agree, both_ways) == both_ways).all():
+                return self._with_digests(corpus)
+        raise SpecError(
+            f"The hosts do not find the same files; host {self._host} finds {len(corpus.files):,}. "
+            "Give all the same files in the same order. While a file is being written, start its "
+            'name with "." or "_".'
+        )
+
+    def _with_digests(self, corpus: Corpus) -> Corpus:
+        digests = np.zeros(len(corpus.files), np.int64)
+        with thread_pool(corpus.num_threads) as pool:
+            digest_of = partial(corpus.digest, samples=corpus.samples)
+            ours = pool.map(digest_of, corpus.files[self._share])
+            digests[self._share] = self.together(partial(list, ours))
+        for file, digest in zip(corpus.files, _pooled(self._agree, digests).tolist(), strict=True):
+            corpus.learn_digest(file, corpus.samples, digest)
+        return corpus
+
+    def count(self, corpus: Corpus, subsets: Iterable[Corpus]) -> None:
+        """Indexes the subsets' files. It calls no other host if that has been done."""
+        keys = dict.fromkeys((file, one.most_seek_points) for one in subsets for file in one.files)
+        singles = [corpus.subset([f], most) for f, most in keys if (f, most) not in self._counted]
+        if not singles:
+            return
+        share = range(len(singles))[self._share]
+        self.together(partial(corpus.index_all, singles[self._share]))
+        heads = np.zeros((len(singles), 3), np.int64)
+        for number in share:
+            rows, seek_points, checksum = singles[number].index(0)
+            heads[number] = rows, len(seek_points), checksum
+        heads = _pooled(self._agree, heads)
+        cuts = offsets_of(heads[:, 1])
+        seek_points = np.zeros((cuts[-1], NO_SEEK_POINTS.shape[1]), np.int64)
+        for number in share:
+            seek_points[cuts[number] : cuts[number + 1]] = singles[number].index(0).seek_points
+        every = np.split(_pooled(self._agree, seek_points), cuts[1:-1])
+        for single, (rows, _, checksum), points in zip(singles, heads.tolist(), every, strict=True):
+            single.learn(0, Index(rows, points, checksum))
+        self._counted.update(keys)
+
+
+def sum_over_hosts(agree: Agree, host_index: int, num_hosts: int, number: int) -> int:
+    numbers = np.zeros(num_hosts, np.int64)
+    numbers[host_index] = number
+    return int(_pooled(agree, numbers).sum())
 
 
 def _pooled(agree: Agree, numbers: Array) -> Array:

@@ -121,13 +121,17 @@ def salt_of(seed: int, host_index: int) -> int:
     return int(np.random.PCG64([seed, host_index, 1]).random_raw()) & _LOW
 
 
-def mixed(rows: Any, most_rows: int, number: Any, salt: int, arange: Any = np.arange) -> Any:
-    """Returns the order of the `rows` of window `number`, on a host whose largest has `most_rows`.
+def bits_for(most_rows: int) -> int:
+    """Returns the argument of `mixed` for a host whose largest window has so many rows."""
+    return max((most_rows - 1).bit_length(), _LEAST_BITS)
+
+
+def mixed(rows: Any, bits: Any, number: Any, salt: Any, arange: Any = np.arange) -> Any:
+    """Returns the order of the `rows` of window `number`.
 
     Each round maps the numbers below a power of two onto themselves, which is several times as fast
     as a sort. It uses operators alone and stays below 2^63, so that TensorFlow can run it too.
     """
-    bits = max((most_rows - 1).bit_length(), _LEAST_BITS)
     order, key, mask = arange(2**bits), (number + salt) & _LOW, 2**bits - 1
     for factor in _FACTORS:
         key = _scrambled(key ^ salt ^ factor)

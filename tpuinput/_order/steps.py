@@ -3,7 +3,7 @@
 One thread decides which rows a step has, and any thread may put them together.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
 from typing import NamedTuple
@@ -14,11 +14,12 @@ from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
 from tpuinput._order import shuffle
 from tpuinput._order.corpus import Corpus
+from tpuinput._order.parts import Run
 from tpuinput._order.workers import ahead
-from tpuinput._parse.chunks import Chunk
-from tpuinput._parse.features import rows_of
+from tpuinput._parse.bad_rows import parse_block
 from tpuinput._parse.rows import RowGatherer, Rows, join, no_rows
 from tpuinput._sources.blocks import Block
+from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import Error
 
 _FEW_IDS = 2  # The mean length of a feature's rows, by a window's first block.
@@ -41,41 +42,54 @@ class ShuffleWindow(NamedTuple):
     gather: Future[_Gather | None]  # From `_gather_of`.
 
 
-class Step(NamedTuple):
+class Segment(NamedTuple):
     """All rows of `pieces` in order, or `size` rows of a window's order from `start` on."""
 
-    config: Config
     pieces: Sequence[BlockSlice]
     size: int
-    wide: bool = True  # Otherwise ids that were stored as int32 stay so.
     window: ShuffleWindow | None = None
     start: int = 0
 
+
+class Step(NamedTuple):
+    """One host's rows of one step. It has several segments only on another slice than the first."""
+
+    config: Config
+    segments: Sequence[Segment] = ()
+    wide: bool = True  # Otherwise ids that were stored as int32 stay so.
+
+    @property
+    def size(self) -> int:
+        return sum(segment.size for segment in self.segments)
+
     def rows(self) -> Rows:
         """Waits for the rows. A bad row fails its own step, and no other."""
-        if not self.size:
-            return no_rows(self.config)
-        if self.window and (gather := self.window.gather.result()):
-            return gather(self.start, self.start + self.size)
-        if not self.window and _are_sound(self.pieces):
-            parts = [piece.parsed.result().view(piece.start, piece.stop) for piece in self.pieces]
-            return join(parts, wide=self.wide)
-        return self._one_by_one(again=False)
+        parts = list(map(self._rows_of, self.segments)) or [no_rows(self.config)]
+        return join(parts, wide=self.wide) if parts[1:] else parts[0]
 
     def check(self) -> None:
         """Parses the rows again with every check, to raise the error that names file and line."""
-        if self.size:
-            self._one_by_one(again=True)
+        for segment in self.segments:
+            self._one_by_one(segment, again=True)
 
-    def _one_by_one(self, *, again: bool) -> Rows:
-        order = self.window.order.result() if self.window else np.arange(self.size)
-        picks = order[self.start : self.start + self.size]
+    def _rows_of(self, segment: Segment) -> Rows:
+        pieces, size, window, start = segment
+        if window and (gather := window.gather.result()):
+            return gather(start, start + size)
+        if not window and _are_sound(pieces):
+            parts = [piece.parsed.result().view(piece.start, piece.stop) for piece in pieces]
+            return join(parts, wide=self.wide)
+        return self._one_by_one(segment, again=False)
+
+    def _one_by_one(self, segment: Segment, *, again: bool) -> Rows:
+        pieces, size, window, start = segment
+        picks = (window.order.result() if window else np.arange(size))[start : start + size]
         rising = np.sort(picks)
-        firsts = offsets_of([piece.stop - piece.start for piece in self.pieces])
+        firsts = offsets_of([piece.stop - piece.start for piece in pieces])
         by_piece = np.split(rising, np.searchsorted(rising, firsts[1:-1]))
         parts = [
             _picked(self.config, piece, rows - first + piece.start, again)
-            for piece, rows, first in zip(self.pieces, by_piece, firsts, strict=False)
+            for piece, rows, first in zip(pieces, by_piece, firsts, strict=False)
             if len(rows)
         ]
         return join(parts, wide=self.wide).reordered(np.searchsorted(rising, picks))
@@ -109,7 +123,7 @@ def _picked(config: Config, piece: BlockSlice, rows: Array, again: bool) -> Rows
         raise error  # Its advice has seen the whole block.
     starts_file = block.starts_file and rows[0] == 0
     part = block._replace(numbers=numbers, load=partial(block.load, rows), starts_file=starts_file)
-    return rows_of(Chunk(config, part))
+    return parse_block(config, part)
 
 
 class _Lane:
@@ -144,12 +158,12 @@ class _Lane:
 
 
 class StepReader:
-    """One pass of one host over a corpus, on a pool of threads.
+    """One pass of one host over some runs, on a pool of threads.
 
     A task waits only for tasks that were submitted before it, so the pool cannot deadlock.
 
     Args:
-        corpus: The files.
+        corpus: All the files.
         pool: It must start tasks in the order that they are submitted.
         batch_size: The rows of a step. The last may have fewer.
         for_kernel: Whether the kernel will pack the ids. They are then not widened to int64, and
@@ -159,34 +173,40 @@ class StepReader:
     def __init__(self, corpus: Corpus, pool: Executor, batch_size: int, for_kernel: bool) -> None:
         self._corpus, self._pool = corpus, pool
         self._size, self._wide, self._check_ids = batch_size, not for_kernel, not for_kernel
+        self._room = batch_size  # In the step that is being filled.
 
-    def in_order(self, start: int, stop: int) -> Iterator[Step]:
-        lane = self._only_lane(start, stop)
-        while pieces := lane.take(self._size, fill=True):
-            size = sum(piece.stop - piece.start for piece in pieces)
-            yield Step(self._corpus.config, pieces, size, self._wide)
+    def steps(self, runs: Iterable[Run], seed: int, *, mixes_files: bool) -> Iterator[Step]:
+        read = self._shuffled if mixes_files else self._in_file_order
+        held, self._room = [], self._size
+        for segment in (segment for run in runs for segment in read(run, seed)):
+            held.append(segment)
+            self._room -= segment.size
+            if not self._room:
+                yield Step(self._corpus.config, held, self._wide)
+                held, self._room = [], self._size
+        if held:
+            yield Step(self._corpus.config, held, self._wide)
 
-    def in_windows(
-        self, start: int, stop: int, done: int, window: int, seeds: Sequence[int]
-    ) -> Iterator[Step]:
-        """Shuffles each `window` rows among themselves, and leaves out the first `done`."""
-        number, done = divmod(done, window)
-        lane = self._only_lane(start + number * window, stop)
-        while pieces := lane.take(window):
-            order_of = partial(shuffle.random_order, [*seeds, number])
-            yield from self._window_steps(pieces, order_of, done)
-            number, done = number + 1, 0
-
-    def shuffled(
-        self, spans: Sequence[Sequence[shuffle.Span]], done: int, window: int, salt: int
-    ) -> Iterator[Step]:
-        """Mixes lanes as `shuffle.py` lays out, and leaves out the first `done` rows."""
-        lengths = list(map(shuffle.length, spans))
-        if done >= sum(lengths):
+    def _in_file_order(self, run: Run, seed: int) -> Iterator[Segment]:
+        """With a window, it shuffles each window's rows among themselves."""
+        if not (window := run.part.layout.window):
+            lane = self._only_lane(run, run.start, run.stop)
+            while pieces := lane.take(self._room, fill=True):
+                yield Segment(pieces, sum(piece.stop - piece.start for piece in pieces))
             return
-        first, done = divmod(done, window)
-        rests = map(shuffle.after, spans, shuffle.taken(lengths, first * window))
-        lanes = [_Lane(map(self._parsing, self._corpus.blocks_of(rest))) for rest in rests]
+        number = run.start // window
+        lane = self._only_lane(run, number * window, round_up(run.stop, window))
+        while pieces := lane.take(window):
+            order_of = partial(shuffle.random_order, [seed, run.host, number])
+            yield from self._window_segments(run, number, pieces, order_of)
+            number += 1
+
+    def _shuffled(self, run: Run, seed: int) -> Iterator[Segment]:
+        """Mixes lanes as `shuffle.py` lays out."""
+        spans, window, corpus = run.lanes(seed), run.part.layout.window, run.part.corpus
+        lengths, number = list(map(shuffle.length, spans)), run.start // window
+        rests = map(shuffle.after, spans, shuffle.taken(lengths, number * window))
+        lanes = [_Lane(map(self._parsing, corpus.blocks_of(rest))) for rest in rests]
 
         def begin(number: int) -> list[Callable[[], list[BlockSlice]]]:
             before, then = (shuffle.taken(lengths, n * window) for n in (number, number + 1))
@@ -195,35 +215,40 @@ class StepReader:
                 if lane.holds(stop - start)
                 else self._pool.submit(lane.take, stop - start, fill=True).result
                 for lane, start, stop in zip(lanes, before, then, strict=True)
-                if start < stop
+                if start < stop and number * window < run.stop
             ]
 
-        coming, number, most_rows = begin(first), first, min(window, sum(lengths))
+        coming, bits = begin(number), shuffle.bits_for(min(window, sum(lengths)))
+        salt = shuffle.salt_of(seed, run.host)
         while coming:
             pieces = [piece for part in coming for piece in part()]
-            order_of = partial(shuffle.mixed, most_rows=most_rows, number=number, salt=salt)
-            steps = self._window_steps(pieces, order_of, done)
-            yield next(steps)  # It goes ahead of the next window's reading.
-            coming, number, done = begin(number + 1), number + 1, 0
-            yield from steps
+            order_of = partial(shuffle.mixed, bits=bits, number=number, salt=salt)
+            segments = self._window_segments(run, number, pieces, order_of)
+            yield next(segments)  # It goes ahead of the next window's reading.
+            coming, number = begin(number + 1), number + 1
+            yield from segments
 
-    def _window_steps(
-        self, pieces: list[BlockSlice], order_of: Callable[[int], Array], first_row: int
-    ) -> Iterator[Step]:
-        """Shuffles these rows together. `order_of` gives their order from their number."""
+    def _window_segments(
+        self, run: Run, number: int, pieces: list[BlockSlice], order_of: Callable[[int], Array]
+    ) -> Iterator[Segment]:
+        """Shuffles a window's rows, and yields the run's. `order_of` takes their number."""
         rows = sum(piece.stop - piece.start for piece in pieces)
         order = self._pool.submit(order_of, rows)
         window = ShuffleWindow(order, self._pool.submit(_gather_of, pieces, order, self._wide))
-        for start in range(first_row, rows, self._size):
-            size = min(self._size, rows - start)
-            yield Step(self._corpus.config, pieces, size, self._wide, window, start)
+        first = number * run.part.layout.window
+        start, stop = max(run.start - first, 0), min(run.stop - first, rows)
+        while start < stop:
+            size = min(self._room, stop - start)
+            yield Segment(pieces, size, window, start)
+            start += size
 
-    def _only_lane(self, start: int, stop: int) -> _Lane:
-        pieces = map(self._parsing, self._corpus.blocks(start, stop))
-        return _Lane(ahead(pieces, self._corpus.num_threads))
+    def _only_lane(self, run: Run, start: int, stop: int) -> _Lane:
+        stop = min(run.host_start + stop, run.host_stop)
+        blocks = run.part.corpus.blocks(run.host_start + start, stop)
+        return _Lane(ahead(map(self._parsing, blocks), self._corpus.num_threads))
 
     def _parsing(self, block: Block) -> BlockSlice:
         return BlockSlice(block, self._pool.submit(self._parse, block), 0, len(block.numbers))
 
     def _parse(self, block: Block) -> Rows:
-        return rows_of(Chunk(self._corpus.config, block), check_ids=self._check_ids)
+        return parse_block(self._corpus.config, block, check_ids=self._check_ids)

@@ -1,5 +1,6 @@
 """What the sources of all formats have in common: blocks of rows, and seek points."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ BLOCK_BYTES = 8 * 2**20  # Decoded, for the formats that store columns.
 BLOCK_ROWS = 32768
 SEEK_POINT_ROWS = 64  # The closest that seek points stand. The shuffle's layout depends on it.
 SAMPLE_ROWS = 256
+RESUME_ROWS = 8192  # The most rows that a resumed reader passes over, where it has no index.
 NO_SEEK_POINTS = np.zeros((0, 3), np.int64)
 
 
@@ -26,6 +28,7 @@ class Index(NamedTuple):
     rows: int
     # [n, 3], rising: a row where reading can begin, and two numbers that tell its format where.
     seek_points: Array
+    checksum: int = 0  # Of the rows' bytes, in a format whose scan reads them all.
 
 
 class Block(NamedTuple):
@@ -37,6 +40,7 @@ class Block(NamedTuple):
     # Gives an Arrow array for each of the config's columns. It may be given some rows, rising.
     load: Callable[..., Columns]
     starts_file: bool = False
+    seek_points: Array = NO_SEEK_POINTS  # Some among its rows, for a reader that has no index.
 
 
 class Source(Protocol):
@@ -72,21 +76,30 @@ class StoredRows(NamedTuple):
         starts_file = self.starts_file and not rows[0]
         return StoredRows(chosen.values, chosen.offsets, self.numbers[rows], 0, starts_file)
 
+    def seek_points(self, rows: Array, picks: Array) -> Array:
+        """Returns the seek points of some lines or records, given the row that each starts with.
+
+        A seek point is a row, the byte that it starts at, and the lines or records above it.
+        """
+        starts = self.first_byte + self.offsets[:-1][picks]
+        return np.stack([rows, starts, self.numbers[picks] - 1], axis=1)
+
+    def spaced_seek_points(self, first_row: int, stride: int) -> Array:
+        """Returns those of the rows whose place in the file is a multiple of `stride`."""
+        picks = np.arange(-first_row % stride, len(self.numbers), stride)
+        return self.seek_points(first_row + picks, picks)
+
 
 def scanned_index(scan: Iterable[StoredRows], most_seek_points: int) -> Index:
-    """Keeps evenly spaced seek points of a file that is scanned, however long it is.
-
-    A seek point is a row, the byte that it starts at, and the lines or records above it.
-    """
-    rows, stride, seek_points = 0, SEEK_POINT_ROWS, NO_SEEK_POINTS
+    """Keeps evenly spaced seek points of a file that is scanned, however long it is."""
+    rows, stride, seek_points, checksum = 0, SEEK_POINT_ROWS, NO_SEEK_POINTS, 0
     for run in scan:
-        picks = np.arange(-rows % stride, len(run.numbers), stride)
-        new = [rows + picks, run.first_byte + run.offsets[picks], run.numbers[picks] - 1]
-        seek_points = np.concatenate([seek_points, np.stack(new, axis=1)])
+        seek_points = np.concatenate([seek_points, run.spaced_seek_points(rows, stride)])
+        checksum = zlib.crc32(run.data[: run.offsets[-1]].data, checksum)
         rows += len(run.numbers)
         while len(seek_points) > most_seek_points:
             seek_points, stride = seek_points[::2].copy(), 2 * stride
-    return Index(rows, seek_points)
+    return Index(rows, seek_points, checksum)
 
 
 def seek_points_around(seek_points: Array, start: int, stop: int) -> tuple[list[int], int | None]:

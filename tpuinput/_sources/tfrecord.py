@@ -30,8 +30,8 @@ class TfrecordSource:
         self.file, self.compression, self._config = file, compression, config
 
     def index(self, most_seek_points: int) -> Index:
-        rows, seek_points = blocks.scanned_index(self._runs(), most_seek_points)
-        return Index(rows, NO_SEEK_POINTS if self.compression else seek_points)
+        index = blocks.scanned_index(self._runs(), most_seek_points)
+        return index._replace(seek_points=NO_SEEK_POINTS) if self.compression else index
 
     @cached_property
     def row_bytes(self) -> int:
@@ -50,7 +50,10 @@ class TfrecordSource:
             if begin < end:
                 a, b = np.searchsorted(firsts, [begin + 1, end]) - [1, 0]
                 needed = run._replace(offsets=run.offsets[a : b + 1], numbers=run.numbers[a:b])
-                yield self._block(needed, firsts[a : b + 1] - begin, end - begin)
+                block = self._block(needed, firsts[a : b + 1] - begin, end - begin)
+                is_kept = np.diff((firsts[a : b + 1] - 1) // blocks.RESUME_ROWS) > 0
+                points = needed.seek_points(firsts[a:b][is_kept], is_kept)
+                yield block if self.compression else block._replace(seek_points=points)
             if row >= stop:
                 return
 
@@ -148,8 +151,8 @@ class BatchedSource(TfrecordSource):
         seek_points, rows = [NO_SEEK_POINTS], 0
         for run in self._runs():
             firsts = rows + self._first_rows(run)
-            records = [firsts[:-1], run.first_byte + run.offsets[:-1], run.numbers - 1]
-            seek_points.append(np.stack(records, axis=1)[np.diff(firsts) > 0])
+            filled = np.diff(firsts) > 0
+            seek_points.append(run.seek_points(firsts[:-1][filled], filled))
             rows = int(firsts[-1])
         found = blocks.thinned(np.concatenate(seek_points), most_seek_points).copy()
         return Index(rows, NO_SEEK_POINTS if self.compression else found)

@@ -1,12 +1,11 @@
 """Turns paths, globs, folders and URIs into a list of files that Arrow can open."""
 
 import fnmatch
-import hashlib
 import os
 import re
 import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeGuard
 
 import pyarrow as pa
@@ -20,8 +19,12 @@ from tpuinput._storage.files import File
 
 _URI = re.compile(r"[A-Za-z][\w+.-]+://")
 _WILDCARD = re.compile(r"[*?\[]")
-_SAMPLE_BYTES = 2**16
-_MAX_SAMPLES = 128
+
+
+class Listing(tuple[File, ...]):
+    """Files that have been listed. Given as `files`, they are not listed again."""
+
+    __slots__ = ()
 
 
 def _is_table(value: Files) -> TypeGuard[ArrowStream]:
@@ -35,6 +38,8 @@ def list_files(
 
     `hold` makes a file of a table in memory.
     """
+    if isinstance(files, Listing):
+        return list(files)
     if isinstance(files, Mapping):
         raise SpecError(
             "files cannot be a dict: every row is read once, and files have no weights. Pass a "
@@ -163,20 +168,3 @@ def _match(system: fs.FileSystem, folder: str, parts: list[str]) -> Iterator[fs.
                 yield child
             elif child.type == fs.FileType.Directory:
                 yield from _match(system, child.path, rest)
-
-
-def fingerprint(files: Sequence[File]) -> str:
-    """Digests the files' names, sizes and up to 8 MiB of their content, evenly spread.
-
-    Folders and times are left out, so that a copy on another host has the same fingerprint.
-    """
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(f"{file.path.rpartition('/')[2]}\0{file.size}\0".encode())
-    sampled = files[:: -(-len(files) // _MAX_SAMPLES)]
-    for file in sampled:
-        count = min(_MAX_SAMPLES // len(sampled), -(-file.size // _SAMPLE_BYTES))
-        last = max(file.size - _SAMPLE_BYTES, 0)
-        for number in range(count):
-            digest.update(file.sample(_SAMPLE_BYTES, last * number // max(count - 1, 1)))
-    return digest.hexdigest()[:32]

@@ -80,7 +80,7 @@ def pieces_at(corpus: Corpus, runs: Sequence[tuple[int, int]]) -> list[Piece]:
 
     def spans(start: int, stop: int) -> Iterator[FileSpan]:
         for number in range(row_of(firsts, start), np.searchsorted(firsts, stop)):
-            (rows, seek_points), first = indexes[number], int(firsts[number])
+            (rows, seek_points, _), first = indexes[number], int(firsts[number])
             begin, end = max(start - first, 0), min(stop - first, rows)
             before, after = np.searchsorted(seek_points[:, 0], [begin + 1, end])
             if begin < end:

@@ -30,8 +30,8 @@ class TextSource:
 
     def index(self, most_seek_points: int) -> Index:
         scan = self._scan(0, sys.maxsize, NO_SEEK_POINTS)
-        rows, seek_points = blocks.scanned_index(scan, most_seek_points)
-        return Index(rows, self._text.stored_seek_points(seek_points, self._text_bytes))
+        rows, seek_points, checksum = blocks.scanned_index(scan, most_seek_points)
+        return Index(rows, self._text.stored_seek_points(seek_points, self._text_bytes), checksum)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -42,8 +42,11 @@ class TextSource:
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         if splitter := self._head[0]:
             for lines in self._scan(start, stop, seek_points):
-                load = partial(splitter.columns, lines)
-                yield Block(self._file, "line", lines.numbers, load, lines.starts_file)
+                if len(lines.numbers):
+                    load = partial(splitter.columns, lines)
+                    points = self._text.seek_points_in(lines, start)
+                    yield Block(self._file, "line", lines.numbers, load, lines.starts_file, points)
+                    start += len(lines.numbers)
 
     @cached_property
     def _head(self) -> tuple[Splitter | None, int, int]:
@@ -104,9 +107,9 @@ class TextSource:
             if len(lines):
                 if splitter.doubts_blanks:
                     self._refuse_gaps(last_line, lines)
-                if wanted:
-                    yield StoredRows(text, np.append(starts, used), lines, byte, not row)
                 last_line = lines[-1]
+            if wanted and used:  # Blank lines too, so that a checksum covers every byte.
+                yield StoredRows(text, np.append(starts, used), lines, byte, not row)
             text, byte = text[used:], byte + used
             row, line = row + len(lines), line + lines_used
             if fault != _decoders.RowFault.NONE:

@@ -58,6 +58,12 @@ class Text:
             seen += len(piece)
         return moved
 
+    def seek_points_in(self, lines: blocks.StoredRows, first_row: int) -> Array:
+        """Returns a block's seek points, if the text is known to lie in the file as it is."""
+        if self._compression or codecs.lookup(self._encoding).name != "utf-8":
+            return blocks.NO_SEEK_POINTS
+        return lines.spaced_seek_points(first_row, blocks.RESUME_ROWS)
+
     def _decoded(self, start: int = 0, stop: int | None = None, size: int = 0) -> Iterator[bytes]:
         stored = self.file.pieces(self._compression, size or blocks.PIECE_BYTES, start, stop)
         return encodings.in_utf8(stored, self._encoding, is_named=bool(self.config.data.encoding))

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tpuinput._batch.id_batch import Array, IdBatch, ragged, select
 from tpuinput._config.model import Config, sources_of, structure_of
+from tpuinput._feed.skipped import SkippedRows
 from tpuinput._order.epoch import Epoch
 from tpuinput._parse.rows import no_rows
 from tpuinput._spec.errors import SpecError
@@ -42,16 +43,16 @@ def read_dataset(
         host_index: This host, from 0: `InputContext.input_pipeline_id`.
         num_hosts: The hosts that share the rows: `InputContext.num_input_pipelines`.
         remainder: `"pad"`, `"drop"` or `"error"`, for rows that do not fill a last step.
-        state: Where to start, from `get_state` of a reader with the same arguments.
+        state: Where to start, from a reader's `get_state`.
         allow_python: False refuses files that TensorFlow ops alone cannot read, for a dataset
             that will run in another process.
-        **options: The other keywords of `tpuinput.read`, such as `shuffle` and `seed`.
+        **options: The other keywords of `tpuinput.read`, such as `shuffle` and `order_by`.
 
     Returns:
         A dataset of dicts with a static batch size, already sharded. `"features"` holds an int64
         `RaggedTensor` for each feature, ready for `clean`; if any has weights, it holds the pair
         `(ids, weights)`. Then come `"dense"`, `"mask"`, and those of `"label"`, `"sample_weight"`,
-        `"split"` and `"keep"` that the config has.
+        `"split"`, `"keep"` and `"skipped"` that the config asks for.
     """
     epoch = Epoch(
         config,
@@ -60,11 +61,16 @@ def read_dataset(
         host_index=host_index,
         num_hosts=num_hosts,
         remainder=remainder,
+        state=state,
         **options,
     )
-    step = 0 if state is None else epoch.step_of(state)
-    dataset = records_dataset(epoch, step) if options.get("filesystem") is None else None
-    if dataset is None and not allow_python and not epoch.shuffle and epoch.window:
+    dataset = records_dataset(epoch) if options.get("filesystem") is None else None
+    if (
+        dataset is None
+        and not allow_python
+        and not epoch.settings.shuffle
+        and epoch.settings.window
+    ):
         raise SpecError(
             "shuffle_buffer_size alone needs Python, and this dataset must be TensorFlow ops "
             "alone. Pass shuffle=True, and TFRecord files whose ids are integers."
@@ -76,22 +82,25 @@ def read_dataset(
             "--format=tfrecord`."
         )
     if dataset is None:
-        dataset = _generated_dataset(epoch, step)
+        dataset = _generated_dataset(epoch)
     sharded = tf.data.Options()
     sharded.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(sharded)
 
 
-def _generated_dataset(epoch: Epoch, step: int) -> tf.data.Dataset:
-    config, size = epoch.corpus.config, epoch.batch_size
+def _generated_dataset(epoch: Epoch) -> tf.data.Dataset:
+    config, size, step = epoch.corpus.config, epoch.settings.batch_size, epoch.first_step
     sources = sources_of(config)
     # A trial batch raises our own error for a wrong file. In the generator, TensorFlow wraps it.
-    trial = next(epoch.batches_from(step), None) or no_rows(config).batch(config, size)
+    trial, _ = next(epoch.batches_from(step), None) or (no_rows(config).batch(config, size), [])
     others = tf.nest.map_structure(_spec_of, _others(trial))
 
     # Each tensor that crosses from Python costs time, so all features cross in three.
     def generate() -> Iterator[tuple[Array, Array, Array, dict[str, Any]]]:
-        for batch in epoch.batches_from(step):
+        skipped = SkippedRows(epoch)
+        for batch, errors in epoch.batches_from(step):
+            if errors:
+                skipped.add(epoch, errors)
             leaves = structure_of(config).match(batch["features"], "the batch")
             ids = [_as_int64(source.spec, x) for source, x in zip(sources, leaves, strict=True)]
             weights = [x.weights for x in ids if x.weights is not None]

@@ -30,11 +30,11 @@ _DTYPES = {pa.int64(): tf.int64, pa.float32(): tf.float32, pa.large_binary(): tf
 _Schema = tuple[tuple[str, str, tf.DType | None], ...]
 
 
-def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
-    """Returns the batches from `step` on, or None unless TensorFlow ops can make them."""
-    corpus, size = epoch.corpus, epoch.batch_size
+def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
+    """Returns the epoch's batches, or None unless TensorFlow ops can make them."""
+    corpus, size = epoch.corpus, epoch.settings.batch_size
     config, sources = corpus.config, []
-    if not epoch.shuffle and epoch.window:
+    if not epoch.settings.shuffle and epoch.settings.window:
         return None
     for number, file in enumerate(corpus.files):
         source = corpus.source(number)
@@ -44,7 +44,11 @@ def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
             return None
         sources.append(source)
     # Counting also refuses a truncated file, which TensorFlow can take for a short one.
-    start, stop = epoch.host_rows()
+    epoch.schedule.check_has_steps()
+    if steps := epoch.num_steps - epoch.first_step:  # Finished files need no counting.
+        unread = {file for part in epoch.schedule.parts for file in part.corpus.files}
+        sources = [source for source in sources if source.file in unread]
+        corpus = corpus.subset([source.file for source in sources])
     with thread_pool(corpus.num_threads) as pool:
         filled = [number for number in range(len(sources)) if corpus.count(number)]
         schemas = list(pool.map(lambda n: _schema_of(corpus.files[n], config), filled))
@@ -76,10 +80,7 @@ def records_dataset(epoch: Epoch, step: int) -> tf.data.Dataset | None:
 
         return _element(config, columns, place, numbers > 0)
 
-    steps, batches = max(epoch.num_steps - step, 0), batches_of_records(epoch, files, step)
-    if steps and epoch.num_steps > -(-(stop - start) // size):  # Other hosts have one row more.
-        none = tuple(tf.zeros([0], spec.dtype) for spec in batches.element_spec)
-        batches = batches.concatenate(tf.data.Dataset.from_tensors(none))
+    batches = batches_of_records(epoch, corpus.files, files)
     batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
     return batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
 

@@ -1,0 +1,1 @@
+"""States: which rows of an epoch remain, as a JSON value."""

@@ -1,0 +1,144 @@
+"""A reader's state: writes it, and reads it into the schedule of the rows that remain."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tpuinput._config.model import vocabularies_of
+from tpuinput._order import manifest
+from tpuinput._order.corpus import Corpus
+from tpuinput._order.entry_points import EntryPoint
+from tpuinput._order.manifest import FileEntry
+from tpuinput._order.parts import Part, PartLayout, ReadSettings
+from tpuinput._order.remaining import Taken
+from tpuinput._order.schedule import Period, Schedule
+from tpuinput._order.state.migration import schedule_of_old_state
+from tpuinput._spec.checks import whole_number
+from tpuinput._spec.errors import Error, SpecError
+from tpuinput._storage.documents import check_version
+from tpuinput._storage.files import File
+
+STATE_VERSION = 3
+_MOST_HOSTS = 2**20
+
+
+class Resumed(NamedTuple):
+    schedule: Schedule
+    entries: dict[File, FileEntry]  # For `manifest.check_counts`, once the rows are counted.
+
+
+def state_at(schedule: Schedule, step: int, seed: int) -> dict[str, Any]:
+    step, settings = _count("step", step), schedule.settings
+    if step < schedule.first_step:
+        raise SpecError(
+            f"step counts from the start of the epoch. This reader resumed at step "
+            f"{schedule.first_step}, and so has no state for step {step}."
+        )
+    finished, begun = schedule.position(step)
+    state: dict[str, Any] = {"version": STATE_VERSION, "step": step}
+    state |= {"shuffle": True} if settings.shuffle else {}
+    state |= {"shuffle_buffer_size": settings.window, "seed": seed}
+    state |= {"order_by": list(settings.order_by)} if settings.order_by else {}
+    state |= {"files": schedule.manifest, "finished": finished}
+    state["begun"] = [
+        {
+            "parts": [_stored(part, schedule.first_file_of[part]) for part in period.parts],
+            "taken": list(map(list, period.history)),
+        }
+        for period in begun
+    ]
+    if begun and not schedule.needs_count:
+        row, part = begun[0].history[0].each, begun[0].parts[0]
+        state["seek"] = list(part.corpus.entry_points.before(row - row % (part.layout.window or 1)))
+    if vocabularies := vocabularies_of(schedule.corpus.given_config):
+        words = {name: [x.oov_buckets, x.size, x.digest] for name, x in vocabularies.items()}
+        state["vocabularies"] = words
+    return state
+
+
+def _stored(part: Part, first_file: int) -> list[int]:
+    return [first_file, len(part.corpus.files), part.corpus.most_seek_points, *part.layout]
+
+
+def resumed(state: object, corpus: Corpus, settings: ReadSettings, seed: int) -> Resumed:
+    """Checks a state against the arguments and the files. It may not count the rows yet."""
+    if not isinstance(state, Mapping):
+        raise SpecError(f"state must be the dict from get_state, not {state!r:.60}.")
+    if "reader" in state:
+        raise SpecError('This is the state of a feed. A reader takes its entry "reader".')
+    check_version("reader state", state.get("version"), STATE_VERSION)
+    try:
+        _check_order(state, settings, seed)
+        if state["version"] < STATE_VERSION:
+            return Resumed(schedule_of_old_state(state, corpus, settings), {})
+        _check_vocabularies(state.get("vocabularies", {}), corpus)
+        return _from_dict(state, corpus, settings)
+    except Error:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
+        raise SpecError(
+            f"The state is damaged ({error!r:.100}). Pass it as get_state gave it."
+        ) from None
+
+
+def _check_order(state: Mapping[str, Any], settings: ReadSettings, seed: int) -> None:
+    pairs: dict[str, tuple[object, object]] = {
+        "order_by": (list(state.get("order_by", [])) or None, list(settings.order_by) or None),
+        "shuffle": (state.get("shuffle", False), settings.shuffle),
+    }
+    # Begun files keep their window, so its size may change.
+    if not settings.shuffle and bool(state["shuffle_buffer_size"]) != bool(settings.window):
+        pairs["shuffle_buffer_size"] = state["shuffle_buffer_size"], settings.window
+    for key, (then, now) in (pairs | {"seed": (state["seed"], seed)}).items():
+        if then != now:
+            raise SpecError(
+                f"The state was saved with {key}={then!r:.40}, and now it is {now!r}. Pass the "
+                "same, or start the epoch again without the state."
+            )
+
+
+def _check_vocabularies(stored: Mapping[str, Any], corpus: Corpus) -> None:
+    vocabularies = vocabularies_of(corpus.given_config)
+    for table in sorted(stored.keys() | vocabularies.keys()):
+        now, (buckets, size, digest) = vocabularies.get(table), stored.get(table, (None, 0, ""))
+        is_alike = now and now.oov_buckets == buckets
+        if not (now and is_alike and (now.digest == digest or now.starts_with(size, digest))):
+            raise SpecError(
+                f'The vocabulary of table "{table}" has changed since the state was saved, so the '
+                "ids would differ. Put it back; it may only grow, as under `tpuinput vocabulary "
+                "--extend`. Or start the epoch again without the state."
+            )
+
+
+def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings) -> Resumed:
+    entries = manifest.decoded(state["files"])
+    files, joined = manifest.matched(entries, corpus)
+    finished = whole_number("finished", state["finished"], minimum=0, maximum=len(files))
+    unread, begun = dict(enumerate(files[finished:], finished)), []
+    for period in state["begun"]:
+        parts = []
+        for first, count, most, hosts, window, dropped in period["parts"]:
+            members = [unread.pop(number) for number in range(first, first + max(count, 1))]
+            most = whole_number("seek points", most) if settings.shuffle else None
+            layout = PartLayout(_hosts(hosts), _count("window", window), _count("rows", dropped))
+            parts.append(Part(corpus.subset(members, most), settings, layout))
+        history = [
+            Taken(_hosts(hosts), _count("rows", rows), _count("rows", each))
+            for hosts, rows, each in period["taken"]
+        ]
+        begun.append(Period(parts, history))
+    if "seek" in state:
+        point = EntryPoint(*(_count("seek", number) for number in state["seek"]))
+        begun[0].parts[0].corpus.entry_points.add(point, begun[0].history[0].each)
+    done = [entry._replace(counted="") for entry in entries[:finished]]
+    step = _count("step", state["step"])
+    schedule = Schedule(corpus, settings, [*unread.values(), *joined], begun, done, step)
+    return Resumed(schedule, dict(zip(files, entries, strict=True)))
+
+
+def _count(name: str, value: Any) -> int:
+    return whole_number(name, value, minimum=0, maximum=2**53)
+
+
+def _hosts(value: Any) -> int:
+    return whole_number("hosts", value, maximum=_MOST_HOSTS)
