@@ -15,6 +15,7 @@ from tests.train.jobs import CONFIG, RUN, SCRIPTS, loaded_job
 from tests.train.runs import ONE_FEATURE, assert_same_weights, near, script, weights_in
 from tpuinput._cli.main import main
 from tpuinput._train.job import job
+from tpuinput._train.job.limits import with_fitted_limits
 from tpuinput._train.rows import RowSelection
 from tpuinput._train.tf import checkpoints, model, strategies
 from tpuinput._train.tf.data import TfInput
@@ -109,7 +110,7 @@ def test_tables_too_large_for_this_machine_get_only_their_input(train, tmp_path,
 
 
 def test_a_checkpoint_goes_to_sparsecores_and_back(train, trained, job_files, tmp_path):
-    loaded = job.with_fitted_limits(loaded_job(*job_files, *RUN, "--strategy=tpu"))
+    loaded = with_fitted_limits(loaded_job(*job_files, *RUN, "--strategy=tpu"))
     with stand_in.strategy(4, "V2", 4).scope():
         on_tpu = model.TfRankingModel(loaded)
     path, record = checkpoints.TfCheckpoints(str(trained[0])).newest()

@@ -29,6 +29,8 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.DEFINE_string("python", "python3", what, options)
     what = "Seconds that the hosts of a pod wait for each other."
     flags.DEFINE_integer("start_timeout", 600, what, lower_bound=1, flag_values=options)
+    what = "Seconds that the trainer has to save when the launch is stopped, before it is killed."
+    flags.DEFINE_integer("stop_timeout", 600, what, lower_bound=1, flag_values=options)
     flags.DEFINE_string("remote_dir", "tpuinput-job", "The hosts' folder for the job.", options)
     what = "NAME=VALUE, to set for the trainer and a pod's servers. Repeat the flag for more."
     flags.DEFINE_multi_string("env", [], what, options)
@@ -56,8 +58,9 @@ def run(options: flags.FlagValues, *paths: str) -> int:
         return 0
     if not options.local.isdecimal() or not 0 < int(options.local) <= _MAX_WORKERS:
         raise UsageError(f'Give the number of workers, 1 to {_MAX_WORKERS}, not "{options.local}".')
+    stop_timeout = values.pop("stop_timeout")
     if misplaced := [name for name in values if options[name].present]:
         raise UsageError(f"--{misplaced[0]} is for a TPU VM. Leave it or --local out.")
     if not paths:
         raise UsageError("Give a config and at least one data file.")
-    return launch_local(int(options.local), training, paths[0], paths[1:])
+    return launch_local(int(options.local), training, paths[0], paths[1:], stop_timeout)

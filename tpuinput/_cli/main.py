@@ -17,6 +17,7 @@ from tpuinput._console import UsageError, tell
 from tpuinput._launch.host import LaunchError
 from tpuinput._spec.checks import suggest
 from tpuinput._spec.errors import Error
+from tpuinput._train.stopping import StoppedError
 
 _COMMANDS = {
     "plan": ("CONFIG", "Shows how the batch splits, the stacks, and memory a chip."),
@@ -31,7 +32,7 @@ _HELP = ("-h", "--help", "--helpfull", "--helpshort")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. Returns 0; 1 for bad input; or 2 for a wrong call."""
+    """Runs a command. Returns 0; 1 for bad input; 2 for a wrong call; or 143 after SIGTERM."""
     if sys.stdout is None:  # It was closed, as by `>&-`, and its number must not go to a data file.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.stdout = os.fdopen(1, "w")
@@ -44,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, UsageError, LaunchError) as error:
         tell(f"error: {error}")
         return 1 if isinstance(error, Error) else error.status
+    except StoppedError as stopped:
+        tell(str(stopped))
+        return stopped.status
     except KeyboardInterrupt:
         tell("interrupted")
         return 130

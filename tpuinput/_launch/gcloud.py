@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,8 +89,13 @@ def _quoted(word: str) -> str:
     return f"$'{''.join(parts)}'"
 
 
-def run(command: Command, *, capture: bool = False) -> bytes:
-    """Runs a command, which must succeed. It is ended if this process is interrupted."""
+def run(
+    command: Command, *, capture: bool = False, before_ending: Callable[[], None] = lambda: None
+) -> bytes:
+    """Runs a command, which must succeed. It is ended if this process is interrupted.
+
+    `before_ending` is called if it fails or is interrupted, while its output can still be seen.
+    """
     if shutil.which("gcloud") is None:
         raise Error("gcloud is not on PATH. Install the Google Cloud CLI.")
     tell(f"+ {shown(command)}")
@@ -98,7 +103,11 @@ def run(command: Command, *, capture: bool = False) -> bytes:
     try:
         output = process.communicate()[0]
     finally:
-        end([process], _GRACE_SECONDS)
+        try:
+            if process.returncode != 0:
+                before_ending()
+        finally:
+            end([process], _GRACE_SECONDS)
     if status := process.returncode:
         raise LaunchError(f"gcloud exited with {status}.", exit_status(status))
     return output

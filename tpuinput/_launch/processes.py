@@ -2,16 +2,15 @@
 
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
-def exit_on_signals() -> None:
-    """Makes SIGTERM and SIGHUP unwind the launcher, so that it cleans up."""
+def on_signals(act: Callable[[int], object]) -> None:
+    """Has SIGTERM and SIGHUP call a function with their number."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, lambda number, _: act(number))
 
 
 def end(processes: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:

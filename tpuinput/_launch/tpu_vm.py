@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tpuinput._console import UsageError, tell
 from tpuinput._launch import gcloud, sources
 from tpuinput._launch.gcloud import Command, TpuVm
 from tpuinput._launch.host import LaunchError, folder
-from tpuinput._launch.processes import exit_on_signals
+from tpuinput._launch.processes import on_signals
 from tpuinput._train import user_model
 from tpuinput._train.job.job import Job
 from tpuinput._train.job.loading import load_job
@@ -31,6 +32,7 @@ class LaunchOptions:
     stop: bool
     python: str | None
     start_timeout: int
+    stop_timeout: int
     remote_dir: str
     env: list[str]
 
@@ -75,6 +77,7 @@ class _Launch:
         commands = self.preparation([config, *_vocabularies(job, config), *limits])
         for_host = self._identity() + [f"--python={options.python}"] * bool(options.python)
         for_host += [f"--env={pair}" for pair in options.env] + ["--detach"] * options.detach
+        for_host.append(f"--stop_timeout={options.stop_timeout}")
         replaced = ["limits", "model"]
         if (num_hosts := job.plan.topology.num_hosts) > 1:
             if options.dry_run:
@@ -132,18 +135,16 @@ class _Launch:
         if self._options.dry_run:
             print("\n".join(map(gcloud.shown, commands)))
             return
-        exit_on_signals()
+        on_signals(lambda number: sys.exit(128 + number))  # It unwinds, and so cleans up.
         for command in commands:
-            try:
-                gcloud.run(command)
-            except BaseException:
+            if any(self._which in word for word in command):
                 # The hosts also notice a lost connection, but ssh can outlive its gcloud.
-                if any(self._which in word for word in command):
-                    self._stop()
-                raise
+                gcloud.run(command, before_ending=self._stop)
+            else:
+                gcloud.run(command)
 
     def _stop(self) -> None:
-        """Waits until every host has cleaned up."""
+        """Waits until the trainer has saved, and every host has cleaned up."""
         try:
             gcloud.run(self.on_hosts("stop", self._which))
         except LaunchError:

@@ -2,14 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tpuinput import Config, Reader
 from tpuinput._batch.id_batch import Array
+from tpuinput._pack.minibatches import Agree
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.job.job import Job
 from tpuinput._train.metrics import Totals
 from tpuinput._train.rows import RowSelection
+
+
+class Taken(NamedTuple):
+    """What became of some steps. It is the same in every process."""
+
+    steps: int  # All that were asked for, unless `raised` is set.
+    totals: Totals
+    raised: Job | None = None  # With limits that hold the batch which passed the job's own.
 
 
 class StepRunner(Protocol):
@@ -17,11 +26,11 @@ class StepRunner(Protocol):
 
     reader: Reader  # Gives the pass's counts and states.
 
-    def take(self, done: int, count: int, training: bool) -> Totals:
-        """Runs the next `count` steps, and returns their sums over all the cores."""
+    def take(self, done: int, count: int, training: bool, totals: Totals) -> Taken:
+        """Runs the next `count` steps, and adds their sums over all the cores to `totals`.
 
-    def skip(self, done: int) -> None:
-        """Makes the next step's input, and runs no model."""
+        With no model, it only makes their input. After `Taken.raised`, the runner is used up.
+        """
 
     def input_stats(self) -> tuple[float, Mapping[str, float]]:
         """Returns the seconds waited for input so far, and each stack's peak use of its limits."""
@@ -33,6 +42,7 @@ class Backend(Protocol):
     job: Job  # Planned for the devices that there are, with its limits.
     chief: bool  # Whether this process reports.
     holds_model: bool  # False in a rehearsal whose model is too large for this machine.
+    agree: Agree  # The maximum over the processes.
 
     def newest(self, folder: str) -> FoundCheckpoint | None:
         """Returns the newest whole checkpoint in a folder."""
@@ -40,14 +50,14 @@ class Backend(Protocol):
     def build(self, path: str | None, warm: bool) -> None:
         """Makes the model, from `path` if `newest` last found one. `warm` lets tables grow."""
 
+    def recompile(self, job: Job, path: str | None) -> None:
+        """Goes on under the job's limits. `path` is a checkpoint of the model as it is, if any."""
+
     def steps(self, rows: RowSelection) -> StepRunner:
         """Returns a pass over the rows."""
 
     def save(self, record: RunRecord) -> str | None:
         """Writes a checkpoint, and returns its path on the chief."""
-
-    def all_gather(self, number: int) -> list[int]:
-        """Returns the number that each process gave."""
 
     def copy(self, file: Path, target: str) -> None:
         """Copies a file of this machine to anywhere that a checkpoint can go."""

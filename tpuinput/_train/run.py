@@ -5,39 +5,52 @@ import dataclasses
 import math
 import time
 
+import numpy as np
+
 from tpuinput import BatchError, Error, SpecError
 from tpuinput._console import step_progress, tell
 from tpuinput._train import metrics
 from tpuinput._train.backend import Backend
 from tpuinput._train.checkpoint import compatibility, leaks
+from tpuinput._train.job import limits
+from tpuinput._train.job.job import Job
+from tpuinput._train.passes import Pass
 from tpuinput._train.rows import RowSelection
 from tpuinput._train.scalars import Scalars
+from tpuinput._train.stopping import StoppedError, StopSignal
 
 Result = dict[str, str | float]  # The line of JSON.
+_BEFORE_TRAINING = "stopped by SIGTERM, with nothing to save."
 
 
-def train_and_evaluate(backend: Backend) -> Result:
+def train_and_evaluate(backend: Backend, stop: StopSignal) -> Result:
+    stop.share(backend.agree)
+    if stop.agreed:
+        raise StoppedError(_BEFORE_TRAINING)
     if not backend.holds_model:
-        return _read_only(backend)
-    run = _TrainingRun(backend)
+        return _read_only(backend, stop)
+    run = _TrainingRun(backend, stop)
     return (None if run.options.eval_only else run.train()) or run.evaluate()
 
 
-def _read_only(backend: Backend) -> Result:
+def _read_only(backend: Backend, stop: StopSignal) -> Result:
     """Takes the input of the first epoch's steps, for a model that this machine cannot hold."""
     tell("left out: training, since the model does not fit this machine. Only its input is made.")
-    steps = backend.steps(RowSelection.for_training(backend.job, 0))
-    total = steps.reader.num_steps
-    with step_progress("input", total, quiet=False) as show:
-        for done in range(total):
-            steps.skip(done)
-            show(done + 1, "")
-    return {"step": 0, "prepared_steps": total}
+    steps = Pass(backend, stop, RowSelection.for_training(backend.job, 0), training=False)
+    with step_progress("input", steps.total, quiet=False) as show:
+        while steps.done < steps.total:
+            steps.take(backend.job.options.steps_per_call)
+            if stop.agreed:
+                raise StoppedError(_BEFORE_TRAINING)
+            if steps.raised:
+                steps.raise_limits(None)
+            show(steps.done, "")
+    return {"step": 0, "prepared_steps": steps.total}
 
 
 class _TrainingRun:
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self.chief = backend, backend.chief
+    def __init__(self, backend: Backend, stop: StopSignal) -> None:
+        self.backend, self.chief, self._stop = backend, backend.chief, stop
         self.options = options = backend.job.options
         found = backend.newest(options.model_dir) if options.model_dir else None
         if not found and options.eval_only:
@@ -49,21 +62,35 @@ class _TrainingRun:
             job = compatibility.adopted(backend.job, found.record)
             (compatibility.check_warm_start if warm else compatibility.check_resuming)(found, job)
             backend.job = leaks.with_holdout_of(job, found.record, warm=warm, quiet=not self.chief)
-        self.job, self.record = backend.job, compatibility.record_of(backend.job)
+        self.record = compatibility.record_of(backend.job)
+        self._saved: str | None = None  # The checkpoint that has the weights as they are now.
         if found and not warm:
             rules, holdout = self.record.rules, self.record.holdout
             self.record = dataclasses.replace(found.record, rules=rules, holdout=holdout)
-        if len(set(steps := backend.all_gather(found.record.step if found else 0))) > 1:
+            self._saved = found.path
+            backend.job = limits.with_remembered(backend.job, self.record.limits)
+            if backend.job.raised_limits:
+                self.tell("going on with the limits that an earlier run raised")
+        step = found.record.step if found else 0
+        newest, oldest = np.abs(backend.agree(np.array([step, -step], np.int32)))
+        if newest != oldest:
             raise SpecError(
-                f"The workers found checkpoints of steps {steps}. Give all one shared --model_dir."
+                f"The workers found checkpoints of steps {oldest} and {newest}. Give all one "
+                "shared --model_dir."
             )
-        backend.build(found.path if found else None, warm)
+        with limits.advising(backend.job):
+            backend.build(found.path if found else None, warm)
         if found and warm:
             self.tell(f"started from {found.path}")
             if options.model_dir:  # From here on, the run needs no other folder.
-                backend.save(self.record)
+                stop.unsaved = True
+                self._save()
         elif found:
             self.tell(f"restored {found.path}: {self.record.position}")
+
+    @property
+    def job(self) -> Job:
+        return self.backend.job
 
     def tell(self, text: str) -> None:
         if self.chief:
@@ -93,21 +120,19 @@ class _TrainingRun:
         return result
 
     def evaluate(self) -> Result:
-        steps = self.backend.steps(RowSelection.for_evaluation(self.job))
-        done, total = 0, steps.reader.num_steps
+        steps = self._begin(RowSelection.for_evaluation(self.job), training=False)
         totals: metrics.Totals = {}
-        with step_progress("evaluation", total, quiet=not self.chief) as show:
-            while done < total:
-                count = min(self.options.steps_per_call, total - done)
-                totals = metrics.added(totals, steps.take(done, count, training=False))
-                done += count
-                show(done, "")
+        with step_progress("evaluation", steps.total, quiet=not self.chief) as show:
+            while steps.done < steps.total:
+                totals = metrics.added(totals, steps.take(self.options.steps_per_call))
+                self._between_steps(steps)
+                show(steps.done, "")
         counted = int(totals["rows"])
         if counted and not totals["weight"]:
             raise BatchError("Every row to evaluate has the sample weight 0.")
         if not counted:
             raise SpecError(
-                f"--holdout={self.options.holdout} holds out none of the {steps.reader.num_rows} "
+                f"--holdout={self.options.holdout} holds out none of the {steps.num_rows} "
                 "rows. Use a larger share, or --eval_files."
             )
         options = self.options
@@ -116,40 +141,82 @@ class _TrainingRun:
         return {"step": self.record.step, "split": split, "rows": counted, **scores}
 
     def _train_epoch(self, scalars: Scalars) -> None:
-        epoch = self.record.epoch
-        steps = self.backend.steps(RowSelection.for_training(self.job, epoch, self.record.reader))
-        total, interval = steps.reader.num_steps, self.options.checkpoint_every
+        epoch, interval = self.record.epoch, self.options.checkpoint_every
+        rows = RowSelection.for_training(self.job, epoch, self.record.reader)
+        steps = self._begin(rows, training=True, done=self.record.epoch_step)
         title = f"epoch {epoch + 1}/{self.options.epochs}"
-        with step_progress(title, total, quiet=not self.chief) as show:
+        with step_progress(title, steps.total, quiet=not self.chief) as show:
             while self.record.epoch == epoch:
-                step, done = self.record.step, self.record.epoch_step
-                until_checkpoint = interval - step % interval
-                count = min(self.options.steps_per_call, total - done, until_checkpoint)
-                started, (waited, _) = time.perf_counter(), steps.input_stats()
-                totals = steps.take(done, count, training=True)
-                seconds, (waited_now, use) = time.perf_counter() - started, steps.input_stats()
-                loss = float(totals["loss"].sum() / (totals["weight"] or 1))
-                if not math.isfinite(loss):
-                    raise Error(
-                        f"The loss is {loss} by step {step + count}, so nothing more is saved. "
-                        "Lower --learning_rate, or scale large labels and dense values down."
-                    )
-                done += count
-                show(done, f"loss {loss:.4f}")
-                figures = {
-                    "train/loss": loss,
-                    "input/rows_per_second": count * self.job.plan.global_batch_size / seconds,
-                    "input/share_waited": (waited_now - waited) / seconds,
-                }
-                scalars.add(step + count, figures | {f"limits/{name}": use[name] for name in use})
-                ended = done == total
-                self.record = dataclasses.replace(
-                    self.record,
-                    step=step + count,
-                    epoch=epoch + ended,
-                    epoch_step=0 if ended else done,
-                    reader=None if ended else steps.reader.get_state(step=done),
-                )
-                if self.options.model_dir and (ended or count == until_checkpoint):
-                    self.tell(f"saved {self.backend.save(self.record)}: {self.record.position}")
-                    scalars.flush()
+                if (loss := self._train_steps(steps, scalars)) is not None:
+                    if not self._stop.agreed:  # Whatever reads the log may have been stopped too.
+                        show(steps.done, f"loss {loss:.4f}")
+                    if self.record.epoch > epoch or self.record.step % interval == 0:
+                        self._save(scalars)
+                self._between_steps(steps, scalars)
+
+    def _train_steps(self, steps: Pass, scalars: Scalars) -> float | None:
+        """Trains up to the next report or checkpoint. Returns the loss, if it took any step."""
+        step, done, interval = self.record.step, steps.done, self.options.checkpoint_every
+        started, (waited, _) = time.perf_counter(), steps.input_stats()
+        totals = steps.take(min(self.options.steps_per_call, interval - step % interval))
+        seconds, (waited_now, use) = time.perf_counter() - started, steps.input_stats()
+        if not (count := steps.done - done):
+            return None
+        loss = float(totals["loss"].sum() / (totals["weight"] or 1))
+        if not math.isfinite(loss):
+            raise Error(
+                f"The loss is {loss} by step {step + count}, so nothing more is saved. "
+                "Lower --learning_rate, or scale large labels and dense values down."
+            )
+        figures = {
+            "train/loss": loss,
+            "input/rows_per_second": count * self.job.plan.global_batch_size / seconds,
+            "input/share_waited": (waited_now - waited) / seconds,
+        }
+        scalars.add(step + count, figures | {f"limits/{name}": use[name] for name in use})
+        ended, self._saved = steps.done == steps.total, None
+        self.record = dataclasses.replace(
+            self.record,
+            step=step + count,
+            epoch=self.record.epoch + ended,
+            epoch_step=0 if ended else steps.done,
+            reader=None if ended else steps.state,
+        )
+        return loss
+
+    def _begin(self, rows: RowSelection, *, training: bool, done: int = 0) -> Pass:
+        self._stop.share(self.backend.agree)
+        self._stop_if_agreed(None)
+        return Pass(self.backend, self._stop, rows, training=training, done=done)
+
+    def _between_steps(self, steps: Pass, scalars: Scalars | None = None) -> None:
+        """Acts on what may have cut the last steps short: a batch too large, or SIGTERM."""
+        if steps.raised:
+            remembered = limits.to_remember(steps.raised.plan)
+            self.record = dataclasses.replace(self.record, limits=remembered)
+            self._save(scalars)  # Compiling may outlast a preemption's notice, or fail.
+        self._stop_if_agreed(scalars)
+        if steps.raised:
+            steps.raise_limits(self._saved)
+
+    def _save(self, scalars: Scalars | None = None) -> None:
+        """Writes a checkpoint, if there is anything new to put in one."""
+        if self._stop.unsaved:
+            self._saved = self.backend.save(self.record)
+            if scalars:
+                scalars.flush()
+            self.tell(f"saved {self._saved}: {self.record.position}")
+            self._stop.share(self.backend.agree)  # No process may leave while another writes.
+            self._stop.unsaved = False
+
+    def _stop_if_agreed(self, scalars: Scalars | None) -> None:
+        if not self._stop.agreed:
+            return
+        step = self.record.step
+        if "model_dir" not in self.options.given:  # Serving's temporary folder does not last.
+            outcome = "Nothing is saved, since there is no --model_dir."
+        else:
+            self._save(scalars)
+            saved = f'It is saved in "{self.options.model_dir}", and the same command goes on.'
+            outcome = saved if step else "There is nothing to save."
+        raise StoppedError(f"stopped by SIGTERM at step {step}. {outcome}")

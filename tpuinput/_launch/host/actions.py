@@ -23,6 +23,7 @@ def _parse(argv: list[str]) -> hosting.HostTask:
     parser.add_argument("--framework", default="tensorflow")
     parser.add_argument("--servers", type=lambda text: text.split(","), default=[])
     parser.add_argument("--start_timeout", type=float)
+    parser.add_argument("--stop_timeout", type=float)
     parser.add_argument("--env", type=lambda pair: pair.split("=", 1), action="append", default=[])
     parser.add_argument("--detach", action="store_true")
     cut = argv.index("--") if "--" in argv else len(argv)

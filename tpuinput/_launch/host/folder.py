@@ -13,7 +13,7 @@ from . import LaunchError
 STATE = ".tpuinput"
 SOURCE = f"{STATE}/source"
 MODEL = f"{STATE}/model"
-_STOP_SECONDS = 300  # Starting the runtime again may pull its container.
+_CLEANUP_SECONDS = 300  # Starting the runtime again may pull its container.
 
 
 class RemoteFolder:
@@ -28,6 +28,7 @@ class RemoteFolder:
         self.installed_digest = self.environment / "checkout.sha256"
         self.server_ready = self.state / "server-ready"
         self.runtime_stopped = self.state / "runtime-stopped"
+        self.stop_timeout = self.state / "stop-timeout"  # The seconds that the trainer has to save.
         self._lock = self.state / "lock"
         self._ended = self.state / "ended"
         self._ended.mkdir(parents=True, exist_ok=True)
@@ -65,10 +66,13 @@ class RemoteFolder:
             return False
         was_running = self.holder() == launch
         self.end(launch)
-        deadline = time.monotonic() + _STOP_SECONDS
+        seconds: float = _CLEANUP_SECONDS
+        with contextlib.suppress(OSError, ValueError):  # The launch may not be that far.
+            seconds += float(self.stop_timeout.read_text())
+        deadline = time.monotonic() + seconds
         while self.holder() == launch:
             if time.monotonic() > deadline:
-                raise LaunchError(f"The launch did not end within {_STOP_SECONDS} seconds.")
+                raise LaunchError(f"The launch did not end within {seconds:g} seconds.")
             time.sleep(0.1)
         return was_running
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from . import LaunchError, runtime, variables
 from .folder import RemoteFolder
 from .peers import Peers
-from .watch import TRAIN, Watch, child, exit_status, tail, tell
+from .watch import STOPPED, TRAIN, StopError, Watch, child, exit_status, let_save, tail, tell, wait
 
 _RUNTIME_LIBTPU = "/lib/libtpu.so"
 _SERVER = ("-P", "-m", "tpuinput._launch.host.server")
@@ -45,6 +45,7 @@ class HostTask(argparse.Namespace):
     tpu: str
     servers: list[str]  # Each ADDRESS:PORT. Empty on one host.
     start_timeout: float
+    stop_timeout: float
 
 
 class HostJob:
@@ -56,6 +57,7 @@ class HostJob:
     def run(self) -> int:
         """Returns the job's status."""
         task = self._task
+        self._folder.stop_timeout.write_text(str(task.stop_timeout))
         if not task.servers:
             python, libtpu = _find_python(task, self._folder)
             if task.framework == "jax":
@@ -85,12 +87,32 @@ class HostJob:
         with child(command, env={**environment, **dict(self._task.env)}) as train:
             self._started()
             try:
-                self._watch.until(lambda: train.poll() is not None, check=check)
+                self._wait_for(train, check)
+            except StopError:
+                raise
             except LaunchError:
-                self._watch.until(lambda: train.poll() is not None, _LAST_SECONDS)
-                if train.poll() != 0:
+                if not wait(lambda: train.poll() is not None, _LAST_SECONDS):
+                    raise
+                if train.returncode not in (0, STOPPED):
                     raise
         return exit_status(train.returncode)
+
+    def _wait_for(self, train: subprocess.Popen[bytes], check: Callable[[], None]) -> None:
+        """If the launch is stopped, lets the trainer save, for as long as nothing fails."""
+
+        def has_exited() -> bool:
+            if train.poll() is None:
+                with contextlib.suppress(StopError):
+                    check()
+            return train.returncode is not None
+
+        try:
+            self._watch.until(lambda: train.poll() is not None, check=check)
+        except StopError as stop:
+            tell(f"{stop} The trainer has {self._task.stop_timeout:g} seconds to save.")
+            let_save([train], self._task.stop_timeout, has_exited)
+            if train.poll() not in (0, STOPPED):
+                raise
 
     def _train_with_others(self, python: str, peers: Peers) -> int:
         """Runs this host's process of a JAX job. A host that succeeds waits for the others."""
@@ -125,6 +147,9 @@ class HostJob:
         self._started()
         try:
             watch.until(peers.first_has_left, check=check_server)
+        except StopError as stop:  # The trainer saves through this host's server.
+            peers.tell(stop=str(stop))
+            wait(peers.first_has_left, task.stop_timeout + _LAST_SECONDS)
         except LaunchError as error:
             peers.tell(error=str(error))
         return 0  # gcloud keeps one status, and the first host's is the job's.

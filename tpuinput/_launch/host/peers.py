@@ -12,7 +12,7 @@ import os
 import socket
 
 from . import LaunchError
-from .watch import Watch
+from .watch import STOPPED, StopError, Watch
 
 PORT_OFFSET = 1000  # From the servers' port, whose neighbours libtpu uses.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}  # A dead host: 2 minutes.
@@ -120,7 +120,7 @@ class Peers(contextlib.ExitStack):
             link.send(**message)
 
     def check(self) -> None:
-        """Raises if another host has failed or gone."""
+        """Raises if another host has failed or gone, or has been told to stop."""
         self._poll()
         for index, link in self._links.items():
             if "error" in link.heard:
@@ -128,6 +128,9 @@ class Peers(contextlib.ExitStack):
                 raise LaunchError(error if self.index else f"Host {index}: {error}")
             if not link.is_open:
                 raise LaunchError(f"Host {index} has left the launch.")
+        for index, link in self._links.items():
+            if "stop" in link.heard:
+                raise StopError(f"Host {index}: {link.heard['stop']}", STOPPED)
 
     def first_has_left(self) -> bool:
         """Whether the first host has ended the launch, for whatever reason."""

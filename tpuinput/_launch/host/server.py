@@ -5,6 +5,7 @@
 The client that connects gives it its place in the cluster.
 """
 
+import signal
 import sys
 from pathlib import Path
 
@@ -14,5 +15,7 @@ import tpuinput.tf  # noqa: F401 (It loads the op, which the client's datasets u
 
 if __name__ == "__main__":
     server = tf.distribute.Server({"tpu_worker": [sys.argv[1]]}, protocol="grpc")
+    # A host that shuts down sends it to every process, and the trainer saves through this one.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     Path(sys.argv[2]).touch()
     server.join()

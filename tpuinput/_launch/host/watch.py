@@ -19,9 +19,15 @@ from .folder import RemoteFolder
 
 # -P keeps a folder named tpuinput, in the working directory, from hiding the installed one.
 TRAIN = ("-P", "-m", "tpuinput", "train")
-GRACE_SECONDS = 2  # Either framework takes SIGTERM for a notice of preemption, and carries on.
+STOPPED = 128 + signal.SIGTERM  # The status of a trainer that has saved after SIGTERM.
+GRACE_SECONDS = 2  # For a process with nothing to save, or whose job has failed.
+_REPEAT_SECONDS = 5  # TensorFlow swallows a SIGTERM that comes while it connects to its cluster.
 _POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
+
+
+class StopError(LaunchError):
+    """The launch must end, but nothing has failed, so the trainer gets time to save."""
 
 
 def tell(text: str) -> None:
@@ -46,6 +52,29 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def let_save(
+    trainers: Sequence[subprocess.Popen[bytes]], seconds: float, done: Callable[[], bool]
+) -> None:
+    """Sends SIGTERM, at which trainers save and exit, and waits so long for `done`."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        for trainer in trainers:
+            trainer.terminate()
+        if wait(done, min(left, _REPEAT_SECONDS)):
+            return
+    tell(f"warning: The trainer did not stop within {seconds:g} seconds (--stop_timeout).")
+
+
+def wait(done: Callable[[], bool], seconds: float | None) -> bool:
+    """Waits for `done`. Returns False if the time runs out."""
+    start = time.monotonic()
+    while not done():
+        if seconds is not None and time.monotonic() - start > seconds:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
 class Watch:
     """Notices a signal, a request to stop, and a lost connection.
 
@@ -66,11 +95,11 @@ class Watch:
     def check(self) -> None:
         """Raises if the launch must end."""
         if self._signal:
-            raise LaunchError(f"Ended by signal {self._signal}.", 128 + self._signal)
+            raise StopError(f"Ended by signal {self._signal}.", 128 + self._signal)
         if self.folder.has_ended(self._launch):
-            raise LaunchError("Stopped by the launcher.", 128 + signal.SIGTERM)
+            raise StopError("Stopped by the launcher.", STOPPED)
         if self._output.poll(0):
-            raise LaunchError("The connection to the launcher was lost.", 128 + signal.SIGHUP)
+            raise StopError("The connection to the launcher was lost.", 128 + signal.SIGHUP)
 
     def until(
         self,
@@ -79,15 +108,15 @@ class Watch:
         check: Callable[[], None] = lambda: None,
     ) -> bool:
         """Waits for `done`, while `check` may raise. Returns False if the time runs out."""
-        start = time.monotonic()
-        while True:
+
+        def checked() -> bool:
             self.check()
             if done():
                 return True
             check()
-            if seconds is not None and time.monotonic() - start > seconds:
-                return False
-            time.sleep(_POLL_SECONDS)
+            return False
+
+        return wait(checked, seconds)
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ class RunRecord:
     epoch: int = 0  # The epochs finished.
     epoch_step: int = 0  # The steps taken in the epoch after those.
     reader: dict[str, Any] | None = None  # Its state after those steps; None between two epochs.
+    limits: dict[str, Any] | None = None  # Those that the trainer has raised; see `job/limits.py`.
 
     @property
     def position(self) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,14 +11,17 @@ from etils import epath
 from jax.sharding import Mesh
 
 import tpuinput.jax
-from tpuinput import feed
+from tpuinput import CapacityError, feed
 from tpuinput._console import tell
+from tpuinput._pack.minibatches import Agree
 from tpuinput._train import metrics
+from tpuinput._train.backend import Taken
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.jax import devices, rehearsal
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
 from tpuinput._train.jax.model import JaxRankingModel
-from tpuinput._train.job.job import Job, fits_memory, on_live_topology, with_fitted_limits
+from tpuinput._train.job.job import Job, fits_memory, on_live_topology
+from tpuinput._train.job.limits import raised_for, with_fitted_limits
 from tpuinput._train.rows import RowSelection
 
 _MAX_EMULATED_CORES = 64
@@ -52,6 +56,7 @@ class JaxBackend:
     def __init__(self, job: Job, mesh: Mesh | None) -> None:
         self.job, self.mesh = job, mesh
         self.chief, self.holds_model = jax.process_index() == 0, mesh is not None
+        self.agree: Agree = tpuinput.jax.agree
 
     def newest(self, folder: str) -> FoundCheckpoint | None:
         assert self.mesh is not None
@@ -65,16 +70,19 @@ class JaxBackend:
         if folder := self.job.options.model_dir:
             self._checkpoints = JaxCheckpoints(folder, self.mesh)
 
+    def recompile(self, job: Job, path: str | None) -> None:
+        """The state stays on the devices, since no limit changes its layout."""
+        self.job = job
+        if job.options.rehearse and self.chief:
+            rehearsal.trace(job)
+        if self.mesh is not None:
+            self.model = JaxRankingModel(job, self.mesh)
+
     def steps(self, rows: RowSelection) -> "JaxStepRunner":
         return JaxStepRunner(self, rows)
 
     def save(self, record: RunRecord) -> str:
         return self._checkpoints.save(record, self.state, self.model.layout.places)
-
-    def all_gather(self, number: int) -> list[int]:
-        numbers = np.zeros(self.job.plan.topology.num_hosts, np.int32)
-        numbers[jax.process_index()] = number
-        return list(tpuinput.jax.agree(numbers).tolist())
 
     def copy(self, file: Path, target: str) -> None:
         epath.Path(target).parent.mkdir(parents=True, exist_ok=True)
@@ -95,25 +103,38 @@ class JaxStepRunner:
         if rows.state:
             self._batches.set_state(self._batches.get_state() | {"reader": rows.state})
 
-    def take(self, done: int, count: int, training: bool) -> metrics.Totals:
-        backend, model = self._backend, self._backend.model
-        # They start on the devices, or the second step would be compiled again.
-        zeros = metrics.no_totals(backend.job.binary, training)
-        totals = jax.make_array_from_process_local_data(model.whole, zeros)
-        epoch = (self._rows.seed or 0) % 2**32
+    def take(self, done: int, count: int, training: bool, totals: metrics.Totals) -> Taken:
+        backend = self._backend
+        if backend.holds_model:  # They start on the devices, or the second step would compile too.
+            totals = jax.make_array_from_process_local_data(backend.model.whole, totals)
         for step in range(done, done + count):  # A call returns at once, so no device waits.
-            batch = next(self._batches)
-            batch.pop("keep", None)
-            batch.pop("split", None)
-            if training:
-                seeds = np.array([epoch, step], np.uint32)
-                backend.state, totals = model.train(backend.state, batch, totals, seeds)
-            else:
-                totals = model.evaluate(backend.state, batch, totals)
-        return dict(jax.device_get(totals))
+            try:
+                batch = next(self._batches)
+            except CapacityError:  # The feed raises it in every process.
+                if not (backend.job.fits_limits and (raised := self._raised_for(step))):
+                    raise
+                return Taken(step - done, jax.device_get(totals), raised)
+            if backend.holds_model:
+                totals = self._run(step, batch, training, totals)
+        return Taken(count, jax.device_get(totals))
 
-    def skip(self, done: int) -> None:
-        next(self._batches)
+    def _run(
+        self, step: int, batch: dict[str, Any], training: bool, totals: metrics.Totals
+    ) -> metrics.Totals:
+        backend, model = self._backend, self._backend.model
+        batch.pop("keep", None)
+        batch.pop("split", None)
+        if not training:
+            return dict(model.evaluate(backend.state, batch, totals))
+        seeds = np.array([(self._rows.seed or 0) % 2**32, step], np.uint32)
+        backend.state, totals = model.train(backend.state, batch, totals, seeds)
+        return totals
+
+    def _raised_for(self, step: int) -> Job | None:
+        self.reader.set_state(self.reader.get_state(step=step))
+        batch = next(self.reader)
+        share = batch["features"], self._rows.counted(batch)
+        return raised_for(self._backend.job, [share], self._backend.agree)
 
     def input_stats(self) -> tuple[float, Mapping[str, float]]:
         return self._batches.stats.seconds_waited, self._batches.stats.peak_use

@@ -11,12 +11,15 @@ import tpuinput.jax
 from tpuinput import SpecError, Topology
 from tpuinput._train.job.frameworks import JAX_CLUSTER
 from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, Job
+from tpuinput._train.stopping import keeping_handler
 
 AXIS = "cores"
 
 
 def join_processes(job: Job) -> None:
     """Joins the cluster that the environment describes, or else a pod's."""
+    # The service would take SIGTERM for itself. The trainer's processes tell each other of it.
+    jax.config.update("jax_enable_preemption_service", False)
     if JAX_CLUSTER.keys() <= os.environ.keys():
         address, count, index = (os.environ[name] for name in JAX_CLUSTER)
         jax.distributed.initialize(
@@ -30,6 +33,7 @@ def join_processes(job: Job) -> None:
         jax.distributed.initialize()
 
 
+@keeping_handler()
 def live(job: Job) -> tuple[Mesh, Topology]:
     """Returns a mesh of the strategy's devices, and their topology."""
     options = job.options

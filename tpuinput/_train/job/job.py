@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits, profile
+from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits
 from tpuinput._config.model import dense_widths
 from tpuinput._console import tell
 from tpuinput._pack.machine import memory_limit
@@ -35,6 +35,7 @@ class Job:
     names_split: bool = False  # Whether the config has `split_by`.
     tpu: str = ""  # The slice that it runs on, or is rehearsed for.
     found_widths: tuple[int, ...] = ()  # Of `origin`'s dense columns, once a file has told.
+    raised_limits: bool = False  # Whether a batch has passed the limits that it fitted itself.
 
     @property
     def origin(self) -> Config:
@@ -60,6 +61,11 @@ class Job:
     def packs(self) -> bool:
         """Whether the ids go to the model as SparseCore buffers."""
         return bool(self.plan.topology.sparsecores_per_core)
+
+    @property
+    def fits_limits(self) -> bool:
+        """Whether the trainer fits the limits itself, and so may raise them."""
+        return self.packs and not self.options.limits
 
     @property
     def hardware(self) -> str:
@@ -91,16 +97,6 @@ def changed_features(plan: Plan, change: Callable[[str, FeatureSpec], FeatureSpe
     """Returns the plan's nest of features, with `change(path, spec)` in the place of each."""
     view = view_of(plan)
     return view.structure.unflatten(map(change, view.paths, view.specs))
-
-
-def with_fitted_limits(job: Job) -> Job:
-    """Returns the job with limits from a sample of its files, if it needs some and has none."""
-    if job.plan.limits or not job.packs:
-        return job
-    files = job.files + [file for file in job.options.eval_files if file not in job.files]
-    found = profile(job.config, files, job.plan, sample=SAMPLED_ROWS)
-    tell(f"fitted the limits on {found.results['rows']:,} of {found.results['total_rows']:,} rows")
-    return dataclasses.replace(job, plan=found.plan)
 
 
 def plan_to_trace(job: Job) -> Plan:

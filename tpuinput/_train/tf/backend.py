@@ -1,19 +1,26 @@
 """`_train.backend`, in TensorFlow."""
 
 import contextlib
+import gc
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 import tpuinput.tf
 from tpuinput import Error
 from tpuinput._console import tell
+from tpuinput._pack.minibatches import Agree
+from tpuinput._train.backend import Taken
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
-from tpuinput._train.job.job import Job, fits_memory, on_live_topology, with_fitted_limits
-from tpuinput._train.metrics import Totals, added
+from tpuinput._train.job.job import Job, fits_memory, on_live_topology
+from tpuinput._train.job.limits import raised_for, with_fitted_limits
+from tpuinput._train.metrics import Totals
 from tpuinput._train.rows import RowSelection
+from tpuinput._train.stopping import StopSignal
 from tpuinput._train.tf import strategies
 from tpuinput._train.tf.checkpoints import TfCheckpoints
 from tpuinput._train.tf.data import TfInput
@@ -23,7 +30,7 @@ from tpuinput._train.tf.rehearsal import tracing
 
 
 @contextlib.contextmanager
-def tf_backend(job: Job) -> Iterator["TfBackend | None"]:
+def tf_backend(job: Job, stop: StopSignal) -> Iterator["TfBackend | None"]:
     """Yields the backend for a job, or None on a TPU host that another host drives."""
     if job.options.rehearse:
         job = with_fitted_limits(job)
@@ -46,43 +53,49 @@ def tf_backend(job: Job) -> Iterator["TfBackend | None"]:
 class TfBackend:
     def __init__(self, job: Job, strategy: tf.distribute.Strategy) -> None:
         self.job, self.strategy = job, strategy
-        self._is_alone = job.options.strategy != "multi_worker"
-        self.chief = self._is_alone or strategy.extended.should_checkpoint
+        is_alone = job.options.strategy != "multi_worker"
+        self.chief = is_alone or strategy.extended.should_checkpoint
+        self.agree: Agree = np.copy if is_alone else tpuinput.tf.agree(strategy)
         copies = strategy.num_replicas_in_sync
         self.holds_model = not job.options.rehearse or fits_memory(job, copies)
 
     def newest(self, folder: str) -> FoundCheckpoint | None:
         return TfCheckpoints(folder).newest()
 
-    def build(self, path: str | None, warm: bool) -> None:
+    def build(self, path: str | None, warm: bool, io_device: str | None = None) -> None:
         with self.strategy.scope():
-            model = TfRankingModel(self.job)
+            self.model = model = TfRankingModel(self.job)
             if path:
                 model.check_tower_in(path)
             if path and warm:
                 model.warm_start(path)
         self.loop = step_loop(self.strategy, model)
-        if folder := self.job.options.model_dir:
-            self._checkpoints = TfCheckpoints(folder)
-            self._checkpoints.attach(model.state(), None if warm else path)
+        self._checkpoints = TfCheckpoints(self.job.options.model_dir or "")
+        self._checkpoints.attach(model.state(), None if warm else path, io_device)
         # The checkpoint holds the old rate, and the flag outranks it. Reading the rate makes its
         # variable, which would otherwise be made, and restored, at the first step.
         with self.strategy.scope():
             for optimizer in (model.table_optimizer, model.tower_optimizer):
                 optimizer.learning_rate.assign(self.job.options.learning_rate)
 
+    def recompile(self, job: Job, path: str | None) -> None:
+        """TensorFlow's embedding class is made for its limits, so a new model loads the old one."""
+        self.job = job
+        if not self.holds_model:
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            # A pod's other hosts cannot reach this machine's disk.
+            io_device = "/job:localhost" if job.drives_remote_hosts and not path else None
+            path = path or self._checkpoints.write(os.path.join(folder, "model"), io_device)
+            del self.model, self.loop, self._checkpoints
+            gc.collect()  # The devices may have no room for the tables twice.
+            self.build(path, False, io_device)
+
     def steps(self, rows: RowSelection) -> "TfStepRunner":
         return TfStepRunner(self, rows)
 
     def save(self, record: RunRecord) -> str | None:
         return self._checkpoints.save(record) if self.chief else None
-
-    def all_gather(self, number: int) -> list[int]:
-        if self._is_alone:
-            return [number]
-        value = tf.constant([number], tf.int64)
-        values = self.strategy.experimental_distribute_values_from_function(lambda _: value)
-        return list(self.strategy.gather(values, axis=0).numpy().tolist())
 
     def copy(self, file: Path, target: str) -> None:
         tf.io.gfile.makedirs(os.path.dirname(target))
@@ -95,23 +108,42 @@ class TfStepRunner(TfInput):
         self._backend, self._batches, self._waited = backend, self.steps(backend.strategy), 0.0
         self._use: dict[str, float] = {}
 
-    def take(self, done: int, count: int, training: bool) -> Totals:
+    def take(self, done: int, count: int, training: bool, totals: Totals) -> Taken:
+        backend, end = self._backend, done + count
         # A collective must keep its shape throughout a call, and a table's gradient does not.
         mirrored = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
-        collectives = training and isinstance(self._backend.strategy, mirrored)
-        sizes = [1] * count if collectives else [count]
-        with self.explaining(done, count):
-            calls = [self._backend.loop(self._batches, tf.constant(n), training) for n in sizes]
-        totals: Totals = {}
-        for more, waited, use in calls:
-            totals = added(totals, more)
-            self._waited += float(waited)
-            self._use = {name: max(float(use[name]), self._use.get(name, 0)) for name in use}
+        collectives = training and isinstance(backend.strategy, mirrored)
+        size = 1 if collectives or not backend.holds_model else count
+        for step in range(done, end, size):
+            before = backend.model.steps_trained() if training and size > 1 else None
+            try:
+                totals = self._call(size, training, totals)
+            except tf.errors.OpError:
+                # A call that fails has trained on the batches before the one that it failed at.
+                failed = step if before is None else step + backend.model.steps_trained() - before
+                batches = self.read_again(failed, end - failed)
+                raised = backend.job.fits_limits and raised_for(backend.job, batches, np.copy)
+                if not raised:
+                    self.explain(step, end - step)
+                    raise
+                if failed > step and not backend.model.is_finite():  # Their loss is not known.
+                    totals = totals | {"loss": totals["loss"] + np.nan}
+                return Taken(failed - done, _as_arrays(totals), raised)
+        return Taken(count, _as_arrays(totals))
+
+    def _call(self, count: int, training: bool, totals: Totals) -> Totals:
+        if not self._backend.holds_model:
+            next(self._batches)
+            return totals
+        start = tf.nest.map_structure(tf.convert_to_tensor, totals)
+        totals, waited, use = self._backend.loop(self._batches, tf.constant(count), training, start)
+        self._waited += float(waited)
+        self._use = {name: max(float(use[name]), self._use.get(name, 0)) for name in use}
         return totals
 
     def input_stats(self) -> tuple[float, Mapping[str, float]]:
         return self._waited, self._use
 
-    def skip(self, done: int) -> None:
-        with self.explaining(done, 1):
-            next(self._batches)
+
+def _as_arrays(totals: Totals) -> Totals:
+    return {key: np.asarray(value) for key, value in totals.items()}

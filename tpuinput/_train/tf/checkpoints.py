@@ -30,18 +30,25 @@ class TfCheckpoints:
             raise records.none_whole(f'"{self._path}" lists a checkpoint that is not there')
         return found
 
-    def attach(self, state: Mapping[str, ModelPart], path: str | None) -> None:
+    def attach(
+        self, state: Mapping[str, ModelPart], path: str | None, io_device: str | None = None
+    ) -> None:
         """Takes what is to be saved, and loads the checkpoint at `path` into it."""
-        tf.io.gfile.makedirs(self._path)
+        if self._path:
+            tf.io.gfile.makedirs(self._path)
         self._record = tf.Variable("", trainable=False)
         self._checkpoint = tf.train.Checkpoint(record=self._record, **state)
         if path:
-            self._checkpoint.read(path).expect_partial()
+            self._checkpoint.read(path, tf.train.CheckpointOptions(io_device)).expect_partial()
+
+    def write(self, prefix: str, io_device: str | None = None) -> str:
+        """Writes what is attached to any place. By default each host writes its own part."""
+        return str(self._checkpoint.write(prefix, tf.train.CheckpointOptions(io_device)))
 
     def save(self, record: RunRecord) -> str:
         """Writes a checkpoint and returns its path. Cut short, it leaves the last one newest."""
         self._record.assign(json.dumps(record.to_dict()))
-        path: str = self._checkpoint.write(self._prefix(record.step))
+        path = self.write(self._prefix(record.step))
         steps = [step for step in self._steps() if step <= record.step]
         names = [f"ckpt-{step}" for step in steps[-KEPT:]]
         state = tf.compat.v1.train.generate_checkpoint_state_proto("/", names[-1], names)

@@ -1,6 +1,5 @@
 """One pass over the files, as steps for the strategy."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 import tpuinput.tf
 from tpuinput import pack, shard, to_ids
+from tpuinput._batch.id_batch import Array
 from tpuinput._train.holdout import BUCKETS, OldIds
 from tpuinput._train.rows import LABEL_RULE, RowSelection
 
@@ -29,31 +29,25 @@ class TfInput:
         if job.drives_remote_hosts:
             self._read()
 
-    @contextlib.contextmanager
-    def explaining(self, first: int, count: int) -> Iterator[None]:
-        """Turns a failure of these steps into the error of the input that caused it, if any did.
+    def read_again(self, first: int, count: int) -> Iterator[tuple[Any, Array]]:
+        """Yields each host's ids and mask for some steps, and raises if a value is wrong."""
+        plan, state = self._job.plan, self.reader.get_state(first)
+        for host in range(self._hosts):
+            reader = self._rows.reader(host)
+            reader.set_state(state)
+            for batch in itertools.islice(reader, count):
+                to_ids(plan.features, batch["features"])
+                pair = batch["features"], self._rows.counted(batch)
+                yield from shard(pair, plan.topology.num_hosts // self._hosts)
+
+    def explain(self, first: int, count: int) -> None:
+        """Raises the error of the input that made these steps fail, if any did.
 
         TensorFlow keeps only the text of an error. Reading the same rows again gives the error.
         """
-        try:
-            yield
-        except tf.errors.OpError:
-            state = self.reader.get_state(first)
-            for host in range(self._hosts):
-                reader = self._rows.reader(host)
-                reader.set_state(state)
-                for batch in itertools.islice(reader, count):
-                    self._check_again(batch)
-            raise
-
-    def _check_again(self, batch: Mapping[str, Any]) -> None:
-        plan = self._job.plan
-        to_ids(plan.features, batch["features"])
-        mask = self._rows.counted(batch)
-        if self._job.packs:
-            parts = plan.topology.num_hosts // self._hosts
-            for ids, rows in shard((batch["features"], mask), parts):
-                pack(plan, ids, mask=rows, agree=np.copy)
+        for ids, mask in self.read_again(first, count):
+            if self._job.packs:
+                pack(self._job.plan, ids, mask=mask, agree=np.copy)
 
     def steps(self, strategy: tf.distribute.Strategy) -> Iterator[Any]:
         plan = self._job.plan

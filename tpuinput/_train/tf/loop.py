@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tpuinput._train import metrics
+from tpuinput._train.metrics import Totals
 from tpuinput._train.tf.model import TfRankingModel
 
 
@@ -19,10 +19,10 @@ class CallResult(NamedTuple):
 def step_loop(
     strategy: tf.distribute.Strategy, model: TfRankingModel
 ) -> tf.types.experimental.PolymorphicFunction:
-    """Returns a function that takes `count` steps from an iterator of `TfInput`."""
+    """Returns a function that takes `count` steps of a `TfInput`, and adds to `totals`."""
     reduce = functools.partial(strategy.reduce, "SUM", axis=None)
 
-    def loop(steps: Iterator[Any], count: tf.Tensor, training: bool) -> CallResult:
+    def loop(steps: Iterator[Any], count: tf.Tensor, training: bool, totals: Totals) -> CallResult:
         def take_step(done: tf.Tensor, so_far: CallResult) -> tuple[tf.Tensor, CallResult]:
             totals, waited, use = so_far
             with tf.control_dependencies([done, totals["rows"]]):
@@ -39,7 +39,6 @@ def step_loop(
             totals = {key: totals[key] + reduce(results[key]) for key in totals}
             return done + 1, CallResult(totals, waited, use)
 
-        totals = metrics.no_totals(model.binary, training)
         start = CallResult(totals, tf.zeros([], tf.float64), dict.fromkeys(model.stacks, 0.0))
         result: CallResult
         _, result = tf.while_loop(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_recommenders as tfrs
 
@@ -94,6 +95,14 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
             if tower:
                 self.tower_optimizer.apply_gradients(zip(of_tower, tower, strict=True))
         return totals
+
+    def steps_trained(self) -> int:
+        """Returns a count that each training step raises by one."""
+        return int(self.table_optimizer.iterations.numpy())
+
+    def is_finite(self) -> bool:
+        """Tells whether the tower's weights are, which they are not after a loss that is not."""
+        return all(np.isfinite(weight.numpy()).all() for weight in self.tower.trainable_variables)
 
     def check_tower_in(self, path: str) -> None:
         """Refuses a checkpoint whose tower has other variables, which loading would leave unset."""

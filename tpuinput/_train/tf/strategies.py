@@ -9,8 +9,10 @@ import tensorflow as tf
 from tpuinput import SpecError
 from tpuinput._console import tell
 from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, MAX_REHEARSED, Job, fits_memory
+from tpuinput._train.stopping import keeping_handler
 
 
+@keeping_handler()
 def create(job: Job) -> tf.distribute.Strategy | None:
     """Returns the strategy, or None on a TPU host that another host drives."""
     options = job.options

@@ -11,6 +11,7 @@ from tpuinput._config.model import dense_widths, input_columns
 from tpuinput._console import tell
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.job import Job, changed_features, plan_to_trace
+from tpuinput._train.metrics import no_totals
 from tpuinput._train.rows import RowSelection
 from tpuinput._train.tf.data import TfInput
 from tpuinput._train.tf.loop import step_loop
@@ -35,7 +36,8 @@ def trace(job: Job) -> None:
     steps = TfInput(RowSelection(small, small.files, (0, 0.5))).steps(strategy)
     for name, training in (("training", True), ("evaluation", False)):
         try:
-            step = loop.get_concrete_function(steps, tf.constant(1), training)
+            totals = tf.nest.map_structure(tf.constant, no_totals(small.binary, training))
+            step = loop.get_concrete_function(steps, tf.constant(1), training, totals)
             program = bridge.program_of(step, cores)
         except tf.errors.OpError as error:
             raise Error(
