@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -51,12 +52,41 @@ def test_a_prepared_folder_gives_its_rows_and_its_limits(tmp_path, format):
     assert stored == (WORDS / "colours.txt").read_bytes()
 
 
-@pytest.mark.filterwarnings("ignore:shuffle=True can draw")
-@pytest.mark.parametrize(
+each_state = pytest.mark.parametrize(
     "case",
     json.loads((STATES / "states.json").read_text()),
     ids=lambda case: f"{case['call']} {case['options']}",
 )
+
+
+@pytest.mark.filterwarnings("ignore:shuffle=True can draw")
+@each_state
+def test_a_state_gives_the_same_rows_on_another_slice_with_a_new_file(tmp_path, case):
+    config, state = tpuinput.load_config(STATES / "job.toml"), case["state"]
+    data = shutil.copytree(STATES / "data", tmp_path / "data")
+    written(data, "row,word\n1999,café\n", "z.csv")
+    options = {k: x for k, x in case["options"].items() if k.startswith(("shuffle", "seed"))}
+    hosts = [
+        tpuinput.read(
+            config, data, per_host_batch_size=7, num_hosts=5, host_index=n, state=state, **options
+        )
+        if case["call"] == "read"
+        else tpuinput.feed(
+            config,
+            data,
+            config.plan(topology=tpuinput.Topology(4, 1)),
+            host_index=n,
+            state=state,
+            **case["options"],
+        )
+        for n in range(5 if case["call"] == "read" else 4)
+    ]
+    rows = [one for host in hosts for batch in host for one in batch["features"]["row"].values]
+    assert sorted(rows) == sorted([1999, *chain(*chain(*case["rest"]))])
+
+
+@pytest.mark.filterwarnings("ignore:shuffle=True can draw")
+@each_state
 def test_a_state_in_mid_epoch_gives_each_host_the_rest_of_its_batches(case):
     config = tpuinput.load_config(STATES / "job.toml")
     plan = [config.plan(topology=tpuinput.Topology(2, 1))] * (case["call"] == "feed")
