@@ -40,6 +40,16 @@ if sys.argv[1] == "-c":
 assert sys.argv[1:3] == ["-P", "-m"]
 name, seen = "train" if sys.argv[4] == "train" else "server", {"env": dict(os.environ)}
 signal.signal(signal.SIGTERM, signal.SIG_IGN if "STUBBORN" in os.environ else signal.SIG_DFL)
+def save(*_):  # It outlasts the grace after a failure, and needs every server.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(2.5)
+    for server in pathlib.Path("..").glob("host*/server.json"):
+        os.kill(json.loads(server.read_text())["pid"], 0)
+    pathlib.Path("saved").touch()
+    print("saved", file=sys.stderr, flush=True)
+    sys.exit(143)
+if name == "train" and "SAVES" in os.environ:
+    signal.signal(signal.SIGTERM, save)
 if name == "train":
     from tpuinput._cli import main, train
     from tpuinput._train import user_model

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from tests.train.jobs import SCRIPTS
+from tpuinput._launch.host.watch import GRACE_SECONDS
 
 
 @pytest.fixture
-def launched(job_files, tmp_path):
-    """A launcher with two workers that wait for ever and, like TensorFlow, outlast SIGTERM."""
+def launched(job_files, tmp_path, request):
+    """A launcher with two workers that wait for ever and outlast SIGTERM."""
     (tmp_path / "tensorflow.py").write_text(
         "import signal, sys, time\n"
         "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
@@ -24,6 +25,7 @@ def launched(job_files, tmp_path):
         "time.sleep(600)\n"
     )
     command = [sys.executable, SCRIPTS / "launch_local", "2", *job_files]
+    command += getattr(request, "param", [])
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as launcher:
         log = "".join(launcher.stderr.readline() for _ in range(4))
@@ -54,8 +56,21 @@ def test_a_dead_worker_ends_the_others(launched):
     assert "worker 1 was killed by signal 9" in launcher.stderr.read()
 
 
+def test_stopped_workers_get_time_to_save_until_one_dies(launched):
+    launcher, workers = launched
+    launcher.terminate()
+    assert "600 seconds to save" in launcher.stderr.readline()
+    launcher.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        launcher.wait(GRACE_SECONDS + 0.5)
+    os.kill(workers[1], signal.SIGKILL)
+    assert launcher.wait(60) == 128 + signal.SIGKILL
+    assert_ended(workers)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("launched", [["--stop_timeout=1"]], indirect=True, ids=["short"])
 def test_no_worker_outlives_the_launcher(launched, number):
     launcher, workers = launched
     launcher.send_signal(number)

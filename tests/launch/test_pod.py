@@ -88,9 +88,46 @@ def test_an_interrupted_launcher_cleans_up_before_it_exits(cloud, running, numbe
     assert_as_before(cloud)
 
 
-def test_the_hosts_clean_up_when_the_launcher_vanishes(cloud, job):
+@pytest.mark.parametrize(
+    ("framework", "target"),
+    [
+        ("tensorflow", "launcher"),
+        pytest.param("tensorflow", "second host", marks=pytest.mark.large),
+        pytest.param("jax", "launcher", marks=pytest.mark.large),
+    ],
+)
+def test_a_stopped_pod_lasts_until_the_trainer_has_saved(cloud, job, framework, target):
+    trainers = cloud.hosts if framework == "jax" else cloud.hosts[:1]
+    for host in trainers:
+        (host / "hold").touch()
+    launcher = cloud.start(*job, f"--framework={framework}", "--env=SAVES=1")
+    for host in range(len(trainers)):
+        cloud.seen("train", host)
+    if target == "launcher":
+        launcher.terminate()
+    else:
+        psutil.Process(cloud.seen("server", 1)["pid"]).parent().terminate()
+    assert launcher.communicate(timeout=60)[1].count("saved\n") == len(trainers)
+    assert launcher.returncode == 128 + signal.SIGTERM
+    assert_as_before(cloud)
+
+
+@pytest.mark.large
+def test_a_server_that_dies_ends_the_wait_for_a_save(cloud, job):
     (cloud.hosts[0] / "hold").touch()
     launcher = cloud.start(*job, "--env=STUBBORN=1")
+    cloud.seen("train")
+    launcher.terminate()
+    while "seconds to save" not in launcher.stderr.readline():
+        assert launcher.poll() is None
+    psutil.Process(cloud.seen("server", 1)["pid"]).kill()
+    assert "Host 1: The server exited with 137" in launcher.communicate(timeout=60)[1]
+    assert_as_before(cloud)
+
+
+def test_the_hosts_clean_up_when_the_launcher_vanishes(cloud, job):
+    (cloud.hosts[0] / "hold").touch()
+    launcher = cloud.start(*job, "--env=STUBBORN=1", "--stop_timeout=1")
     cloud.seen("train")
     os.killpg(launcher.pid, signal.SIGKILL)
     wait_until(lambda: not cloud.processes(), 60)
@@ -100,7 +137,7 @@ def test_the_hosts_clean_up_when_the_launcher_vanishes(cloud, job):
 def test_one_lost_connection_ends_the_launch_and_its_retry_starts_nothing(cloud, running):
     (cloud.hosts[1] / "drop").touch()
     assert "Host 1: The connection to the launcher was lost." in running.communicate(timeout=60)[1]
-    assert running.returncode == 1
+    assert running.returncode == 128 + signal.SIGTERM
     assert (cloud.hosts[1] / "changes").read_text() == "stop\nstart\n"
     assert_as_before(cloud)
 

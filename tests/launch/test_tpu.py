@@ -87,7 +87,7 @@ def test_a_python_without_libtpu_uses_the_runtimes_and_env_has_the_last_word(clo
 
 def test_a_detached_job_logs_on_its_host_and_runs_until_stopped(cloud, job_files):
     (cloud.hosts[0] / "hold").touch()
-    assert cloud.launch(*job_files, "--detach").returncode == 0
+    assert cloud.launch(*job_files, "--detach", "--env=SAVES=1").returncode == 0
     pid = cloud.seen("train")["pid"]
 
     second = cloud.launch(*job_files, "--detach")
@@ -96,6 +96,7 @@ def test_a_detached_job_logs_on_its_host_and_runs_until_stopped(cloud, job_files
     assert "32 rows a step on v5p-8" in (cloud.hosts[0] / "tpuinput-job/train.log").read_text()
 
     assert cloud.launch("--stop").returncode == 0
+    assert (cloud.hosts[0] / "saved").exists()
     assert pid not in [process.pid for process in cloud.processes()]
     wait_until(lambda: not cloud.processes())
 

@@ -146,13 +146,24 @@ class HostJob:
             return self._train(python, variables.for_client(os.environ), check)
         self._started()
         try:
-            watch.until(peers.first_has_left, check=check_server)
-        except StopError as stop:  # The trainer saves through this host's server.
-            peers.tell(stop=str(stop))
-            wait(peers.first_has_left, task.stop_timeout + _LAST_SECONDS)
+            self._serve(peers, check_server)
         except LaunchError as error:
             peers.tell(error=str(error))
         return 0  # gcloud keeps one status, and the first host's is the job's.
+
+    def _serve(self, peers: Peers, check_server: Callable[[], None]) -> None:
+        """Waits for the first host, even once stopped: its trainer saves through the servers."""
+
+        def is_over() -> bool:
+            if not (has_left := peers.first_has_left()):
+                check_server()
+            return has_left
+
+        try:
+            self._watch.until(is_over)
+        except StopError as stop:
+            peers.tell(stop=str(stop))
+            wait(is_over, self._task.stop_timeout + _LAST_SECONDS)
 
 
 def _find_python(task: HostTask, folder: RemoteFolder) -> tuple[str, str | None]:
