@@ -1,6 +1,7 @@
 """tpuinput for JAX: a drop-in for jax-tpu-embedding, its operations on a CPU, and its input."""
 
 import importlib.util
+from typing import TYPE_CHECKING
 
 if importlib.util.find_spec("jax_tpu_embedding") is None:
     raise ImportError('tpuinput.jax needs jax-tpu-embedding: pip install "tpuinput[jax]"')
@@ -17,7 +18,12 @@ from tpuinput.jax._emulate.devices import emulate
 from tpuinput.jax._feed import feed
 from tpuinput.jax._from_specs import from_feature_specs
 
+if TYPE_CHECKING:
+    from tpuinput.jax._checkpoint.args import Restore, Save
+
 __all__ = [
+    "Restore",
+    "Save",
     "agree",
     "compile_check",
     "emulate",
@@ -30,3 +36,14 @@ __all__ = [
     "to_input",
     "uninstall",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Orbax is slow to load, so it waits until `Save` or `Restore` is asked for."""
+    if name not in ("Restore", "Save"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("tpuinput.jax._checkpoint.args"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,16 +10,16 @@ import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
 from jax_tpu_embedding.sparsecore.lib.nn.embedding import EmbeddingVariables
-from jax_tpu_embedding.sparsecore.utils import utils
 
 import tpuinput.jax
 from tpuinput import SpecError
 from tpuinput._plan.plan import view_of
 from tpuinput._train import architecture, metrics, user_model
-from tpuinput._train.jax.tables import TableLayout, combined
+from tpuinput._train.jax.tables import combined, table_shardings
 from tpuinput._train.jax.tower import TowerInputs, Variables, tower_of
 from tpuinput._train.job.job import Job
 from tpuinput._train.metrics import Totals
+from tpuinput.jax._checkpoint.layout import TableLayout
 
 # {"weights" | "accumulators": {"tables": [a TableLayout's arrays], "tower": Variables}}
 State = dict[str, dict[str, Any]]
@@ -46,10 +46,7 @@ class JaxRankingModel:
             )
 
         whole, by_rows = (NamedSharding(mesh, part) for part in (PartitionSpec(), self._rows))
-        self.whole, count = whole, len(self.layout.stacks)
-        tiled = by_rows if isinstance(mesh, AbstractMesh) else None  # A tiling needs devices.
-        tables = [tiled or utils.embedding_table_format(mesh, self._tables)] * count
-        tables += [whole if count else by_rows] * (len(self.layout.shapes) - count)
+        self.whole, tables = whole, table_shardings(self.layout, mesh)
         self.shardings = {key: {"tables": tables, "tower": whole} for key in PADDING}
         inputs = (self.shardings, by_rows, whole)
         self.train = jax.jit(

@@ -9,7 +9,7 @@ import numpy as np
 from flax import traverse_util
 
 import tpuinput.jax
-from tpuinput import Config
+from tpuinput import Config, Topology
 from tpuinput._batch.id_batch import Array
 from tpuinput._train.jax import devices
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
@@ -24,7 +24,9 @@ class JaxTrainedModel:
     def __init__(self, job: Job, folder: str) -> None:
         self._mesh, _ = devices.mesh_of(jax.devices()[:1])
         checkpoints = JaxCheckpoints(folder, self._mesh)
-        self.job, self.found = job_to_serve(job, checkpoints.newest())
+        size = job.plan.global_batch_size
+        plan = job.config.plan(topology=Topology(1, 1), global_batch_size=size, stacking=None)
+        self.job, self.found = job_to_serve(job, checkpoints.newest(plan))
         self._model = JaxRankingModel(self.job, self._mesh)
         self._weights = checkpoints.state_for(self._model)["weights"]
 

@@ -1,0 +1,1 @@
+"""Orbax checkpoints that say which id each vector belongs to."""

@@ -1,0 +1,199 @@
+"""Stored arrays: chunks in Zarr 3's encoding with a CRC-32C each, read and written by TensorStore.
+
+Nothing here uses Orbax's own arrays, which have no checksum, and which it takes all at once.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import tensorstore as ts
+
+from tpuinput._batch.id_batch import Array
+from tpuinput._spec.checks import round_up
+from tpuinput._spec.errors import BatchError
+from tpuinput.jax._checkpoint.leaves import Box
+
+FILE_BYTES = 8 << 20
+_MOST_CHUNKS = 256  # In a file.
+_LEAST_CHUNK_BYTES = 1 << 10
+_LEAST_CHUNK_ROWS = 8
+_MOST_TRANSFERS = 128
+_CHECKED = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+
+
+def store_at(directory: str) -> ts.KvStore:
+    place = f"{directory}/" if "://" in directory else {"driver": "file", "path": f"{directory}/"}
+    return ts.KvStore.open(place).result()
+
+
+def damaged(store: ts.KvStore, reason: object) -> BatchError:
+    reason = str(reason).partition(" [")[0]  # TensorStore adds its source's lines.
+    message = f'The checkpoint "{store.path}" is damaged, or cannot be read: {reason}'
+    return BatchError(message, value=reason)
+
+
+class Transfers:
+    """Reads or writes in flight. They finish in order, and hold a bounded number of bytes."""
+
+    def __init__(self, largest_array: int) -> None:
+        # TensorStore holds up to three copies of each, so this keeps well under one array.
+        self._room = min(max(largest_array // 16, FILE_BYTES), 1 << 30)
+        self._waiting: collections.deque[tuple[int, Callable[[], object]]] = collections.deque()
+
+    def add(self, size: int, finish: Callable[[], object]) -> None:
+        self._waiting.append((size, finish))
+        self._room -= size
+        while self._room < 0 or len(self._waiting) > _MOST_TRANSFERS:
+            self._finish_one()
+
+    def finish(self) -> None:
+        while self._waiting:
+            self._finish_one()
+
+    def _finish_one(self) -> None:
+        size, finish = self._waiting.popleft()
+        self._room += size
+        finish()
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredArray:
+    """An array's Zarr metadata, which the manifest holds. One process writes each file, whole."""
+
+    folder: str
+    dtype: str
+    shape: Sequence[int]
+    file: Sequence[int]
+    chunk: Sequence[int]  # The least that can be read.
+
+    @classmethod
+    def dense(cls, folder: str, dtype: Any, shape: Sequence[int], part: Sequence[int]) -> Self:
+        """Returns one whose files divide `part`, which is what a device holds of it."""
+        file = [max(size, 1) for size in part]
+        for axis in range(len(file)):
+            while file[axis] % 2 == 0 and math.prod(file) * dtype.itemsize > FILE_BYTES:
+                file[axis] //= 2
+        return cls(folder, dtype.name, shape, file, file)
+
+    @classmethod
+    def of_runs(cls, folder: str, dtype: Any, shape: Sequence[int], part: Sequence[int]) -> Self:
+        """Returns one for `[runs, rows, columns]`, stored as `[runs, rows / K, K, columns]`.
+
+        On a slice with t times the SparseCores, one of them needs every t-th row of a run. So a
+        chunk holds rows that are equal modulo K, which is a power of two.
+        """
+        (runs, rows, columns), row_bytes = part, part[2] * dtype.itemsize
+        files = -(-runs * rows * row_bytes // FILE_BYTES)
+        least = max(_LEAST_CHUNK_ROWS, _LEAST_CHUNK_BYTES // row_bytes)
+        most = max(min(_MOST_CHUNKS // runs, rows // files // least), 1)
+        modulus = 1 << most.bit_length() - 1
+        height = -(-rows // (files * modulus))
+        shape = [shape[0], round_up(rows, height * modulus) // modulus, modulus, shape[2]]
+        file, chunk = [runs, height, modulus, columns], [1, height, 1, columns]
+        return cls(folder, dtype.name, shape, file, chunk)
+
+    def open(self, store: ts.KvStore) -> ts.TensorStore:
+        chunks = {"chunk_shape": list(self.chunk), "codecs": _CHECKED, "index_codecs": _CHECKED}
+        indexed = [{"name": "sharding_indexed", "configuration": chunks}]
+        metadata = {
+            "shape": list(self.shape),
+            "data_type": self.dtype,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.file)}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "codecs": _CHECKED if self.chunk == self.file else indexed,
+        }
+        # By default a chunk of zeros is left out, and so a lost file would be read as zeros.
+        strict = {"store_data_equal_to_fill_value": True, "fill_missing_data_reads": False}
+        spec = {"driver": "zarr3", "metadata": metadata, **strict}
+        folder = store / f"{self.folder}/"
+        return ts.open(spec, kvstore=folder, open=True, assume_metadata=True).result()
+
+
+class ArrayFiles:
+    """A stored array that is open. No transfer is larger than one of its files."""
+
+    def __init__(self, stored: StoredArray, store: ts.KvStore, transfers: Transfers) -> None:
+        self._store, self._transfers = store, transfers
+        self._file, self._array = stored.file, stored.open(store)
+
+    def write(self, box: Box, values: Array) -> None:
+        for there, here in self._by_file(box):
+            self._write(there, values[here])
+
+    def read(self, box: Box, into: Array) -> None:
+        for there, here in self._by_file(box):
+            self._read(there, functools.partial(into.__setitem__, here))
+
+    def write_runs(self, first: int, runs: Sequence[Array], columns: slice) -> None:
+        """Writes the runs that share files, given the number of the first."""
+        count, height, modulus, width = self._file
+        for start in range(0, len(runs[0]), step := height * modulus):
+            block = np.zeros((count, height, modulus, width), runs[0].dtype)
+            for target, run in zip(block, runs, strict=True):
+                rows = run[start : start + step]
+                target[_places(range(len(rows)), modulus)] = rows
+            heights = slice(start // modulus, start // modulus + height)
+            self._write((slice(first, first + count), heights, slice(None), columns), block)
+
+    def read_run(self, run: int, rows: range, columns: slice, into: Array) -> None:
+        """Reads some rows of a run, whose step is a power of two."""
+        _, height, modulus, _ = self._file
+        done, step = 0, height * modulus
+        while done < len(rows):
+            file, first = divmod(rows[done], step)
+            wanted = range(first, min(step, rows.stop - file * step), rows.step)
+            chunks = _reversed_bits(modulus)[first % rows.step % modulus :: rows.step]
+            low, high = int(chunks.min()), int(chunks.max()) + 1
+            box = (run, slice(file * height, (file + 1) * height), slice(low, high), columns)
+            target = into[done : done + len(wanted)]
+            self._read(box, functools.partial(_copy_rows, target, wanted, modulus, low))
+            done += len(wanted)
+
+    def _by_file(self, box: Box) -> Iterator[tuple[Box, Box]]:
+        """Yields each file's share of a box, as an index of the array and as one of the box."""
+        axes = []
+        for part, size in zip(box, self._file, strict=True):
+            cuts = [part.start, *range(round_up(part.start + 1, size), part.stop, size), part.stop]
+            axes.append([slice(*ends) for ends in itertools.pairwise(cuts) if ends[0] < ends[1]])
+        for there in itertools.product(*axes):
+            pairs = zip(there, box, strict=True)
+            yield there, tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+    def _write(self, box: Box, values: Array) -> None:
+        self._transfers.add(values.nbytes, self._array[box].write(values).commit.result)
+
+    def _read(self, box: tuple[int | slice, ...], use: Callable[[Array], None]) -> None:
+        part = self._array[box]
+        future = part.read()
+
+        def finish() -> None:
+            try:
+                values = future.result()
+            except ValueError as error:
+                raise damaged(self._store, error) from None
+            use(values)
+
+        self._transfers.add(part.size * part.dtype.numpy_dtype.itemsize, finish)
+
+
+def _copy_rows(into: Array, rows: range, modulus: int, low: int, block: Array) -> None:
+    heights, chunks = _places(rows, modulus)
+    into[...] = block[heights, chunks - low]
+
+
+def _places(rows: range, modulus: int) -> tuple[Array, Array]:
+    heights, residues = np.divmod(np.arange(rows.start, rows.stop, rows.step), modulus)
+    return heights, _reversed_bits(modulus)[residues]
+
+
+@functools.cache
+def _reversed_bits(modulus: int) -> Array:
+    """Each residue's place in a file. Every t-th row is then one range of bytes, for any t."""
+    bits = modulus.bit_length() - 1
+    return np.array([int(f"{residue:0{bits}b}"[::-1], 2) for residue in range(modulus)])
