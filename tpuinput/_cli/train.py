@@ -53,6 +53,8 @@ def define_flags(options: flags.FlagValues) -> None:
     count("epochs", 3, "Passes over the training rows.")
     what = "Shuffles only within windows of so many rows, not over all files. 0 keeps the order."
     count("shuffle_buffer_size", None, what, least=0)
+    what = "A column that folders give, such as day. Trains in its order, and on days that arrive."
+    flags.DEFINE_list("order_by", [], what, options)
     count("seed", 0, "Fixes the first weights and the shuffle.", least=0, most=2**30)
 
     what = "What the label is. auto means binary if the first labels are all 0 or 1."

@@ -19,7 +19,6 @@ from tpuinput._spec.errors import SpecError
 from tpuinput._storage.files import File
 
 _MAX_BYTES = 2**28
-_START_AGAIN = "or start the epoch again without the state"
 
 
 class FileEntry(NamedTuple):
@@ -106,11 +105,11 @@ def matched(entries: Sequence[FileEntry], corpus: Corpus) -> tuple[list[File], l
         if others := [number for number in likeliest(missing[0]) if number in unused]:
             raise SpecError(
                 f"{files[others[0]].name} has changed since the state was saved.{more} Put the "
-                f"old file back, {_START_AGAIN}."
+                "old file back, or start the epoch again."
             )
         raise SpecError(
             f"{missing[0].name or 'The table'} was among the files when the state was saved, and "
-            f"is gone.{more} Put it back, {_START_AGAIN}."
+            f"is gone.{more} Put it back, or start the epoch again."
         )
     return [found[place] for place in range(len(entries))], [files[n] for n in sorted(unused)]
 
@@ -123,5 +122,5 @@ def check_counts(entries: dict[File, FileEntry], parts: Sequence[Corpus]) -> Non
             if counted and counted != _found_in(part.index(number)):
                 raise SpecError(
                     f"{file.name} has changed since the state was saved, or the config now finds "
-                    f"other rows in it. Undo that, {_START_AGAIN}."
+                    "other rows in it. Undo that, or start the epoch again."
                 )

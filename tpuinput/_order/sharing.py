@@ -56,6 +56,34 @@ def _described(failure: BaseException) -> str:
     return json.dumps([type(failure).__name__, str(failure)[:_MOST_MESSAGE], details], default=int)
 
 
+def _on_all_hosts(agree: Agree, host_index: int, work: Callable[[], _T]) -> _T:
+    """Returns `work()`, unless it fails on any host."""
+    failure = None
+    try:
+        result = work()
+    except Error as error:
+        failure = error
+    raise_on_all_hosts(agree, host_index, failure, "read a file")
+    return result
+
+
+def listed_alike(agree: Agree, host_index: int, open_corpus: Callable[[], Corpus]) -> Corpus:
+    """Lists until all hosts have the same files, since one may arrive between two listings."""
+    for wait in _LISTING_WAITS:
+        time.sleep(wait)
+        corpus = _on_all_hosts(agree, host_index, open_corpus)
+        listing = json.dumps([(identity_of(file), file.size) for file in corpus.files])
+        ours = zlib.crc32(listing.encode()) & INT32_MAX
+        both_ways = np.array([ours, INT32_MAX - ours], np.int32)
+        if (maximum_over_hosts(agree, both_ways) == both_ways).all():
+            return corpus
+    raise SpecError(
+        f"The hosts do not find the same files; host {host_index} finds {len(corpus.files):,}. "
+        "Give all the same files in the same order. While a file is being written, start its name "
+        'with "." or "_".'
+    )
+
+
 class JointCounting:
     """Has each host read only its share of the files to count them. All call it together."""
 
@@ -65,32 +93,11 @@ class JointCounting:
         self._counted: set[tuple[File, int]] = set()
 
     def together(self, work: Callable[[], _T]) -> _T:
-        """Returns `work()`, unless it fails on any host."""
-        failure = None
-        try:
-            result = work()
-        except Error as error:
-            failure = error
-        raise_on_all_hosts(self._agree, self._host, failure, "read a file")
-        return result
+        return _on_all_hosts(self._agree, self._host, work)
 
     def listed(self, open_corpus: Callable[[], Corpus]) -> Corpus:
-        """Lists until all hosts have the same files, since one may arrive between two hosts."""
-        for wait in _LISTING_WAITS:
-            time.sleep(wait)
-            corpus = self.together(open_corpus)
-            listing = json.dumps([(identity_of(file), file.size) for file in corpus.files])
-            ours = zlib.crc32(listing.encode()) & INT32_MAX
-            both_ways = np.array([ours, INT32_MAX - ours], np.int32)
-            if (maximum_over_hosts(self._agree, both_ways) == both_ways).all():
-                return self._with_digests(corpus)
-        raise SpecError(
-            f"The hosts do not find the same files; host {self._host} finds {len(corpus.files):,}. "
-            "Give all the same files in the same order. While a file is being written, start its "
-            'name with "." or "_".'
-        )
-
-    def _with_digests(self, corpus: Corpus) -> Corpus:
+        """Returns the files, with their digests."""
+        corpus = listed_alike(self._agree, self._host, open_corpus)
         digests = np.zeros(len(corpus.files), np.int64)
         with thread_pool(corpus.num_threads) as pool:
             digest_of = partial(corpus.digest, samples=corpus.samples)

@@ -5,7 +5,8 @@ import os
 import re
 import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeGuard
 
 import pyarrow as pa
@@ -21,10 +22,14 @@ _URI = re.compile(r"[A-Za-z][\w+.-]+://")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-class Listing(tuple[File, ...]):
+@dataclass(frozen=True)
+class Listing:
     """Files that have been listed. Given as `files`, they are not listed again."""
 
-    __slots__ = ()
+    files: Sequence[File]
+
+    def __iter__(self) -> Iterator[str]:
+        return (file.name for file in self.files)
 
 
 def _is_table(value: Files) -> TypeGuard[ArrowStream]:
@@ -39,7 +44,7 @@ def list_files(
     `hold` makes a file of a table in memory.
     """
     if isinstance(files, Listing):
-        return list(files)
+        return list(files.files)
     if isinstance(files, Mapping):
         raise SpecError(
             "files cannot be a dict: every row is read once, and files have no weights. Pass a "

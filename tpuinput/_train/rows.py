@@ -7,8 +7,12 @@ from typing import Any, Self, TypedDict, TypeVar
 
 from tpuinput import BatchError, Config, Reader, SpecError, read
 from tpuinput._batch.id_batch import Array
+from tpuinput._order.corpus import Corpus
+from tpuinput._order.sharing import listed_alike
 from tpuinput._pack.minibatches import Agree
 from tpuinput._spec.nest import flatten
+from tpuinput._storage.documents import Files
+from tpuinput._storage.listing import Listing
 from tpuinput._train.holdout import OldIds, place_by_ids
 from tpuinput._train.job.job import Job
 
@@ -20,6 +24,7 @@ class ShuffleArguments(TypedDict, total=False):
     shuffle: bool
     shuffle_buffer_size: int
     seed: int
+    order_by: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +32,12 @@ class RowSelection:
     """Every row of some files once."""
 
     job: Job
-    files: list[str]
+    files: Files
     share: tuple[float, float] = (0, 1)  # The places of the rows that count; see `holdout.py`.
     seed: int | None = None  # Decides the order of the rows. None keeps the files' order.
     shuffle_buffer_size: int | None = None  # The rows shuffled together. None mixes all the files.
     state: Mapping[str, Any] | None = None  # A reader's, if the pass begins after its first step.
+    order_by: tuple[str, ...] = ()
 
     @classmethod
     def for_training(cls, job: Job, epoch: int, state: Mapping[str, Any] | None = None) -> Self:
@@ -39,7 +45,8 @@ class RowSelection:
         options, size = job.options, job.options.shuffle_buffer_size
         if size is None and state and not state.get("shuffle"):
             size = state["shuffle_buffer_size"]
-        return cls(job, job.files, (options.holdout, 1), options.seed << 32 | epoch, size, state)
+        seed, columns = options.seed << 32 | epoch, tuple(options.order_by)
+        return cls(job, job.files, (options.holdout, 1), seed, size, state, columns)
 
     @classmethod
     def for_evaluation(cls, job: Job) -> Self:
@@ -47,6 +54,11 @@ class RowSelection:
         options, seed = job.options, 0 if job.packs else None
         share = (0, options.holdout or 1)
         return cls(job, options.eval_files or job.files, share, seed, options.shuffle_buffer_size)
+
+    def listed(self, process_index: int, agree: Agree) -> Self:
+        """Returns the rows of the files that there are now, so that all readers have the same."""
+        corpus = listed_alike(agree, process_index, lambda: Corpus(self.config, self.files))
+        return dataclasses.replace(self, files=Listing(corpus.files))
 
     @property
     def config(self) -> Config:
@@ -63,7 +75,12 @@ class RowSelection:
         if self.seed is None:
             return {"shuffle": False}
         size = self.shuffle_buffer_size
-        return {"shuffle": size is None, "shuffle_buffer_size": size or 0, "seed": self.seed}
+        return {
+            "shuffle": size is None,
+            "shuffle_buffer_size": size or 0,
+            "seed": self.seed,
+            "order_by": list(self.order_by),
+        }
 
     def bound(self, read: Callable[..., _T]) -> Callable[..., _T]:
         """Returns `read`, or a function like it, with the arguments of this pass."""
@@ -74,15 +91,15 @@ class RowSelection:
         )
 
     def reader(self, host_index: int = 0, agree: Agree | None = None) -> Reader:
-        reader = self.bound(read)(host_index=host_index, agree=agree)
         try:
-            if self.state:
-                reader.set_state(self.state)
+            return self.bound(read)(host_index=host_index, agree=agree, state=self.state)
         except SpecError as error:
+            if not self.state:
+                raise
             raise SpecError(
-                f"The checkpoint is in the middle of an epoch, and cannot go on. {error}"
+                f"The checkpoint's epoch cannot go on. {error} To start one from the trained "
+                f"weights, pass --warm_start={self.job.options.model_dir} and a new --model_dir."
             ) from None
-        return reader
 
     def counted(self, batch: Mapping[str, Any]) -> Array:
         """Checks the labels of a batch from `read`, and tells which rows count."""

@@ -93,7 +93,7 @@ def _check_order(state: Mapping[str, Any], settings: ReadSettings, seed: int) ->
         if then != now:
             raise SpecError(
                 f"The state was saved with {key}={then!r:.40}, and now it is {now!r}. Pass the "
-                "same, or start the epoch again without the state."
+                "same, or start the epoch again."
             )
 
 
@@ -106,7 +106,7 @@ def _check_vocabularies(stored: Mapping[str, Any], corpus: Corpus) -> None:
             raise SpecError(
                 f'The vocabulary of table "{table}" has changed since the state was saved, so the '
                 "ids would differ. Put it back; it may only grow, as under `tpuinput vocabulary "
-                "--extend`. Or start the epoch again without the state."
+                "--extend`. Or start the epoch again."
             )
 
 

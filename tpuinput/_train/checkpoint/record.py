@@ -10,7 +10,7 @@ from tpuinput._storage.documents import check_version
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import CHECKPOINT_NAMES
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 KEPT = 3
 
 
@@ -24,6 +24,7 @@ class RunRecord:
     epoch: int = 0  # The epochs finished.
     epoch_step: int = 0  # The steps taken in the epoch after those.
     reader: dict[str, Any] | None = None  # Its state after those steps; None between two epochs.
+    ended_reader: dict[str, Any] | None = None  # Under --order_by, its state as an epoch ended.
     limits: dict[str, Any] | None = None  # Those that the trainer has raised; see `job/limits.py`.
 
     @property

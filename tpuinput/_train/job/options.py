@@ -9,7 +9,7 @@ _FLAGS_OF_STRATEGY = {
     "mirrored": ("replicas",),
     "tpu": ("tpu", "tpu_name", "zone", "project", "limits"),
 }
-_FLAGS_OF_TRAINING = ("holdout", "eval_files", "eval_only", "warm_start", "rehearse")
+_FLAGS_OF_TRAINING = ("holdout", "eval_files", "eval_only", "warm_start", "rehearse", "order_by")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,7 @@ class TrainOptions:
     global_batch_size: int | None
     epochs: int
     shuffle_buffer_size: int | None
+    order_by: list[str]
     seed: int
     task: str
     model: str | None
@@ -63,7 +64,7 @@ class TrainOptions:
             value = getattr(self, name)
             if isinstance(value, bool):
                 arguments.append(f"--{name}" if value else f"--no{name}")
-            elif name == "hidden_units":
+            elif name in ("hidden_units", "order_by"):
                 arguments.append(f"--{name}={','.join(value)}")
             else:
                 values = value if isinstance(value, list) else [value]
@@ -76,6 +77,8 @@ class TrainOptions:
             raise UsageError("Give at least one data file after the config.")
         if self.holdout and self.eval_files:
             raise UsageError("Give --holdout or --eval_files, not both.")
+        if not all(self.order_by):
+            raise UsageError("--order_by takes a column, such as day, or several between commas.")
         if self.trained_on and not self.holdout:
             raise UsageError("--trained_on is for --holdout.")
         if self.eval_only and not self.model_dir:
