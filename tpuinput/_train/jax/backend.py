@@ -61,7 +61,7 @@ class JaxBackend:
     def newest(self, folder: str) -> FoundCheckpoint | None:
         assert self.mesh is not None
         self._source = JaxCheckpoints(folder, self.mesh)
-        return self._source.newest()
+        return self._source.newest(self.job.plan)
 
     def build(self, path: str | None, warm: bool) -> None:
         assert self.mesh is not None
@@ -82,7 +82,7 @@ class JaxBackend:
         return JaxStepRunner(self, rows)
 
     def save(self, record: RunRecord) -> str:
-        return self._checkpoints.save(record, self.state, self.model.layout.places)
+        return self._checkpoints.save(record, self.state, self.job.plan)
 
     def copy(self, file: Path, target: str) -> None:
         epath.Path(target).parent.mkdir(parents=True, exist_ok=True)
