@@ -1,9 +1,14 @@
-"""Arrow's IPC formats, the file (Feather) and the stream. Local ones are mapped, and not copied."""
+"""Arrow's IPC formats, the file (Feather) and the stream.
 
-import os
+Of a local, uncompressed one, a block reads only its own rows' bytes. No file is mapped: a change to
+it would alter rows that have been handed out, or end the process.
+"""
+
 import re
-from collections.abc import Iterator
-from functools import cached_property, partial
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TypeAlias
 
@@ -14,13 +19,24 @@ from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
+from tpuinput._sources.ipc.messages import IpcMessage, Outline, StoredBatch
+from tpuinput._sources.ipc.slicing import (
+    BatchSlicer,
+    Reading,
+    StoredField,
+    WholeParts,
+    stored_fields,
+)
 from tpuinput._sources.layouts import Columns
 from tpuinput._sources.names import Fields
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
 _IpcReader: TypeAlias = pa.RecordBatchStreamReader | pa.RecordBatchFileReader
+# A record batch's rows, its bytes, and a function from a start and a stop to those rows.
+_Part: TypeAlias = tuple[int, int, Callable[[int, int], pa.RecordBatch]]
 _LARGER_BLOCKS = 4
+_SMALL_BATCH_BYTES = 2**21  # Reading all of such a batch is faster than finding its parts.
 _FILE_MAGIC = b"ARROW1"
 # A stream opens with a marker, and the size of its schema, which is under 16 MiB.
 _STREAM_START = re.compile(rb"\xff{4}...\0", re.DOTALL)
@@ -34,58 +50,132 @@ class ArrowSource:
     def __init__(self, file: File, config: Config, head: bytes) -> None:
         self._file, self._config = file, config
         self._is_stream = not head.startswith(_FILE_MAGIC)
+        self._outline, self._shared = Outline(file, is_stream=self._is_stream), WholeParts()
+        with self._open() as stored:
+            self._schema = self._reader(stored, []).schema
 
     def index(self, most_seek_points: int) -> Index:
         """A seek point is a row, the number of its record batch, and that batch's first row."""
-        with self._file.reading():
-            counts = list(map(len, self._batches(self._open(), 0)))
+        with self._open() as stored:
+            assert self._fields  # A file that lacks a column is refused when it is counted.
+            counts = list(map(self._rows_of, self._outline.batches(stored, 0)))
         firsts = offsets_of(counts)
         total = int(firsts[-1])
         # Reading can begin anywhere in a batch that needs no decoding.
         anywhere = blocks.random_access_index(total, most_seek_points).seek_points[:, 0]
-        rows = anywhere if self._is_mapped else np.unique(firsts[firsts < total])
+        rows = anywhere if self._is_plain else np.unique(firsts[firsts < total])
         numbers = np.searchsorted(firsts, rows, side="right") - 1
         seek_points = np.stack([rows, numbers, firsts[numbers]], axis=1)
-        can_seek = self._is_mapped or not self._is_stream
+        can_seek = self._is_plain or not self._is_stream
         return Index(total, thinned(seek_points, most_seek_points) if can_seek else NO_SEEK_POINTS)
 
     @cached_property
     def row_bytes(self) -> int:
-        with self._file.reading():
-            batch = next(filter(len, self._batches(self._open(), 0)))
-        return int(batch.get_total_buffer_size()) // len(batch)
+        """Stored states depend on it, through the size of the shuffle's window."""
+        with self._open() as stored:
+            if not self._is_plain:
+                whole = next(filter(len, self._decoded_batches(stored, 0)))
+                return int(whole.get_total_buffer_size()) // len(whole)
+            batch = next(one for one in self._outline.batches(stored, 0) if one.rows)
+            return self._slicer(stored, batch, {}).bytes_of(self._needed) // batch.rows
 
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         (_, number, row), _ = blocks.seek_points_around(seek_points, start, stop)
-        with self._file.reading():
-            stored = self._open()
-            for batch in self._batches(stored, number):
-                # Each block costs time in Python, and none of these costs memory.
-                counted = batch.get_total_buffer_size() // _LARGER_BLOCKS
-                size = blocks.block_rows(len(batch), counted)
-                for first in range(max(start, row), min(stop, row + len(batch)), size):
-                    last = min(first + size, stop, row + len(batch))
-                    load = partial(self._load, batch.slice(first - row, last - first), first)
+        with self._open() as stored:
+            batches = self._plain_parts if self._is_plain else self._decoded_parts
+            for rows, size, cut in batches(stored, number):
+                self._file.check()
+                size = blocks.block_rows(rows, size)
+                for first in range(max(start, row), min(stop, row + rows), size):
+                    last = min(first + size, stop, row + rows)
+                    load = partial(self._load, cache(partial(cut, first - row, last - row)), first)
                     yield Block(self._file, "row", range(first + 1, last + 1), load)
-                row += len(batch)
-                self._file.bytes_read = stored.tell()
-                if row >= stop:
+                if (row := row + rows) >= stop:
                     return
+
+    def _plain_parts(self, stored: pa.NativeFile, first: int) -> Iterator[_Part]:
+        held: dict[Hashable, object] = {}
+        for batch in self._outline.batches(stored, first):
+            size = batch.message.end - batch.message.start
+            if size <= _SMALL_BATCH_BYTES and not batch.dictionaries:
+                yield self._rows_of(batch), size, partial(self._read_small, batch.message)
+            else:
+                size = self._slicer(stored, batch, held).bytes_of(self._needed, dictionaries=False)
+                yield self._rows_of(batch), size, partial(self._read, batch, held)
+            self._file.bytes_read = batch.message.end
+
+    def _decoded_parts(self, stored: pa.NativeFile, first: int) -> Iterator[_Part]:
+        for batch in self._decoded_batches(stored, first):
+            # Each block costs time in Python, and none of these costs memory.
+            size = batch.get_total_buffer_size() // _LARGER_BLOCKS
+            yield len(batch), size, partial(_rows_between, batch)
+            self._file.bytes_read = stored.tell()
+
+    def _rows_of(self, batch: StoredBatch) -> int:
+        if set(batch.table.integers(1, 2)[:1]) - {batch.rows} or batch.rows < 0:
+            raise self._file.damaged("a column has other rows than its record batch")
+        return batch.rows
+
+    @contextmanager
+    def _open(self) -> Iterator[pa.NativeFile]:
+        with self._file.reading(), self._file.open() as stored:
+            try:
+                yield stored
+            except (struct.error, IndexError):
+                raise self._file.damaged("its metadata cannot be read") from None
 
     @cached_property
     def _fields(self) -> tuple[Fields, list[int]]:
         """The config's columns, and the places of those at the file's top."""
-        schema = self._reader(self._open(), []).schema
-        fields = Fields(self._file, self._config, schema)
-        return fields, sorted(map(schema.names.index, fields.tops))
+        fields = Fields(self._file, self._config, self._schema)
+        return fields, sorted(map(self._schema.names.index, fields.tops))
 
-    def _open(self) -> pa.NativeFile:
-        if not self._file.is_local:
-            return self._file.open()
-        # The mapping lasts while any array of it does, so memory does not grow with the file.
-        with pa.memory_map(self._file.path) as mapped:
-            self._file.check_size(mapped.size())
-            return pa.BufferReader(mapped.read_buffer())
+    @cached_property
+    def _stored_fields(self) -> list[StoredField] | None:
+        """None for a big-endian file, whose bytes Arrow must swap."""
+        with self._open() as stored:
+            schema = self._outline.schema(stored)
+            is_swapped = schema.number(0, "<h")
+            return None if is_swapped else stored_fields(self._schema.types, schema.tables(1))
+
+    @cached_property
+    def _needed(self) -> list[StoredField]:
+        assert self._stored_fields is not None
+        return [self._stored_fields[place] for place in self._fields[1]]
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether rows can be read by range. Seek points, and so stored states, depend on it."""
+        if not self._file.is_local or (fields := self._stored_fields) is None:
+            return False
+        with self._open() as stored:
+            batch = next((one for one in self._outline.batches(stored, 0) if one.rows), None)
+            return not batch or not self._slicer(stored, batch, {}).is_compressed(fields)
+
+    def _slicer(
+        self, stored: pa.NativeFile, batch: StoredBatch, held: dict[Hashable, object]
+    ) -> BatchSlicer:
+        return BatchSlicer(Reading(self._file, stored, self._outline, self._shared, held), batch)
+
+    def _read(
+        self, batch: StoredBatch, held: dict[Hashable, object], start: int, stop: int
+    ) -> pa.RecordBatch:
+        with self._open() as stored:
+            slicer = self._slicer(stored, batch, held)
+            columns = [slicer.column(field, start, stop) for field in self._needed]
+        return pa.RecordBatch.from_arrays(columns, self._names)
+
+    def _read_small(self, message: IpcMessage, start: int, stop: int) -> pa.RecordBatch:
+        with self._open() as stored:
+            stored.seek(message.start)
+            whole = stored.read_buffer(message.end - message.start)
+            batch = pa.ipc.read_record_batch(whole, self._schema).select(self._fields[1])
+            batch.validate()
+        return _rows_between(batch, start, stop)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [self._schema.field(place).name for place in self._fields[1]]
 
     def _reader(self, stored: pa.NativeFile, places: list[int]) -> _IpcReader:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=places)
@@ -98,41 +188,24 @@ class ArrowSource:
                 'pd.cut. Store that column as text, with .astype("string").'
             ) from None
 
-    def _batches_of(self, reader: _IpcReader, first: int) -> Iterator[pa.RecordBatch]:
+    def _decoded_batches(self, stored: pa.NativeFile, first: int) -> Iterator[pa.RecordBatch]:
+        reader = self._reader(stored, self._fields[1])
         if self._is_stream:
-            return islice(reader, first, None)
-        return map(reader.get_batch, range(first, reader.num_record_batches))
-
-    def _batches(self, stored: pa.NativeFile, first: int) -> Iterator[pa.RecordBatch]:
-        # Arrow copies the fields that are asked for by name, so a mapped file is asked for all.
-        places, is_whole = self._fields[1], self._is_mapped
-        reader = self._reader(stored, [] if is_whole else places)
-        self._check_size()
-        for batch in self._batches_of(reader, first):
-            batch = batch.select(places) if is_whole else batch
+            batches: Iterator[pa.RecordBatch] = islice(reader, first, None)
+        else:
+            batches = map(reader.get_batch, range(first, reader.num_record_batches))
+        for batch in batches:
             batch.validate()
             yield batch
-            self._check_size()
 
-    @cached_property
-    def _is_mapped(self) -> bool:
-        """Whether the record batches are used where they lie, as local, uncompressed ones are."""
-        if not self._file.is_local:
-            return False
-        stored = self._open()
-        batch = next(filter(len, self._batches_of(self._reader(stored, []), 0)), None)
-        stored.seek(0)
-        whole = stored.read_buffer()
-        buffers = (one for column in batch.columns for one in column.buffers()) if batch else ()
-        return all(0 <= one.address - whole.address < whole.size for one in buffers if one)
-
-    def _check_size(self) -> None:
-        """Touching a mapped page that a file has lost would end the process."""
-        if self._file.is_local:
-            self._file.check_size(os.stat(self._file.path).st_size)
-
-    def _load(self, batch: pa.RecordBatch, first: int, rows: Array | None = None) -> Columns:
+    def _load(
+        self, read: Callable[[], pa.RecordBatch], first: int, rows: Array | None = None
+    ) -> Columns:
         with self._file.reading():
-            self._check_size()
+            batch = read()
             batch.validate(full=True)  # Nothing else has looked at the offsets.
             return self._fields[0].pick(batch, first, rows)
+
+
+def _rows_between(batch: pa.RecordBatch, start: int, stop: int) -> pa.RecordBatch:
+    return batch.slice(start, stop - start)

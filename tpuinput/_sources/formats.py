@@ -1,12 +1,17 @@
 """Tells a file's format, and gives its reader."""
 
 import codecs
+import json
 import re
+from collections.abc import Iterator
 
+from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config
 from tpuinput._sources.arrow import ArrowSource, is_arrow
-from tpuinput._sources.blocks import Source
+from tpuinput._sources.blocks import Block, Index, Source
+from tpuinput._sources.checksums import verify_reads
 from tpuinput._sources.memory import HeldTable, TableSource
+from tpuinput._sources.names import lacking
 from tpuinput._sources.npz import NpzSource
 from tpuinput._sources.text.delimited import TextSource
 from tpuinput._sources.text.opening import Text
@@ -74,9 +79,14 @@ def open_source(file: File, config: Config) -> Source:
         _refuse_compression(file, "Parquet", compression)
         from tpuinput._sources.parquet import ParquetSource  # Slow to import.
 
-        return ParquetSource(file, config)
+        verify_reads(file)
+        return _CheckedSource(file, ParquetSource(file, config))
+    if name.endswith(".arrow") and not is_arrow(head):
+        verify_reads(file)
+        file.sample(1)  # A shard whose first bytes are damaged is refused as that.
     if is_arrow(head) or (name.endswith((".arrow", ".feather")) and len(head) < 8):
         _refuse_compression(file, "an Arrow file", compression)
+        verify_reads(file)
         return ArrowSource(file, config, head)
     if head.startswith(b"PK\x03\x04"):
         _refuse_compression(file, "a zip archive", compression)
@@ -88,11 +98,35 @@ def open_source(file: File, config: Config) -> Source:
     text = Text(file, config, compression)
     _refuse_text(file, head := next(text.pieces(size=_HEAD_BYTES), b""), config)
     is_named = name.removesuffix(".gz").endswith((".jsonl", ".ndjson"))
-    if (is_named and head.strip()) or _is_json_lines(head, config):
+    if (
+        (is_named and head.strip())
+        or _is_json_lines(head, config)
+        or _goes_on_as_json(file, head, config)
+    ):
         from tpuinput._sources.text.json_lines import JsonSource  # Slow to import.
 
         return JsonSource(text)
     return TextSource(text)
+
+
+class _CheckedSource:
+    """For a source that yields blocks while its file is open: the file is checked before each."""
+
+    def __init__(self, file: File, source: Source) -> None:
+        self._file, self._source = file, source
+
+    def index(self, most_seek_points: int) -> Index:
+        return self._source.index(most_seek_points)
+
+    @property
+    def row_bytes(self) -> int:
+        return self._source.row_bytes
+
+    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
+        with self._file.reading():
+            for block in self._source.blocks(start, stop, seek_points, small=small):
+                self._file.check()
+                yield block
 
 
 def _refuse_compression(file: File, kind: str, compression: str | None) -> None:
@@ -131,3 +165,16 @@ def _is_json_lines(text: bytes, config: Config) -> bool:
     # A delimited row may start with a cell of JSON, but then it goes on after it.
     is_whole = first.rstrip().endswith(b"}") or len(first) > _HEAD_BYTES // 4
     return bool(re.match(rb'\s*\{\s*("[^"]*"\s*:|\}\s*$)', first)) and is_whole
+
+
+def _goes_on_as_json(file: File, text: bytes, config: Config) -> bool:
+    """Tells JSON Lines whose first row is bad, from one column of JSON cells under its header."""
+    lines = list(filter(bytes.strip, text.splitlines()[config.data.skip_lines :]))
+    if config.data.columns or len(lines) < 2:
+        return False
+    try:
+        is_object = isinstance(json.loads(lines[1]), dict)
+    except (ValueError, RecursionError):
+        return False
+    header = lines[0].decode().strip('\ufeff" ')
+    return is_object and bool(lacking(file, config, [header]).difference(config.data.optional))

@@ -2,6 +2,8 @@
 
 import math
 import struct
+import threading
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -19,11 +21,12 @@ from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index
 from tpuinput._sources.layouts import Columns
 from tpuinput._sources.memory import column_of
-from tpuinput._sources.names import stored_names
+from tpuinput._sources.names import lacking, stored_names
 from tpuinput._spec.errors import BatchError, Error
-from tpuinput._storage.files import File
+from tpuinput._storage.files import File, cached_by_file
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends in the sizes of two fields that follow it.
+_VERIFIED_BYTES = 2**20  # At a time.
 _DAMAGE = zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError
 
 
@@ -41,9 +44,12 @@ class _NpyArray(NamedTuple):
 
 class NpzSource:
     def __init__(self, file: File, config: Config) -> None:
-        self._file = file
-        with self._open() as (_, archive):
+        self._file, self._lock, self._is_verified = file, threading.Lock(), False
+        with _opened(file) as (_, archive):
             names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+            if lacking(file, config, names):  # Its name may be damaged, which opening shows.
+                for entry in archive.infolist():
+                    archive.open(entry).close()
             stored = stored_names(file, config, names)
             self._members = {name: self._member(archive, key) for name, key in stored.items()}
         lengths = {name: member.shape[0] for name, member in self._members.items()}
@@ -59,9 +65,10 @@ class NpzSource:
         return blocks.random_access_index(self._rows, most_seek_points)
 
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
+        self._verify()
         stop = min(stop, self._rows)
         size = blocks.block_rows(self._rows, self._rows * self.row_bytes)
-        with self._open() as (stored, archive), ExitStack() as stack:
+        with _opened(self._file) as (stored, archive), ExitStack() as stack:
             streams: dict[tuple[str, int], IO[bytes]] = {}
 
             def values(member: _NpyArray, lane: int, first: int, count: int) -> Array:
@@ -86,6 +93,7 @@ class NpzSource:
             for first in range(start, stop, size):
                 count = min(size, stop - first)
                 read = {one: rows_of(one, first, count) for one in set(self._members.values())}
+                self._file.check()
                 self._file.bytes_read = self._file.size * (first + count) // self._rows
                 numbers = range(first + 1, first + count + 1)
                 yield Block(self._file, "row", numbers, partial(self._load, read, count))
@@ -94,28 +102,53 @@ class NpzSource:
         shaped = {k: read[one].reshape(count, *one.shape[1:]) for k, one in self._members.items()}
         return {k: column_of(k, one if rows is None else one[rows]) for k, one in shaped.items()}
 
-    @contextmanager
-    def _open(self) -> Iterator[tuple[pa.NativeFile, zipfile.ZipFile]]:
-        try:
-            with self._file.reading(), self._file.open() as raw, zipfile.ZipFile(raw) as archive:
-                yield raw, archive
-        except Error:
-            raise
-        except _DAMAGE as error:
-            raise self._file.damaged(str(error)) from None
+    def _verify(self) -> None:
+        """An array has one checksum, so all of it is read before any of its rows is used."""
+        with self._lock:  # Or each lane of a shuffle would read it all.
+            if not self._is_verified:
+                _verify(self._file, frozenset(x.entry.filename for x in self._members.values()))
+                self._is_verified = True
 
     def _member(self, archive: zipfile.ZipFile, key: str) -> _NpyArray:
         entry = archive.getinfo(f"{key}.npy")
         with archive.open(entry) as stream:
             is_old = npy.read_magic(stream) == (1, 0)
-            header = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(stream)
-            member = _NpyArray(entry, *header, stream.tell())
+            read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+            try:
+                member = _NpyArray(entry, *read_header(stream), stream.tell())
+            except (SyntaxError, TypeError, tokenize.TokenError):
+                raise self._file.damaged(f'the header of "{key}" cannot be read') from None
+        end = member.start + math.prod(member.shape) * member.dtype.itemsize
+        if end != entry.file_size and not member.dtype.hasobject:
+            _verify(self._file, frozenset([entry.filename]))  # Its rows must not be miscounted.
         if member.dtype.kind not in "biufSUM" or len(member.shape) not in (1, 2):
             raise BatchError(
                 f'{self._file.name}: "{key}" holds {member.dtype} of shape {member.shape}, and a '
                 "column is numbers or text of 1 or 2 dimensions. Pad rows of unequal length, or "
                 "save them as Parquet. Pickled objects are never loaded."
             )
-        if member.start + math.prod(member.shape) * member.dtype.itemsize > entry.file_size:
+        if end > entry.file_size:
             raise self._file.damaged(f'"{key}" is shorter than its shape')
         return member
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[tuple[pa.NativeFile, zipfile.ZipFile]]:
+    with file.reading(), file.open() as raw:
+        try:
+            with zipfile.ZipFile(raw) as archive:
+                yield raw, archive
+        except Error:
+            raise
+        except _DAMAGE as error:
+            raise file.damaged(str(error)) from None
+
+
+@cached_by_file
+def _verify(file: File, names: frozenset[str]) -> None:
+    """Zipfile compares a member's checksum when it reaches the end."""
+    with _opened(file) as (_, archive):
+        for name in sorted(names):
+            with archive.open(name) as stream:
+                while stream.read(_VERIFIED_BYTES):
+                    pass

@@ -1,20 +1,21 @@
-"""One stored file: its bytes, and what is said when they cannot be had."""
+"""One version of a stored file: its bytes, and what is said when they cannot be had."""
 
 import io
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from tpuinput._spec.errors import BatchError, Error, SpecError
+from tpuinput._spec.errors import BatchError, SpecError
+from tpuinput._storage import pins
 
 RETRY_SECONDS = (0.1, 0.5, 2.0, 8.0)  # The waits between the tries of one remote read.
 _COMPRESSION = {
@@ -29,6 +30,8 @@ _T = TypeVar("_T")
 
 @dataclass(unsafe_hash=True)
 class File:
+    """A file as it was when it was listed. Reading gives that version's bytes, or an error."""
+
     name: str = field(compare=False)  # As messages give it.
     path: str  # As its file system knows it.
     size: int
@@ -37,6 +40,18 @@ class File:
     bytes_read: int = field(default=0, compare=False)  # Of `size`, for a progress bar.
     if_stray: str = field(default="", compare=False)  # Advice, if its ending is rare in its folder.
     above: str = field(default="", compare=False)  # The start of `path` that no user gave.
+    pin: pins.Pin | None = field(default=None, compare=False, repr=False)
+    # For a file that carries checksums: from its stream to one that verifies what is read.
+    verified: Callable[["File", pa.NativeFile], pa.NativeFile] | None = field(
+        default=None, compare=False, repr=False
+    )
+
+    def __post_init__(self) -> None:
+        self.pin = self.pin or pins.pin_of(self.system, self.path, self.size, self.modified_ns)
+        # Each remote read leaves a new object here, so that no request is spent on a file that
+        # has not been read since it was checked.
+        self._last_read: object = None
+        self._last_checked: object = None
 
     @cached_property
     def partitions(self) -> dict[str, str | None]:
@@ -51,17 +66,76 @@ class File:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Turns Arrow's errors into ours."""
+        """Checks the file at the end, and turns Arrow's errors into ours.
+
+        A generator must also call `check` before it yields what it has read.
+        """
         try:
             yield
-        except Error:
-            raise
-        except (FileNotFoundError, PermissionError) as error:
-            raise SpecError(f"{self.name} cannot be opened: {error}") from None
-        except (OSError, pa.ArrowException, UnicodeError) as error:
+            self.check()
+        except Exception as error:
+            how = ""
+            with suppress(OSError):
+                how = self._change()
+            # Whatever a decoder made of another version's bytes, the data is not to blame.
+            if how or isinstance(error, FileNotFoundError):
+                raise self.changed(how or pins.GONE) from None
+            if isinstance(error, PermissionError):
+                raise SpecError(f"{self.name} cannot be opened: {error}") from None
+            if not isinstance(error, OSError | pa.ArrowException | UnicodeError):
+                raise
             if getattr(error, "errno", None):  # It is the system's, and no decoder's.
                 raise self.unreachable(f": {error}") from None
             raise self.damaged(str(error).strip().rstrip(".")) from None
+
+    def check(self) -> None:
+        """Refuses what has been read unless it is of the listed version. Call it in `reading`."""
+        if how := self.retried(self._change, ""):
+            raise self.changed(how)
+
+    def _change(self) -> str:
+        last_read, is_remote = self._last_read, isinstance(self.pin, pins.RemotePin)
+        if self.pin is None or (is_remote and last_read is self._last_checked):
+            return ""
+        try:
+            how = self.pin.change(has_checksums=self.verified is not None)
+        except (FileNotFoundError, NotADirectoryError):
+            return pins.GONE
+        if not how:
+            self._last_checked = last_read
+        return how
+
+    def version(self) -> Hashable:
+        """Tells this version from others at its path that have the same size and time."""
+        if self.pin and self.pin.version() is None:
+            with self.reading():
+                self.note_read()
+        return self.pin and self.pin.version()
+
+    def note_read(self) -> None:
+        self._last_read = object()
+
+    def retried(self, action: Callable[[], _T], place: str) -> _T:
+        """Tries again after a network error."""
+        waits = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return action()
+            except (FileNotFoundError, PermissionError):
+                raise
+            except OSError as error:
+                if self.is_local:
+                    raise
+                if (wait := next(waits, None)) is None:
+                    how = f"{place}, in {len(RETRY_SECONDS) + 1} tries: {error}"
+                    raise self.unreachable(how) from None
+                time.sleep(wait)
+
+    def changed(self, how: str) -> BatchError:
+        return BatchError(
+            f"{self.name} has changed since it was listed: {how}. Leave the files as they are "
+            "while they are read, and write new rows to new files. A new run reads it as it is now."
+        )
 
     def damaged(self, reason: str) -> BatchError:
         return BatchError(f"{self.name} is truncated or damaged: {reason}. Copy or write it again.")
@@ -72,21 +146,16 @@ class File:
             "storage, so try again."
         )
 
-    def check_size(self, size: int) -> None:
-        """Refuses a file that is found to have lost bytes."""
-        if size < self.size:
-            raise BatchError(
-                f"{self.name} had {self.size} bytes when it was listed, and now has {size}. Leave "
-                "the files unchanged while they are read."
-            )
-
     def open(self) -> pa.NativeFile:
-        """Returns an Arrow file. Call it within `reading`."""
-        if self.is_local:
-            stream = self.system.open_input_file(self.path)
-            self.check_size(stream.size())
-            return stream
-        return pa.PythonFile(_Retrying(self), "r")
+        """Returns an Arrow file, which verifies any checksums. Call it within `reading`."""
+        return self.verified(self, self.open_stored()) if self.verified else self.open_stored()
+
+    def open_stored(self) -> pa.NativeFile:
+        if not self.is_local:
+            self.version()  # Or a replacement during the first read would set the tag.
+            return pa.PythonFile(_Retrying(self), "r")
+        self.check()
+        return pa.OSFile(self.path)  # A map would end the process if the file were cut.
 
     def sample(self, size: int, offset: int = 0) -> bytes:
         """Returns some bytes as they are stored."""
@@ -101,64 +170,71 @@ class File:
             stored.seek(start)
             stream = pa.CompressedInputStream(stored, compression) if compression else stored
             while piece := stream.read(size if stop is None else min(size, stop - stored.tell())):
+                self.check()
                 self.bytes_read = stored.tell()
                 yield piece
-            if stored.tell() != stop:
-                self.check_size(stored.tell())
 
 
-def cached_by_file(function: Callable[..., _T]) -> Callable[..., _T]:
+def cached_by_file(function: Callable[..., _T], most: int = 2**16) -> Callable[..., _T]:
     """Keeps what a function of a `File` found, since each epoch makes a new reader."""
-    cached = lru_cache(maxsize=2**16)(function)
-    # With no time of change, an edit could go unseen.
-    return lambda file, *rest: (cached if file.modified_ns else function)(file, *rest)
+    cached = lru_cache(most)(lambda version, *arguments: function(*arguments))
+
+    def call(file: File, *rest: Hashable) -> _T:
+        # With no time of change, an edit could go unseen.
+        return cached(file.version(), file, *rest) if file.modified_ns else function(file, *rest)
+
+    return call
 
 
-class _Retrying(io.RawIOBase):
-    """A remote file that is opened again, at the same place, after a network error."""
+class RangedFile(io.RawIOBase):
+    """What `pa.PythonFile` needs of a file that is read by ranges."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
-        self._stream: pa.NativeFile | None = None
-        self._size: int = self._retried(lambda stream: stream.size())
+    def __init__(self, size: int) -> None:
+        self._size, self._at = size, 0
 
-    def _retried(self, action: Callable[[pa.NativeFile], _T]) -> _T:
-        waits = iter(RETRY_SECONDS)
-        while True:
-            try:
-                if self._stream is None:
-                    self._stream = self._file.system.open_input_file(self._file.path)
-                    self._file.check_size(self._stream.size())
-                return action(self._stream)
-            except (FileNotFoundError, PermissionError):
-                raise
-            except OSError as error:
-                self._stream = None
-                if (wait := next(waits, None)) is None:
-                    how = f" at byte {self._at}, in {len(RETRY_SECONDS) + 1} tries: {error}"
-                    raise self._file.unreachable(how) from None
-                time.sleep(wait)
+    def _range(self, start: int, size: int) -> bytes | pa.Buffer:
+        raise NotImplementedError
 
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int | None = -1) -> bytes:
+    def read(self, size: int | None = -1) -> Any:
         left = max(self._size - self._at, 0)
         wanted = left if size is None or size < 0 else min(size, left)
-
-        def whole(stream: pa.NativeFile) -> bytes:
-            data: bytes = stream.read_at(wanted, self._at)
-            if len(data) < wanted:
-                raise OSError(f"only {len(data)} of {wanted} bytes came")
-            return data
-
-        data = self._retried(whole) if wanted else b""
+        data = self._range(self._at, wanted) if wanted else b""
         self._at += wanted
         return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
+
+
+class _Retrying(RangedFile):
+    """A remote file that is opened again, at the same place, after a network error."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.size)
+        self._file = file
+        self._stream: pa.NativeFile | None = None
+
+    def _range(self, start: int, size: int) -> bytes:
+        try:
+            return self._file.retried(partial(self._once, start, size), f" at byte {start}")
+        finally:
+            self._file.note_read()
+
+    def _once(self, start: int, size: int) -> bytes:
+        file, stream, self._stream = self._file, self._stream, None
+        if stream is None:
+            stream = file.system.open_input_file(file.path)
+            if how := pins.resized(file.size, stream.size()):
+                raise file.changed(how)
+        data: bytes = stream.read_at(size, start)
+        if len(data) < size:
+            raise OSError(f"only {len(data)} of {size} bytes came")
+        self._stream = stream
+        return data
 
     def close(self) -> None:
         if self._stream is not None:

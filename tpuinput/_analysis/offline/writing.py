@@ -1,4 +1,4 @@
-"""One shard as a file, in each of the three formats."""
+"""One shard as a file, in each of the three formats. All carry checksums."""
 
 from collections.abc import Container
 
@@ -8,6 +8,7 @@ from pyarrow import fs, parquet
 
 from tpuinput._analysis.offline import _native
 from tpuinput._batch.id_batch import Array, offsets_of
+from tpuinput._sources.checksums import with_checksums
 from tpuinput._sources.layouts import buffers_of, list_offsets
 from tpuinput._spec.errors import BatchError, SpecError
 
@@ -34,11 +35,14 @@ def _write(table: pa.Table, stream: pa.NativeFile, format: str, padded: Containe
             stream.write(_native.write_records(columns, len(batch)))
         return
     table = pa.table({k: _compact(table[k].chunk(0), k in padded) for k in table.column_names})
+    sink = pa.BufferOutputStream()
     if format == "parquet":
-        parquet.write_table(table, stream, _GROUP_ROWS, write_page_checksum=True)
+        parquet.write_table(table, sink, _GROUP_ROWS, write_page_checksum=True)
     else:
-        with pa.ipc.new_file(stream, table.schema) as writer:
+        with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table, max_chunksize=4 * _GROUP_ROWS)
+    for part in with_checksums(sink.getvalue()):
+        stream.write(part)
 
 
 def _compact(column: pa.Array, is_padded: bool) -> pa.Array:

@@ -82,6 +82,14 @@ Messages OpenRecords(const Column& records) {
   return messages;
 }
 
+std::vector<uint32_t> ChunkChecksums(std::string_view data, size_t chunk_bytes) {
+  std::vector<uint32_t> checksums;
+  for (size_t at = 0; at < data.size(); at += chunk_bytes) {
+    checksums.push_back(Checksum(data.substr(at, chunk_bytes)));
+  }
+  return checksums;
+}
+
 void AppendRecord(std::vector<char>& file, std::string_view message) {
   const uint64_t size = message.size();
   for (const auto part : {std::string_view(reinterpret_cast<const char*>(&size), 8), message}) {

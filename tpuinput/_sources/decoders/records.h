@@ -26,6 +26,9 @@ struct Messages {
 // Returns the records' messages, up to the first that fails its checksum.
 Messages OpenRecords(const Column& records);
 
+// Returns a record's checksum for each `chunk_bytes` of `data`, and for the rest.
+std::vector<uint32_t> ChunkChecksums(std::string_view data, size_t chunk_bytes);
+
 void AppendRecord(std::vector<char>& file, std::string_view message);
 
 }  // namespace tpuinput::cells

@@ -1,0 +1,168 @@
+"""Tells whether a file is still the version that was listed.
+
+A pin holds no file open, since a listing may have more files than a process may open. A reader
+asks after it has read: a write sets a file's times before its bytes, so it cannot slip through.
+"""
+
+import os
+import socket
+import sys
+import time
+import zlib
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import NamedTuple
+
+import pyarrow as pa
+from pyarrow import fs
+
+GONE = "it was deleted, moved or replaced"
+_WRITTEN = "it was written or replaced"
+_SECOND = 10**9
+# File times come from a clock that moves in ticks. On Linux that is CLOCK_REALTIME_COARSE.
+_TICK = int(time.clock_getres(5) * _SECOND) if sys.platform == "linux" else _SECOND // 100
+_SAMPLES, _SAMPLE_BYTES = 16, 2**14
+_CACHED_NS = 60 * _SECOND  # A file that was written this lately is still in memory.
+_TAGS = ("generation", "ETag")  # As Arrow names them for GCS, and for S3 and Azure.
+
+
+def resized(listed: int, size: int) -> str:
+    return f"it had {listed} bytes when it was listed, and now has {size}" * (size != listed)
+
+
+def _digest(read_at: Callable[[int, int], bytes], size: int, samples: int) -> int:
+    """Digests evenly spread pieces, with the first and the last. They cover a small file."""
+    count, digest = min(samples, -(-size // _SAMPLE_BYTES)), 0
+    for number in range(count):
+        offset = max(size - _SAMPLE_BYTES, 0) * number // max(count - 1, 1)
+        digest = zlib.crc32(read_at(min(_SAMPLE_BYTES, size), offset), digest)
+    return digest
+
+
+class _Status(NamedTuple):
+    size: int
+    modified_ns: int
+    inode: int
+    changed_ns: int  # No program can set it back. But chmod and ln move it too.
+    access: tuple[int, ...]  # What those change.
+
+
+def _status(path: str) -> _Status:
+    one = os.stat(path)
+    access = one.st_mode, one.st_nlink, one.st_uid, one.st_gid
+    return _Status(one.st_size, one.st_mtime_ns, one.st_ino, one.st_ctime_ns, access)
+
+
+def _wait_for_tick(status: _Status) -> None:
+    """Waits until a write would get another time than the last one has."""
+    tick = _TICK if status.changed_ns % _SECOND else 2 * _SECOND  # FAT's is the longest.
+    if 0 < (left := status.changed_ns + tick - time.time_ns()) <= tick:
+        time.sleep(left / _SECOND)
+
+
+class LocalPin:
+    """A file on a disk or a mount."""
+
+    def __init__(self, path: str, size: int, modified_ns: int | None) -> None:
+        self._path, self._machine = path, socket.gethostname()
+        self._digest: int | None = None
+        self._listed = self._known = _Status(size, modified_ns or 0, 0, 0, ())
+        with suppress(OSError):  # It is for the reader to report.
+            _wait_for_tick(status := _status(path))
+            self._listed = self._known = self._listed._replace(
+                inode=status.inode, changed_ns=status.changed_ns, access=status.access
+            )
+            if time.time_ns() - status.changed_ns < _CACHED_NS:
+                self.change()  # Other files get their digest when they are first read.
+
+    def version(self) -> Hashable:
+        return self._listed
+
+    def change(self, *, has_checksums: bool = False) -> str:
+        """Says how the file has changed, or nothing. Checksums at its end stand for all of it."""
+        known, digest = self._known, self._digest
+        status = _status(self._path)
+        if status == known and digest is not None:
+            return ""
+        if status[:2] != known[:2]:
+            return resized(known.size, status.size) or _WRITTEN
+        _wait_for_tick(status)
+        with open(self._path, "rb", buffering=0) as file:
+            found = _digest(lambda n, at: os.pread(file.fileno(), n, at), status.size, _SAMPLES)
+        later = _status(self._path)  # The first may have caught a chmod half done.
+        if digest not in (None, found):
+            return _WRITTEN
+        is_whole = digest is not None and (has_checksums or known.size <= _SAMPLES * _SAMPLE_BYTES)
+        if not is_whole and not any(self._is_explained(known, one) for one in (status, later)):
+            return (
+                f"{_WRITTEN} and its time of modification was put back, or its status was touched "
+                "in a way that cannot be told from that"
+            )
+        self._known, self._machine = status, socket.gethostname()
+        self._digest = found if later == status else digest
+        return ""
+
+    def _is_explained(self, known: _Status, status: _Status) -> bool:
+        """Tells whether something other than a write accounts for the new status."""
+        if status.changed_ns == known.changed_ns:  # A mounted bucket may renumber its inodes.
+            return True
+        if status.inode == known.inode:
+            return status.access != known.access
+        return self._machine != socket.gethostname()  # A worker may have a copy of its own.
+
+
+class RemotePin:
+    """A file that only its Arrow file system can tell about."""
+
+    def __init__(self, system: fs.FileSystem, path: str, size: int, modified_ns: int | None):
+        self._system, self._path, self._size, self._modified_ns = system, path, size, modified_ns
+        self._tag: Hashable = None  # A listing has none, so it comes from the first look.
+
+    def version(self) -> Hashable:
+        """Returns None until `change` has been called."""
+        return self._tag
+
+    def change(self, *, has_checksums: bool = False) -> str:
+        """Says how the file has changed, or nothing."""
+        tag: Hashable = 0
+        with self._system.open_input_file(self._path) as stream:
+            if how := resized(self._size, stream.size()):
+                return how
+            if stored := _tag_of(stream):
+                tag = stored
+            elif not (self._modified_ns or 0) % _SECOND:  # Its times are coarse, or it has none.
+                tag = _digest(stream.read_at, self._size, 2)
+        if self._tag is None or not stored:
+            info = self._system.get_file_info(self._path)
+            if not info.is_file:
+                return GONE
+            if not _are_alike(self._modified_ns, info.mtime_ns):
+                return _WRITTEN
+        if self._tag is None:
+            self._tag = tag
+        return _WRITTEN * (tag != self._tag)
+
+
+def _tag_of(stream: pa.NativeFile) -> bytes | None:
+    metadata = stream.metadata()
+    return next((metadata[key] for key in _TAGS if key in metadata), None)
+
+
+def _are_alike(first: int | None, second: int | None) -> bool:
+    """S3 may give milliseconds in a listing, and whole seconds for one file."""
+    if first is None or second is None:
+        return True
+    return abs(first - second) < (1 if first % _SECOND and second % _SECOND else _SECOND)
+
+
+def pin_of(system: object, path: str, size: int, modified_ns: int | None) -> "Pin | None":
+    """Returns None for data in memory."""
+    inner, full = system, path
+    while isinstance(inner, fs.SubTreeFileSystem):
+        inner, full = inner.base_fs, inner.base_path + full
+    if isinstance(inner, fs.LocalFileSystem):
+        return LocalPin(full, size, modified_ns)
+    return RemotePin(system, path, size, modified_ns) if isinstance(system, fs.FileSystem) else None
+
+
+Pin = LocalPin | RemotePin
