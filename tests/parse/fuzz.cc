@@ -57,6 +57,7 @@ void FuzzCells(const Column& column, std::string_view separator, bool flag) {
     const int64_t cuts[] = {0, static_cast<int64_t>(spaced.size())};
     const auto alone = ParseIds({spaced, cuts, 1}, rules, flag, negatives);
     Require(own == alone.values);
+    Require(std::count(ids.bad_cells.begin(), ids.bad_cells.end(), i) == alone.num_bad);
     num_bad += alone.num_bad;
     const char* digits = flag ? "0123456789abcdefABCDEF" : "0123456789";
     if (!cell.empty() && cell.size() <= 15 && cell.find_first_not_of(digits) == cell.npos) {
@@ -121,6 +122,12 @@ void FuzzRows(std::string_view text, uint8_t bits, uint8_t more) {
   if (whole.fault == RowFault::kNone) {
     Require(counted.lines == whole.lines && whole.bytes_used == static_cast<int64_t>(text.size()));
   }
+  std::vector<int64_t> cuts = counted.starts;
+  cuts.push_back(counted.bytes_used);
+  const int64_t rows = counted.starts.size(), sound = whole.starts.size();
+  const auto miscounted = MiscountedRows({text, cuts.data(), rows}, dialect);
+  const bool is_next = !miscounted.empty() && miscounted[0] <= sound;
+  Require(is_next == (whole.fault == RowFault::kCellCount) && (!is_next || miscounted[0] == sound));
   Rows head = FindRows(text.substr(0, more / 4), false, dialect, INT64_MAX, true);
   const Rows tail = FindRows(text.substr(head.bytes_used), true, dialect, INT64_MAX, true);
   head.tidy.insert(head.tidy.end(), tail.tidy.begin(), tail.tidy.end());

@@ -49,12 +49,12 @@ def too_many(data: Data, count: Number, rows: int) -> Parts:
 class BadRows:
     """Counts the skipped rows, and keeps the first few errors. One thread uses it at a time.
 
-    It pickles, so a worker can return one. With `quiet` it shows nothing, and leaves that to
-    the one that it is merged into.
+    It pickles, so a worker can return one for its piece, which starts at `first_row`. With `quiet`
+    it shows nothing, and leaves that to the one that it is merged into.
     """
 
-    def __init__(self, data: Data, *, quiet: bool = False) -> None:
-        self._data, self._quiet = data, quiet
+    def __init__(self, data: Data, *, quiet: bool = False, first_row: int = 0) -> None:
+        self._data, self._quiet, self.first_row = data, quiet, first_row
         self.count = 0
         self.errors: tuple[BatchError, ...] = ()
 
@@ -88,6 +88,20 @@ class BadRows:
             message = words + examples if examples else words.removesuffix(" The first:")
             raise BatchError(message, value=count)
 
+    def check_all(self, rows: int) -> None:
+        """Is `check` for an offline tool that has read all its rows. It needs one good row."""
+        self.check(self.count, lambda: rows)
+        if self.count == rows > 0:
+            raise BatchError(f"Every row is bad. The first: {self.errors[0]}")
+
     def results(self) -> dict[str, Any]:
         """Returns the keys that an offline tool adds to its figures."""
         return {"bad_rows": self.count, "bad_row_errors": list(map(str, self.errors))}
+
+
+def merged(pieces: Iterable[BadRows]) -> BadRows:
+    """Joins those of some pieces, which may come in any order."""
+    first, *rest = sorted(pieces, key=lambda one: one.first_row)
+    for later in rest:
+        first.merge(later)
+    return first

@@ -85,9 +85,9 @@ class Chunk:
         if isinstance(fault, WrongType) and self.block.unit == "row" and "union" not in str(kind):
             raise self.error(fault, names, path) from None
         if not self.config.data.skips_bad_rows:
+            self._refuse_other_headers(fault.rows[:1])
             error = self.error(fault, names, path)
-            can_skip = not self._serving and not len(self._other_headers(fault.rows[:1]))
-            raise (with_skip_advice(error) if can_skip else error) from None
+            raise (error if self._serving else with_skip_advice(error)) from None
         reason = fault.reason
 
         def explain(row: int) -> BatchError:
@@ -104,9 +104,7 @@ class Chunk:
         first_refusal = np.full(self._size, -1)
         for number, (places, _) in reversed(list(enumerate(refusals))):
             first_refusal[places] = number
-        for row in self._other_headers(np.flatnonzero(first_refusal[self.loaded] >= 0)):
-            number = int(self.block.numbers[row])
-            raise BatchError(f"{self.block.file.name}, line {number}: {SECOND_HEADER}", row=number)
+        self._refuse_other_headers(np.flatnonzero(first_refusal[self.loaded] >= 0))
         bad, errors = np.flatnonzero(first_refusal >= 0), np.full(self._size, None)
         worded = [refusals[first_refusal[place]][1](place) for place in bad[:_WORDED_ERRORS]]
         errors[bad] = np.resize(np.array(worded), len(bad))
@@ -152,18 +150,18 @@ class Chunk:
         loaded = self.loaded
         self._refusals.append((loaded[rows], lambda at: explain(int(loaded.searchsorted(at)))))
 
-    def _other_headers(self, rows: Array) -> Array:
-        """Returns those of some bad rows that are a header with its columns in another order.
+    def _refuse_other_headers(self, rows: Array) -> None:
+        """Raises if one of these bad rows is a header with its columns in another order.
 
         Skipping one would misread the rows below it. The same header again does no such harm.
         """
         cells = {k: one for k, one in self.columns.items() if one.type == pa.large_binary()}
-        for column in cells.values() if self.block.unit == "line" else ():
+        if not cells or self.block.unit != "line":
+            return
+        for column in cells.values():  # A name starts as no number does.
             rows = rows[matches(column.take(rows).fill_null(b""), r"^\s*[^\s\d+.-]")]
             if not len(rows):
-                break
-        if not cells or not len(rows) or self.block.unit != "line":
-            return rows[:0]
+                return
 
         def is_named(column: ArrowColumn, *names: str) -> Array:
             options = "|".join(r"[\W_]*".join(map(re.escape, plain_name(one))) for one in names)
@@ -171,8 +169,8 @@ class Chunk:
 
         is_header = np.any([is_named(column, *cells) for column in cells.values()], 0)
         is_same = np.all([is_named(column, name) for name, column in cells.items()], 0)
-        others: Array = rows[is_header & ~is_same]
-        return others
+        for number in (int(self.block.numbers[row]) for row in rows[is_header & ~is_same]):
+            raise BatchError(f"{self.block.file.name}, line {number}: {SECOND_HEADER}", row=number)
 
     def _cell(self, row: int, column: str) -> Any:
         try:

@@ -1,6 +1,7 @@
 """TFRecord files of `tf.train.Example` or `SequenceExample`, read without TensorFlow."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import islice
 
@@ -12,6 +13,7 @@ from tpuinput._config.model import Config, position_in
 from tpuinput._sources import _decoders, blocks, names
 from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, Block, Index, StoredRows
 from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, Columns, lists_of, words_array
+from tpuinput._sources.unreadable import UnreadableRows
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
 
@@ -70,16 +72,18 @@ class TfrecordSource:
         """The file's name for each of the config's columns."""
         found, searched, optional = set[str](), 0, self._config.data.optional
         for run in self._runs():
-            messages = _decoders.open_records(run.data, run.offsets)
-            _, keys, bad, _ = _decoders.parse_examples(*messages, [])
-            found |= {name.decode(errors="replace") for name in keys}
+            keys, is_whole = _names_in(run)
+            if not is_whole and names.lacking(self.file, self._config, found | keys).difference(
+                optional
+            ):
+                keys = _names_in(self._examples_of(run))[0]
+            found |= keys
             if not (lacking := names.lacking(self.file, self._config, found)).difference(optional):
                 found |= {position_in(name)[0] for name in lacking}  # Later records may have them.
-                break  # A bad record after these is for its own step to refuse.
-            self._messages(run)
+                break  # A bad record is for its own step to refuse or skip.
             # Another message, such as TF-Ranking's, can pass for an Example with bytes for names.
-            if bad >= 0 or any(min(name, default=" ") < " " for name in found):
-                raise self._no_example(int(run.numbers[max(bad, 0)]))
+            if any(min(name, default=" ") < " " for name in found):
+                raise self._no_example(int(run.numbers[0]))
             if (searched := searched + int(run.offsets[-1])) > _MAX_SEARCH_BYTES:
                 break
         return names.stored_names(self.file, self._config, sorted(found))
@@ -106,25 +110,65 @@ class TfrecordSource:
         if pending:
             raise self.file.damaged(f"it ends inside record {count + 1}")
 
-    def _messages(self, run: StoredRows) -> tuple[Array, Array]:
-        data, offsets = _decoders.open_records(run.data, run.offsets)
-        if len(offsets) < len(run.offsets):
-            raise self.file.damaged(f"record {run.numbers[len(offsets) - 1]} fails its checksum")
-        return data, offsets
+    def _examples_of(self, run: StoredRows) -> StoredRows:
+        """Returns the records that are Examples. With none, the fault is the file's."""
+        bad = _failing(run, lambda some: _kinds_in(some, []) is not None)
+        if len(bad) == len(run.numbers):
+            raise self._record_error(run, [], 0)
+        return run.picked(np.delete(np.arange(len(run.numbers)), bad))
+
+    @cached_property
+    def _kinds(self) -> dict[str, pa.DataType]:
+        """The type of each feature's values in most of the first records, if they have any."""
+        keys, first = sorted(set(self.stored_names.values())), next(self._runs())
+        sample = _cut_records(first, 0, blocks.SAMPLE_ROWS)
+        if (kinds := _kinds_in(sample, keys)) is not None:
+            return kinds
+        each = (_kinds_in(_cut_records(sample, n, n + 1), keys) for n in range(len(sample.numbers)))
+        counts = Counter(pair for kinds in each for pair in (kinds or {}).items())
+        return dict(pair for pair, _ in reversed(counts.most_common()))
+
+    def _odd_keys(self, kinds: dict[str, pa.DataType]) -> list[str]:
+        return [key for key, kind in kinds.items() if kind != self._kinds.get(key, kind)]
+
+    def _refuse_records(self, run: StoredRows, keys: list[str]) -> None:
+        """Raises for those that are bad, each by itself."""
+
+        def is_sound(names: list[str], some: StoredRows) -> bool:
+            return (kinds := _kinds_in(some, names)) is not None and not self._odd_keys(kinds)
+
+        for wanted in ([], keys):  # With no column to build, a try takes far less time.
+            if len(bad := _failing(run, partial(is_sound, wanted))):
+                raise UnreadableRows(bad, partial(self._record_error, run, keys))
+
+    def _record_error(self, run: StoredRows, keys: list[str], at: int) -> BatchError:
+        record, number = _cut_records(run, at, at + 1), int(run.numbers[at])
+        if len(_decoders.open_records(record.data, record.offsets)[1]) == 1:
+            error = self.file.damaged(f"record {number} fails its checksum")
+            error.row = number
+            return error
+        if (kinds := _kinds_in(record, keys)) is None:
+            return self._no_example(number)
+        return self._other_kind(number, self._odd_keys(kinds)[0], "the file's first records")
+
+    def _other_kind(self, number: int, key: str, others: str) -> BatchError:
+        reason = f'"{key}" is another kind of list than in {others}. Write it as one kind.'
+        return BatchError(f"{self.file.name}, record {number}: {reason}", row=number)
 
     def _load(self, stored: dict[str, str], run: StoredRows, rows: Array | None = None) -> Columns:
         run = run.picked(rows)
-        keys, messages = sorted(set(stored.values())), self._messages(run)
+        keys, messages = sorted(set(stored.values())), _decoders.open_records(run.data, run.offsets)
         columns, others, bad_record, bad_column = _decoders.parse_examples(*messages, keys)
-        number = int(run.numbers[bad_record])
-        if bad_column >= 0:
-            raise BatchError(
-                f'{self.file.name}, record {number}: "{keys[bad_column]}" is '
-                "another kind of list than in the records before it. Write it as one kind.",
-                row=number,
+        is_sound = bad_record < 0 and len(messages[1]) == len(run.offsets)
+        # A block of odd records alone must be skipped too, or it would matter where blocks end.
+        if not is_sound or (
+            self._config.data.skips_bad_rows and self._odd_keys(_kinds_of(keys, columns))
+        ):
+            self._refuse_records(run, keys)
+            # The first records have no value of it, so nothing says which kind is right.
+            raise self._other_kind(
+                int(run.numbers[bad_record]), keys[bad_column], "the records before it"
             )
-        if bad_record >= 0:
-            raise self._no_example(number)
         arrays = {key: _to_arrow(column) for key, column in zip(keys, columns, strict=True)}
         by_plain_name = {names.plain_name(key): key for key in keys}
         for other in (name.decode(errors="replace") for name in others):
@@ -175,35 +219,102 @@ class BatchedSource(TfrecordSource):
 
     def _first_rows(self, run: StoredRows) -> Array:
         counts = np.empty(len(run.numbers), np.int64)
-        for index, number in enumerate(run.numbers.tolist()):
+        for index in range(len(counts)):
             ends = run.offsets[index : index + 2] + _FRAME
             ((_, cuts, *_),), _, bad, _ = _decoders.parse_examples(run.data, ends, [self._counted])
-            if bad >= 0:
-                self._messages(run)  # If it is damaged, say that.
-                raise self._no_example(number)
+            if bad >= 0:  # Its rows cannot be counted, and so cannot be skipped.
+                raise self._record_error(run, [self._counted], index)
             counts[index] = cuts[-1]
         return offsets_of(counts)
 
     def _cut(
         self, run: StoredRows, counts: Array, part: slice, rows: Array | None = None
     ) -> Columns:
+        """All the rows of a bad record are bad."""
+        owners = np.repeat(np.arange(len(counts)), counts)  # Each row's record.
+        picks = np.arange(part.start, part.stop) if rows is None else part.start + rows
+        used = counts == 0
+        used[owners[picks]] = True
+        places = np.cumsum(used) - 1  # Of the records, among those that are loaded.
+        try:
+            columns = self._rows_of(
+                run if used.all() else run.picked(np.flatnonzero(used)), counts[used]
+            )
+        except UnreadableRows as unreadable:
+            records, explain = places[owners[picks]], unreadable.explain
+            for record in np.setdiff1d(unreadable.rows, records):  # It has no row to count as bad.
+                raise explain(record) from None
+            bad = np.flatnonzero(np.isin(records, unreadable.rows))
+            raise UnreadableRows(bad, lambda row: explain(records[row])) from None
+        if rows is None:
+            return {name: column[part] for name, column in columns.items()}
+        picks = np.cumsum(used[owners])[picks] - 1
+        return {name: column.take(picks) for name, column in columns.items()}
+
+    def _rows_of(self, run: StoredRows, counts: Array) -> Columns:
+        def uneven(name: str, sizes: Array, at: int) -> BatchError:
+            return BatchError(
+                f'{self.file.name}, record {run.numbers[at]}: "{name}" has {sizes[at]} values, '
+                f'and "{self._counted}" has {counts[at]}. Under batched_records, every column '
+                "needs the same number of values for each row.",
+                row=int(run.numbers[at]),
+            )
+
         columns = {}
         for name, lists in self._load(self.stored_names, run).items():
             sizes = np.diff(lists.offsets.to_numpy())
             widths = sizes // np.maximum(counts, 1)
-            if (wrong := widths * counts != sizes).any():
-                at = int(wrong.argmax())
-                raise BatchError(
-                    f'{self.file.name}, record {run.numbers[at]}: "{name}" has {sizes[at]} values, '
-                    f'and "{self._counted}" has {counts[at]}. Under batched_records, every column '
-                    "needs the same number of values for each row.",
-                    row=int(run.numbers[at]),
-                )
-            column = lists.values
+            if len(wrong := np.flatnonzero(widths * counts != sizes)):
+                raise UnreadableRows(wrong, partial(uneven, name, sizes))
+            columns[name] = lists.values
             if (widths != 1).any():
-                column = lists_of(offsets_of(widths.repeat(counts)), column, RECORD_VALUE)
-            columns[name] = column[part] if rows is None else column[part].take(rows)
+                columns[name] = lists_of(
+                    offsets_of(widths.repeat(counts)), lists.values, RECORD_VALUE
+                )
         return columns
+
+
+def _cut_records(run: StoredRows, start: int, stop: int) -> StoredRows:
+    return StoredRows(run.data, run.offsets[start : stop + 1], run.numbers[start:stop], 0)
+
+
+def _failing(run: StoredRows, is_sound: Callable[[StoredRows], bool]) -> Array:
+    """Returns the records that fail alone. Tries grow while they pass, so time stays linear."""
+    bad, start, size = [], 0, 1
+    while start < len(run.numbers):
+        if is_sound(_cut_records(run, start, start + size)):
+            start, size = start + size, 2 * size
+        elif size > 1:
+            size = 1
+        else:
+            bad.append(start)
+            start += 1
+    return np.array(bad, np.int64)
+
+
+def _names_in(run: StoredRows) -> tuple[set[str], bool]:
+    """Returns the features' names up to any bad record, and whether there is none."""
+    messages = _decoders.open_records(run.data, run.offsets)
+    _, keys, bad, _ = _decoders.parse_examples(*messages, [])
+    is_whole = bad < 0 and len(messages[1]) == len(run.offsets)
+    return {name.decode(errors="replace") for name in keys}, is_whole
+
+
+def _kinds_in(run: StoredRows, keys: list[str]) -> dict[str, pa.DataType] | None:
+    """Returns None unless the records are Examples whose features each keep to one kind."""
+    messages = _decoders.open_records(run.data, run.offsets)
+    if len(messages[1]) < len(run.offsets):
+        return None
+    columns, _, bad, _ = _decoders.parse_examples(*messages, keys)
+    return _kinds_of(keys, columns) if bad < 0 else None
+
+
+def _kinds_of(keys: list[str], columns: "list[_decoders.ExampleColumn]") -> dict[str, pa.DataType]:
+    return {
+        key: pa.binary() if data is not None else pa.float32() if len(floats) else pa.int64()
+        for key, (_, offsets, _, floats, data) in zip(keys, columns, strict=True)
+        if offsets[-1]
+    }
 
 
 def _to_arrow(column: "_decoders.ExampleColumn") -> pa.LargeListArray:

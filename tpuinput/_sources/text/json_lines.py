@@ -93,11 +93,11 @@ class _JsonSplitter(Splitter):
         """Arrow takes a block whose types hold throughout. Other blocks are read row by row."""
         lines = lines.picked(rows)
         text = lines.data[lines.offsets[0] : lines.offsets[-1]]
-        if len(
-            doubted := _unlike_objects(lines)
-        ):  # Arrow would take a line such as null for a row.
-            self._objects(lines, doubted if self._config.data.skips_bad_rows else None)
-        sample = self._objects(lines, np.arange(min(_TYPED_ROWS, len(lines.numbers))))
+        if len(bad := _not_in_braces(lines)):  # Arrow would take a line such as null for a row.
+            if not self._config.data.skips_bad_rows:
+                self._objects(lines, bad[0])  # An earlier fault comes first.
+            self._refuse(lines, bad)
+        sample = self._objects(lines, _TYPED_ROWS)
         schema = _type_of(sample, list(self._paths.values()))
         with suppress(pa.ArrowException):
             table = schema and arrow_json.read_json(
@@ -134,29 +134,29 @@ class _JsonSplitter(Splitter):
         largest = compute.max(compute.abs(values)).as_py() or 0
         return self._config.data.hash_floats != "as_written" and largest < _EXACT_FLOATS
 
-    def _objects(self, lines: StoredRows, rows: Array | None = None) -> list[dict[str, _Json]]:
-        """Parses these lines, or all."""
+    def _objects(self, lines: StoredRows, most: int | None = None) -> list[dict[str, _Json]]:
+        found = list(map(_object, words_array(lines.data, lines.offsets)[:most].to_pylist()))
+        if len(objects := [one for one in found if isinstance(one, dict)]) < len(found):
+            self._refuse(lines, np.flatnonzero([isinstance(one, str) for one in found]))
+        return objects
 
+    def _refuse(self, lines: StoredRows, rows: Array) -> None:
         def explain(row: int) -> BatchError:
             return _no_object(self._file, texts[row].as_py(), int(lines.numbers[row]))
 
         texts = words_array(lines.data, lines.offsets)
-        rows = np.arange(len(texts)) if rows is None else rows
-        found = list(map(_object, texts.take(rows).to_pylist()))
-        if len(objects := [one for one in found if isinstance(one, dict)]) == len(found):
-            return objects
-        bad = rows[[isinstance(one, str) for one in found]]
-        if not texts[bad[0]].as_py().endswith((b"\n", b"\r")):
-            reason = "The file seems to be truncated, since this line has no end."
-            raise BatchError(f"{(error := explain(bad[0]))} {reason}", row=error.row)
-        raise UnreadableRows(bad[matches(texts.take(bad), r"[\r\n]")], explain)
+        if len(ended := rows[matches(texts.take(rows), r"[\r\n]")]):
+            raise UnreadableRows(ended, explain)
+        reason = "The file seems to be truncated, since this line has no end."
+        raise BatchError(f"{(error := explain(rows[0]))} {reason}", row=error.row)
 
 
-def _unlike_objects(lines: StoredRows) -> Array:
-    """Returns the lines that are not in braces, with no need to parse the others."""
+def _not_in_braces(lines: StoredRows) -> Array:
+    """Returns lines that can be no object, in far less time than parsing takes."""
     data, cuts = lines.data, lines.offsets
     rows = np.flatnonzero((data[cuts[:-1]] != ord("{")) | (data[cuts[1:] - 2] != ord("}")))
-    return rows[~matches(words_array(data, cuts).take(rows), r"(?s)^\s*\{.*\}\s*$")]
+    braced = r"(?s)^(\xef\xbb\xbf)?\s*\{.*\}\s*$"
+    return rows[~matches(words_array(data, cuts).take(rows), braced)]
 
 
 def _object(line: bytes) -> dict[str, _Json] | str:

@@ -78,7 +78,9 @@ class Splitter:
             letters = re.findall("[a-z0-9]", plain_name(name))
             pattern = "[^a-z0-9]*".join(["(?i)^", *letters, "(:.*)?$"])
             alike = np.flatnonzero(matches(columns[name], pattern))
-            texts = (_row_text(lines, row).tobytes().decode().strip("\r\n") for row in alike)
+            texts = (
+                _row_text(lines, row).tobytes().decode().strip("\r\n") for row in alike.tolist()
+            )
             if len(headers := alike[[is_header(one, self.dialect) for one in texts]]):
                 raise UnreadableRows(headers, lambda at: self._at(int(numbers[at]), SECOND_HEADER))
         return columns
