@@ -24,12 +24,14 @@ from tpuinput._order.epoch import MAX_BATCH_SIZE
 from tpuinput._order.workers import map_ahead, thread_pool
 from tpuinput._pack.fit import check_headroom
 from tpuinput._pack.results import Stats
+from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
 from tpuinput._parse.rows import Rows, regroup
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._sources.blocks import Block
+from tpuinput._sources.unreadable import SKIP_ADVICE
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.topology import num_sparsecores
 
@@ -50,6 +52,7 @@ class _Tallies:
     """What some consecutive rows hold. It pickles."""
 
     def __init__(self, config: Config, plan: Plan, packing: PackingTally | None) -> None:
+        self.bad = BadRows(config.data, quiet=True)
         self.rows, self.packing, self._batch_size = 0, packing, plan.per_host_batch_size
         self.largest_dense = np.zeros(sum(dense_widths(config)), np.float32)  # By magnitude.
         narrowed = {feature.path: feature.spec for feature in view_of(plan).replicated}
@@ -59,19 +62,30 @@ class _Tallies:
             source = dataclasses.replace(one, spec=narrowed.get(one.path, one.spec))
             self.features[one.path] = FeatureTally(source, shards, raw[one.path].vocabulary)
 
-    def add(self, chunks: Iterable[tuple[Chunk, Rows]], show_progress: _Progress) -> Self:
+    def add(
+        self,
+        chunks: Iterable[tuple[Chunk, Rows]],
+        count_all: Callable[[], int],
+        show_progress: _Progress,
+    ) -> Self:
+        """`count_all` gives the rows that `max_bad_rows` is a share of."""
+
         def clean_rows() -> Iterator[Rows]:
             for chunk, rows in chunks:
-                pairs = zip(self.features.values(), rows.ids, strict=True)
+                self.rows += len(rows)
+                self.bad.add(rows.errors())
+                self.bad.check(self.bad.count, count_all, at_least=self.rows)
+                good = rows.good()
+                pairs = zip(self.features.values(), good.ids, strict=True)
                 ids = [tally.add(chunk, raw) for tally, raw in pairs]
                 if any(tally.examples for tally in self.features.values()):
                     self.packing = None  # No limits can come of this run, but counting goes on.
                 dense = np.abs(rows.numbers[:, : len(self.largest_dense)])
                 self.largest_dense = np.maximum(self.largest_dense, dense.max(axis=0, initial=0))
-                self.rows += len(rows)
                 show_progress(self.rows)
-                if self.packing:
-                    yield Rows(ids, rows.numbers[:, :0])
+                if self.packing:  # In a run, a skipped row keeps its place in its batch.
+                    places = np.flatnonzero(~rows.skipped)
+                    yield Rows(ids, good.numbers[:, :0]).among(places, rows.bad)
 
         for part in regroup(clean_rows(), self._batch_size):
             if self.packing:
@@ -80,6 +94,7 @@ class _Tallies:
 
     def merge(self, later: Self) -> Self:
         self.rows += later.rows
+        self.bad.merge(later.bad)
         self.largest_dense = np.maximum(self.largest_dense, later.largest_dense)
         for path, tally in self.features.items():
             tally.merge(later.features[path])
@@ -91,15 +106,15 @@ class _Tallies:
 
 
 def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
-    """Bad ids are left for the tallies to count."""
-    return (chunk := Chunk(config, block)), rows_of(chunk, strict=False)
+    """Bad ids are left for the tallies to count, unless their rows are skipped."""
+    return (chunk := Chunk(config, block)), rows_of(chunk, strict=config.data.skips_bad_rows)
 
 
-def _tally_piece(config: Config, plan: Plan, headroom: float, piece: Piece) -> _Tallies:
+def _tally_piece(config: Config, plan: Plan, headroom: float, total: int, piece: Piece) -> _Tallies:
     packs = plan.topology.sparsecores_per_core
     packing = PackingTally(plan, headroom, seed=piece.first_row) if packs else None
     chunks = (_parsed(config, block) for block in piece.blocks(config))
-    return _Tallies(config, plan, packing).add(chunks, lambda rows: None)
+    return _Tallies(config, plan, packing).add(chunks, lambda: total, lambda rows: None)
 
 
 def check_steps(steps: int) -> int:
@@ -122,12 +137,16 @@ def survey(
     sample = None if sample is None else whole_number("sample", sample, maximum=sys.maxsize)
     check_headroom(headroom)
     config, packs = corpus.config, plan.topology.sparsecores_per_core
+
+    def count_all() -> int:
+        return min(corpus.count_all(), sample or sys.maxsize)
+
     with thread_pool(corpus.num_threads) as pool, thread_pool(corpus.num_threads) as parsers:
         if runner is None:
             blocks = (one for run in _runs(corpus, sample, size) for one in corpus.blocks(*run))
             chunks = map_ahead(parsers, partial(_parsed, config), blocks, corpus.num_threads + 1)
             packing = PackingTally(plan, headroom, pool.map) if packs else None
-            found = _Tallies(config, plan, packing).add(chunks, show_progress)
+            found = _Tallies(config, plan, packing).add(chunks, count_all, show_progress)
         else:
             total, work = count_rows(corpus, runner), partial(_tally_piece, runner.shared(config))
             if sample is None or sample >= total:
@@ -135,12 +154,17 @@ def survey(
             else:  # A sample is small, and its runs may be shorter than a batch.
                 runs = pieces_at(corpus, _runs(corpus, sample, size))
                 pieces = [Piece(0, [span for run in runs for span in run.spans])]
-            found = reduce(_Tallies.merge, runner.map(partial(work, plan, headroom), pieces))
+            found = reduce(
+                _Tallies.merge, runner.map(partial(work, plan, headroom, count_all()), pieces)
+            )
         rows, features, packing = found.rows, found.features, found.packing
         if not rows:
             raise corpus.empty()
+        (bad := BadRows(config.data)).merge(found.bad)
+        bad.check_all(rows)
         features = in_natural_order(features)
         problems = [problem for tally in features.values() for problem in tally.problems()]
+        problems[-1:] = [f"{last} {SKIP_ADVICE}" for last in problems[-1:]]
         problems += _misfit_vocabularies(config, features)
         if packing := None if problems else packing:
             packing.finish(steps)
@@ -148,6 +172,7 @@ def survey(
     result: dict[str, Any] = {
         "rows": rows,
         "total_rows": corpus.count_all() if sample else rows,
+        **bad.results(),
         "files": len(corpus.files),
         "global_batch_size": plan.global_batch_size,
         "per_host_batch_size": plan.per_host_batch_size,

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from tpuinput._analysis.words import count_of
 from tpuinput._console import printable
 
 WIDTH = 100
@@ -39,6 +40,12 @@ def show_text(text: str = "", lead: str = "") -> None:
         break_on_hyphens=False,
     )
     _write("\n".join(lines))
+
+
+def skipped_rows(result: dict[str, Any]) -> str:
+    """Returns a sentence on an offline tool's bad rows, after a space; or nothing."""
+    count = result["bad_rows"]
+    return f" Skipped {count_of(count, 'bad row')}." if count else ""
 
 
 def show_list(title: str, items: Iterable[str]) -> None:

@@ -33,7 +33,8 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     paths += [f"--limits={folder}/limits.json"] * bool(result["limits"])
     output.show_text(
         f"Wrote {count_of(result['rows'], 'row')} in {count_of(result['shards'], 'shard')}, "
-        f"{size_of(result['bytes'])} in all. Give `tpuinput train` or `launch` these arguments:"
+        f"{size_of(result['bytes'])} in all.{output.skipped_rows(result)} Give `tpuinput train` or "
+        "`launch` these arguments:"
     )
     print(printable(shlex.join(paths)))
     return 0

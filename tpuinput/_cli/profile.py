@@ -57,6 +57,7 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     tell(f"Read {count_of(result['rows'], 'row')} in {time.monotonic() - started:.1f} s.")
     result["tpu"] = target.tpu
     summary, tables = _summary(result), _tables(result)
+    summary[0] += output.skipped_rows(result)
     if options.out is not None and packing:
         save_limits(plan, options.out)
         tell(f"Wrote the limits to {options.out}.")
@@ -134,7 +135,7 @@ def _tables(result: dict[str, Any]) -> list[Table]:
         (
             path,
             f"{feature['ids']:,}",
-            percent(feature["empty_rows"] / result["rows"]),
+            percent(feature["empty_rows"] / (result["rows"] - result["bad_rows"])),
             span(feature["min_length"], feature["max_length"]),
             f"{feature['mean_length']:.1f}",
             span(feature["min_id"], feature["max_id"]),

@@ -51,6 +51,7 @@ def render(
 ) -> str:
     parts = [_tag("h1", f"Profile of {title}"), *(_tag("p", line) for line in summary)]
     parts += _list("Problems", result["problems"]) + _list("Advice", result["advice"])
+    parts += _list("The first bad rows", result["bad_row_errors"])
     # A user's own Matplotlib settings could send names through TeX.
     with warnings.catch_warnings(), matplotlib.rc_context():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
@@ -109,7 +110,8 @@ def _lengths_section(result: dict[str, Any]) -> list[str]:
     sizes = {path: feature["ids"] for path, feature in features.items()}
     paths, note = _largest(sizes, MAX_CHARTED_FEATURES, "features with the most ids")
     bins = list(features[paths[0]]["rows_by_length"])
-    shares = np.array([[*features[p]["rows_by_length"].values()] for p in paths]) / result["rows"]
+    shares = np.array([[*features[p]["rows_by_length"].values()] for p in paths], float)
+    shares /= shares.sum(axis=1, keepdims=True)
     colors = ["#e2e8f0", *matplotlib.colormaps["viridis"](np.linspace(0.25, 1, len(bins) - 1))]
 
     figure = Figure((10, 0.8 + 0.2 * len(paths)), layout="constrained")

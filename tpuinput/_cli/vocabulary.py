@@ -51,8 +51,8 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
         )
     output.show_text()
     output.show_text(
-        f"Counted {count_of(result['rows'], 'row')}. {balance} The held-out figures are for one "
-        f"row in {HOLD_OUT_EVERY}, under a vocabulary of the others."
+        f"Counted {count_of(result['rows'], 'row')}.{output.skipped_rows(result)} {balance} The "
+        f"held-out figures are for one row in {HOLD_OUT_EVERY}, under a vocabulary of the others."
     )
     for name, table in tables.items():
         share = max(table["unknown_share"] or 0, table["held_out"]["unknown_share"] or 0)

@@ -1,8 +1,8 @@
 """Counts the values of each table that has a vocabulary."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +14,16 @@ from tpuinput._batch.id_batch import Array, select
 from tpuinput._config.model import Config, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import map_ahead, thread_pool
+from tpuinput._parse.bad_rows import BadRows, merged
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
-from tpuinput._parse.words import words_in
+from tpuinput._parse.words import readable_words
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.layouts import buffers_of, words_array
+from tpuinput._spec.errors import BatchError
 
 HOLD_OUT_EVERY = 5  # By a row's number in its file.
-_KEYS = 16  # That each table's values are spread over on a cluster.
+_KEYS = 16  # That each table's values are spread over on a cluster. One more has the bad rows.
 
 
 class Counted(NamedTuple):
@@ -36,19 +38,30 @@ class ValueCounts:
         self._config = config
         self._tables = {name: _native.Tally() for name in vocabularies_of(config)}
 
-    def add(self, block: Block) -> int:
-        """Returns the block's rows."""
-        chunk, held_out = Chunk(self._config, block), _held_out(block.numbers)
-        for source in sources_of(self._config):
-            for name in source.columns if source.vocabulary else ():
-                rows, _, words, unreadable = chunk.read(name, words_in, source, path=source.path)
-                if unreadable:
-                    raise chunk.error(unreadable, [name], source.path)
-                if rows.weights is not None or rows.values.min(initial=0) < 0:
-                    rows = select(rows, (rows.values >= 0) & is_present(rows))
-                counts = _native.count_numbers(rows.values, rows.offsets, held_out, len(words))
-                self.merge(source.spec.table.name, Counted(words, counts.reshape(-1, 2)))
-        return len(block.numbers)
+    def add(self, block: Block) -> tuple[int, list[BatchError]]:
+        """Returns the block's rows, and the errors of those skipped. It reads no other column."""
+        chunk = Chunk(self._config, block)
+        columns = [
+            (source.spec.table.name, chunk.read(name, readable_words, source, path=source.path))
+            for source in sources_of(self._config)
+            for name in source.columns
+            if source.vocabulary
+        ]
+        errors, held_out = chunk.take_errors(), _held_out(chunk.block.numbers)
+        for table, (rows, _, words, _) in columns:
+            if errors is not None:
+                rows = select(
+                    rows, np.repeat(~errors[chunk.loaded].astype(bool), np.diff(rows.offsets))
+                )
+            if rows.weights is not None or rows.values.min(initial=0) < 0:
+                rows = select(rows, (rows.values >= 0) & is_present(rows))
+            counts = _native.count_numbers(rows.values, rows.offsets, held_out, len(words)).reshape(
+                -1, 2
+            )
+            if errors is not None:  # A word of skipped rows alone must not enter the vocabulary.
+                words, counts = words.filter(counts[:, 0] > 0), counts[counts[:, 0] > 0]
+            self.merge(table, Counted(words, counts))
+        return len(block.numbers), [] if errors is None else list(filter(None, errors))
 
     def merge(self, table: str, counted: Counted) -> None:
         self._tables[table].count(*buffers_of(counted.words), counted.counts.ravel())
@@ -65,24 +78,47 @@ def _held_out(numbers: Sequence[int] | Array) -> Array:
     return np.flatnonzero(np.asarray(numbers) % HOLD_OUT_EVERY == 0)
 
 
-def count_values(corpus: Corpus, config: Config, runner: Runner | None) -> tuple[ValueCounts, int]:
-    """Returns the counts, and the rows."""
-    counts, tables = ValueCounts(config), list(vocabularies_of(config))
+def count_values(
+    corpus: Corpus, config: Config, runner: Runner | None
+) -> tuple[ValueCounts, int, BadRows]:
+    """Returns the counts, all the rows, and those that were skipped."""
+    counts, tables, bad = ValueCounts(config), list(vocabularies_of(config)), BadRows(config.data)
     if runner is None:
-        return counts, _count_blocks(counts, corpus.blocks(0, 2**62), corpus.num_threads)
-    rows, pieces = count_rows(corpus, runner), pieces_of(corpus)
-    for key, counted in runner.shuffle(partial(_scatter, config), pieces, partial(_gather, config)):
-        counts.merge(tables[key // _KEYS], counted)
-    return counts, rows
+        blocks = corpus.blocks(0, 2**62)
+        rows = _count_blocks(counts, bad, blocks, corpus.count_all, corpus.num_threads)
+    else:
+        rows, pieces = count_rows(corpus, runner), pieces_of(corpus)
+        for key, found in runner.shuffle(
+            partial(_scatter, config, rows), pieces, partial(_gather, config)
+        ):
+            if isinstance(found, BadRows):
+                bad.merge(found)
+            else:
+                counts.merge(tables[key // _KEYS], found)
+    bad.check_all(rows)
+    return counts, rows, bad
 
 
-def _count_blocks(counts: ValueCounts, blocks: Iterable[Block], num_threads: int) -> int:
+def _count_blocks(
+    counts: ValueCounts,
+    bad: BadRows,
+    blocks: Iterable[Block],
+    count_all: Callable[[], int],
+    num_threads: int,
+) -> int:
+    total = 0
     with thread_pool(num_threads) as pool:
-        return sum(map_ahead(pool, counts.add, blocks, num_threads + 1))
+        for rows, errors in map_ahead(pool, counts.add, blocks, num_threads + 1):
+            bad.add(errors)
+            bad.check(bad.count, count_all, at_least=(total := total + rows))
+    return total
 
 
-def _scatter(config: Config, piece: Piece) -> Iterator[tuple[int, Counted]]:
-    _count_blocks(counts := ValueCounts(config), piece.blocks(config), 1)
+def _scatter(config: Config, rows: int, piece: Piece) -> Iterator[tuple[int, Counted | BadRows]]:
+    counts, bad = ValueCounts(config), BadRows(config.data, quiet=True, first_row=piece.first_row)
+    _count_blocks(counts, bad, piece.blocks(config), lambda: rows, 1)
+    if bad.count:
+        yield len(vocabularies_of(config)) * _KEYS, bad
     for number, table in enumerate(vocabularies_of(config)):
         words, uses = counts.take(table)
         data, offsets = buffers_of(words)
@@ -92,8 +128,10 @@ def _scatter(config: Config, piece: Piece) -> Iterator[tuple[int, Counted]]:
             yield number * _KEYS + key, Counted(words.filter(pa.array(chosen)), uses[chosen])
 
 
-def _gather(config: Config, key: int, parts: Iterator[Counted]) -> tuple[int, Counted]:
-    counts, table = ValueCounts(config), list(vocabularies_of(config))[key // _KEYS]
+def _gather(config: Config, key: int, parts: Iterator[Any]) -> tuple[int, Counted | BadRows]:
+    counts, tables = ValueCounts(config), list(vocabularies_of(config))
+    if key == len(tables) * _KEYS:
+        return key, merged(parts)
     for part in parts:
-        counts.merge(table, part)
-    return key, counts.take(table)
+        counts.merge(tables[key // _KEYS], part)
+    return key, counts.take(tables[key // _KEYS])

@@ -71,7 +71,7 @@ def prepare(
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline import prepared_config
     from tpuinput._analysis.offline.draft import LAST_FILE, drafting
-    from tpuinput._analysis.offline.shards import SHARD_BYTES, Sharding, table_of
+    from tpuinput._analysis.offline.shards import Sharding, shards_needed
     from tpuinput._analysis.runners import pieces
     from tpuinput._analysis.runners.choice import beam_runner
     from tpuinput._analysis.runners.runner import LocalRunner
@@ -102,13 +102,12 @@ def prepare(
         rows = pieces.count_rows(corpus, work)
         tasks = pieces.pieces_of(corpus)
         if shards is None:
-            sample = table_of(corpus.config, next(tasks[0].blocks(config)))
-            shards = min(-(-rows * sample.nbytes // (len(sample) * SHARD_BYTES)), _MAX_SHARDS)
+            sample = next(tasks[0].blocks(config))
+            shards = min(shards_needed(corpus.config, sample, rows), _MAX_SHARDS)
         folder, count = f"{draft.path}/data", min(shards, rows)
         shared = work.shared(corpus.config)
         sharding = Sharding(shared, rows, count, seed, format, draft.system, folder)
-        if (written := sum(work.shuffle(sharding.scatter, tasks, sharding.gather))) != rows:
-            raise BatchError(f"Only {written} of {rows} rows were written. Run it again.")
+        count, bad = sharding.write(work, tasks)
 
         with_origin = replace(prepared, prepared_from=raw or config)
         output = Corpus(with_origin, folder, draft.system, num_threads)
@@ -125,7 +124,8 @@ def prepare(
         draft.write(LAST_FILE, text.encode())
     size = sum(file.size for file in output.files)
     return {
-        "rows": rows,
+        "rows": rows - bad.count,
+        **bad.results(),
         "shards": count,
         "format": format,
         "bytes": size,

@@ -1,7 +1,8 @@
 """Parsed rows as Arrow tables, spread at random over even shards."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +10,13 @@ from pyarrow import fs
 
 from tpuinput._analysis.offline.writing import write_shard
 from tpuinput._analysis.runners.pieces import Piece
+from tpuinput._analysis.runners.runner import Runner
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import offsets_of
 from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, dense_widths, sources_of
 from tpuinput._order.shuffle import permuted
-from tpuinput._parse.chunks import Chunk
-from tpuinput._parse.features import rows_of
+from tpuinput._parse.bad_rows import BadRows, merged, parse_block
+from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import BatchError
 
@@ -36,9 +38,15 @@ def may_pad(source: FeatureSource, format: str) -> bool:
     return format != "tfrecord" and not source.is_weighted
 
 
-def table_of(config: Config, block: Block) -> pa.Table:
-    """Returns a block's rows, with clean ids and the dense transform applied."""
-    rows, data = rows_of(Chunk(config, block)), config.data
+def shards_needed(config: Config, sample: Block, rows: int) -> int:
+    """Returns how many shards of `SHARD_BYTES` so many rows like the sample's make."""
+    table = _table_of(config, parse_block(config, sample))
+    return int(-(-rows * table.nbytes // (len(table) * SHARD_BYTES)))
+
+
+def _table_of(config: Config, rows: Rows) -> pa.Table:
+    """Returns the rows with clean ids."""
+    data = config.data
     columns = {}
     for source, raw in zip(sources_of(config), rows.ids, strict=True):
         ids = clean(source.path, source.spec, raw).ids
@@ -72,17 +80,43 @@ class Sharding:
     system: fs.FileSystem
     folder: str
 
-    def scatter(self, piece: Piece) -> Iterator[tuple[int, bytes]]:
-        first, held, size = piece.first_row, [], 0
-        for block in piece.blocks(self.config):
-            held.append(table_of(self.config, block))
-            if (size := size + held[-1].nbytes) >= SHARD_BYTES // 2:
-                yield from self._by_shard(held, first)
-                first, held, size = first + sum(map(len, held)), [], 0
-        yield from self._by_shard(held, first) if held else ()
+    def write(self, runner: Runner, pieces: Sequence[Piece]) -> tuple[int, BadRows]:
+        """Returns the files written, and the rows left out. A shard of no good row has no file."""
+        bad, sizes = BadRows(self.config.data), []
+        for result in runner.shuffle(self.scatter, pieces, self.gather):
+            if isinstance(result, BadRows):
+                bad.merge(result)
+            else:
+                sizes.append(result)
+        bad.check_all(self.rows)
+        if sum(sizes) != (rows := self.rows - bad.count):
+            raise BatchError(f"Only {sum(sizes)} of {rows} rows were written. Run it again.")
+        return len(sizes), bad
 
-    def gather(self, shard: int, parts: Iterator[bytes]) -> int:
+    def scatter(self, piece: Piece) -> Iterator[tuple[int, bytes | BadRows]]:
+        """The key after the last shard's has the bad rows."""
+        first, held, size = piece.first_row, [], 0
+        bad = BadRows(self.config.data, quiet=True, first_row=first)
+        for block in piece.blocks(self.config):
+            rows = parse_block(self.config, block)
+            bad.add(rows.errors())
+            bad.check(bad.count, lambda: self.rows)
+            numbers, first = first + np.flatnonzero(~rows.skipped), first + len(rows)
+            if not len(numbers):
+                continue
+            places = pa.array(permuted(numbers, self.rows, self.seed))
+            held.append(_table_of(self.config, rows.good()).append_column(_PLACE, places))
+            if (size := size + held[-1].nbytes) >= SHARD_BYTES // 2:
+                yield from self._by_shard(held)
+                held, size = [], 0
+        yield from self._by_shard(held) if held else ()
+        if bad.count:
+            yield self.shards, bad
+
+    def gather(self, shard: int, parts: Iterator[Any]) -> int | BadRows:
         """Writes one shard, and returns its rows."""
+        if shard == self.shards:
+            return merged(parts)
         table = _joined([pa.ipc.open_stream(part).read_all() for part in parts])
         table = table.take(np.argsort(table[_PLACE].to_numpy())).drop_columns(_PLACE)
         path = f"{self.folder}/part-{shard:05}-of-{self.shards:05}.{self.format}"
@@ -91,12 +125,11 @@ class Sharding:
         write_shard(table, self.system, path, self.format, padded)
         return len(table)
 
-    def _by_shard(self, tables: list[pa.Table], first: int) -> Iterator[tuple[int, bytes]]:
+    def _by_shard(self, tables: list[pa.Table]) -> Iterator[tuple[int, bytes]]:
         table = _joined(tables)
-        places = permuted(first + np.arange(len(table)), self.rows, self.seed)
-        shards = places % self.shards
+        shards = table[_PLACE].to_numpy() % self.shards
         order = np.argsort(shards, kind="stable")
-        table = table.append_column(_PLACE, pa.array(places)).take(order)
+        table = table.take(order)
         keys, starts, counts = np.unique(shards[order], return_index=True, return_counts=True)
         for key, start, count in zip(keys.tolist(), starts, counts, strict=True):
             # Arrow's pickle of a slice would hold the whole table.

@@ -71,7 +71,7 @@ def build_vocabularies(
     shards = max(num_sparsecores(Topology.from_name(tpu)), 1) if tpu else 1
     corpus = Corpus(config, files, filesystem, num_threads)
     _check_targets(vocabularies, [os.fspath(config_path), *(file.path for file in corpus.files)])
-    counts, rows = counting.count_values(corpus, config, beam_runner(runner, beam_flags))
+    counts, rows, bad = counting.count_values(corpus, config, beam_runner(runner, beam_flags))
     if not rows:
         raise corpus.empty()
 
@@ -82,7 +82,8 @@ def build_vocabularies(
     for (name, old), (text, figures) in zip(vocabularies.items(), found, strict=True):
         contents[old.path], tables[name] = text, {"file": old.name, **figures}
     write_together(contents)
-    return {"rows": rows, "tpu": tpu, "sparsecores": shards * (shards > 1), "tables": tables}
+    counted = {"rows": rows - bad.count, **bad.results()}
+    return counted | {"tpu": tpu, "sparsecores": shards * (shards > 1), "tables": tables}
 
 
 def _check_targets(vocabularies: dict[str, Vocabulary], inputs: Sequence[str]) -> None:
