@@ -12,12 +12,14 @@ from tpuinput._parse import faults
 from tpuinput._parse.ids import invalid_id, missing_ids
 from tpuinput._parse.numbers import missing_numbers
 from tpuinput._parse.spelling import NO_SEPARATOR, Spelling
+from tpuinput._sources.unreadable import SKIP_ADVICE
 from tpuinput._spec.rules import Parts
 from tpuinput.tf import _assertions
 from tpuinput.tf._assertions import first_true, forbid
 from tpuinput.tf._ids.graph_rules import Place
 from tpuinput.tf._read import lists, numerals
 from tpuinput.tf._read.numerals import is_in, matches, selected
+from tpuinput.tf._read.skipping import Skips
 from tpuinput.tf._read.words import spelled
 
 
@@ -31,6 +33,8 @@ class Column:
     data: Data
     row_place: Place
     checks: list[tf.Tensor]  # Of the whole batch.
+    serving: bool = True  # Otherwise the rows are a file's, which a config may skip.
+    skips: Skips | None = None  # With it, a bad row is noted there, and must fail no later op.
 
     def place(self, row: tf.Tensor) -> Parts:
         return [*self.row_place(row), f', column "{self.name}": ']
@@ -40,18 +44,28 @@ class Column:
         bad: tf.Tensor,
         reason: str | Callable[[tf.Tensor], Parts],
         items: tf.RaggedTensor | None = None,
+        *,
+        skippable: bool = True,
+        quoted: bool = True,
     ) -> None:
         """Fails at the first row that `bad` marks, or at the first such of ragged `items`."""
 
         def message(at: tf.Tensor) -> Parts:
             why = [reason] if isinstance(reason, str) else reason(at)
+            if skippable and not self.serving and not self.skips:
+                why = [*why, " ", SKIP_ADVICE]
             if items is None:
                 return [*self.place(at), *why]
+            row = tf.math.count_nonzero(items.row_splits <= at) - 1
+            if not quoted:
+                return [*self.place(row), *why]
             stored = _assertions.text([items.values[at]])
             item = tf.strings.unicode_transcode(stored, "UTF-8", "UTF-8")
-            row = tf.math.count_nonzero(items.row_splits <= at) - 1
             return [*self.place(row), '"', item, '": ', *why]
 
+        if self.skips and skippable:
+            self.skips.add(bad, None if items is None else items.row_splits, message)
+            return
         with self.after_checks():  # A fault comes before any that it causes.
             self.checks.append(forbid(bad, message))
 
@@ -97,7 +111,12 @@ class Column:
         rows, spec, is_hex = self.cells, source.spec, source.parse == "hex"
         if rows.dtype == tf.string and source.parse == "int64_bytes":
             sizes = tf.cast(tf.strings.length(rows.values), tf.int64)
-            self.refuse(sizes % 8 != 0, faults.NO_INT64_BYTES, rows)
+            self.refuse(uneven := sizes % 8 != 0, faults.NO_INT64_BYTES, rows)
+            if self.skips:
+                rows, sizes = (
+                    rows.with_values(tf.where(uneven, "", rows.values)),
+                    tf.where(uneven, tf.zeros_like(sizes), sizes),
+                )
             with self.after_checks():
                 values = tf.io.decode_raw(tf.strings.reduce_join(rows.values), tf.int64)
             lengths = tf.reduce_sum(rows.with_values(sizes // 8), axis=1)
@@ -144,13 +163,16 @@ class Column:
         if spelling.strips and not spelling.strips_first:
             bare = tf.strings.strip(written)
         if spelling.refuses_spaces:
-            self.refuse(bare != written, faults.SPACES_QUESTION, rows)
+            self.refuse(bare != written, faults.SPACES_QUESTION, rows, skippable=False)
 
         def reason(at: tf.Tensor) -> Parts:
             each = [matches(bare[at], pattern) for pattern in spelling.refused]
             return [tf.gather(list(spelling.refused.values()), first_true(each))]
 
         absent = is_in(bare, spelling.absent)
+        if not self.serving and spelling.whole_float in spelling.refused:
+            is_float = matches(bare, spelling.whole_float) & ~absent
+            self.refuse(is_float, faults.FLOATS_QUESTION, rows, skippable=False)
         if spelling.refused:
             self.refuse(matches(bare, "|".join(spelling.refused)) & ~absent, reason, rows)
         exact, plain = spelled(spelling, written, bare)

@@ -1,6 +1,6 @@
 """A batch's features, dense input and split, from its columns. `_parse/chunks.py` defines them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ from tpuinput._parse import faults, split
 from tpuinput._parse.ids import invalid_id
 from tpuinput._parse.spelling import spelling_of
 from tpuinput._spec import rules
+from tpuinput._spec.checks import INT32_MAX
+from tpuinput._spec.specs import FeatureSpec
+from tpuinput.tf._assertions import text
 from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.graph_rules import GraphIds
 from tpuinput.tf._read import lists
@@ -54,12 +57,39 @@ def parsed(
     dense = tf.concat([tf.zeros([tf.size(features[0].lengths), 0]), *parts], axis=1)
     if data.dense_transform == "log1p":
         dense = tf.sign(dense) * tf.math.log1p(tf.abs(dense))
+    first, others = next(iter(columns.values())), {"dense": dense, **others}
+    if first.skips:
+        features, others = _emptied(features, others, first.skips.mask())
     ids, splits, weights = zip(*features, strict=True)
-    with tf.control_dependencies(next(iter(columns.values())).checks):
-        splits, others = tf.nest.map_structure(tf.identity, (splits, {"dense": dense, **others}))
+    with tf.control_dependencies(first.checks):
+        splits, others = tf.nest.map_structure(tf.identity, (splits, others))
     cuts = [tf.ensure_shape(one, [size and size + 1]) for one in splits]
     others = tf.nest.map_structure(lambda x: tf.ensure_shape(x, [size, *x.shape[1:]]), others)
     return element_of(config, ids, weights, cuts, others)
+
+
+def _emptied(
+    features: Sequence[GraphIds], others: dict[str, Any], skipped: tf.Tensor
+) -> tuple[list[GraphIds], dict[str, Any]]:
+    """Leaves no id in the skipped rows, and zeros everywhere else, as in their mask."""
+
+    def zeroed(values: tf.Tensor) -> tf.Tensor:
+        rows = skipped if values.shape.rank == 1 else skipped[:, None]
+        return tf.where(rows, tf.zeros_like(values), values)
+
+    def without() -> list[list[tf.Tensor]]:
+        ends = (tf.where(skipped, one.splits[:-1], one.splits[1:]) for one in features)
+        return parts_of(
+            one.narrow(one.splits[:-1], x) for one, x in zip(features, ends, strict=True)
+        )
+
+    def parts_of(each: Iterable[GraphIds]) -> list[list[tf.Tensor]]:
+        return [[part for part in one if part is not None] for one in each]
+
+    parts = tf.cond(tf.reduce_any(skipped), without, lambda: parts_of(features))
+    return [GraphIds(*one) for one in parts], tf.nest.map_structure(zeroed, others) | {
+        "skipped": skipped
+    }
 
 
 def places(config: Config, columns: Columns) -> tf.Tensor:
@@ -79,7 +109,8 @@ def places(config: Config, columns: Columns) -> tf.Tensor:
             (rows, absent), padding = column.integers(source), source.spec.padding_id
             keys, pads = rows.values, [padding] if padding is not None and padding < 2**63 else []
             absent = is_in(keys, pads) | (absent is not None and absent)
-        return tf.reduce_sum(rows.with_values(tf.where(absent, 0, split.mixed(keys, shift))), 1)
+        mixed = tf.where(absent, np.int64(0), split.mixed(keys, shift))
+        return tf.reduce_sum(rows.with_values(mixed), 1)
 
     if config.prepared_from:
         return columns[model.SPLIT_COLUMN].fixed(1)[:, 0]
@@ -103,13 +134,43 @@ def _feature(source: FeatureSource, columns: Columns, lookups: Lookups) -> Graph
         column.refuse(wrong, lambda row: rules.uneven_weights(counts[row], found[row]))
         with column.after_checks():
             at = tf.repeat(given.row_starts(), rows.lengths) + rows.weights
-        rows = rows._replace(weights=tf.gather(given.values, at))
-        rows = graph_rules.finite_weights(column.place, rows)
-    if rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
+        if column.serving:
+            rows = rows._replace(weights=tf.gather(given.values, at))
+            rows = graph_rules.finite_weights(column.place, rows)
+        else:  # A skipped row with too few weights reads on, at most to a 0 after the last.
+            padded = tf.concat([given.values, [0.0]], 0)
+            rows = rows._replace(weights=tf.gather(padded, tf.minimum(at, given.row_splits[-1])))
+            is_nan, items = tf.math.is_nan(rows.weights), rows.ragged(rows.weights)
+            column.refuse(is_nan, lambda _: rules.infinite_weight("nan"), items, quoted=False)
+    if not first.serving:
+        _refuse_unclean(first, source.spec, rows)
+    elif rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
         with first.after_checks():
             stored = GraphIds(tf.identity(rows.values), tf.identity(rows.splits))
         first.checks.append(graph_rules.clean(first.place, source.spec, stored, None)[0].splits)
     return rows
+
+
+def _refuse_unclean(column: Column, spec: FeatureSpec, rows: GraphIds) -> None:
+    """Refuses what cleaning would, but row by row, so that each can be skipped."""
+    ids, padding = rows.values, spec.padding_id
+    outside = (ids < 0) | (ids >= spec.table.vocabulary_size)
+    pads = is_in(ids, [padding] if padding is not None and padding < 2**63 else [])
+
+    def why_outside(at: tf.Tensor) -> rules.Parts:
+        value = ids[at]
+        ways = rules.may_be_padding(value), rules.needs_rows(value + 1), rules.fits_no_table()
+        way = tf.math.count_nonzero([value >= 0, value >= INT32_MAX])
+        return rules.outside_table(spec, value, [], [tf.gather(list(map(text, ways)), way)])
+
+    def why_long(row: tf.Tensor) -> rules.Parts:
+        return rules.too_long(spec, lengths[row], tf.reduce_max(lengths))
+
+    if spec.on_invalid == "error":
+        column.refuse(outside & ~pads, why_outside, rows.ragged(ids), quoted=False)
+    if spec.max_length and spec.truncate == "error":
+        lengths = rows.select(~pads if spec.on_invalid == "mod" else ~pads & ~outside).lengths
+        column.refuse(lengths > spec.max_length, why_long)
 
 
 def _ids(

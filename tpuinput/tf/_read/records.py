@@ -13,14 +13,16 @@ from tpuinput._config.model import Config, FeatureSource, needed_columns, source
 from tpuinput._order.epoch import Epoch
 from tpuinput._order.workers import thread_pool
 from tpuinput._parse import faults
+from tpuinput._parse.chunks import Chunk
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.tfrecord import TfrecordSource
+from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Parts
 from tpuinput._storage.files import File, cached_by_file
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.graph_rules import Place
-from tpuinput.tf._read import features
+from tpuinput.tf._read import features, skipping
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.order import RecordFile, batches_of_records
 
@@ -66,7 +68,7 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
     files = list(map(_stored, sources))
 
     @plain_python
-    def parse(serialized: tf.Tensor, file_numbers: tf.Tensor, numbers: tf.Tensor) -> dict[str, Any]:
+    def parse(serialized: tf.Tensor, file_numbers: tf.Tensor, numbers: tf.Tensor) -> Any:
         # An empty Example with the number 0 is a row of padding.
         serialized, file_numbers, numbers = (
             tf.ensure_shape(tf.concat([x, tf.zeros([size - tf.size(x)], x.dtype)], 0), [size])
@@ -78,11 +80,17 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
         def place(row: tf.Tensor) -> Parts:
             return [paths[file_numbers[row]], ", record ", numbers[row]]
 
-        return _element(config, columns, place, numbers > 0)
+        skips = skipping.Skips(size) if config.data.skips_bad_rows else None
+        element = _element(config, columns, place, numbers > 0, skips)
+        return (element, skips.messages()) if skips else element
 
     batches = batches_of_records(epoch, corpus.files, files)
     batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
-    return batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    batches = batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    if not config.data.skips_bad_rows:
+        return batches
+    rows = sum(part.corpus.count_all() for part in epoch.schedule.parts)
+    return skipping.limited(batches, config.data, -(-rows // epoch.settings.num_hosts))
 
 
 def _stored(source: TfrecordSource) -> RecordFile:
@@ -96,8 +104,11 @@ def _schema_of(file: File, config: Config) -> _Schema:
     """Returns none for a file whose first records show that it needs Python."""
     source = open_source(file, config)
     assert isinstance(source, TfrecordSource)
-    block = next(source.blocks(0, sys.maxsize))
-    columns, names = block.load(), source.stored_names
+    chunk, names = Chunk(config, next(source.blocks(0, sys.maxsize))), source.stored_names
+    if (errors := chunk.take_errors()) is not None:
+        way_out = "TensorFlow ops cannot skip such a record. `tpuinput prepare` leaves it out."
+        raise BatchError(f"{(first := next(filter(None, errors)))} {way_out}", row=first.row)
+    columns = {name: chunk.columns[name] for name in names}
     if names.keys() != needed_columns(config).keys() or any(map(has_steps, columns.values())):
         return ()
     return tuple((name, names[name], _DTYPES.get(columns[name].type.value_type)) for name in names)
@@ -130,16 +141,20 @@ def _needs_no_parsing(config: Config, dtypes: Mapping[str, tf.DType | None]) -> 
 
 
 def _element(
-    config: Config, lists: Mapping[str, tf.RaggedTensor], place: Place, mask: tf.Tensor
+    config: Config,
+    lists: Mapping[str, tf.RaggedTensor],
+    place: Place,
+    mask: tf.Tensor,
+    skips: skipping.Skips | None,
 ) -> dict[str, Any]:
     data, columns, checks = model.value_rules(config.data, is_text=False), {}, list[tf.Tensor]()
     for name, rows in lists.items():  # A value that is alone in its list is a cell.
         alone = rows.dtype == tf.string and tf.gather(rows.row_lengths() == 1, rows.value_rowids())
-        columns[name] = Column(name, rows, alone, data, place, checks)
+        columns[name] = Column(name, rows, alone, data, place, checks, serving=False, skips=skips)
     several = {name: rows.row_lengths() > 1 for name, rows in lists.items()}
     for source in sources_of(config) if data.batched_records is None else ():
         for name in source.columns if source.parse == "int64_bytes" else ():
-            columns[name].refuse(several[name], faults.SEVERAL_ROWS)
+            columns[name].refuse(several[name], faults.SEVERAL_ROWS, skippable=False)
     size, others = mask.shape[0], {"mask": mask}
     if labels := [columns[name].fixed(1, "the label", mask) for name in data.labels]:
         others["label"] = labels[0][:, 0] if isinstance(data.label, str) else tf.concat(labels, 1)
@@ -149,7 +164,9 @@ def _element(
     if data.split_by:
         others["split"] = tf.where(mask, features.places(config, columns), 0.0)
     for name in data.keep:
-        columns[name].refuse(several[name], "a column under keep holds one value here.")
+        columns[name].refuse(
+            several[name], "a column under keep holds one value here.", skippable=False
+        )
         others.setdefault("keep", {})[name] = lists[name].to_tensor(shape=[size, 1])[:, 0]
     return features.parsed(config, columns, {}, size, **others)
 
