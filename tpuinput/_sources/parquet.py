@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
-from tpuinput._sources import blocks
+from tpuinput._sources import blocks, pages
 from tpuinput._sources.blocks import Block, Index, thinned
 from tpuinput._sources.layouts import TEXT_TYPES, Columns, check_expansion, plain
 from tpuinput._sources.names import ArrowTable, Fields
@@ -82,10 +82,16 @@ class ParquetSource:
             if size <= _WHOLE_GROUP_BYTES and not small:
                 yield self._block(first, last, partial(self._whole, group, first - row, last - row))
                 continue
+            rows = blocks.block_rows(end - row, size)
+            if first - row > rows:  # With fewer before it, a row is in the first two blocks.
+                for table in self._from_page(group, first - row, last - row, rows):
+                    yield self._block(first, first + len(table), partial(table.slice, 0))
+                    first += len(table)
+                if first == last:
+                    continue
             # Arrow's threads take a column each, where ours have nothing else to decode.
             use_threads = not small and self._file.is_local
             with self._open() as reader:
-                rows = blocks.block_rows(end - row, size)
                 for batch in reader.iter_batches(rows, [group], keys, use_threads):
                     begin, row = row, row + len(batch)
                     if max(first, begin) < min(last, row):
@@ -94,6 +100,48 @@ class ParquetSource:
                     if row >= stop:
                         return
             self._check_end(group, row)
+
+    def _from_page(self, group: int, start: int, stop: int, rows: int) -> Iterator[pa.Table]:
+        """Yields a group's rows from `start` on, `rows` at a time, and skips the pages before.
+
+        At any doubt it ends early. Decoding from the start then gives the rest, or the error.
+        """
+        with self._file.reading(), self._file.open() as stream, pages.ending_at_doubt():
+            entries, gaps = self._entries(stream, group, start)
+            if not any(entries):
+                return
+            reader = self._reader(pa.PythonFile(pages.GappedFile(stream, gaps), "r")).reader
+            runs = [pages.ColumnRun(reader, group, leaves) for leaves in entries.values()]
+            for entry, run in zip(entries, runs, strict=True):
+                for row in range(entry, start, rows):
+                    run.take(min(rows, start - row))
+            schema = reader.schema_arrow
+            for row in range(start, stop, rows):
+                yield pages.joined([run.take(min(rows, stop - row)) for run in runs], schema)
+
+    def _entries(
+        self, stream: pa.NativeFile, group: int, start: int
+    ) -> tuple[dict[int, list[int]], list[pages.Gap]]:
+        """Returns the leaves by the row that they are decoded from, and the pages before those."""
+        rows, reader = self._footer.row_group(group).num_rows, self._reader(stream)
+        paths, is_local = reader.reader.column_paths, self._file.is_local
+        chunks = dict(zip(self._leaves, self._chunks(reader, group), strict=True))
+        indexes = pages.offset_indexes(stream, self._index_places[group], self._leaves)
+        if not (indexes or is_local) and start < rows // 4:
+            return {}, []  # To see every header, we would fetch far more than decoding does.
+        entries, gaps = dict[int, list[int]](), list[pages.Gap]()
+        for leaf, chunk in chunks.items():
+            if paths[leaf][0] in self._fields.tops:  # Or else its name only starts like one.
+                column, index = self._footer.schema.column(leaf), indexes.get(leaf)
+                found = pages.ChunkPages(stream, chunk, column, index, is_local=is_local)
+                entry, gap = found.entry(start, rows)
+                entries.setdefault(entry, []).append(leaf)
+                gaps.append(gap)
+        return entries, gaps
+
+    @cached_property
+    def _index_places(self) -> Array:
+        return pages.index_places(self._footer)
 
     @cached_property
     def _fields(self) -> Fields:
@@ -127,14 +175,17 @@ class ParquetSource:
     @contextmanager
     def _open(self) -> Iterator[parquet.ParquetFile]:
         with self._file.reading(), self._file.open() as stream:
-            yield parquet.ParquetFile(
-                stream,
-                metadata=self._footer,
-                buffer_size=_LOCAL_BUFFER_BYTES if self._file.is_local else _REMOTE_BUFFER_BYTES,
-                pre_buffer=False,
-                read_dictionary=self._leaves if self._is_repetitive else None,
-                page_checksum_verification=True,
-            )
+            yield self._reader(stream)
+
+    def _reader(self, stream: pa.NativeFile) -> parquet.ParquetFile:
+        return parquet.ParquetFile(
+            stream,
+            metadata=self._footer,
+            buffer_size=_LOCAL_BUFFER_BYTES if self._file.is_local else _REMOTE_BUFFER_BYTES,
+            pre_buffer=False,
+            read_dictionary=self._leaves if self._is_repetitive else None,
+            page_checksum_verification=True,
+        )
 
     def _whole(self, group: int, start: int, stop: int) -> pa.Table:
         with self._open() as reader:
