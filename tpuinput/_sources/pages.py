@@ -134,7 +134,7 @@ class ChunkPages:
         if any(page.has_checksum for page in pages):  # Then damage must show, as a wrong total.
             return self._counted(rows)
         firsts = {0: pages[0].start}
-        if row < rows // 2:
+        if row < rows // 2 and len(pages) > 1:
             first = 0
             for page in pages:
                 count, starts_row = self._rows(page)
