@@ -55,7 +55,7 @@ def write(job: Job, folder: Path, rows: int) -> tuple[Path, Path]:
     distinct = _group(job, rng, 1 if job.format in _RECORDS else _DISTINCT_GROUPS)
     groups = distinct.to_batches(GROUP_ROWS)
     if job.format in _RECORDS:
-        _write_records(path, _RECORDS[job.format](groups[0]), count)
+        write_records(path, _RECORDS[job.format](groups[0]), count)
         return config, path
     with _WRITERS[job.format](str(path), distinct.schema) as writer:
         for number in range(count):
@@ -96,7 +96,7 @@ def _many_rows_each(group: pa.RecordBatch) -> Iterator[dict]:
 _RECORDS = {"tfrecord": _one_row_each, "batched": _many_rows_each}
 
 
-def _write_records(path: Path, records: Iterator[dict], count: int) -> None:
+def write_records(path: Path, records: Iterator[dict], count: int) -> None:
     import tensorflow as tf
 
     kinds = {int: "int64_list", float: "float_list", bytes: "bytes_list"}
