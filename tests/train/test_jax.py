@@ -15,7 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import Mesh
+from jax.experimental.layout import Format, Layout
+from jax.sharding import Mesh, NamedSharding
+from jax_tpu_embedding.sparsecore.lib.nn import embedding, table_stacking
+from jax_tpu_embedding.sparsecore.utils import utils
 
 import tpuinput
 from tests import libtpu_envs
@@ -23,6 +26,7 @@ from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.train.jobs import CONFIG, RUN, SCRIPTS, loaded_job
 from tests.train.runs import ONE_FEATURE, near, script
 from tpuinput._train import metrics
+from tpuinput._train.checkpoint import compatibility
 from tpuinput._train.jax import rehearsal
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
 from tpuinput._train.jax.model import JaxRankingModel
@@ -146,21 +150,69 @@ def test_a_checkpoint_evaluates_alike_on_other_devices(train, unbroken, job_file
 
 def test_damaged_checkpoints_and_another_frameworks(train, unbroken, job_files, tmp_path, capsys):
     folder = shutil.copytree(unbroken[0], tmp_path / "run")
-    largest = max(folder.glob("jax-64/state/**/d/*"), key=lambda path: path.stat().st_size)
+    largest = max(folder.glob("jax-64/state/*/c.*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:100])
     assert train(*job_files, *JAX, f"--model_dir={folder}") == unbroken[1]
     assert 'jax-64" is damaged' in capsys.readouterr().err
+    about = folder / "jax-64/about/metadata"
+    about.write_text(about.read_text().replace('"step": 64', '"step": 65'))
+    assert JaxCheckpoints(str(folder), one_device()).newest().record.step == 32
     with pytest.raises(tpuinput.SpecError, match="holds checkpoints of --framework=jax"):
         train(*job_files, *RUN, f"--model_dir={folder}", "--framework=tensorflow")
     with pytest.raises(tpuinput.SpecError, match="--hidden_units"):
         train(*job_files, *JAX, f"--model_dir={folder}", "--hidden_units=8")
 
 
-def test_the_released_checkpoint_opens_with_its_framework_left_out(train):
-    folder = SCRIPTS.parent / "tests/released/checkpoint_jax_v2"
+@pytest.mark.parametrize(
+    ("version", "where"),
+    [(2, []), (5, []), pytest.param(2, ["--rehearse", "--tpu=v6e-8"], marks=pytest.mark.large)],
+    ids=["2", "5", "2 on v6e-8"],
+)
+@pytest.mark.usefixtures("no_trace")
+def test_the_released_checkpoint_opens_with_its_framework_left_out(train, version, where):
+    folder = SCRIPTS.parent / f"tests/released/checkpoint_jax_v{version}"
     arguments = [folder / "job.toml", folder / "rows.csv"]
-    found = train(*arguments, f"--model_dir={folder}", "--eval_only")
+    found = train(*arguments, f"--model_dir={folder}", "--eval_only", *where)
     assert found == near(json.loads((folder / "metrics.json").read_text()))
+
+
+@pytest.mark.parametrize("version", [pytest.param(2, marks=pytest.mark.large), 5])
+def test_stored_tables_grow_on_another_slice_in_the_layout_of_a_tpu(tmp_path, monkeypatch, version):
+    """Both samples were trained in one stack, on an emulated v5p-8."""
+
+    def model_for(config, tpu):
+        call = [config, "rows", *JAX, "--strategy=tpu", f"--tpu={tpu}"]
+        job = loaded_job(*call, f"--model_dir={folder}")
+        mesh = Mesh(np.array(tpuinput.jax.emulate(tpu)), ("cores",))
+        checkpoints, plan = JaxCheckpoints(str(folder), mesh), plan_to_trace(job)
+        job = compatibility.adopted(job, checkpoints.newest(plan).record)
+        model = JaxRankingModel(dataclasses.replace(job, plan=plan), mesh)
+        return model, checkpoints.state_for(model)
+
+    def by_id(model, state):
+        (stack,), plan = model.layout.stacks, model.job.plan
+        specs = embedding.get_table_specs(tpuinput.jax.to_feature_specs(plan))
+        arrays = {stack: [np.asarray(part["tables"][0]) for part in state.values()]}
+        shards = plan.topology.num_cores * plan.topology.sparsecores_per_core
+        return table_stacking.unshard_and_unstack_tables(specs, arrays, shards)
+
+    folder = SCRIPTS.parent / f"tests/released/checkpoint_jax_v{version}"
+    then = by_id(*model_for(folder / "job.toml", "v5p-8"))
+    (tmp_path / "job.toml").write_text((folder / "job.toml").read_text().replace("= 9,", "= 99,"))
+    monkeypatch.setattr(
+        utils,
+        "embedding_table_format",
+        lambda mesh, spec: Format(Layout((1, 0), ()), NamedSharding(mesh, spec)),
+    )
+    model, state = model_for(tmp_path / "job.toml", "v6e-4")
+    assert [part["tables"][0].format.layout.major_to_minor for part in state.values()] == [
+        (1, 0)
+    ] * 2
+    found, fresh = by_id(model, state), model.first_rows("a", np.arange(9, 99))
+    assert_same(found["b"], then["b"], 0)
+    assert_same([rows[:9] for rows in found["a"]], then["a"], 0)
+    assert_same([rows[9:] for rows in found["a"]], [fresh, np.full((90, 2), 1e-4)], 1e-7)
+    assert np.ptp(then["a"][1]) > 0
 
 
 @pytest.mark.large

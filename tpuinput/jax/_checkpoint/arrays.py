@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -19,8 +20,9 @@ from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import BatchError
 from tpuinput.jax._checkpoint.leaves import Box
 
-FILE_BYTES = 8 << 20
-_MOST_CHUNKS = 256  # In a file.
+FILE_BYTES = 4 << 20
+_MOST_RESIDUES = 256  # Of a core's rows.
+_MOST_BANDS = 32
 _LEAST_CHUNK_BYTES = 1 << 10
 _LEAST_CHUNK_ROWS = 8
 _MOST_TRANSFERS = 128
@@ -28,8 +30,8 @@ _CHECKED = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "
 
 
 def store_at(directory: str) -> ts.KvStore:
-    place = f"{directory}/" if "://" in directory else {"driver": "file", "path": f"{directory}/"}
-    return ts.KvStore.open(place).result()
+    local = {"driver": "file", "path": f"{os.path.abspath(directory)}/"}
+    return ts.KvStore.open(f"{directory}/" if "://" in directory else local).result()
 
 
 def damaged(store: ts.KvStore, reason: object) -> BatchError:
@@ -43,7 +45,7 @@ class Transfers:
 
     def __init__(self, largest_array: int) -> None:
         # TensorStore holds up to three copies of each, so this keeps well under one array.
-        self._room = min(max(largest_array // 16, FILE_BYTES), 1 << 30)
+        self._room = min(max(largest_array // 32, FILE_BYTES), 1 << 30)
         self._waiting: collections.deque[tuple[int, Callable[[], object]]] = collections.deque()
 
     def add(self, size: int, finish: Callable[[], object]) -> None:
@@ -86,19 +88,21 @@ class StoredArray:
         """Returns one for `[runs, rows, columns]`, stored as `[runs, rows / K, K, columns]`.
 
         On a slice with t times the SparseCores, one of them needs every t-th row of a run. So a
-        chunk holds rows that are equal modulo K, which is a power of two.
+        chunk holds rows that are equal modulo K, which is a power of two. With no SparseCores a
+        device needs a range of rows, so a chunk also keeps to one band of the run.
         """
         (runs, rows, columns), row_bytes = part, part[2] * dtype.itemsize
         files = -(-runs * rows * row_bytes // FILE_BYTES)
-        least = max(_LEAST_CHUNK_ROWS, _LEAST_CHUNK_BYTES // row_bytes)
-        most = max(min(_MOST_CHUNKS // runs, rows // files // least), 1)
-        modulus = 1 << most.bit_length() - 1
-        height = -(-rows // (files * modulus))
-        shape = [shape[0], round_up(rows, height * modulus) // modulus, modulus, shape[2]]
-        file, chunk = [runs, height, modulus, columns], [1, height, 1, columns]
+        chunks = rows // max(_LEAST_CHUNK_ROWS, _LEAST_CHUNK_BYTES // row_bytes)  # At most.
+        most = min(_MOST_RESIDUES // runs, chunks // files, math.isqrt(2 * chunks))
+        modulus = 1 << max(most, 1).bit_length() - 1
+        bands = max(min(chunks // modulus, _MOST_BANDS) // files, 1)  # In a file.
+        height = -(-rows // (files * bands * modulus))
+        shape = [shape[0], round_up(-(-rows // modulus), bands * height), modulus, shape[2]]
+        file, chunk = [runs, bands * height, modulus, columns], [1, height, 1, columns]
         return cls(folder, dtype.name, shape, file, chunk)
 
-    def open(self, store: ts.KvStore) -> ts.TensorStore:
+    def open(self, store: ts.KvStore, context: ts.Context | None) -> ts.TensorStore:
         chunks = {"chunk_shape": list(self.chunk), "codecs": _CHECKED, "index_codecs": _CHECKED}
         indexed = [{"name": "sharding_indexed", "configuration": chunks}]
         metadata = {
@@ -110,17 +114,25 @@ class StoredArray:
         }
         # By default a chunk of zeros is left out, and so a lost file would be read as zeros.
         strict = {"store_data_equal_to_fill_value": True, "fill_missing_data_reads": False}
-        spec = {"driver": "zarr3", "metadata": metadata, **strict}
-        folder = store / f"{self.folder}/"
-        return ts.open(spec, kvstore=folder, open=True, assume_metadata=True).result()
+        spec = {"driver": "zarr3", "metadata": metadata, "recheck_cached_data": False, **strict}
+        folder = (store / f"{self.folder}/").spec(retain_context=True)
+        return ts.open(
+            spec, kvstore=folder, context=context, open=True, assume_metadata=True
+        ).result()
 
 
 class ArrayFiles:
     """A stored array that is open. No transfer is larger than one of its files."""
 
-    def __init__(self, stored: StoredArray, store: ts.KvStore, transfers: Transfers) -> None:
+    def __init__(
+        self,
+        stored: StoredArray,
+        store: ts.KvStore,
+        transfers: Transfers,
+        context: ts.Context | None = None,
+    ) -> None:
         self._store, self._transfers = store, transfers
-        self._file, self._array = stored.file, stored.open(store)
+        self._file, self._array = stored.file, stored.open(store, context)
 
     def write(self, box: Box, values: Array) -> None:
         for there, here in self._by_file(box):
@@ -130,29 +142,30 @@ class ArrayFiles:
         for there, here in self._by_file(box):
             self._read(there, functools.partial(into.__setitem__, here))
 
-    def write_runs(self, first: int, runs: Sequence[Array], columns: slice) -> None:
-        """Writes the runs that share files, given the number of the first."""
+    def write_runs(self, runs: Mapping[int, Array], columns: slice) -> None:
+        """Writes the runs of whole cores, by their numbers."""
         count, height, modulus, width = self._file
-        for start in range(0, len(runs[0]), step := height * modulus):
-            block = np.zeros((count, height, modulus, width), runs[0].dtype)
-            for target, run in zip(block, runs, strict=True):
-                rows = run[start : start + step]
-                target[_places(range(len(rows)), modulus)] = rows
-            heights = slice(start // modulus, start // modulus + height)
-            self._write((slice(first, first + count), heights, slice(None), columns), block)
+        step, numbers = height * modulus, list(runs)
+        for first in numbers[::count]:
+            for start in range(0, len(runs[first]), step):
+                block = np.zeros((count, height, modulus, width), runs[first].dtype)
+                for run, target in enumerate(block, first):
+                    rows = runs[run][start : start + step]
+                    target[_places(range(len(rows)), modulus)] = rows
+                heights = slice(start // modulus, start // modulus + height)
+                self._write((slice(first, first + count), heights, slice(None), columns), block)
 
     def read_run(self, run: int, rows: range, columns: slice, into: Array) -> None:
         """Reads some rows of a run, whose step is a power of two."""
         _, height, modulus, _ = self._file
         done, step = 0, height * modulus
         while done < len(rows):
-            file, first = divmod(rows[done], step)
-            wanted = range(first, min(step, rows.stop - file * step), rows.step)
-            chunks = _reversed_bits(modulus)[first % rows.step % modulus :: rows.step]
-            low, high = int(chunks.min()), int(chunks.max()) + 1
-            box = (run, slice(file * height, (file + 1) * height), slice(low, high), columns)
-            target = into[done : done + len(wanted)]
-            self._read(box, functools.partial(_copy_rows, target, wanted, modulus, low))
+            wanted = range(rows[done], min(round_up(rows[done] + 1, step), rows.stop), rows.step)
+            heights = slice(wanted[0] // modulus, wanted[-1] // modulus + 1)
+            chunks = _reversed_bits(modulus)[wanted[0] % rows.step % modulus :: rows.step]
+            box = (run, heights, slice(int(chunks.min()), int(chunks.max()) + 1), columns)
+            target, corner = into[done : done + len(wanted)], (heights.start, int(chunks.min()))
+            self._read(box, functools.partial(_copy_rows, target, wanted, modulus, corner))
             done += len(wanted)
 
     def _by_file(self, box: Box) -> Iterator[tuple[Box, Box]]:
@@ -182,9 +195,9 @@ class ArrayFiles:
         self._transfers.add(part.size * part.dtype.numpy_dtype.itemsize, finish)
 
 
-def _copy_rows(into: Array, rows: range, modulus: int, low: int, block: Array) -> None:
+def _copy_rows(into: Array, rows: range, modulus: int, corner: Sequence[int], block: Array) -> None:
     heights, chunks = _places(rows, modulus)
-    into[...] = block[heights, chunks - low]
+    into[...] = block[heights - corner[0], chunks - corner[1]]
 
 
 def _places(rows: range, modulus: int) -> tuple[Array, Array]:
@@ -194,6 +207,6 @@ def _places(rows: range, modulus: int) -> tuple[Array, Array]:
 
 @functools.cache
 def _reversed_bits(modulus: int) -> Array:
-    """Each residue's place in a file. Every t-th row is then one range of bytes, for any t."""
+    """Each residue's place in a band. Every t-th row is then one range of bytes, for any t."""
     bits = modulus.bit_length() - 1
     return np.array([int(f"{residue:0{bits}b}"[::-1], 2) for residue in range(modulus)])

@@ -1,6 +1,8 @@
 """Moves one device's part of an array to the host or back, and keeps no copy of it."""
 
+import gc
 import math
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from jax.sharding import Sharding
 from tpuinput._batch.id_batch import Array
 from tpuinput.jax._checkpoint.leaves import Box, TreeLeaf, shard_shape
 
-_ALIGNMENT = 64
+_LARGE_BYTES = 1 << 20
 
 
 def largest_array(leaves: Sequence[TreeLeaf]) -> int:
@@ -27,21 +29,25 @@ def largest_array(leaves: Sequence[TreeLeaf]) -> int:
     return max((size(leaf.value) for leaf in leaves if leaf.shape), default=0)
 
 
-def on_host(part: jax.Array) -> Array:
+def on_host(part: jax.Array | Array) -> Array:
+    if not isinstance(part, jax.Array):
+        return np.asarray(part)
+    _free_earlier_parts(part.nbytes)
     # An array keeps its copy on the host for as long as it lives, so a second one takes the copy.
     return np.asarray(jax.make_array_from_single_device_arrays(part.shape, part.sharding, [part]))
 
 
 def host_buffer(box: Box, dtype: Any) -> Array:
-    """Returns an empty array that is aligned, so that a CPU device takes it with no copy."""
+    """A large one has pages of its own: a CPU device takes it with no copy, and they go back."""
     shape, dtype = [part.stop - part.start for part in box], np.dtype(dtype)
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _LARGE_BYTES else None
+    return np.ndarray(shape, dtype, pages)
 
 
 def on_device(values: Array, device: jax.Device, whole: Sharding, layout: Any) -> jax.Array:
     """JAX copies in the default layout and then converts, so that is done a part at a time."""
+    _free_earlier_parts(values.nbytes)
     with jax.set_mesh(None):  # The caller's mesh, if one is set, has other devices too.
         part = jax.device_put(values, device)
         sharding = part.sharding.with_memory_kind(whole.memory_kind)
@@ -50,3 +56,9 @@ def on_device(values: Array, device: jax.Device, whole: Sharding, layout: Any) -
         elif sharding != part.sharding:
             part = jax.device_put(part, sharding)
     return part.block_until_ready()
+
+
+def _free_earlier_parts(size: int) -> None:
+    """JAX lets go of the NumPy arrays that it used only when Python next collects garbage."""
+    if size >= _LARGE_BYTES:
+        gc.collect(0)

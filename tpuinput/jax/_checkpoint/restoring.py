@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._spec.errors import SpecError
-from tpuinput.jax._checkpoint.arrays import ArrayFiles, Transfers
+from tpuinput.jax._checkpoint.arrays import ArrayFiles, StoredArray, Transfers
 from tpuinput.jax._checkpoint.devices import host_buffer, largest_array, on_device, on_host
 from tpuinput.jax._checkpoint.leaves import ACCUMULATOR, PYTHON_TYPES, Box, TreeLeaf, box_of, is_key
 from tpuinput.jax._checkpoint.manifest import StoredDense, StoredTable
@@ -20,6 +20,7 @@ from tpuinput.jax._checkpoint.matching import Sources
 
 # Adagrad divides by it. This is its first value in both jax-tpu-embedding and Optax.
 _NEW_ACCUMULATOR = 0.1
+_CACHE_BYTES = 4 << 20
 
 
 def check_has_devices(leaves: Sequence[TreeLeaf]) -> None:
@@ -46,6 +47,8 @@ class TreeReader:
         self._transfers = Transfers(largest_array(leaves))
         self._uses = collections.Counter(id(leaf.value) for leaf in leaves)
         self._values: list[Any] = []
+        # Neighbouring devices share a file's index, and some chunks of a small table.
+        self._cache = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
 
     def read(self, sources: Sequence[Sources]) -> list[Any]:
         for leaf, source in zip(self._leaves, sources, strict=True):
@@ -84,6 +87,9 @@ class TreeReader:
             self._transfers.add(values.nbytes, functools.partial(place, values, devices))
         self._transfers.add(0, finish)
 
+    def _open(self, array: StoredArray) -> ArrayFiles:
+        return ArrayFiles(array, self._store, self._transfers, self._cache)
+
     def _dense_part(
         self, target: Any, source: StoredDense, box: Box, devices: list[jax.Device]
     ) -> _DevicePart:
@@ -93,17 +99,18 @@ class TreeReader:
             )
         is_cast = hasattr(target, "dtype") and not is_key(target)
         values = host_buffer(box, target.dtype if is_cast else source.array.dtype)
-        files = ArrayFiles(source.array, self._store, self._transfers)
+        files = self._open(source.array)
         return _DevicePart(values, [functools.partial(files.read, box, values)], devices)
 
     def _table_part(
         self, leaf: TreeLeaf, tables: list[StoredTable], box: Box, devices: list[jax.Device]
     ) -> _DevicePart:
         part = _DevicePart(host_buffer(box, leaf.value.dtype), [], devices)
-        columns, covered = leaf.columns_in(box), 0
+        columns = leaf.columns_in(box)
         matrix = part.values.reshape(-1, columns.stop - columns.start)
+        is_new = np.ones((len(matrix), 1), bool)  # The rows that the reads do not fill.
         for table in tables:
-            files = ArrayFiles(table.array, self._store, self._transfers)
+            files = self._open(table.array)
             place = leaf.places[table.name]
             stored = slice(columns.start, min(columns.stop, table.array.shape[-1]))
             width = stored.stop - stored.start
@@ -111,11 +118,12 @@ class TreeReader:
                 if place.size > table.size:  # The stored padding has the ids of the new rows.
                     ids = range(ids.start, min(ids.stop, table.size), ids.step)
                 for run, there, here in _overlaps(table, ids):
-                    into = matrix[rows][here.start : here.stop : here.step, :width]
+                    found = slice(here.start, here.stop, here.step)
+                    into = matrix[rows][found, :width]
                     part.reads.append(functools.partial(files.read_run, run, there, stored, into))
-                    covered += into.size
-        if covered < matrix.size:
-            part.values[...] = _kept(leaf, box, devices)
+                    is_new[rows][found] = width < matrix.shape[1]
+        if is_new.any():  # The other rows take no memory until they are read.
+            np.copyto(matrix, _kept(leaf, box, devices), "unsafe", where=is_new)
         return part
 
 
@@ -150,10 +158,10 @@ def _kept(leaf: TreeLeaf, box: Box, devices: list[jax.Device]) -> Any:
     """Returns the values for the new rows and the new padding in a device's part."""
     if isinstance(leaf.value, jax.ShapeDtypeStruct):
         return _NEW_ACCUMULATOR if leaf.variable == ACCUMULATOR else 0
-    if not devices:
-        return leaf.value
-    shards = leaf.value.addressable_shards
-    return on_host(next(one.data for one in shards if one.device == devices[0]))
+    part, columns = leaf.value, leaf.columns_in(box)
+    if devices:
+        part = next(one.data for one in part.addressable_shards if one.device == devices[0])
+    return on_host(part).reshape(-1, columns.stop - columns.start)
 
 
 def _overlaps(table: StoredTable, ids: range) -> Iterator[tuple[int, range, range]]:

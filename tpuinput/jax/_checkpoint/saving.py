@@ -29,7 +29,7 @@ class TreeWriter:
 
     def __init__(self, leaves: Sequence[TreeLeaf], runs_per_core: int, copy: bool) -> None:
         self._manifest, self._largest = CheckpointManifest({}, []), largest_array(leaves)
-        self._work: list[tuple[TreeLeaf, list[StoredArray], Iterator[tuple[Box, Array]]]] = []
+        self._work: list[tuple[TreeLeaf, list[StoredArray], list[tuple[Box, Any]]]] = []
         for number, leaf in enumerate(leaves):
             if type(leaf.value) in PYTHON_TYPES:
                 self._manifest.dense[leaf.path] = StoredDense(value=leaf.value)
@@ -45,9 +45,9 @@ class TreeWriter:
                 array = StoredArray.dense(str(number), value.dtype, value.shape, shard_shape(value))
                 self._manifest.dense[leaf.path] = StoredDense(array, key_impl=impl)
                 arrays = [array]
-            parts = _parts_to_write(value)
+            parts = list(_parts_to_write(value))
             if copy:
-                parts = iter([(box, np.array(values)) for box, values in parts])
+                parts = [(box, np.array(on_host(values))) for box, values in parts]
                 shape = jax.ShapeDtypeStruct(value.shape, value.dtype)
                 leaf = dataclasses.replace(leaf, value=shape)
             self._work.append((leaf, arrays, parts))
@@ -58,19 +58,20 @@ class TreeWriter:
             leaf, arrays, parts = self._work.pop()
             files = [ArrayFiles(array, store, transfers) for array in arrays]
             for box, values in parts:
-                if not leaf.places:
-                    files[0].write(box, values)
-                    continue
-                columns = leaf.columns_in(box)
-                values = values.reshape(-1, columns.stop - columns.start)
-                for place, array, file in zip(leaf.places.values(), arrays, files, strict=True):
-                    runs, count = list(leaf.runs_in(box, place)), array.file[0]
-                    for first in range(0, len(runs), count):
-                        shared = [values[rows] for _, rows, _ in runs[first : first + count]]
-                        file.write_runs(runs[first][0], shared, columns)
+                _write_part(leaf, files, box, on_host(values))
         transfers.finish()
         if jax.process_index() == 0:
             self._manifest.write(store)
+
+
+def _write_part(leaf: TreeLeaf, files: list[ArrayFiles], box: Box, values: Array) -> None:
+    if not leaf.places:
+        files[0].write(box, values)
+        return
+    columns = leaf.columns_in(box)
+    values = values.reshape(-1, columns.stop - columns.start)
+    for place, file in zip(leaf.places.values(), files, strict=True):
+        file.write_runs({run: values[rows] for run, rows, _ in leaf.runs_in(box, place)}, columns)
 
 
 def _tables_of(leaf: TreeLeaf, number: int, runs_per_file: int) -> Iterator[StoredTable]:
@@ -93,15 +94,15 @@ def _tables_of(leaf: TreeLeaf, number: int, runs_per_file: int) -> Iterator[Stor
         )
 
 
-def _parts_to_write(value: Any) -> Iterator[tuple[Box, Array]]:
+def _parts_to_write(value: Any) -> Iterator[tuple[Box, Any]]:
     """Of the copies of a part, one is written. So is the first process's of a local array."""
     is_device = isinstance(value, jax.Array)
     is_local = not is_device or value.is_fully_addressable
     if not math.prod(value.shape) or (is_local and jax.process_index()):
         return
     if not is_device:
-        yield tuple(slice(0, size) for size in value.shape), np.asarray(value)
+        yield tuple(slice(0, size) for size in value.shape), value
         return
     for shard in value.addressable_shards:
         if shard.replica_id == 0:
-            yield box_of(shard.index, value.shape), on_host(shard.data)
+            yield box_of(shard.index, value.shape), shard.data
