@@ -3,6 +3,7 @@
     python benchmarks/feed.py [--jobs "one-hot Parquet"] [--memory_rows 1048576,10485760]
 
 A run is one whole epoch, from opening the file to the last batch. The peer is in `peers/`.
+A second table shows what pinning and checksums cost.
 """
 
 import multiprocessing
@@ -15,13 +16,16 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 from absl import app, flags
 from synthetic import feed_data
 from timing import status_bytes
 
 import tpuinput
+from tpuinput._storage.files import File
 
 _JOBS = flags.DEFINE_list("jobs", list(feed_data.JOBS), "The jobs to time.")
 _ROWS = flags.DEFINE_integer("rows", 2**21, "The rows to time.", lower_bound=1)
@@ -96,16 +100,43 @@ def floors(job, config, path, plan):
     return f"{decoding * size / feed_data.GROUP_ROWS:.1f}", f"{packing:.1f}"
 
 
+def unpinned(job, config, path, plan):
+    """Is `feed` with no check of the file, and with an Arrow file mapped, as the peer has it."""
+    with pa.memory_map(str(path)) as mapped:
+        whole = mapped.read_buffer()
+
+    def opened(_):
+        return pa.BufferReader(whole) if job.format == "arrow" else pa.OSFile(str(path))
+
+    with mock.patch.multiple(File, check=lambda _: None, open_stored=opened):
+        yield from tpuinput.feed(config, path, plan)
+
+
+def costs_row(name, peer, pinned, bare, verified=None):
+    """Each is the CPU milliseconds of a batch."""
+    last = f"{verified:.1f} | {verified / pinned - 1:+.0%}" if verified else " | "
+    return (
+        f"| {name} | {peer:.1f} | {bare:.1f} | {pinned:.1f} | {pinned / bare - 1:+.0%} | {last} |"
+    )
+
+
 def show_speed(name, job, folder):
+    """Returns the job's row of the second table."""
     from peers import feeding
 
     config, path = feed_data.write(job, folder, int(_ROWS.value * job.share))
     plan = planned(config, path)
     check_equal(job, config, path, plan)
-    sides = (lambda: feeding.batches(job, path, plan), lambda: tpuinput.feed(config, path, plan))
+    sides = [
+        lambda: feeding.batches(job, path, plan),
+        lambda: tpuinput.feed(config, path, plan),
+        lambda: unpinned(job, config, path, plan),
+    ]
+    if copy := feed_data.write_with_checksums(job, path):
+        sides.append(lambda: tpuinput.feed(config, copy, plan))
     runs = [[timed(side) for side in sides] for _ in range(_REPEATS.value)]
-    (peer_wall, peer_cpu), (wall, cpu) = (
-        map(statistics.median, zip(*own, strict=True)) for own in zip(*runs, strict=True)
+    (peer_wall, peer_cpu), (wall, cpu), *others = (
+        list(map(statistics.median, zip(*own, strict=True))) for own in zip(*runs, strict=True)
     )
     serial = [leader_share(config, path, plan, shuffle) for shuffle in (True, False)]
     print(
@@ -114,7 +145,9 @@ def show_speed(name, job, folder):
         f"{' | '.join(floors(job, config, path, plan))} |",
         flush=True,
     )
-    path.unlink()
+    for one in filter(None, (path, copy)):
+        one.unlink()
+    return costs_row(name, peer_cpu, cpu, *(spent for _, spent in others))
 
 
 def peak_mebibytes(config, path, plan):
@@ -147,8 +180,13 @@ def main(_):
             "Times as fast | Serial | Serial, unshuffled | Decoding alone | `pack` alone |\n"
             f"|---{'|--:' * 10}|"
         )
-        for name, job in jobs.items():
-            show_speed(name, job, Path(folder))
+        rows = [show_speed(name, job, Path(folder)) for name, job in jobs.items()]
+        print(
+            "\nCPU-ms of a batch\n\n| Job | Peer | `feed`, not pinned | `feed` | Pinning | "
+            f"With the checksums of `prepare` | Checksums |\n|---{'|--:' * 6}|",
+            *rows,
+            sep="\n",
+        )
 
 
 if __name__ == "__main__":

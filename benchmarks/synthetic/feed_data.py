@@ -9,6 +9,8 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 from workloads import MLPERF_ROWS, MLPERF_WIDTHS, zipf
 
+from tpuinput._sources.checksums import with_checksums
+
 GROUP_ROWS = 32768  # Of a row group or a record batch: two batches, so the peer joins none.
 RECORD_ROWS = 4096
 DENSE = [f"d{k:02}" for k in range(13)]
@@ -61,6 +63,23 @@ def write(job: Job, folder: Path, rows: int) -> tuple[Path, Path]:
         for number in range(count):
             writer.write_batch(groups[number % len(groups)])
     return config, path
+
+
+def write_with_checksums(job: Job, path: Path) -> Path | None:
+    """Returns a copy with the checksums that `prepare` writes, if its format gets any."""
+    if job.format not in ("arrow", "parquet"):
+        return None
+    source, copy = path, path.with_stem("checksums")
+    if job.format == "parquet":
+        file, source = parquet.ParquetFile(path), path.with_stem("pages")
+        with parquet.ParquetWriter(source, file.schema_arrow, write_page_checksum=True) as writer:
+            for number in range(file.num_row_groups):
+                writer.write_table(file.read_row_group(number))
+    with pa.memory_map(str(source)) as mapped, copy.open("wb") as out:
+        out.writelines(with_checksums(mapped.read_buffer()))
+    if source != path:
+        source.unlink()
+    return copy
 
 
 _WRITERS: dict[str, Callable] = {

@@ -228,7 +228,7 @@ class _Retrying(RangedFile):
         file, stream, self._stream = self._file, self._stream, None
         if stream is None:
             stream = file.system.open_input_file(file.path)
-            if how := pins.resized(file.size, stream.size()):
+            if isinstance(file.pin, pins.RemotePin) and (how := file.pin.change_in(stream)):
                 raise file.changed(how)
         data: bytes = stream.read_at(size, start)
         if len(data) < size:

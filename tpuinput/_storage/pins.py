@@ -26,7 +26,7 @@ _CACHED_NS = 60 * _SECOND  # A file that was written this lately is still in mem
 _TAGS = ("generation", "ETag")  # As Arrow names them for GCS, and for S3 and Azure.
 
 
-def resized(listed: int, size: int) -> str:
+def _resized(listed: int, size: int) -> str:
     return f"it had {listed} bytes when it was listed, and now has {size}" * (size != listed)
 
 
@@ -85,7 +85,7 @@ class LocalPin:
         if status == known and digest is not None:
             return ""
         if status[:2] != known[:2]:
-            return resized(known.size, status.size) or _WRITTEN
+            return _resized(known.size, status.size) or _WRITTEN
         _wait_for_tick(status)
         with open(self._path, "rb", buffering=0) as file:
             found = _digest(lambda n, at: os.pread(file.fileno(), n, at), status.size, _SAMPLES)
@@ -112,47 +112,61 @@ class LocalPin:
 
 
 class RemotePin:
-    """A file that only its Arrow file system can tell about."""
+    """A file that only its Arrow file system can tell about.
+
+    A time finer than a second tells its version. Otherwise its tag does, or failing that a digest
+    of its ends. A listing has neither, so they come from the first look.
+    """
 
     def __init__(self, system: fs.FileSystem, path: str, size: int, modified_ns: int | None):
         self._system, self._path, self._size, self._modified_ns = system, path, size, modified_ns
-        self._tag: Hashable = None  # A listing has none, so it comes from the first look.
+        self._tag: bytes | None = None
+        self._digest: int | None = None
+        self._is_confirmed = False  # Whether a look has found the time that was listed.
+        self._needs_time = True
 
     def version(self) -> Hashable:
-        """Returns None until `change` has been called."""
-        return self._tag
+        """Returns None if it takes a call of `change` to know."""
+        if _is_fine(self._modified_ns):
+            return self._modified_ns
+        return (self._tag, self._digest) if self._is_confirmed else None
+
+    def change_in(self, stream: pa.NativeFile) -> str:
+        """Says how a file that has just been opened has changed, by what costs no request."""
+        if how := _resized(self._size, stream.size()):
+            return how
+        metadata = stream.metadata()
+        tag = next((metadata[key] for key in _TAGS if key in metadata), None)
+        self._tag = self._tag or tag
+        return _WRITTEN * (tag != self._tag)
 
     def change(self, *, has_checksums: bool = False) -> str:
         """Says how the file has changed, or nothing."""
-        tag: Hashable = 0
-        with self._system.open_input_file(self._path) as stream:
-            if how := resized(self._size, stream.size()):
+        if self._needs_time:
+            info, listed = self._system.get_file_info(self._path), self._modified_ns
+            if how := _resized(self._size, info.size) if info.is_file else GONE:
                 return how
-            if stored := _tag_of(stream):
-                tag = stored
-            elif not (self._modified_ns or 0) % _SECOND:  # Its times are coarse, or it has none.
-                tag = _digest(stream.read_at, self._size, 2)
-        if self._tag is None or not stored:
-            info = self._system.get_file_info(self._path)
-            if not info.is_file:
-                return GONE
-            if not _are_alike(self._modified_ns, info.mtime_ns):
+            is_fine = _is_fine(listed) and _is_fine(info.mtime_ns)
+            if is_fine and info.mtime_ns == listed:
+                self._is_confirmed = True
+                return ""
+            # S3 may give milliseconds in a listing, and whole seconds for one file.
+            is_later = is_fine or abs((info.mtime_ns or listed or 0) - (listed or 0)) >= _SECOND
+            # An edit of an object's metadata moves its time too, but leaves its tag.
+            if listed and is_later and not (self._tag and self._is_confirmed):
                 return _WRITTEN
-        if self._tag is None:
-            self._tag = tag
-        return _WRITTEN * (tag != self._tag)
+        with self._system.open_input_file(self._path) as stream:
+            if how := self.change_in(stream):
+                return how
+            digest = None if self._tag else _digest(stream.read_at, self._size, 2)
+        if self._digest not in (None, digest):
+            return _WRITTEN
+        self._digest, self._is_confirmed, self._needs_time = digest, True, not self._tag
+        return ""
 
 
-def _tag_of(stream: pa.NativeFile) -> bytes | None:
-    metadata = stream.metadata()
-    return next((metadata[key] for key in _TAGS if key in metadata), None)
-
-
-def _are_alike(first: int | None, second: int | None) -> bool:
-    """S3 may give milliseconds in a listing, and whole seconds for one file."""
-    if first is None or second is None:
-        return True
-    return abs(first - second) < (1 if first % _SECOND and second % _SECOND else _SECOND)
+def _is_fine(time_ns: int | None) -> bool:
+    return bool(time_ns and time_ns % _SECOND)
 
 
 def pin_of(system: object, path: str, size: int, modified_ns: int | None) -> "Pin | None":

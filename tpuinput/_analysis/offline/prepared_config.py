@@ -52,9 +52,11 @@ def text_of(config: Config, top: dict[str, Any], format: str, *, has_split: bool
 def _origin(config: Config) -> dict[str, Any]:
     """Returns how the raw rows became ids, which is what a served model must do too."""
     rules = ("max_length", "sequence", "truncate", "padding_id", "on_invalid")
+    # Earlier releases know no on_bad_row, and can read a folder that does without it.
+    keys = [key for key in DATA_KEYS if key != "on_bad_row" or config.data.skips_bad_rows]
     return {
         "dense_widths": list(dense_widths(config)),
-        "data": _fields(config.data, *DATA_KEYS),
+        "data": _fields(config.data, *keys),
         "tables": {
             table: {"vocabulary": name, **_fields(one, "oov_buckets", "size", "digest")}
             for table, (name, one) in copies_of(config).items()
