@@ -13,6 +13,7 @@ from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.train.runs import assert_same_weights, near, script
 from tpuinput._train.job import limits
 from tpuinput._train.tf import strategies
+from tpuinput._train.tf.backend import TfStepRunner
 
 pytestmark = pytest.mark.usefixtures("emulation_ends", "no_trace", "small_sample")
 CONFIG = """
@@ -94,6 +95,21 @@ def test_an_evaluation_counts_every_row_once(train, tmp_path, capsys, framework)
 
 
 @pytest.mark.large
+def test_a_file_that_arrives_before_the_large_batch_does_not_hide_it(train, tmp_path, monkeypatch):
+    config, rows, *_ = job_in(tmp_path)
+    take = TfStepRunner.take
+
+    def after_an_arrival(self, *arguments):
+        if not (arrived := rows.with_name("more.csv")).exists():
+            arrived.write_text("friends,label\n" + "1,1\n" * 640)
+        return take(self, *arguments)
+
+    monkeypatch.setattr(TfStepRunner, "take", after_an_arrival)
+    found = train(config, tmp_path / "*.csv", "--epochs=1", "--rehearse", "--replicas=1")
+    assert (found["step"], found["rows"]) == (20, 1280)  # It joins at the next pass.
+
+
+@pytest.mark.large
 def test_a_checkpoint_remembers_them_for_its_slice(train, tmp_path, capsys):
     job = [*job_in(tmp_path), "--rehearse", "--replicas=1", f"--model_dir={tmp_path}"]
     for flags, raises in [
@@ -116,8 +132,6 @@ def test_a_users_limits_stay_and_the_advice_works(train, tmp_path, capsys):
 
 @pytest.mark.large
 def test_limits_past_the_hardware_are_named_and_the_advice_works(train, tmp_path, monkeypatch):
-    from tpuinput._train.tf.backend import TfStepRunner
-
     call = TfStepRunner._call
 
     def on_a_small_device(self, *arguments):
@@ -149,4 +163,4 @@ def test_two_processes_raise_them_for_a_batch_of_one(tmp_path):
     raised = script("launch_local", *job, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert RAISED in raised.stderr and not raised.returncode, raised.stderr
     ample = script("launch_local", *job, limits_file(tmp_path, tpuinput.Limits(800, 800)))
-    assert json.loads(raised.stdout) == pytest.approx(json.loads(ample.stdout), rel=1e-6)
+    assert json.loads(raised.stdout) == near(json.loads(ample.stdout))

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -138,6 +139,7 @@ def stopped_step(arguments, count, target, after):
     with start("launch_local", count, *arguments, start_new_session=True) as run:
         workers = re.findall(r"worker \d+: process (\d+)", read_until(run, after))
         pids = {"launcher": run.pid, "all": -run.pid, "last worker": int(workers[-1])}
+        time.sleep(0.05)  # Or it would always come before the step after a save.
         os.kill(pids[target], signal.SIGTERM)
         output, log = run.communicate(timeout=300)
     assert (run.returncode, output) == (STOPPED, ""), log
@@ -149,7 +151,7 @@ def stopped_step(arguments, count, target, after):
 @pytest.mark.large
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])
 def test_two_processes_stop_together_whichever_gets_the_signal(job_files, tmp_path, framework):
-    arguments = [*job_files, *RUN, f"--framework={framework}", "--epochs=12", "--steps_per_call=3"]
+    arguments = [*job_files, *RUN, f"--framework={framework}", "--epochs=5", "--steps_per_call=3"]
     broken, step = [*arguments, f"--model_dir={tmp_path / 'broken'}"], 0
     for target in ("last worker", "launcher", "all"):
         step, before = stopped_step(broken, 2, target, "saved "), step
@@ -157,6 +159,25 @@ def test_two_processes_stop_together_whichever_gets_the_signal(job_files, tmp_pa
     resumed = script("launch_local", 2, *broken)
     assert re.search(rf"restored \S+-{step}:", resumed.stderr)
     assert json.loads(resumed.stdout) == json.loads(script("launch_local", 2, *arguments).stdout)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+def test_a_worker_that_is_signalled_as_it_starts_stops_the_other(job_files, tmp_path, framework):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal\n"
+        "from tpuinput._train import main, stopping\n"
+        "stopping._PATIENCE_AMONG_OTHERS, prepare = 3600, main.prepare_framework\n"
+        "def signalled(*arguments, **keywords):\n"
+        "    place = os.environ.get('TF_CONFIG', '') + os.environ.get('JAX_PROCESS_ID', '')\n"
+        "    if place.endswith(('1}}', '1')):\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "    prepare(*arguments, **keywords)\n"
+        "main.prepare_framework = signalled\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = script("launch_local", 2, *job_files, f"--framework={framework}", env=environment)
+    assert (result.returncode, result.stderr.count("nothing to save")) == (STOPPED, 2), result
 
 
 @pytest.mark.large

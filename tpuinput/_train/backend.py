@@ -40,6 +40,7 @@ class Backend(Protocol):
     """The devices, and a model on them. Every process makes the same calls."""
 
     job: Job  # Planned for the devices that there are, with its limits.
+    process_index: int
     chief: bool  # Whether this process reports.
     holds_model: bool  # False in a rehearsal whose model is too large for this machine.
     agree: Agree  # The maximum over the processes.

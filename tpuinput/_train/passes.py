@@ -38,7 +38,7 @@ class Pass:
         done: int = 0,
     ) -> None:
         self._backend, self._stop, self._training, self.done = backend, stop, training, done
-        self._open(rows)
+        self._open(rows.listed(backend.process_index, backend.agree))
 
     def _open(self, rows: RowSelection) -> None:
         self._rows, self._steps = rows, self._backend.steps(rows)

@@ -17,16 +17,15 @@ from tpuinput._train.job.job import Job
 from tpuinput._train.passes import Pass
 from tpuinput._train.rows import RowSelection
 from tpuinput._train.scalars import Scalars
-from tpuinput._train.stopping import StoppedError, StopSignal
+from tpuinput._train.stopping import NOTHING_TO_SAVE, StoppedError, StopSignal
 
 Result = dict[str, str | float]  # The line of JSON.
-_BEFORE_TRAINING = "stopped by SIGTERM, with nothing to save."
 
 
 def train_and_evaluate(backend: Backend, stop: StopSignal) -> Result:
     stop.share(backend.agree)
     if stop.agreed:
-        raise StoppedError(_BEFORE_TRAINING)
+        raise StoppedError(NOTHING_TO_SAVE)
     if not backend.holds_model:
         return _read_only(backend, stop)
     run = _TrainingRun(backend, stop)
@@ -41,7 +40,7 @@ def _read_only(backend: Backend, stop: StopSignal) -> Result:
         while steps.done < steps.total:
             steps.take(backend.job.options.steps_per_call)
             if stop.agreed:
-                raise StoppedError(_BEFORE_TRAINING)
+                raise StoppedError(NOTHING_TO_SAVE)
             if steps.raised:
                 steps.raise_limits(None)
             show(steps.done, "")

@@ -12,6 +12,7 @@ import numpy as np
 from tpuinput._console import tell
 from tpuinput._pack.minibatches import Agree
 
+NOTHING_TO_SAVE = "stopped by SIGTERM, with nothing to save."
 # Seconds that a process with nothing to save waits for the next step, before it just exits. One of
 # several waits longer, since the others take a process that vanishes for a failure.
 _PATIENCE_ALONE, _PATIENCE_AMONG_OTHERS = 2.0, 20.0
@@ -76,7 +77,7 @@ class StopSignal(contextlib.ExitStack):
             # Once they have agreed, the processes are leaving together.
             if not (self.unsaved or self.agreed):
                 with contextlib.suppress(OSError):
-                    tell("stopped by SIGTERM, with nothing to save.")
+                    tell(NOTHING_TO_SAVE)
                 os._exit(StoppedError.status)
 
 

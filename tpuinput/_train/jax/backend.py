@@ -55,7 +55,8 @@ class JaxBackend:
 
     def __init__(self, job: Job, mesh: Mesh | None) -> None:
         self.job, self.mesh = job, mesh
-        self.chief, self.holds_model = jax.process_index() == 0, mesh is not None
+        self.process_index = jax.process_index()
+        self.chief, self.holds_model = self.process_index == 0, mesh is not None
         self.agree: Agree = tpuinput.jax.agree
 
     def newest(self, folder: str) -> FoundCheckpoint | None:

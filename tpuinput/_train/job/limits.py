@@ -55,10 +55,12 @@ def raised_for(job: Job, batches: Iterable[tuple[Any, Array]], agree: Agree) -> 
     passed = needs > limits
     if not passed.any():
         return None
-    # A job splits because the unique ids must fit a SparseCore's own memory. So their limit is
-    # raised only when nothing else is left to raise.
-    if plan.on_overflow == "split" and np.delete(passed, _UNIQUE, axis=1).any():
-        needs[:, _UNIQUE] = passed[:, _UNIQUE] = 0
+    if plan.on_overflow == "split":
+        # A job splits because the unique ids must fit a SparseCore's own memory. So their limit is
+        # raised only when nothing else is left to raise, and then by steps.
+        needs[:, _UNIQUE] = np.minimum(needs, 2 * limits)[:, _UNIQUE]
+        if np.delete(passed, _UNIQUE, axis=1).any():
+            needs[:, _UNIQUE] = passed[:, _UNIQUE] = 0
     wanted = {
         name: dataclasses.astuple(fitted_limits(plan, Stats(*of_stack), _HEADROOM))
         for name, of_stack, over in zip(plan.stacks, needs.tolist(), passed, strict=True)
@@ -104,15 +106,13 @@ def advising(job: Job) -> Iterator[None]:
     except Exception as error:
         ours = isinstance(error, CapacityError)
         if job.raised_limits and (ours or _NO_ROOM.search(f"{type(error).__name__} {error}")):
-            split = (
-                ""
-                if job.plan.on_overflow == "split" or job.drives_remote_hosts
-                else ', or set on_overflow = "split" and layout = "contiguous" in the config'
-            )
+            may_split = job.plan.on_overflow != "split" and not job.drives_remote_hosts
+            split = ', or set on_overflow = "split" and layout = "contiguous" in the config'
             raise CapacityError(
                 "The limits were raised to hold a large batch, and now the job does not fit the "
-                "hardware. Give the features with long rows a max_length and a truncate rule, use "
-                f"a smaller --global_batch_size{split}. The cause: {str(error)[:1000]}"
+                f"hardware. To go on, use a smaller --global_batch_size{split * may_split}. Or "
+                "start a new model, with a max_length and a truncate rule on the long features. "
+                f"The cause: {str(error)[:1000]}"
             ) from None
         if ours and job.options.limits:
             error.args = (

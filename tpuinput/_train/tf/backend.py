@@ -27,6 +27,7 @@ from tpuinput._train.tf.data import TfInput
 from tpuinput._train.tf.loop import step_loop
 from tpuinput._train.tf.model import TfRankingModel
 from tpuinput._train.tf.rehearsal import tracing
+from tpuinput.tf._strategy import local_hosts
 
 
 @contextlib.contextmanager
@@ -54,6 +55,7 @@ class TfBackend:
     def __init__(self, job: Job, strategy: tf.distribute.Strategy) -> None:
         self.job, self.strategy = job, strategy
         is_alone = job.options.strategy != "multi_worker"
+        self.process_index = 0 if is_alone else local_hosts(strategy)[0].number
         self.chief = is_alone or strategy.extended.should_checkpoint
         self.agree: Agree = np.copy if is_alone else tpuinput.tf.agree(strategy)
         copies = strategy.num_replicas_in_sync
