@@ -200,7 +200,7 @@ def test_a_file_that_shrinks_after_it_was_counted_is_an_error(tmp_path):
     reader = read(config, path, per_host_batch_size=2, num_hosts=2, host_index=1)
     assert reader.num_rows == 8
     path.write_text("x\n" + "1\n" * 6 + "\t\t\t\n")
-    with pytest.raises(BatchError, match="had 8 rows, and changed"):
+    with pytest.raises(BatchError, match="has changed since it was listed"):
         list(reader)
 
 

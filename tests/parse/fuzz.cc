@@ -8,6 +8,7 @@
 #include "cells.h"
 #include "examples.h"
 #include "lists.h"
+#include "pages.h"
 #include "ranking.h"
 #include "records.h"
 #include "rows.h"
@@ -176,6 +177,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   FuzzSplit(text, 1 + input[1] % 4);
   for (const std::string& key : JsonKeys(text)) Require(text.find(key) != text.npos);
   Require(FindRecords(text, 99).offsets.back() <= static_cast<int64_t>(text.size()));
+  const size_t cut = input[0] % (text.size() + 1);
+  Require(Crc32c(text.substr(cut), Crc32c(text.substr(0, cut), 0)) == Crc32c(text, 0));
+  FindIntegers(text, {1, 0x101});
+  Require(SnappyHead(text, input[0]).size() <= input[0]);
+  Require(CountZeroLevels(text, 1 + input[0] % 8, input[1]) <= input[1]);
 
   std::vector<char> data;
   std::vector<int64_t> offsets{0};

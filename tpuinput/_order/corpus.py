@@ -1,8 +1,8 @@
 """A list of files as one run of rows."""
 
 import copy
-import hashlib
 import operator
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +18,7 @@ from tpuinput._order.workers import thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import with_widths_of
+from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
@@ -43,11 +44,15 @@ def seek_points_for(num_files: int) -> int:
 
 @cached_by_file
 def _digest(file: File, samples: int) -> int:
-    digest, last = hashlib.sha256(b"%d " % file.size), max(file.size - SAMPLE_BYTES, 0)
+    if isinstance(file, HeldTable):
+        return zlib.crc32(file.sample(0), file.size % 2**32)
+    digest, last = zlib.crc32(b"%d" % file.size), max(file.size - SAMPLE_BYTES, 0)
     count = min(samples, -(-file.size // SAMPLE_BYTES))
-    for number in range(count):
-        digest.update(file.sample(SAMPLE_BYTES, last * number // max(count - 1, 1)))
-    return int.from_bytes(digest.digest()[:4])
+    with file.reading(), file.open_stored() as stored:
+        for number in range(count):
+            sample = stored.read_at(SAMPLE_BYTES, last * number // max(count - 1, 1))
+            digest = _decoders.crc32c(np.frombuffer(sample, np.uint8), digest)
+    return digest
 
 
 @cached_by_file

@@ -73,8 +73,8 @@ class Epoch:
         )
         self._first_seed = self.seed = seed * bool(window or shuffle)
         open_corpus = partial(Corpus, as_config(config), files, filesystem, num_threads)
-        self._joint = JointCounting(agree, self.host_index, hosts) if agree and hosts > 1 else None
-        self.corpus = self._joint.listed(open_corpus) if self._joint else open_corpus()
+        self.joint = JointCounting(agree, self.host_index, hosts) if agree and hosts > 1 else None
+        self.corpus = self.joint.listed(open_corpus) if self.joint else open_corpus()
         self._whole = Schedule(self.corpus, self.settings, self.corpus.files)
         self.schedule = self._ready(self._whole) if state is None else self._rest_of(state)
 
@@ -103,7 +103,7 @@ class Epoch:
 
     def _rest_of(self, state: Mapping[str, Any]) -> Schedule:
         resume = partial(stored.resumed, state, self.corpus, self.settings, self._first_seed)
-        schedule, entries = self._joint.together(resume) if self._joint else resume()
+        schedule, entries = self.joint.together(resume) if self.joint else resume()
         self._ready(schedule)
         if schedule.needs_count:
             schedule.count()
@@ -111,8 +111,8 @@ class Epoch:
         return schedule
 
     def _ready(self, schedule: Schedule) -> Schedule:
-        if self._joint:
-            self._joint.count(self.corpus, (part.corpus for part in schedule.parts))
+        if self.joint:
+            self.joint.count(self.corpus, (part.corpus for part in schedule.parts))
         if self.settings.remainder == "error":
             schedule.check_divides()
         return schedule

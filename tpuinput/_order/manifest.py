@@ -46,8 +46,8 @@ def _shared_folders(files: Sequence[File]) -> int:
 
 
 def _name_of(file: File, above: int) -> str:
-    parts, given = file.path.split("/"), file.above.count("/") + 1 if file.above else 0
-    columns = (number for number, part in enumerate(parts) if "=" in part and number >= given)
+    parts = (file.above.replace("=", "%3D") + file.path.removeprefix(file.above)).split("/")
+    columns = (number for number, part in enumerate(parts) if "=" in part)
     return "/".join(parts[min(next(columns, above), above) :])
 
 

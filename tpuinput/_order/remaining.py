@@ -14,7 +14,7 @@ from tpuinput._batch.id_batch import Array, offsets_of
 UNCOUNTED = 2**62  # The rows of files that one host reads in order, and so need not count.
 
 
-class Taken(NamedTuple):
+class RowsTaken(NamedTuple):
     """The first `rows` that remained were split among `hosts`, and each host took `each`."""
 
     hosts: int
@@ -27,7 +27,7 @@ def host_bounds(rows: int, hosts: int) -> Array:
     return -(-rows * np.arange(hosts + 1) // hosts)
 
 
-def remaining(rows: int, history: Sequence[Taken]) -> Array:
+def remaining(rows: int, history: Sequence[RowsTaken]) -> Array:
     """Returns `[ranges, 2]`: the start and stop of each range of positions that no host took."""
     ranges = np.array([[0, rows]])
     for hosts, shared, each in history:
@@ -50,7 +50,7 @@ def picked(ranges: Array, picks: Array) -> Array:
     return moved
 
 
-def extended(history: Sequence[Taken], new: Taken) -> list[Taken]:
+def extended(history: Sequence[RowsTaken], new: RowsTaken) -> list[RowsTaken]:
     """Returns the history with `new`, which adds no entry if the same runs were only continued."""
     if not new.each:
         return list(history)
@@ -58,7 +58,7 @@ def extended(history: Sequence[Taken], new: Taken) -> list[Taken]:
         new = new._replace(rows=new.each)
     if history and (last := history[-1]).hosts == new.hosts:
         if new.hosts == 1:
-            return [*history[:-1], Taken(1, last.each + new.each, last.each + new.each)]
+            return [*history[:-1], RowsTaken(1, last.each + new.each, last.each + new.each)]
         if new.rows == last.rows - last.hosts * last.each:
             return [*history[:-1], last._replace(each=last.each + new.each)]
     return [*history, new]

@@ -13,7 +13,7 @@ from tpuinput._order.corpus import Corpus
 from tpuinput._order.manifest import FileEntry, encoded, entries_of
 from tpuinput._order.parts import Part, ReadSettings, Run
 from tpuinput._order.periods import SortKey, period_of
-from tpuinput._order.remaining import UNCOUNTED, Taken
+from tpuinput._order.remaining import UNCOUNTED, RowsTaken
 from tpuinput._spec.checks import check_divides
 from tpuinput._spec.errors import ShapeError
 from tpuinput._storage.files import File
@@ -25,7 +25,7 @@ class Period(NamedTuple):
     """The rows of one value of `order_by`; with none, all rows. No step spans two periods."""
 
     parts: Sequence[Part]
-    history: Sequence[Taken] = ()
+    history: Sequence[RowsTaken] = ()
 
 
 class Schedule:
@@ -142,13 +142,13 @@ class Schedule:
             if number == len(self.periods):
                 return self._first_files[number], []
             rows, first = settings.rows_to_read(self._rows[number]), self.first_steps[number]
-            taken = Taken(settings.num_hosts, rows, (step - first) * settings.batch_size)
+            taken = RowsTaken(settings.num_hosts, rows, (step - first) * settings.batch_size)
         else:
             number, each = 0, (step - self.first_step) * settings.batch_size
             before = sum(one.each for one in self.periods[0].history)
             if not self.parts[0].corpus.has_rows(before + each):
                 return self._first_files[1], []
-            taken = Taken(1, each, each)
+            taken = RowsTaken(1, each, each)
         current, *later = self.periods[number:]
         current = current._replace(history=remaining.extended(current.history, taken))
         return self._first_files[number], [one for one in (current, *later) if one.history]

@@ -3,11 +3,12 @@
 import json
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._order.corpus import Corpus
@@ -95,16 +96,27 @@ class JointCounting:
     def together(self, work: Callable[[], _T]) -> _T:
         return _on_all_hosts(self._agree, self._host, work)
 
+    def map(
+        self, work: Callable[[_T], ArrayLike], items: Sequence[_T], threads: int
+    ) -> list[Array]:
+        """Returns `work(item)` for each item, as a flat array of integers from 0 to under 2^62."""
+        with thread_pool(threads) as pool:
+            ours = self.together(lambda: list(map(np.ravel, pool.map(work, items[self._share]))))
+        sizes = np.zeros(len(items), np.int64)
+        sizes[self._share] = list(map(len, ours))
+        cuts = offsets_of(_pooled(self._agree, sizes))
+        numbers = np.zeros(cuts[-1], np.int64)
+        for start, result in zip(cuts[:-1][self._share], ours, strict=True):
+            numbers[start : start + len(result)] = result
+        return np.split(_pooled(self._agree, numbers), cuts[1:-1])
+
     def listed(self, open_corpus: Callable[[], Corpus]) -> Corpus:
         """Returns the files, with their digests."""
         corpus = listed_alike(self._agree, self._host, open_corpus)
-        digests = np.zeros(len(corpus.files), np.int64)
-        with thread_pool(corpus.num_threads) as pool:
-            digest_of = partial(corpus.digest, samples=corpus.samples)
-            ours = pool.map(digest_of, corpus.files[self._share])
-            digests[self._share] = self.together(partial(list, ours))
-        for file, digest in zip(corpus.files, _pooled(self._agree, digests).tolist(), strict=True):
-            corpus.learn_digest(file, corpus.samples, digest)
+        digest_of = partial(corpus.digest, samples=corpus.samples)
+        digests = self.map(digest_of, corpus.files, corpus.num_threads)
+        for file, (digest,) in zip(corpus.files, digests, strict=True):
+            corpus.learn_digest(file, corpus.samples, int(digest))
         return corpus
 
     def count(self, corpus: Corpus, subsets: Iterable[Corpus]) -> None:
@@ -113,20 +125,15 @@ class JointCounting:
         singles = [corpus.subset([f], most) for f, most in keys if (f, most) not in self._counted]
         if not singles:
             return
-        share = range(len(singles))[self._share]
-        self.together(partial(corpus.index_all, singles[self._share]))
-        heads = np.zeros((len(singles), 3), np.int64)
-        for number in share:
-            rows, seek_points, checksum = singles[number].index(0)
-            heads[number] = rows, len(seek_points), checksum
-        heads = _pooled(self._agree, heads)
-        cuts = offsets_of(heads[:, 1])
-        seek_points = np.zeros((cuts[-1], NO_SEEK_POINTS.shape[1]), np.int64)
-        for number in share:
-            seek_points[cuts[number] : cuts[number + 1]] = singles[number].index(0).seek_points
-        every = np.split(_pooled(self._agree, seek_points), cuts[1:-1])
-        for single, (rows, _, checksum), points in zip(singles, heads.tolist(), every, strict=True):
-            single.learn(0, Index(rows, points, checksum))
+
+        def index_of(single: Corpus) -> Array:
+            rows, seek_points, checksum = single.index(0)
+            return np.append([rows, checksum], seek_points)
+
+        indexes = self.map(index_of, singles, corpus.num_threads)
+        for single, index in zip(singles, indexes, strict=True):
+            seek_points = index[2:].reshape(-1, NO_SEEK_POINTS.shape[1])
+            single.learn(0, Index(int(index[0]), seek_points, int(index[1])))
         self._counted.update(keys)
 
 

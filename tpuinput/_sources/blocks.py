@@ -1,6 +1,5 @@
 """What the sources of all formats have in common: blocks of rows, and seek points."""
 
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, ragged
+from tpuinput._sources import _decoders
 from tpuinput._sources.layouts import Columns
 from tpuinput._storage.files import File
 
@@ -95,7 +95,7 @@ def scanned_index(scan: Iterable[StoredRows], most_seek_points: int) -> Index:
     rows, stride, seek_points, checksum = 0, SEEK_POINT_ROWS, NO_SEEK_POINTS, 0
     for run in scan:
         seek_points = np.concatenate([seek_points, run.spaced_seek_points(rows, stride)])
-        checksum = zlib.crc32(run.data[: run.offsets[-1]].data, checksum)
+        checksum = _decoders.crc32c(run.data[: run.offsets[-1]], checksum)
         rows += len(run.numbers)
         while len(seek_points) > most_seek_points:
             seek_points, stride = seek_points[::2].copy(), 2 * stride

@@ -39,7 +39,7 @@ def _digest(read_at: Callable[[int, int], bytes], size: int, samples: int) -> in
     return digest
 
 
-class _Status(NamedTuple):
+class _FileStatus(NamedTuple):
     size: int
     modified_ns: int
     inode: int
@@ -47,13 +47,13 @@ class _Status(NamedTuple):
     access: tuple[int, ...]  # What those change.
 
 
-def _status(path: str) -> _Status:
+def _status(path: str) -> _FileStatus:
     one = os.stat(path)
     access = one.st_mode, one.st_nlink, one.st_uid, one.st_gid
-    return _Status(one.st_size, one.st_mtime_ns, one.st_ino, one.st_ctime_ns, access)
+    return _FileStatus(one.st_size, one.st_mtime_ns, one.st_ino, one.st_ctime_ns, access)
 
 
-def _wait_for_tick(status: _Status) -> None:
+def _wait_for_tick(status: _FileStatus) -> None:
     """Waits until a write would get another time than the last one has."""
     tick = _TICK if status.changed_ns % _SECOND else 2 * _SECOND  # FAT's is the longest.
     if 0 < (left := status.changed_ns + tick - time.time_ns()) <= tick:
@@ -66,7 +66,7 @@ class LocalPin:
     def __init__(self, path: str, size: int, modified_ns: int | None) -> None:
         self._path, self._machine = path, socket.gethostname()
         self._digest: int | None = None
-        self._listed = self._known = _Status(size, modified_ns or 0, 0, 0, ())
+        self._listed = self._known = _FileStatus(size, modified_ns or 0, 0, 0, ())
         with suppress(OSError):  # It is for the reader to report.
             _wait_for_tick(status := _status(path))
             self._listed = self._known = self._listed._replace(
@@ -102,7 +102,7 @@ class LocalPin:
         self._digest = found if later == status else digest
         return ""
 
-    def _is_explained(self, known: _Status, status: _Status) -> bool:
+    def _is_explained(self, known: _FileStatus, status: _FileStatus) -> bool:
         """Tells whether something other than a write accounts for the new status."""
         if status.changed_ns == known.changed_ns:  # A mounted bucket may renumber its inodes.
             return True

@@ -10,7 +10,7 @@ from tpuinput._order.corpus import SAMPLE_BYTES, Corpus, seek_points_for
 from tpuinput._order.entry_points import EntryPoint
 from tpuinput._order.parts import Part, PartLayout, ReadSettings
 from tpuinput._order.periods import natural_key
-from tpuinput._order.remaining import Taken, extended
+from tpuinput._order.remaining import RowsTaken, extended
 from tpuinput._order.schedule import Period, Schedule
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import SpecError
@@ -52,7 +52,7 @@ def schedule_of_old_state(
         dropped = read.count_all() % (hosts * size) * (state["remainder"] == "drop")
         rows = read.count_all() - dropped
     layout = PartLayout(hosts, window, dropped) if window else PartLayout(1, 0, 0)
-    begun = Period([Part(read, settings, layout)], extended([], Taken(hosts, rows, each)))
+    begun = Period([Part(read, settings, layout)], extended([], RowsTaken(hosts, rows, each)))
     old = set(map(id, files))
     joined = [file for file in corpus.files if id(file) not in old]
     return Schedule(corpus, settings, joined, [begun], first_step=step)

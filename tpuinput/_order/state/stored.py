@@ -10,7 +10,7 @@ from tpuinput._order.corpus import Corpus
 from tpuinput._order.entry_points import EntryPoint
 from tpuinput._order.manifest import FileEntry
 from tpuinput._order.parts import Part, PartLayout, ReadSettings
-from tpuinput._order.remaining import Taken
+from tpuinput._order.remaining import RowsTaken
 from tpuinput._order.schedule import Period, Schedule
 from tpuinput._order.state.migration import schedule_of_old_state
 from tpuinput._spec.checks import whole_number
@@ -123,7 +123,7 @@ def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings)
             layout = PartLayout(_hosts(hosts), _count("window", window), _count("rows", dropped))
             parts.append(Part(corpus.subset(members, most), settings, layout))
         history = [
-            Taken(_hosts(hosts), _count("rows", rows), _count("rows", each))
+            RowsTaken(_hosts(hosts), _count("rows", rows), _count("rows", each))
             for hosts, rows, each in period["taken"]
         ]
         begun.append(Period(parts, history))

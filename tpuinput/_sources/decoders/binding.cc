@@ -95,6 +95,10 @@ NB_MODULE(_decoders, m) {
     return nb::make_tuple(ToNumpy(messages.data), ToNumpy(messages.offsets));
   });
 
+  m.def("crc32c", [](Input<uint8_t> data, uint32_t before) {
+    return WithoutGil([&] { return Crc32c(View(data), before); });
+  });
+
   m.def("chunk_checksums", [](Input<uint8_t> data, size_t chunk_bytes) {
     if (!chunk_bytes) throw nb::value_error("A chunk has no bytes.");
     auto checksums = WithoutGil([&] { return ChunkChecksums(View(data), chunk_bytes); });

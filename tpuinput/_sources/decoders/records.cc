@@ -41,16 +41,20 @@ __attribute__((target("sse4.2"))) uint32_t CrcOfWords(uint64_t crc, std::string_
 
 // CRC-32C, masked as TFRecord stores it.
 uint32_t Checksum(std::string_view data) {
-  uint32_t crc = ~uint32_t{0};
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("sse4.2")) crc = CrcOfWords(crc, data);
-#endif
-  for (char byte : data) crc = crc >> 8 ^ kCrcOfByte[(crc ^ static_cast<uint8_t>(byte)) & 0xff];
-  crc = ~crc;
+  const uint32_t crc = Crc32c(data, 0);
   return (crc >> 15 | crc << 17) + 0xa282ead8;
 }
 
 }  // namespace
+
+uint32_t Crc32c(std::string_view data, uint32_t before) {
+  uint32_t crc = ~before;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("sse4.2")) crc = CrcOfWords(crc, data);
+#endif
+  for (char byte : data) crc = crc >> 8 ^ kCrcOfByte[(crc ^ static_cast<uint8_t>(byte)) & 0xff];
+  return ~crc;
+}
 
 Records FindRecords(std::string_view data, uint64_t max_bytes) {
   Records records;

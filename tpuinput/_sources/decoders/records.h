@@ -7,6 +7,9 @@
 
 namespace tpuinput::cells {
 
+// Returns the CRC-32C of some bytes followed by `data`, given that of those bytes; 0 for none.
+uint32_t Crc32c(std::string_view data, uint32_t before);
+
 enum class RecordFault { kNone, kChecksum, kTooLong };
 
 struct Records {

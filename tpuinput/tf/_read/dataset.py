@@ -34,7 +34,8 @@ def read_dataset(
 
     TFRecord files are read by TensorFlow ops, so that dataset can be checkpointed or sent to a
     tf.data service, with `shuffle=True` too. Other formats, records that need text parsed, and
-    `shuffle_buffer_size` alone go through `tpuinput.read` in this process.
+    `shuffle_buffer_size` alone go through `tpuinput.read` in this process. So do all files under
+    `on_bad_row = "skip"`, unless `allow_python` is False.
 
     Args:
         config: A config from `load_config`, or its path.
@@ -64,7 +65,10 @@ def read_dataset(
         state=state,
         **options,
     )
-    dataset = records_dataset(epoch) if options.get("filesystem") is None else None
+    # TensorFlow's parser stops at a record that is damaged or no Example, where ours can skip it.
+    prefers_python = allow_python and epoch.corpus.given_config.data.skips_bad_rows
+    use_ops = options.get("filesystem") is None and not prefers_python
+    dataset = records_dataset(epoch) if use_ops else None
     if (
         dataset is None
         and not allow_python

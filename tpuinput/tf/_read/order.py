@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,59 +11,49 @@ from tpuinput._order import shuffle
 from tpuinput._order.epoch import Epoch
 from tpuinput._order.parts import Run
 from tpuinput._order.shuffle import Span
-from tpuinput._sources.blocks import seek_points_around
 from tpuinput._storage.files import File
+from tpuinput.tf._read.pinning import PinnedRecords
 
-_BUFFER_BYTES = 2**20  # For each open file.
-_RUN_RECORDS = 256  # Numbering records one by one would take longer than reading them.
 _Columns = tuple[tf.Tensor, ...]
 _Range = Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]  # From a start and a stop.
 
 
-class RecordFile(NamedTuple):
-    """A file as TensorFlow opens it."""
-
-    path: str
-    codec: str
-
-
 class _SpanTable:
-    """Lists of spans, as the arguments of `_read_span`."""
+    """Lists of spans, as the arguments of `PinnedRecords.read`."""
 
-    def __init__(self, files: Sequence[File], stored: Sequence[RecordFile]) -> None:
-        self._numbers, self._stored = {file: n for n, file in enumerate(files)}, stored
-        self._rows: list[tuple[str | int, ...]] = []
+    def __init__(self, files: Sequence[File], records: PinnedRecords) -> None:
+        self._numbers, self._records = {file: n for n, file in enumerate(files)}, records
+        self._rows: list[tuple[int, ...]] = []
         self._cuts = [0]
 
     def add(self, run: Run, spans: Sequence[Span]) -> None:
         corpus = run.part.corpus
         for file, start, stop in spans:
-            (first, byte, _), _ = seek_points_around(corpus.index(file).seek_points, start, stop)
-            number = self._numbers[corpus.files[file]]
-            self._rows.append((*self._stored[number], number, byte, first, start, stop))
+            number, seek_points = self._numbers[corpus.files[file]], corpus.index(file).seek_points
+            self._rows.append(self._records.span(number, seek_points, start, stop))
         self._cuts.append(len(self._rows))
 
     def reader(self) -> _Range:
         """Returns a function that reads some of the lists, one after the other."""
-        kinds, cuts = (tf.string, tf.string, *[tf.int64] * 5), tf.constant(self._cuts)
-        table = [tf.constant([row[i] for row in self._rows], x) for i, x in enumerate(kinds)]
+        table = list(map(tf.constant, np.array(self._rows, np.int64).reshape(-1, 5).T))
+        cuts = tf.constant(self._cuts)
 
         def read(start: tf.Tensor, stop: tf.Tensor) -> tf.data.Dataset:
             spans = tuple(column[cuts[start] : cuts[stop]] for column in table)
-            return tf.data.Dataset.from_tensor_slices(spans).flat_map(_read_span)
+            return tf.data.Dataset.from_tensor_slices(spans).flat_map(self._records.read)
 
         return read
 
 
 def batches_of_records(
-    epoch: Epoch, files: Sequence[File], stored: Sequence[RecordFile]
+    epoch: Epoch, files: Sequence[File], records: PinnedRecords
 ) -> tf.data.Dataset:
     """Yields the real rows of each batch: records, their places among `files`, and their numbers.
 
     Tables drive the graph, so its ops do not grow with the periods or the runs.
     """
     periods = list(epoch.schedule.runs_from(epoch.first_step, epoch.host_index))
-    runs, table = [run for runs, _ in periods for run in runs], _SpanTable(files, stored)
+    runs, table = [run for runs, _ in periods for run in runs], _SpanTable(files, records)
     mixes = epoch.settings.shuffle and runs
     read = _shuffled(runs, table, epoch.seed) if mixes else _in_order(runs, table)
 
@@ -131,21 +120,3 @@ def _shuffled(runs: Sequence[Run], table: _SpanTable, seed: int) -> _Range:
         return slices.rebatch(window).enumerate(start // window).map(mix).prefetch(1)
 
     return lambda start, stop: tf.data.Dataset.range(start, stop).flat_map(read_run)
-
-
-def _read_span(*row: tf.Tensor) -> tf.data.Dataset:
-    """Reads records `start` up to `stop`, given that record `first` is at `byte`."""
-    path, codec, file, byte, first, start, stop = row
-    stored = tf.raw_ops.TFRecordDatasetV2(
-        filenames=path, compression_type=codec, buffer_size=_BUFFER_BYTES, byte_offsets=byte
-    )
-    records = tf.data.experimental.from_variant(stored, tf.TensorSpec([], tf.string))
-    records = records.skip(start - first).take(stop - start)
-    # A file that has been cut since it was counted must not end quietly.
-    records = records.apply(tf.data.experimental.assert_cardinality(stop - start))
-
-    def numbered(index: tf.Tensor, run: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        numbers = start + 1 + index * _RUN_RECORDS + tf.range(tf.size(run, tf.int64))
-        return run, tf.fill(tf.shape(run), file), numbers
-
-    return records.batch(_RUN_RECORDS).enumerate().map(numbered)

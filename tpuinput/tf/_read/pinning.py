@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._order.corpus import Corpus
+from tpuinput._order.sharing import JointCounting
 from tpuinput._order.workers import thread_pool
 from tpuinput._sources import _decoders, blocks
 from tpuinput._storage.files import File, cached_by_file
@@ -35,14 +36,26 @@ class RecordFile(NamedTuple):
 
 
 class PinnedRecords:
-    """The records of a corpus, whose files TensorFlow knows as `stored`."""
+    """The records of a corpus, whose files TensorFlow knows as `stored`.
 
-    def __init__(self, corpus: Corpus, stored: Sequence[RecordFile]) -> None:
+    With `joint`, all hosts make it together, and each hashes its share of the files.
+    """
+
+    def __init__(
+        self, corpus: Corpus, stored: Sequence[RecordFile], joint: JointCounting | None = None
+    ) -> None:
         counts = list(map(corpus.count, range(len(stored))))
         self._size = size = RUN_RECORDS << (sum(counts) // (RUN_RECORDS * _MOST_RUNS)).bit_length()
-        with thread_pool(corpus.num_threads) as pool:
-            hashes = list(pool.map(lambda f, x: _hashes(f, x.codec, size), corpus.files, stored))
-        self._hashes = tf.constant(np.concatenate([np.zeros(0, np.int32), *hashes]))
+
+        def of_file(number: int) -> Array:
+            return _hashes(corpus.files[number], stored[number].codec, size)
+
+        if joint:
+            hashes = joint.map(of_file, range(len(stored)), corpus.num_threads)
+        else:
+            with thread_pool(corpus.num_threads) as pool:
+                hashes = list(pool.map(of_file, range(len(stored))))
+        self._hashes = tf.constant(np.concatenate(hashes, dtype=np.int32))
         self._first_runs = tf.constant(offsets_of(list(map(len, hashes))))
         self._counts = tf.constant(counts, tf.int64)
         self._paths = tf.constant([one.path for one in stored], tf.string)

@@ -24,7 +24,8 @@ from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.graph_rules import Place
 from tpuinput.tf._read import features, skipping
 from tpuinput.tf._read.columns import Column
-from tpuinput.tf._read.order import RecordFile, batches_of_records
+from tpuinput.tf._read.order import batches_of_records
+from tpuinput.tf._read.pinning import PinnedRecords, RecordFile
 
 _PREFIXES = {"local": "", "gcs": "gs://"}  # Arrow's file systems that TensorFlow has too.
 _DTYPES = {pa.int64(): tf.int64, pa.float32(): tf.float32, pa.large_binary(): tf.string}
@@ -84,7 +85,7 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
         element = _element(config, columns, place, numbers > 0, skips)
         return (element, skips.messages()) if skips else element
 
-    batches = batches_of_records(epoch, corpus.files, files)
+    batches = batches_of_records(epoch, corpus.files, PinnedRecords(corpus, files, epoch.joint))
     batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
     batches = batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     if not config.data.skips_bad_rows:
