@@ -26,6 +26,11 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix().removeprefix("docs/").removesuffix(".md")
 
 
+def runs_whole(page):
+    """These make their own data, and their commands and their Python depend on each other."""
+    return page.parent.name == "tutorials" or page.stem == "daily"
+
+
 def blocks(page, kinds="python|sh"):
     """Those fenced as `py`, `bash` or `console` need a TPU, a cloud account or an install."""
     return re.findall(rf"^```({kinds})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
@@ -58,13 +63,13 @@ def follow(steps, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_page(page, tmp_path):
-    follow(blocks(page, "python|sh" if page.parent.name == "tutorials" else "python"), tmp_path)
+    follow(blocks(page, "python|sh" if runs_whole(page) else "python"), tmp_path)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "sh") and page.parent.name != "tutorials"],
+    [page for page in PAGES if blocks(page, "sh") and not runs_whole(page)],
     ids=name_of,
 )
 def test_commands(page, data_dir, tmp_path):

@@ -177,9 +177,17 @@ def state_of(run, folder):
         return found[0], next(own for own in found[1:] if own.max() > 1.01e-4)
     import orbax.checkpoint as ocp
 
+    from tpuinput.jax import Restore
+
     newest = max(folder.glob("jax-*"), key=lambda path: int(path.name[4:]))
-    state = ocp.StandardCheckpointer().restore(newest / "state")
-    return tuple(np.asarray(state[key]["tables"][0]) for key in ("weights", "accumulators"))
+    features = tpuinput.load_config(folder.parent / "job.toml").features
+    plan = tpuinput.Plan(features, tpuinput.Topology(1, 1), global_batch_size=1)
+    tables = {spec.table.name: spec.table for spec in features.values()}
+    zeros = {name: np.zeros((one.vocabulary_size, one.dim), "f") for name, one in tables.items()}
+    tree = {name: {"table": one, "slot": {"accumulator": one}} for name, one in zeros.items()}
+    args = ocp.args.Composite(state=Restore({"tables": tree}, plan, partial_restore=True))
+    state = ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(newest, args).state
+    return state["tables"]["films"]["table"], state["tables"]["films"]["slot"]["accumulator"]
 
 
 @pytest.mark.usefixtures("no_trace")
@@ -188,10 +196,10 @@ def test_a_warm_start_keeps_old_rows_and_their_state_in_a_grown_table(run, expor
     shutil.copy(run.folder / "films.txt", tmp_path)
     later = write_rows(tmp_path / "later.csv", 40, list("XYZ"))
     tpuinput.build_vocabularies(config, later, extend=True)
-    with pytest.raises(tpuinput.SpecError, match="pass --warm_start=") as refusal:
-        run(later, "--epochs=3", config=config)
-    advice = re.search(r"--warm_start=\S+", str(refusal.value))[0]
-    flags = advice, f"--model_dir={tmp_path}/warm", "--epochs=1"
+    with pytest.raises(tpuinput.SpecError, match="first train on the data that made the table"):
+        run(later, "--eval_only", config=config)
+    warm = f"--warm_start={run.model_dir}"
+    flags = warm, f"--model_dir={tmp_path}/warm", "--epochs=1"
     metrics = run(later, *flags, config=config)
     assert metrics["step"] == 3
     rows, accumulators = state_of(run, tmp_path / "warm")
@@ -207,7 +215,7 @@ def test_a_warm_start_keeps_old_rows_and_their_state_in_a_grown_table(run, expor
 
     tpuinput.build_vocabularies(config, [later, run.rows], overwrite=True)
     with pytest.raises(tpuinput.SpecError, match="vocabulary --extend"):
-        run(later, advice, f"--model_dir={tmp_path}/other", config=config)
+        run(later, warm, f"--model_dir={tmp_path}/other", config=config)
     with pytest.raises(tpuinput.SpecError, match="vocabularies that it was trained with"):
         run(f"--predict={later}", config=config)
 

@@ -105,6 +105,10 @@ def feed(
     return Feed(first, number, epochs, packer, StatsRecorder(plan), agree)
 
 
+def feed_state(epoch: int, reader: Mapping[str, Any]) -> dict[str, Any]:
+    return {"version": STATE_VERSION, "epoch": epoch, "reader": reader}
+
+
 def _fields_of(state: Mapping[str, Any]) -> tuple[int, Mapping[str, Any]]:
     """Returns a state's epoch, and the state of its reader."""
     if not isinstance(state, Mapping) or not isinstance(state.get("reader"), Mapping):
@@ -174,7 +178,7 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
     def get_state(self) -> dict[str, Any]:
         """Returns the rows that remain after the batches taken, as a JSON value for all hosts."""
         number, epoch, step = self._position
-        return {"version": STATE_VERSION, "epoch": number, "reader": epoch.state_at(step)}
+        return feed_state(number, epoch.state_at(step))
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, as `Reader.set_state` does. The epochs and the plan may differ.

@@ -23,6 +23,7 @@ def no_totals(binary: Sequence[bool], training: bool) -> Totals:
     """Returns the zeros that the results of `totals_of` add to."""
     each = np.zeros(len(binary), np.float32)
     totals: Totals = {"loss": each, "labels": each, "rows": np.int32(0), "weight": np.float32(0)}
+    totals["skipped"] = np.int32(0)
     if any(binary) and not training:
         totals["above"] = np.zeros((2, len(binary), _THRESHOLDS), np.float32)
     return totals
@@ -47,7 +48,8 @@ def totals_of(
     totals = {
         "loss": xp.sum(losses * weights, axis=0),
         "labels": xp.sum(labels * weights, axis=0),
-        "rows": xp.sum(xp.where(mask, np.int32(1), np.int32(0)), dtype=np.int32),
+        "rows": _count(xp, mask),
+        "skipped": _count(xp, batch.get("skipped", xp.zeros_like(mask))),
         "weight": xp.sum(weights),
     }
     if any(binary) and not training:
@@ -55,6 +57,10 @@ def totals_of(
         above = xp.where(scores[..., None] > _LOGITS, kinds[..., None], np.float32(0))
         totals["above"] = xp.sum(above, axis=1)
     return totals
+
+
+def _count(xp: ModuleType, flags: DeviceArray) -> DeviceArray:
+    return xp.sum(xp.where(flags, np.int32(1), np.int32(0)), dtype=np.int32)
 
 
 def added(totals: Totals, more: Totals) -> Totals:

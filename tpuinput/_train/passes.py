@@ -25,6 +25,7 @@ class Pass:
     Attributes:
         done: The steps taken since the epoch began.
         total: The steps at its end.
+        skipped: The bad rows in the steps that this object has taken, on all hosts.
         raised: The job with higher limits, if a batch has passed them and `raise_limits` is due.
     """
 
@@ -38,6 +39,7 @@ class Pass:
         done: int = 0,
     ) -> None:
         self._backend, self._stop, self._training, self.done = backend, stop, training, done
+        self.skipped = 0
         self._open(rows.listed(backend.process_index, backend.agree))
 
     def _open(self, rows: RowSelection) -> None:
@@ -77,6 +79,7 @@ class Pass:
             microseconds = min(int(1e6 * (time.perf_counter() - started) / size), INT32_MAX)
             slowest = stop.share(self._backend.agree, microseconds)
             self._steps_a_call = max(_CALL_MICROSECONDS // (slowest + 1), 1)
+        self.skipped += int(totals["skipped"])
         return totals
 
     def raise_limits(self, checkpoint: str | None) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
+from typing import Any
 
 import numpy as np
 
@@ -63,10 +64,13 @@ class _TrainingRun:
             backend.job = leaks.with_holdout_of(job, found.record, warm=warm, quiet=not self.chief)
         self.record = compatibility.record_of(backend.job)
         self._saved: str | None = None  # The checkpoint that has the weights as they are now.
+        grows = bool(found and compatibility.has_grown(found.record, backend.job))
         if found and not warm:
-            rules, holdout = self.record.rules, self.record.holdout
-            self.record = dataclasses.replace(found.record, rules=rules, holdout=holdout)
-            self._saved = found.path
+            now = self.record
+            self.record = dataclasses.replace(
+                found.record, settings=now.settings, rules=now.rules, holdout=now.holdout
+            )
+            self._saved = None if grows else found.path
             backend.job = limits.with_remembered(backend.job, self.record.limits)
             if backend.job.raised_limits:
                 self.tell("going on with the limits that an earlier run raised")
@@ -78,14 +82,15 @@ class _TrainingRun:
                 "shared --model_dir."
             )
         with limits.advising(backend.job):
-            backend.build(found.path if found else None, warm)
+            backend.build(found.path if found else None, warm or grows)
         if found and warm:
             self.tell(f"started from {found.path}")
             if options.model_dir:  # From here on, the run needs no other folder.
                 stop.unsaved = True
                 self._save()
         elif found:
-            self.tell(f"restored {found.path}: {self.record.position}")
+            grown = ", into larger tables" * grows
+            self.tell(f"restored {found.path}{grown}: {self.record.position}")
 
     @property
     def job(self) -> Job:
@@ -98,11 +103,14 @@ class _TrainingRun:
     def train(self) -> Result | None:
         """Trains to --epochs. Returns the last epoch's metrics, if each epoch is evaluated."""
         plan, result = self.job.plan, None
+        ended = self.record.ended_reader if self.options.order_by else None
+        if ended and self.record.epoch == self.options.epochs and not self.record.epoch_step:
+            self._reopen_epoch(ended)
         if self.record.epoch >= self.options.epochs:
             self.tell(
                 f"warning: nothing is trained, since the checkpoint has reached --epochs="
-                f"{self.options.epochs}. For one pass over these files, set "
-                f"--epochs={self.record.epoch + 1}."
+                f"{self.options.epochs}{' and no new row has arrived' * bool(ended)}. For one pass "
+                f"over these files, set --epochs={self.record.epoch + 1}."
             )
             return None
         self.tell(
@@ -117,6 +125,16 @@ class _TrainingRun:
                     values = {f"eval/{k}": v for k, v in result.items() if isinstance(v, float)}
                     scalars.add(self.record.step, values)
         return result
+
+    def _reopen_epoch(self, ended: dict[str, Any]) -> None:
+        """Goes back into the last epoch, if rows have arrived since it ended."""
+        epoch, backend = self.record.epoch - 1, self.backend
+        rows = RowSelection.for_training(self.job, epoch, ended)
+        if rows.listed(backend.process_index, backend.agree).reader().num_steps > ended["step"]:
+            self.tell(f"going on with the files that have arrived since epoch {epoch + 1} ended")
+            self.record = dataclasses.replace(
+                self.record, epoch=epoch, epoch_step=ended["step"], reader=ended, ended_reader=None
+            )
 
     def evaluate(self) -> Result:
         steps = self._begin(RowSelection.for_evaluation(self.job), training=False)
@@ -137,7 +155,8 @@ class _TrainingRun:
         options = self.options
         split = "eval_files" if options.eval_files else "holdout" if options.holdout else "files"
         scores = metrics.report(totals, self.job.config.data.labels, self.job.binary)
-        return {"step": self.record.step, "split": split, "rows": counted, **scores}
+        bad = {"bad_rows": int(totals["skipped"])} if self.job.config.data.skips_bad_rows else {}
+        return {"step": self.record.step, "split": split, "rows": counted, **bad, **scores}
 
     def _train_epoch(self, scalars: Scalars) -> None:
         epoch, interval = self.record.epoch, self.options.checkpoint_every
@@ -152,6 +171,9 @@ class _TrainingRun:
                     if self.record.epoch > epoch or self.record.step % interval == 0:
                         self._save(scalars)
                 self._between_steps(steps, scalars)
+        if steps.skipped:
+            rows_word = "row" if steps.skipped == 1 else "rows"
+            self.tell(f"skipped {steps.skipped:,} bad {rows_word} in epoch {epoch + 1}")
 
     def _train_steps(self, steps: Pass, scalars: Scalars) -> float | None:
         """Trains up to the next report or checkpoint. Returns the loss, if it took any step."""
@@ -172,6 +194,8 @@ class _TrainingRun:
             "input/rows_per_second": count * self.job.plan.global_batch_size / seconds,
             "input/share_waited": (waited_now - waited) / seconds,
         }
+        if self.job.config.data.skips_bad_rows:
+            figures["input/bad_rows"] = int(totals["skipped"])
         scalars.add(step + count, figures | {f"limits/{name}": use[name] for name in use})
         ended, self._saved = steps.done == steps.total, None
         self.record = dataclasses.replace(
@@ -180,6 +204,7 @@ class _TrainingRun:
             epoch=self.record.epoch + ended,
             epoch_step=0 if ended else steps.done,
             reader=None if ended else steps.state,
+            ended_reader=steps.state if ended and self.options.order_by else None,
         )
         return loss
 

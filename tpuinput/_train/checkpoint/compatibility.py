@@ -131,13 +131,18 @@ def check_warm_start(found: FoundCheckpoint, job: Job) -> None:
 
 
 def check_resuming(found: FoundCheckpoint, job: Job) -> None:
-    remedy, larger = "Change it back, or use another --model_dir.", _grown(found.record, job)
-    if larger != found.record and not _changed_settings(larger, record_of(job)):
-        remedy = (
-            f"To go on with larger tables, pass --warm_start={job.options.model_dir} and a new "
-            "--model_dir."
-        )
-    check_unchanged(found, job, training=not job.options.eval_only, remedy=remedy)
+    """A run that trains may go on with tables that have grown."""
+    training, larger = not job.options.eval_only, _grown(found.record, job)
+    remedy = "Change it back, or use another --model_dir."
+    if not training and larger != found.record and not _changed_settings(larger, record_of(job)):
+        remedy = "Change it back, or first train on the data that made the table grow."
+    found = found._replace(record=larger) if training else found
+    check_unchanged(found, job, training=training, remedy=remedy)
+
+
+def has_grown(saved: RunRecord, job: Job) -> bool:
+    """Tells whether some table is larger than the checkpoint's."""
+    return _grown(saved, job).settings != saved.settings
 
 
 def check_unchanged(found: FoundCheckpoint, job: Job, *, training: bool, remedy: str) -> None:

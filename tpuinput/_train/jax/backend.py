@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 import tpuinput.jax
 from tpuinput import CapacityError, feed
 from tpuinput._console import tell
+from tpuinput._feed.feed import feed_state
 from tpuinput._pack.minibatches import Agree
 from tpuinput._train import metrics
 from tpuinput._train.backend import Taken
@@ -96,13 +97,13 @@ class JaxStepRunner:
         host = jax.process_index() if backend.holds_model else 0
         self.reader, mesh = rows.reader(host, tpuinput.jax.agree), backend.mesh
         job = rows.config, rows.files, rows.job.plan
+        options: dict[str, Any] = {"where": rows.counted, **rows.order}
+        options["state"] = rows.state and feed_state(0, rows.state)
         self._batches = (
-            feed(*job, where=rows.counted, **rows.order)
+            feed(*job, **options)
             if mesh is None
-            else iter(tpuinput.jax.feed(*job, mesh, where=rows.counted, **rows.order))
+            else iter(tpuinput.jax.feed(*job, mesh, **options))
         )
-        if rows.state:
-            self._batches.set_state(self._batches.get_state() | {"reader": rows.state})
 
     def take(self, done: int, count: int, training: bool, totals: metrics.Totals) -> Taken:
         backend = self._backend

@@ -57,6 +57,8 @@ def _batch(job: Job) -> dict[str, Any]:
     }
     if job.config.data.sample_weight:
         batch["sample_weight"] = np.zeros(rows, np.float32)
+    if job.config.data.skips_bad_rows:
+        batch["skipped"] = np.zeros(rows, bool)
 
     def no_ids(spec: FeatureSpec) -> tuple[Array, ...]:
         return tuple(np.zeros((rows, spec.max_length or 1), kind) for kind in ("int32", "float32"))
