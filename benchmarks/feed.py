@@ -14,6 +14,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -25,6 +26,7 @@ from synthetic import feed_data
 from timing import status_bytes
 
 import tpuinput
+from tpuinput._sources import checksums
 from tpuinput._storage.files import File
 
 _JOBS = flags.DEFINE_list("jobs", list(feed_data.JOBS), "The jobs to time.")
@@ -112,12 +114,36 @@ def unpinned(job, config, path, plan):
         yield from tpuinput.feed(config, path, plan)
 
 
-def costs_row(name, peer, pinned, bare, verified=None):
-    """Each is the CPU milliseconds of a batch."""
-    last = f"{verified:.1f} | {verified / pinned - 1:+.0%}" if verified else " | "
-    return (
-        f"| {name} | {peer:.1f} | {bare:.1f} | {pinned:.1f} | {pinned / bare - 1:+.0%} | {last} |"
-    )
+def costs(job, config, path, plan):
+    """Returns the second table's cells for `feed`.
+
+    The peer does not run in between, since whatever follows it must fault its memory in again.
+    """
+    sides = [partial(unpinned, job, config, path, plan), partial(tpuinput.feed, config, path, plan)]
+    if copy := feed_data.write_with_checksums(job, path):
+        sides.append(partial(tpuinput.feed, config, copy, plan))
+    runs = [[timed(side)[1] for side in sides] for _ in range(_REPEATS.value + 1)][1:]
+    bare, pinned, *verified = map(statistics.median, zip(*runs, strict=True))
+    cells = [f"{bare:.1f}", f"{pinned:.1f}", f"{spent_in(File, '_change', sides[1]):.2f}", "", ""]
+    if copy:
+        cells[3:] = f"{verified[0]:.1f}", f"{spent_in(checksums, '_checksums', sides[2]):.2f}"
+        copy.unlink()
+    return " | ".join(cells)
+
+
+def spent_in(owner, name, batches):
+    """Returns the CPU milliseconds of a batch in one function. A total's noise would hide them."""
+    function, times = getattr(owner, name), []
+
+    def timing(*arguments):
+        start = time.thread_time()
+        result = function(*arguments)
+        times.append(time.thread_time() - start)
+        return result
+
+    with mock.patch.object(owner, name, timing):
+        count = sum(1 for _ in batches())
+    return 1e3 * sum(times) / count
 
 
 def show_speed(name, job, folder):
@@ -127,16 +153,10 @@ def show_speed(name, job, folder):
     config, path = feed_data.write(job, folder, int(_ROWS.value * job.share))
     plan = planned(config, path)
     check_equal(job, config, path, plan)
-    sides = [
-        lambda: feeding.batches(job, path, plan),
-        lambda: tpuinput.feed(config, path, plan),
-        lambda: unpinned(job, config, path, plan),
-    ]
-    if copy := feed_data.write_with_checksums(job, path):
-        sides.append(lambda: tpuinput.feed(config, copy, plan))
+    sides = (lambda: feeding.batches(job, path, plan), lambda: tpuinput.feed(config, path, plan))
     runs = [[timed(side) for side in sides] for _ in range(_REPEATS.value)]
-    (peer_wall, peer_cpu), (wall, cpu), *others = (
-        list(map(statistics.median, zip(*own, strict=True))) for own in zip(*runs, strict=True)
+    (peer_wall, peer_cpu), (wall, cpu) = (
+        map(statistics.median, zip(*own, strict=True)) for own in zip(*runs, strict=True)
     )
     serial = [leader_share(config, path, plan, shuffle) for shuffle in (True, False)]
     print(
@@ -145,9 +165,9 @@ def show_speed(name, job, folder):
         f"{' | '.join(floors(job, config, path, plan))} |",
         flush=True,
     )
-    for one in filter(None, (path, copy)):
-        one.unlink()
-    return costs_row(name, peer_cpu, cpu, *(spent for _, spent in others))
+    row = f"| {name} | {peer_cpu:.1f} | {costs(job, config, path, plan)} |"
+    path.unlink()
+    return row
 
 
 def peak_mebibytes(config, path, plan):
@@ -182,8 +202,10 @@ def main(_):
         )
         rows = [show_speed(name, job, Path(folder)) for name, job in jobs.items()]
         print(
-            "\nCPU-ms of a batch\n\n| Job | Peer | `feed`, not pinned | `feed` | Pinning | "
-            f"With the checksums of `prepare` | Checksums |\n|---{'|--:' * 6}|",
+            "\nCPU-ms of a batch\n",
+            "| Job | Peer | `feed`, not pinned | `feed` | In checks of the file | "
+            "With the checksums of `prepare` | In computing them |",
+            f"|---{'|--:' * 6}|",
             *rows,
             sep="\n",
         )

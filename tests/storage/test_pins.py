@@ -38,8 +38,8 @@ def config(tmp_path_factory):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """The digest then covers only the first and last bytes, which both versions share."""
-    monkeypatch.setattr(pins, "_SAMPLES", 2)
-    monkeypatch.setattr(pins, "_SAMPLE_BYTES", 1)
+    monkeypatch.setattr(pins, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(pins, "_END_BYTES", 1)
 
 
 def ids_until_refused(batches):
@@ -90,6 +90,15 @@ def test_a_change_under_a_shuffle_of_500_000_rows(tmp_path, config, format, how)
     assert len(np.unique(ids)) == len(ids) and ((ids >= FIRST) & (ids < FIRST + rows)).all()
 
 
+@pytest.mark.parametrize("format", ["arrow", "csv", "tfrecord"])
+def test_a_change_is_not_skipped_as_bad_rows(tmp_path, small_blocks, format):
+    config = one_feature(tmp_path, data="on_bad_row='skip'\nmax_bad_rows=1", size=4_000_000)
+    path = written(tmp_path, old := content(format, FIRST, ROWS), "rows")
+    reader = read(config, path, per_host_batch_size=4, num_threads=1)
+    ids_until_refused(changing(reader, lambda: in_place(path, old[::-1])))
+    assert reader.bad_rows == 0
+
+
 def test_feed_refuses_a_file_that_was_cut(tmp_path, config, small_blocks):
     path = written(tmp_path, content("arrow", FIRST, 4000), "rows")
     with tpuinput.feed(config, path, config.plan("v5e-4"), shuffle=False, num_threads=1) as batches:
@@ -138,7 +147,8 @@ def test_what_leaves_the_bytes_alone_is_no_change(tmp_path, config, small_blocks
 
 
 def test_a_shard_of_any_size_is_known_by_its_checksums(tmp_path, config, small_blocks, monkeypatch):
-    monkeypatch.setattr(pins, "_SAMPLE_BYTES", 32)
+    monkeypatch.setattr(pins, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(pins, "_END_BYTES", 34)
     path = written(tmp_path, content("csv", FIRST, ROWS))
     tpuinput.prepare(config, path, out := tmp_path / "out", tpu="v5e-4")
     (shard,) = (out / "data").iterdir()

@@ -27,7 +27,7 @@ from tpuinput._sources.ipc.slicing import (
     WholeParts,
     stored_fields,
 )
-from tpuinput._sources.layouts import Columns
+from tpuinput._sources.layouts import Columns, unwrapped
 from tpuinput._sources.names import Fields
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File
@@ -57,7 +57,7 @@ class ArrowSource:
     def index(self, most_seek_points: int) -> Index:
         """A seek point is a row, the number of its record batch, and that batch's first row."""
         with self._open() as stored:
-            assert self._fields  # A file that lacks a column is refused when it is counted.
+            _ = self._fields  # A file that lacks a column is refused when it is counted.
             counts = list(map(self._rows_of, self._outline.batches(stored, 0)))
         firsts = offsets_of(counts)
         total = int(firsts[-1])
@@ -128,7 +128,10 @@ class ArrowSource:
     def _fields(self) -> tuple[Fields, list[int]]:
         """The config's columns, and the places of those at the file's top."""
         fields = Fields(self._file, self._config, self._schema)
-        return fields, sorted(map(self._schema.names.index, fields.tops))
+        places = sorted(map(self._schema.names.index, fields.tops))
+        for place in places:
+            _check_names(self._schema.field(place))
+        return fields, places
 
     @cached_property
     def _stored_fields(self) -> list[StoredField] | None:
@@ -209,3 +212,11 @@ class ArrowSource:
 
 def _rows_between(batch: pa.RecordBatch, start: int, stop: int) -> pa.RecordBatch:
     return batch.slice(start, stop - start)
+
+
+def _check_names(field: pa.Field) -> None:
+    """Arrow decodes a name only when asked. A damaged one must not wait for the parser."""
+    kind = unwrapped(field.type)
+    field.name.encode()
+    for number in range(kind.num_fields):
+        _check_names(kind.field(number))

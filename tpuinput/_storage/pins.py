@@ -21,7 +21,7 @@ _WRITTEN = "it was written or replaced"
 _SECOND = 10**9
 # File times come from a clock that moves in ticks. On Linux that is CLOCK_REALTIME_COARSE.
 _TICK = int(time.clock_getres(5) * _SECOND) if sys.platform == "linux" else _SECOND // 100
-_SAMPLES, _SAMPLE_BYTES = 16, 2**14
+_WHOLE_BYTES, _END_BYTES = 2**18, 2**16
 _CACHED_NS = 60 * _SECOND  # A file that was written this lately is still in memory.
 _TAGS = ("generation", "ETag")  # As Arrow names them for GCS, and for S3 and Azure.
 
@@ -30,13 +30,11 @@ def _resized(listed: int, size: int) -> str:
     return f"it had {listed} bytes when it was listed, and now has {size}" * (size != listed)
 
 
-def _digest(read_at: Callable[[int, int], bytes], size: int, samples: int) -> int:
-    """Digests evenly spread pieces, with the first and the last. They cover a small file."""
-    count, digest = min(samples, -(-size // _SAMPLE_BYTES)), 0
-    for number in range(count):
-        offset = max(size - _SAMPLE_BYTES, 0) * number // max(count - 1, 1)
-        digest = zlib.crc32(read_at(min(_SAMPLE_BYTES, size), offset), digest)
-    return digest
+def _digest(read_at: Callable[[int, int], bytes], size: int) -> int:
+    """Digests all of a small file, and the two ends of a large one."""
+    if size <= _WHOLE_BYTES:
+        return zlib.crc32(read_at(size, 0) if size else b"")
+    return zlib.crc32(read_at(_END_BYTES, 0) + read_at(_END_BYTES, size - _END_BYTES))
 
 
 class _FileStatus(NamedTuple):
@@ -72,7 +70,7 @@ class LocalPin:
             self._listed = self._known = self._listed._replace(
                 inode=status.inode, changed_ns=status.changed_ns, access=status.access
             )
-            if time.time_ns() - status.changed_ns < _CACHED_NS:
+            if size <= _WHOLE_BYTES and time.time_ns() - status.changed_ns < _CACHED_NS:
                 self.change()  # Other files get their digest when they are first read.
 
     def version(self) -> Hashable:
@@ -88,11 +86,11 @@ class LocalPin:
             return _resized(known.size, status.size) or _WRITTEN
         _wait_for_tick(status)
         with open(self._path, "rb", buffering=0) as file:
-            found = _digest(lambda n, at: os.pread(file.fileno(), n, at), status.size, _SAMPLES)
+            found = _digest(lambda n, at: os.pread(file.fileno(), n, at), status.size)
         later = _status(self._path)  # The first may have caught a chmod half done.
         if digest not in (None, found):
             return _WRITTEN
-        is_whole = digest is not None and (has_checksums or known.size <= _SAMPLES * _SAMPLE_BYTES)
+        is_whole = digest is not None and (has_checksums or known.size <= _WHOLE_BYTES)
         if not is_whole and not any(self._is_explained(known, one) for one in (status, later)):
             return (
                 f"{_WRITTEN} and its time of modification was put back, or its status was touched "
@@ -114,8 +112,8 @@ class LocalPin:
 class RemotePin:
     """A file that only its Arrow file system can tell about.
 
-    A time finer than a second tells its version. Otherwise its tag does, or failing that a digest
-    of its ends. A listing has neither, so they come from the first look.
+    A time finer than a second tells its version. Otherwise its tag does, or failing that a digest.
+    A listing has neither, so they come from the first look.
     """
 
     def __init__(self, system: fs.FileSystem, path: str, size: int, modified_ns: int | None):
@@ -158,7 +156,7 @@ class RemotePin:
         with self._system.open_input_file(self._path) as stream:
             if how := self.change_in(stream):
                 return how
-            digest = None if self._tag else _digest(stream.read_at, self._size, 2)
+            digest = None if self._tag else _digest(stream.read_at, self._size)
         if self._digest not in (None, digest):
             return _WRITTEN
         self._digest, self._is_confirmed, self._needs_time = digest, True, not self._tag

@@ -11,6 +11,7 @@ from tests.storage.versions import CHANGES, FIRST, OTHER, content, in_place, kee
 from tpuinput import BatchError
 from tpuinput._order.corpus import Corpus
 from tpuinput._sources import blocks
+from tpuinput.tf import read_dataset
 from tpuinput.tf._read import pinning
 from tpuinput.tf._read.pinning import PinnedRecords, RecordFile
 
@@ -94,3 +95,12 @@ def test_a_damaged_record_is_not_taken_for_a_change(tmp_path):
     stored[-6] ^= 1
     with pytest.raises(BatchError, match="record 1000 fails its checksum"):
         runs_of(written(tmp_path, bytes(stored), "rows"), (0, ROWS))
+
+
+def test_read_dataset_refuses_a_file_replaced_between_epochs(tmp_path):
+    path, config = written(tmp_path, tfrecord(RECORDS), "rows"), one_feature(tmp_path, size=2**22)
+    dataset = read_dataset(config, path, per_host_batch_size=500, allow_python=False)
+    ids = [x for batch in dataset for x in batch["features"]["x"].values.numpy()]
+    assert ids == list(range(FIRST, FIRST + ROWS))
+    CHANGES["renamed, times kept"][0](path, content("tfrecord", OTHER, ROWS))
+    assert before_the_error(dataset) == []
