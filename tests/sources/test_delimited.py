@@ -6,7 +6,7 @@ import io
 import farmhash
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from tests.samples import (
@@ -223,6 +223,7 @@ def test_a_long_line_within_the_limit_is_read(tmp_path, monkeypatch):
     st.sampled_from(",;\t"),
     st.sampled_from(["\n", "\r\n"]),
 )
+@example([["", "", "\r\t\t\t"]], "\t", "\n")
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path, rows, delimiter, line_end):
     # The filler takes the rows past the sample, to where blocks cut them anywhere.
     rows = [["1", "z", "z", "z"]] * SAMPLE_LINES + [["1", *row] for row in rows]
@@ -230,7 +231,16 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, rows, delimiter, 
     text = text.replace("z\r\n", "z" + line_end)
     config = one_feature(tmp_path, "parse='hash'", "strip_spaces=false", size=2**31 - 1)
     expected = [[bucket(row[2], 2**31 - 1)] if row[2] else [] for row in rows]
-    assert xs_of(config, written(tmp_path, text), size=256) == expected
+    try:
+        found = xs_of(config, written(tmp_path, text), size=256)
+    except BatchError as error:  # A cell that holds a whole row's delimiters is ambiguous.
+        if "quoting = true if this is one cell" not in str(error):
+            raise
+        config = one_feature(
+            tmp_path, "parse='hash'", "strip_spaces=false\nquoting=true", 2**31 - 1
+        )
+        found = xs_of(config, written(tmp_path, text), size=256)
+    assert found == expected
 
 
 def test_stray_quotes_between_tabs_do_not_swallow_rows(tmp_path):

@@ -54,7 +54,7 @@ def test_a_table_is_shuffled_over_hosts_and_resumed(tmp_path):
     hosts[0].set_state(state)
     ids = np.concatenate([one["features"]["x"].values for one in (first, *hosts[0], *hosts[1])])
     assert sorted(ids) == list(range(9000)) and np.ptp(ids[:500]) > 7000
-    with pytest.raises(tpuinput.SpecError, match="files have changed"):
+    with pytest.raises(tpuinput.SpecError, match="the table has changed"):
         tpuinput.read(config, table.sort_by([("x", "descending")]), **options).set_state(state)
 
 

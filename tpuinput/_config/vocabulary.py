@@ -108,7 +108,10 @@ def loaded(vocabulary: Vocabulary) -> _Loaded:
 
 
 def _changed(vocabulary: Vocabulary) -> SpecError:
-    return SpecError(f"{vocabulary.path} has changed since the config was loaded. Load it again.")
+    return SpecError(
+        f"{vocabulary.path} has changed since the config was loaded. Load it again. If it is a "
+        "prepared folder's copy, restore it or prepare again."
+    )
 
 
 def words_in(lines: bytes) -> tuple[Array, Array]:

@@ -105,7 +105,7 @@ def matched(entries: Sequence[FileEntry], corpus: Corpus) -> tuple[list[File], l
         if others := [number for number in likeliest(missing[0]) if number in unused]:
             raise SpecError(
                 f"{files[others[0]].name} has changed since the state was saved.{more} Put the "
-                "old file back, or start the epoch again."
+                "old one back, or start the epoch again."
             )
         raise SpecError(
             f"{missing[0].name or 'The table'} was among the files when the state was saved, and "
