@@ -89,7 +89,7 @@ def test_limits_and_states_notice_a_change_of_order_alone(tmp_path):
     with pytest.raises(SpecError, match="vocabulary"):
         tpuinput.load_limits(changed.plan(), limits)
     for reader, state in zip(readers(changed), states, strict=True):
-        with pytest.raises(SpecError, match="vocabulary .* has changed"):
+        with pytest.raises(SpecError, match=r"vocabulary .* has changed"):
             reader.set_state(state)
 
 

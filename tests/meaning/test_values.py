@@ -151,9 +151,9 @@ def test_an_object_is_advised_its_field(tmp_path, parse):
     path = written(tmp_path, '{"x": {"$numberLong": "5"}}\n')
     with pytest.raises(BatchError, match="line 1") as caught:
         xs_of(one_feature(tmp_path, parse), path)
-    assert xs_of(one_feature(tmp_path, re.search('column = ".*"', str(caught.value))[0]), path) == [
-        [5]
-    ]
+    assert xs_of(
+        one_feature(tmp_path, re.search('column = ".*?"', str(caught.value))[0]), path
+    ) == [[5]]
 
 
 def test_one_position_of_a_matrix_or_a_list(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.order.logs import KINDS, flat, run, write_rows
 from tests.samples import config_of, ids_in, on_hosts, one_feature, written
-from tpuinput import ShapeError, SpecError, Topology, build_vocabularies, feed, read
+from tpuinput import BatchError, ShapeError, SpecError, Topology, build_vocabularies, feed, read
 from tpuinput._order import corpus, sharing
 from tpuinput._sources import blocks
 from tpuinput._storage import files as storage
@@ -164,6 +164,36 @@ def test_a_config_that_finds_other_rows_is_refused(tmp_path):
         run(one_feature(tmp_path, data="empty_lines='keep'"), path, 2, 1, state)
 
 
+def test_a_reader_that_never_counted_refuses_other_lines_as_rows(tmp_path):
+    path, columns = written(tmp_path, "1\n2\n3\n4\n"), "columns=['x']\nempty_lines='skip'\n"
+    _, state = run(one_feature(tmp_path, data=columns), path, 1, 1, None, 1)
+    with pytest.raises(SpecError, match=r"skip_lines = 0 under \[data\], and now it is 2"):
+        run(one_feature(tmp_path, data=columns + "skip_lines=2"), path, 1, 1, state)
+
+
+@pytest.mark.parametrize("options", [{}, {"order_by": "day"}], ids=str)
+def test_finished_files_count_toward_the_share_of_bad_rows(tmp_path, options):
+    config = one_feature(tmp_path, data="label='y'\non_bad_row='skip'\nmax_bad_rows=0.01")
+    write_rows(tmp_path / "log" / "day=1" / "a.csv", range(298))
+    _, state = run(config, tmp_path / "log", 1, 100, **options)
+    write_rows(tmp_path / "log" / "day=2" / "a.csv", range(4), bad={1, 2, 3})
+    assert flat(run(config, tmp_path / "log", 1, 100, state, **options)[0]) == [0]
+    write_rows(tmp_path / "log" / "day=3" / "a.csv", range(2), bad={1})
+    with pytest.raises(BatchError, match="allows 3 of the 304 rows"):
+        run(config, tmp_path / "log", 1, 100, state, **options)
+
+
+def test_the_reader_in_a_feeds_state_has_the_seed_of_its_epoch(tmp_path, config):
+    log, plan = write_rows(tmp_path / "a.csv", range(40)), config.plan(topology=Topology(1, 1))
+    with feed(config, log, plan, seed=7, epochs=2) as batches:
+        list(islice(batches, 4))
+        state, rest = batches.get_state(), ids_in(batches)
+    assert flat(run(config, log, 1, 16, state["reader"], shuffle=True, seed=8)[0]) == rest
+    assert ids_in(feed(config, log, plan, seed=7, epochs=2, state=state)) == rest
+    with pytest.raises(SpecError, match="seed=7, and now it is 8"):
+        feed(config, log, plan, seed=8, state=state)
+
+
 def test_the_same_bytes_under_another_day_are_another_file(tmp_path, config):
     first = write_rows(tmp_path / "day=1" / "part.csv", range(9)).parent
     _, state = run(config, first, 1, 2, None, 1)
@@ -266,7 +296,7 @@ def test_a_file_that_arrives_between_two_hosts_listings_is_read(tmp_path, config
     [
         {"files": "abc"},
         {"files": None},
-        {"finished": 2},
+        {"finished": [2, 0]},
         {"begun": [{"parts": [], "taken": [[2, 9, 2]]}]},
         {"begun": [{"parts": [[0, 2, 4, 1, 0, 0]], "taken": [[2, 9, 2]]}]},
         {"begun": [{"parts": [[0, 1, 4, 1, 0, 0]], "taken": [[0, 9, 2]]}]},

@@ -244,9 +244,20 @@ def test_an_object_that_changes_before_the_last_read(server, remote, format, how
     server.put(old := content(format, FIRST, ROWS))
     assert ids_in(remote()) == list(range(FIRST, FIRST + ROWS))
     new, last = None if how == "deleted" else content(format, OTHER, ROWS), server.set()["reads"]
-    server.put(old)  # So that nothing about it is cached.
-    server.set(change_at=last, coming=new and new.hex(), fails_then="retry" in how)
-    ids = ids_until_refused(remote())
+
+    def batches(last):
+        """Threads that race may repeat a read, so a later pass can end before that many."""
+        server.put(old)  # So that nothing about it is cached.
+        server.set(change_at=last, coming=new and new.hex(), fails_then="retry" in how)
+        kept = []
+        try:
+            kept.extend(remote())
+            if (reads := server.set()["reads"]) < last:
+                kept = batches(reads)
+        finally:
+            yield from kept
+
+    ids = ids_until_refused(batches(last))
     assert ids == list(range(FIRST, FIRST + len(ids)))
 
 

@@ -152,6 +152,7 @@ class Config:
     _dense_widths: tuple[int, ...] | None = None
     _vocabularies: tuple[tuple[str, Vocabulary], ...] = ()
     prepared_from: "Config | None" = None
+    _binary_labels: tuple[str, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (origin := state.get("prepared_from")) and "rules_version" not in vars(origin.data):
@@ -245,6 +246,15 @@ def dense_widths(config: Config) -> tuple[int, ...]:
 
 def with_dense_widths(config: Config, widths: tuple[int, ...]) -> Config:
     return replace(config, _dense_widths=widths)
+
+
+def binary_labels(config: Config) -> tuple[str, ...]:
+    """Returns the label columns in which a value outside 0 to 1 is bad. The trainer sets them."""
+    return config._binary_labels  # noqa: SLF001
+
+
+def with_binary_labels(config: Config, labels: Iterable[str]) -> Config:
+    return replace(config, _binary_labels=tuple(labels))
 
 
 def input_columns(config: Config) -> tuple[str, ...]:

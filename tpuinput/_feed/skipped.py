@@ -21,16 +21,15 @@ class SkippedRows:
         """Takes a step's errors. If it raises, they do not count, so the step can be retried."""
         bad, count = copy.copy(self.bad), self._count if epoch is self._epoch else 0
         bad.add(errors)
-        hosts, parts = epoch.settings.num_hosts, epoch.schedule.parts
+        hosts, schedule = epoch.settings.num_hosts, epoch.schedule
         if self._agree:
             count += sum_over_hosts(self._agree, epoch.host_index, hosts, len(errors))
         else:
             count += len(errors)
 
         def rows() -> int:
-            total = sum(part.corpus.count_all() for part in parts)
-            return total if self._agree else -(-total // hosts)
+            return schedule.epoch_rows if self._agree else -(-schedule.epoch_rows // hosts)
 
-        seen = 0 if epoch.schedule.needs_count else parts[0].corpus.entry_points.rows_seen
+        seen = 0 if schedule.needs_count else schedule.parts[0].corpus.entry_points.rows_seen
         bad.check(count, rows, at_least=seen)
         self.bad, self._epoch, self._count = bad, epoch, count

@@ -177,8 +177,8 @@ class Corpus:
         self.index_all([self.subset([file for file in self.files if file not in self._counts])])
         return sum(self._counts[file] for file in self.files)
 
-    def has_rows(self, rows: int) -> bool:
-        """Tells whether there are at least so many. It counts no file that it need not."""
+    def rows_up_to(self, rows: int) -> int:
+        """Returns `rows`, or all the rows if they are fewer. It counts as few files as it can."""
         point = self.entry_points.before(rows)
         known, number = point.row - point.file_row, point.file
         while max(known, self.entry_points.rows_seen) < rows and number < len(self.files):
@@ -186,7 +186,7 @@ class Corpus:
             number += 1
             if number < len(self.files):
                 self.entry_points.add(EntryPoint(known, number))
-        return max(known, self.entry_points.rows_seen) >= rows
+        return min(max(known, self.entry_points.rows_seen), rows)
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         """Yields the rows from `start` up to `stop` or the end, over all files."""

@@ -126,7 +126,7 @@ class Epoch:
         return self.schedule.first_steps[-1]
 
     def state_at(self, step: int) -> dict[str, Any]:
-        return stored.state_at(self.schedule, step, self._first_seed)
+        return stored.state_at(self.schedule, step, self.seed)
 
     def steps_from(self, step: int, pool: Executor, *, for_kernel: bool = False) -> Iterator[Step]:
         """Yields the steps from this one on, and has `pool` read their rows ahead."""

@@ -65,7 +65,7 @@ def _found_in(index: Index) -> str:
 
 
 def encoded(entries: Sequence[FileEntry]) -> str:
-    """Returns about 15 characters a file."""
+    """Returns about 15 characters a file, besides any random part of its name."""
     columns = json.dumps(list(zip(*entries, strict=True)), separators=(",", ":"))
     return base64.b64encode(zlib.compress(columns.encode())).decode()
 
@@ -104,8 +104,8 @@ def matched(entries: Sequence[FileEntry], corpus: Corpus) -> tuple[list[File], l
         more = f" {len(missing) - 1:,} more have changed or are gone." * bool(missing[1:])
         if others := [number for number in likeliest(missing[0]) if number in unused]:
             raise SpecError(
-                f"{files[others[0]].name} has changed since the state was saved.{more} Put the "
-                "old one back, or start the epoch again."
+                f"{files[others[0]].name} has changed since the state was saved, or is another of "
+                f"the same name.{more} Put the old one back where it was, or start the epoch again."
             )
         raise SpecError(
             f"{missing[0].name or 'The table'} was among the files when the state was saved, and "

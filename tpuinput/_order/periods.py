@@ -42,7 +42,7 @@ def period_of(file: File, columns: Sequence[str]) -> tuple[SortKey, ...]:
 
 def natural_key(text: str) -> SortKey:
     """Sorts numbers by size, in text too: 2 comes before 10, and 2026-2-1 before 2026-10-1."""
-    if re.fullmatch(r"[+-]?[0-9]+(\.[0-9]+)?", text):
+    if re.fullmatch("[+-]?[0-9]+", text):
         return "", Decimal(text), ""
     parts = re.split("([0-9]+)", text)
     return tuple(Decimal(part) if number % 2 else part for number, part in enumerate(parts))

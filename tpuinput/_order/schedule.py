@@ -28,6 +28,19 @@ class Period(NamedTuple):
     history: Sequence[RowsTaken] = ()
 
 
+class Finished(NamedTuple):
+    """The files of which every row has been taken."""
+
+    entries: Sequence[FileEntry] = ()
+    rows: int = 0
+
+
+class Progress(NamedTuple):
+    files: int  # The first so many of the manifest are finished,
+    rows: int  # and have so many rows.
+    begun: list[Period]
+
+
 class Schedule:
     """It is the same on every host, and for every seed.
 
@@ -46,11 +59,11 @@ class Schedule:
         settings: ReadSettings,
         new: Iterable[File],
         begun: Iterable[Period] = (),
-        finished: Sequence[FileEntry] = (),
+        finished: Finished | None = None,
         first_step: int = 0,
     ) -> None:
         self.corpus, self.settings, self.first_step = corpus, settings, first_step
-        self.finished = finished
+        self.finished = finished or Finished()
         periods = {self._key(period.parts[0].corpus.files[0]): period for period in begun}
         groups: dict[tuple[SortKey, ...], list[File]] = {}
         for file in new:
@@ -132,26 +145,36 @@ class Schedule:
         start = (step - self.first_step) * self.settings.batch_size
         return _runs(self.periods[0], [UNCOUNTED], start, UNCOUNTED)
 
-    def position(self, step: int) -> tuple[int, list[Period]]:
-        """Returns how many of `manifest`'s files are finished by a step, and the periods begun."""
+    def progress(self, step: int) -> Progress:
         settings = self.settings
         if not step:
-            return 0, []
+            return Progress(0, 0, [])
         if self.needs_count:
             number = self._period_at(step)
+            done = self._first_rows[number]
             if number == len(self.periods):
-                return self._first_files[number], []
+                return Progress(self._first_files[number], done, [])
             rows, first = settings.rows_to_read(self._rows[number]), self.first_steps[number]
             taken = RowsTaken(settings.num_hosts, rows, (step - first) * settings.batch_size)
         else:
             number, each = 0, (step - self.first_step) * settings.batch_size
-            before = sum(one.each for one in self.periods[0].history)
-            if not self.parts[0].corpus.has_rows(before + each):
-                return self._first_files[1], []
+            done, wanted = self.finished.rows, sum(x.each for x in self.periods[0].history) + each
+            if (rows := self.parts[0].corpus.rows_up_to(wanted)) < wanted:
+                return Progress(self._first_files[1], done + rows, [])
             taken = RowsTaken(1, each, each)
         current, *later = self.periods[number:]
         current = current._replace(history=remaining.extended(current.history, taken))
-        return self._first_files[number], [one for one in (current, *later) if one.history]
+        begun = [one for one in (current, *later) if one.history]
+        return Progress(self._first_files[number], done, begun)
+
+    @property
+    def epoch_rows(self) -> int:
+        """The rows of all the files. Those that are finished need no counting."""
+        return self._first_rows[-1]
+
+    @cached_property
+    def _first_rows(self) -> list[int]:
+        return list(accumulate(map(_rows_in, self.periods), initial=self.finished.rows))
 
     def _period_at(self, step: int) -> int:
         return bisect_right(self.first_steps, step) - 1
@@ -160,7 +183,8 @@ class Schedule:
     def first_file_of(self) -> dict[Part, int]:
         """Where each part's files start in `manifest`."""
         counts = (len(part.corpus.files) for part in self.parts)
-        return dict(zip(self.parts, accumulate(counts, initial=len(self.finished)), strict=False))
+        firsts = accumulate(counts, initial=len(self.finished.entries))
+        return dict(zip(self.parts, firsts, strict=False))
 
     @cached_property
     def _first_files(self) -> list[int]:
@@ -170,7 +194,7 @@ class Schedule:
     def manifest(self) -> str:
         """All the files, in the order that they are finished in."""
         parts = [part.corpus for part in self.parts]
-        return encoded([*self.finished, *entries_of(self.corpus, parts, self.needs_count)])
+        return encoded([*self.finished.entries, *entries_of(self.corpus, parts, self.needs_count)])
 
 
 def _rows_in(period: Period) -> int:

@@ -28,6 +28,9 @@ EMPTY_STEP = "a step is empty. To give it a zero vector, list this file first."
 NO_INT64 = "it is not whole, or is past int64. Store ids as integers or text."
 INFINITE = "the number is not a finite float32."
 NEGATIVE_WEIGHT = "a sample weight cannot be negative."
+NOT_BINARY = (
+    "a binary label lies from 0 to 1. For other labels, start a run with --task=regression."
+)
 NO_INT64_BYTES = 'its length is no multiple of 8 bytes. For digits, set parse = "int".'
 NULL_IN_LIST = "the list holds a null. Remove the nulls from it."
 SEVERAL_ROWS = (

@@ -160,6 +160,9 @@ def _numbers(chunk: Chunk, raw: dict[str, Words | IdBatch]) -> Array:
     if data.sample_weight and (negative := numbers[at - 1] < 0).any():
         fault = BadCells(np.flatnonzero(negative), [faults.NEGATIVE_WEIGHT])
         chunk.refuse(fault, [data.sample_weight])
+    for name in model.binary_labels(chunk.config):
+        if (outside := (dense[name] < 0) | (dense[name] > 1)).any():
+            chunk.refuse(BadCells(np.flatnonzero(outside), [faults.NOT_BINARY]), [name])
     if data.split_by:
         numbers[at] = split.places_in(chunk, raw, dense)
     if data.dense_transform == "log1p":

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypedDict, TypeVar
 
-from tpuinput import BatchError, Config, Reader, SpecError, read
+from tpuinput import Config, Reader, SpecError, read
 from tpuinput._batch.id_batch import Array
+from tpuinput._config.model import with_binary_labels
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.sharing import listed_alike
 from tpuinput._pack.minibatches import Agree
@@ -16,7 +18,6 @@ from tpuinput._storage.listing import Listing
 from tpuinput._train.holdout import OldIds, place_by_ids
 from tpuinput._train.job.job import Job
 
-LABEL_RULE = "Binary labels lie from 0 to 1. Use --task=regression for these:"
 _T = TypeVar("_T")
 
 
@@ -45,6 +46,12 @@ class RowSelection:
         options, size = job.options, job.options.shuffle_buffer_size
         if size is None and state and not state.get("shuffle"):
             size = state["shuffle_buffer_size"]
+        is_seeded = state and (state.get("shuffle") or state["shuffle_buffer_size"])
+        if state and is_seeded and (then := state["seed"] >> 32) != options.seed:
+            raise SpecError(
+                f"The checkpoint's epoch was shuffled with --seed={then}, and now it is "
+                f"{options.seed}. Pass the same."
+            )
         seed, columns = options.seed << 32 | epoch, tuple(options.order_by)
         return cls(job, job.files, (options.holdout, 1), seed, size, state, columns)
 
@@ -60,10 +67,11 @@ class RowSelection:
         corpus = listed_alike(agree, process_index, lambda: Corpus(self.config, self.files))
         return dataclasses.replace(self, files=Listing(corpus.files))
 
-    @property
+    @functools.cached_property
     def config(self) -> Config:
         """The config to read with. Its batches have a place for each row, if one is needed."""
-        return self.job.config if self.share == (0, 1) else self.job.config_with_split
+        config = self.job.config if self.share == (0, 1) else self.job.config_with_split
+        return with_binary_labels(config, itertools.compress(config.data.labels, self.job.binary))
 
     @functools.cached_property
     def old_ids(self) -> list[OldIds | None]:
@@ -102,11 +110,8 @@ class RowSelection:
             ) from None
 
     def counted(self, batch: Mapping[str, Any]) -> Array:
-        """Checks the labels of a batch from `read`, and tells which rows count."""
+        """Tells which rows of a batch from `read` count."""
         mask: Array = batch["mask"]
-        labels = batch["label"].reshape(len(mask), -1)
-        if len(wrong := labels[((labels < 0) | (labels > 1)) & self.job.binary]):
-            raise BatchError(f"{LABEL_RULE} {wrong[:3]}", value=float(wrong[0]))
         if self.share != (0, 1):
             if (place := batch.get("split")) is None:
                 place = place_by_ids(flatten(batch["features"])[1], batch["dense"], self.old_ids)

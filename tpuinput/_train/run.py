@@ -66,9 +66,9 @@ class _TrainingRun:
         self._saved: str | None = None  # The checkpoint that has the weights as they are now.
         grows = bool(found and compatibility.has_grown(found.record, backend.job))
         if found and not warm:
-            now = self.record
+            now, settings = self.record, (self.record if grows else found.record).settings
             self.record = dataclasses.replace(
-                found.record, settings=now.settings, rules=now.rules, holdout=now.holdout
+                found.record, settings=settings, rules=now.rules, holdout=now.holdout
             )
             self._saved = None if grows else found.path
             backend.job = limits.with_remembered(backend.job, self.record.limits)
@@ -161,7 +161,7 @@ class _TrainingRun:
     def _train_epoch(self, scalars: Scalars) -> None:
         epoch, interval = self.record.epoch, self.options.checkpoint_every
         rows = RowSelection.for_training(self.job, epoch, self.record.reader)
-        steps = self._begin(rows, training=True, done=self.record.epoch_step)
+        steps = self._begin(rows, training=True, done=(first := self.record.epoch_step))
         title = f"epoch {epoch + 1}/{self.options.epochs}"
         with step_progress(title, steps.total, quiet=not self.chief) as show:
             while self.record.epoch == epoch:
@@ -173,7 +173,8 @@ class _TrainingRun:
                 self._between_steps(steps, scalars)
         if steps.skipped:
             rows_word = "row" if steps.skipped == 1 else "rows"
-            self.tell(f"skipped {steps.skipped:,} bad {rows_word} in epoch {epoch + 1}")
+            span = f"the last {steps.total - first:,} steps of " * bool(first)
+            self.tell(f"skipped {steps.skipped:,} bad {rows_word} in {span}epoch {epoch + 1}")
 
     def _train_steps(self, steps: Pass, scalars: Scalars) -> float | None:
         """Trains up to the next report or checkpoint. Returns the loss, if it took any step."""

@@ -1,5 +1,6 @@
 """A run that meets new days, bad rows and changed files."""
 
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from tests.samples import written
 from tests.train.runs import ONE_FEATURE, weights_in
 
 WORDS = ONE_FEATURE.replace("vocabulary_size = 50", 'vocabulary = "words.txt"')
+ODD_LABELS = {4500: "", 4600: 2}
 frameworks = pytest.mark.parametrize("framework", ["tensorflow", "jax"])
 
 
@@ -42,6 +44,8 @@ def test_yesterdays_command_trains_on_todays_folder_alone(train, tmp_path, capsy
         capsys.readouterr()
         assert train(config, log, *flags)["step"] == 4
         assert "no new row has arrived" in capsys.readouterr().err
+        with pytest.raises(tpuinput.SpecError, match="with --seed=0, and now it is 5"):
+            train(config, log, *flags, "--seed=5")
         shutil.rmtree(log / "day=2")
         with pytest.raises(tpuinput.SpecError, match=r"day=2/data\.csv .* is gone.*--warm_start"):
             train(config, log, *flags)
@@ -49,7 +53,7 @@ def test_yesterdays_command_trains_on_todays_folder_alone(train, tmp_path, capsy
 
 @frameworks
 def test_the_advice_for_a_missing_label_works(train, tmp_path, capsys, framework):
-    lines = [f"{n % 50},{'' if n == 4500 else n % 2}\n" for n in range(5000)]
+    lines = [f"{n % 50},{ODD_LABELS.get(n, n % 2)}\n" for n in range(5000)]
     text = ONE_FEATURE.replace("= 16", "= 1000")
     config, rows = (
         written(tmp_path, text, "job.toml"),
@@ -63,16 +67,17 @@ def test_the_advice_for_a_missing_label_works(train, tmp_path, capsys, framework
 
     if framework == "tensorflow":  # This user removes the row instead.
         (tmp_path / "mended").mkdir()
-        mended = written(tmp_path / "mended", rows.read_text().replace("\n0,\n", "\n"))
+        mended = written(tmp_path / "mended", re.sub(r"\n0,2?(?=\n)", "", rows.read_text()))
         with pytest.raises(tpuinput.SpecError, match=f"has changed.*--warm_start={run} and a new"):
             train(config, mended, *flags)
         again = f"--warm_start={run}", f"--model_dir={tmp_path}/new"
-        assert train(config, mended, *flags, *again)["rows"] == 4999
+        assert train(config, mended, *flags, *again)["rows"] == 4998
 
     config.write_text(f'data.on_bad_row = "skip"\n{text}')
     capsys.readouterr()
-    with pytest.warns(UserWarning, match="line 4502"):
+    with pytest.warns(UserWarning, match="line 4502") as warned:
         found = train(config, rows, *flags)
-    assert (found["step"], found["rows"], found["bad_rows"]) == (5, 4999, 1)
+    assert any(re.search(r"line 4602.*a binary label", str(one.message)) for one in warned)
+    assert (found["step"], found["rows"], found["bad_rows"]) == (5, 4998, 2)
     said = capsys.readouterr().err
-    assert "4 steps into epoch 1" in said and "skipped 1 bad row" in said
+    assert "4 steps into epoch 1" in said and "skipped 2 bad rows" in said

@@ -38,7 +38,8 @@ def schedule_of_old_state(
     if state.get("vocabularies", "") != _digest_of_vocabularies(corpus):
         raise SpecError(
             "A vocabulary has changed since an earlier release saved the state. Resume once with "
-            "the old one, and it can be extended after that; or start the epoch again."
+            "the old one, and it can be extended after that. (`--extend` only adds lines, so cut "
+            "those off a copy.) Or start the epoch again."
         )
     if not step:
         return Schedule(corpus, settings, corpus.files)
@@ -47,7 +48,7 @@ def schedule_of_old_state(
     if hosts == 1 and not settings.shuffle:
         file = whole_number("file_index", state["file_index"], minimum=0, maximum=len(files) - 1)
         read.entry_points.add(EntryPoint(row, file))
-        rows = each = each if read.has_rows(each) else read.count_all()
+        rows = each = read.rows_up_to(each)
     else:
         dropped = read.count_all() % (hosts * size) * (state["remainder"] == "drop")
         rows = read.count_all() - dropped

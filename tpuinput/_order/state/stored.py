@@ -11,7 +11,7 @@ from tpuinput._order.entry_points import EntryPoint
 from tpuinput._order.manifest import FileEntry
 from tpuinput._order.parts import Part, PartLayout, ReadSettings
 from tpuinput._order.remaining import RowsTaken
-from tpuinput._order.schedule import Period, Schedule
+from tpuinput._order.schedule import Finished, Period, Schedule
 from tpuinput._order.state.migration import schedule_of_old_state
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import Error, SpecError
@@ -34,12 +34,12 @@ def state_at(schedule: Schedule, step: int, seed: int) -> dict[str, Any]:
             f"step counts from the start of the epoch. This reader resumed at step "
             f"{schedule.first_step}, and so has no state for step {step}."
         )
-    finished, begun = schedule.position(step)
+    files, rows, begun = schedule.progress(step)
     state: dict[str, Any] = {"version": STATE_VERSION, "step": step}
     state |= {"shuffle": True} if settings.shuffle else {}
     state |= {"shuffle_buffer_size": settings.window, "seed": seed}
     state |= {"order_by": list(settings.order_by)} if settings.order_by else {}
-    state |= {"files": schedule.manifest, "finished": finished}
+    state |= {"files": schedule.manifest, "finished": [files, rows]}
     state["begun"] = [
         {
             "parts": [_stored(part, schedule.first_file_of[part]) for part in period.parts],
@@ -50,10 +50,18 @@ def state_at(schedule: Schedule, step: int, seed: int) -> dict[str, Any]:
     if begun and not schedule.needs_count:
         row, part = begun[0].history[0].each, begun[0].parts[0]
         state["seek"] = list(part.corpus.entry_points.before(row - row % (part.layout.window or 1)))
+        state["read_by"] = _row_settings(schedule.corpus)
     if vocabularies := vocabularies_of(schedule.corpus.given_config):
         words = {name: [x.oov_buckets, x.size, x.digest] for name, x in vocabularies.items()}
         state["vocabularies"] = words
     return state
+
+
+def _row_settings(corpus: Corpus) -> dict[str, Any]:
+    """Returns the settings that decide which lines are rows, for files that are not counted."""
+    data = corpus.given_config.data
+    found = {"skip_lines": data.skip_lines, "header": data.header, "empty_lines": data.empty_lines}
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def _stored(part: Part, first_file: int) -> list[int]:
@@ -65,12 +73,13 @@ def resumed(state: object, corpus: Corpus, settings: ReadSettings, seed: int) ->
     if not isinstance(state, Mapping):
         raise SpecError(f"state must be the dict from get_state, not {state!r:.60}.")
     if "reader" in state:
-        raise SpecError('This is the state of a feed. A reader takes its entry "reader".')
+        raise SpecError('This is the state of a feed. Give it to `feed`, or pass its "reader".')
     check_version("reader state", state.get("version"), STATE_VERSION)
     try:
         _check_order(state, settings, seed)
         if state["version"] < STATE_VERSION:
             return Resumed(schedule_of_old_state(state, corpus, settings), {})
+        _check_row_settings(state.get("read_by", {}), corpus)
         _check_vocabularies(state.get("vocabularies", {}), corpus)
         return _from_dict(state, corpus, settings)
     except Error:
@@ -97,6 +106,15 @@ def _check_order(state: Mapping[str, Any], settings: ReadSettings, seed: int) ->
             )
 
 
+def _check_row_settings(stored: Mapping[str, Any], corpus: Corpus) -> None:
+    for key, then in stored.items():
+        if (now := _row_settings(corpus).get(key)) != then:
+            raise SpecError(
+                f"The state was saved with {key} = {then!r:.40} under [data], and now it is "
+                f"{now!r}, so other lines are rows. Change it back, or start the epoch again."
+            )
+
+
 def _check_vocabularies(stored: Mapping[str, Any], corpus: Corpus) -> None:
     vocabularies = vocabularies_of(corpus.given_config)
     for table in sorted(stored.keys() | vocabularies.keys()):
@@ -113,7 +131,8 @@ def _check_vocabularies(stored: Mapping[str, Any], corpus: Corpus) -> None:
 def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings) -> Resumed:
     entries = manifest.decoded(state["files"])
     files, joined = manifest.matched(entries, corpus)
-    finished = whole_number("finished", state["finished"], minimum=0, maximum=len(files))
+    finished, finished_rows = state["finished"]
+    finished = whole_number("finished", finished, minimum=0, maximum=len(files))
     unread, begun = dict(enumerate(files[finished:], finished)), []
     for period in state["begun"]:
         parts = []
@@ -130,7 +149,8 @@ def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings)
     if "seek" in state:
         point = EntryPoint(*(_count("seek", number) for number in state["seek"]))
         begun[0].parts[0].corpus.entry_points.add(point, begun[0].history[0].each)
-    done = [entry._replace(counted="") for entry in entries[:finished]]
+    uncounted = [entry._replace(counted="") for entry in entries[:finished]]
+    done = Finished(uncounted, _count("rows", finished_rows))
     step = _count("step", state["step"])
     schedule = Schedule(corpus, settings, [*unread.values(), *joined], begun, done, step)
     return Resumed(schedule, dict(zip(files, entries, strict=True)))

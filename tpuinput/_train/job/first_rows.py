@@ -1,6 +1,7 @@
 """What the first rows of a job's files tell: the task, the dense widths, and some mistakes."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,10 +22,11 @@ ROWS_SEEN = 4096
 def with_first_rows(job: Job) -> Job:
     """Reads the first rows, and returns the job with its task and its dense widths."""
     options = job.options
-    if options.eval_files:
-        next(read(job.config, options.eval_files, per_host_batch_size=1))
     config = job.config_with_split if options.holdout else job.config
-    batch = next(read(config, job.files, per_host_batch_size=ROWS_SEEN))
+    with warnings.catch_warnings(action="ignore"):  # The passes show them, each on one host.
+        if options.eval_files:
+            next(read(job.config, options.eval_files, per_host_batch_size=1))
+        batch = next(read(config, job.files, per_host_batch_size=ROWS_SEEN))
     _, ids = flatten(to_ids(job.plan.features, batch["features"]))  # The plan's may be narrower.
     widths = widths_in(job.config, job.files)
     if not options.eval_only:

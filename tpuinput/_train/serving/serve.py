@@ -33,6 +33,9 @@ def job_to_serve(job: Job, found: FoundCheckpoint | None) -> tuple[Job, FoundChe
         tpu="",
         found_widths=tuple(found.record.settings.get(compatibility.DENSE_WIDTHS, ())),
     )
-    remedy = "Use the config and the vocabularies that it was trained with."
+    remedy = (
+        "Use the config and the vocabularies that it was trained with. If a table has grown, first "
+        "train on the data that made it grow."
+    )
     compatibility.check_unchanged(found, job, training=False, remedy=remedy)
     return job, found

@@ -12,7 +12,7 @@ import tpuinput.tf
 from tpuinput import pack, shard, to_ids
 from tpuinput._batch.id_batch import Array
 from tpuinput._train.holdout import BUCKETS, OldIds
-from tpuinput._train.rows import LABEL_RULE, RowSelection
+from tpuinput._train.rows import RowSelection
 
 
 class TfInput:
@@ -81,11 +81,6 @@ class TfInput:
             place = place_by_ids(batch, self._rows.old_ids) if place is None else place
             batch["mask"] &= (share[0] <= place) & (place < share[1])
         batch.pop("keep", None)
-        if any(self._job.binary):
-            label = batch["label"]
-            wrong = tf.boolean_mask(label, ((label < 0) | (label > 1)) & self._job.binary)
-            with tf.control_dependencies([tf.Assert(tf.size(wrong) == 0, [LABEL_RULE, wrong])]):
-                batch["label"] = tf.identity(label)
         if not batch["dense"].shape[1]:
             del batch["dense"]
         return batch

@@ -90,7 +90,7 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
     batches = batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     if not config.data.skips_bad_rows:
         return batches
-    rows = sum(part.corpus.count_all() for part in epoch.schedule.parts)
+    rows = epoch.schedule.epoch_rows
     return skipping.limited(batches, config.data, -(-rows // epoch.settings.num_hosts))
 
 
@@ -159,6 +159,9 @@ def _element(
     size, others = mask.shape[0], {"mask": mask}
     if labels := [columns[name].fixed(1, "the label", mask) for name in data.labels]:
         others["label"] = labels[0][:, 0] if isinstance(data.label, str) else tf.concat(labels, 1)
+    for name in model.binary_labels(config):
+        label = labels[data.labels.index(name)][:, 0]
+        columns[name].refuse((label < 0) | (label > 1), faults.NOT_BINARY)
     for name in filter(None, [data.sample_weight]):
         weights = others["sample_weight"] = columns[name].fixed(1, "the sample weight", mask)[:, 0]
         columns[name].refuse(weights < 0, faults.NEGATIVE_WEIGHT)
