@@ -254,6 +254,17 @@ def test_one_host_resumes_late_in_a_file_that_it_never_counted(
     assert sum(sizes) < path.stat().st_size / 3
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_host_resumes_at_every_step_from_where_it_had_been(tmp_path, config, monkeypatch, kind):
+    monkeypatch.setattr(blocks, "RESUME_ROWS", 8)
+    paths = [write_rows(tmp_path / f"{n}.{kind}", range(40 * n, 40 * n + 40)) for n in range(2)]
+    seen, state = [], None
+    for _ in range(7):
+        steps, state = run(config, paths, 1, 13, state, 1)
+        seen += flat(steps)
+    assert seen == list(range(80))
+
+
 def test_hosts_count_only_the_days_that_remain_and_each_once(tmp_path, config, monkeypatch):
     log, counted, count = tmp_path / "log", [], corpus._index
     for day in (1, 2):

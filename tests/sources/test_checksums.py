@@ -16,7 +16,7 @@ from pyarrow import fs, parquet
 import tpuinput
 from tests.samples import checked, config_of, one_feature, written
 from tpuinput import BatchError, Error, SpecError
-from tpuinput._sources import checksums
+from tpuinput._sources import _decoders, checksums
 
 pytestmark = pytest.mark.filterwarnings("ignore:shuffle=True can draw")
 ROWS, NO_LIMITS = 600, "v5e-4"
@@ -83,6 +83,14 @@ def test_every_byte_of_a_shard(tmp_path, format):
     size = shard.stat().st_size
     # The 8 bytes that announce the checksums are all that may go unnoticed.
     assert refusals(config, shard, [8 * n + n % 8 for n in range(size)]) >= size - 8
+
+
+@pytest.mark.parametrize("chunk", [8, 12, 64])
+def test_chunks_have_the_checksums_of_records(chunk):
+    data = np.random.default_rng(0).bytes(7 * chunk + 5)
+    expected = [checked(data[at : at + chunk])[-4:] for at in range(0, len(data), chunk)]
+    found = _decoders.chunk_checksums(np.frombuffer(data, np.uint8), chunk)
+    assert found.tobytes() == b"".join(expected)
 
 
 def test_a_remote_shard_is_verified(tmp_path):

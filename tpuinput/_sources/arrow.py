@@ -35,7 +35,8 @@ from tpuinput._storage.files import File
 _IpcReader: TypeAlias = pa.RecordBatchStreamReader | pa.RecordBatchFileReader
 # A record batch's rows, its bytes, and a function from a start and a stop to those rows.
 _Part: TypeAlias = tuple[int, int, Callable[[int, int], pa.RecordBatch]]
-_LARGER_BLOCKS = 4
+# Times the usual size, since each block costs time in Python. A decoded batch is held whole anyway.
+_PLAIN_BLOCKS, _DECODED_BLOCKS = 2, 4
 _SMALL_BATCH_BYTES = 2**21  # Reading all of such a batch is faster than finding its parts.
 _FILE_MAGIC = b"ARROW1"
 # A stream opens with a marker, and the size of its schema, which is under 16 MiB.
@@ -86,10 +87,13 @@ class ArrowSource:
             for rows, size, cut in batches(stored, number):
                 self._file.check()
                 size = blocks.block_rows(rows, size)
+                is_kept = -row % blocks.RESUME_ROWS < rows
+                points = np.array([[row, number, row]]) if is_kept else NO_SEEK_POINTS
                 for first in range(max(start, row), min(stop, row + rows), size):
                     last = min(first + size, stop, row + rows)
                     load = partial(self._load, cache(partial(cut, first - row, last - row)), first)
-                    yield Block(self._file, "row", range(first + 1, last + 1), load)
+                    yield Block(self._file, "row", range(first + 1, last + 1), load, False, points)
+                number += 1
                 if (row := row + rows) >= stop:
                     return
 
@@ -101,13 +105,12 @@ class ArrowSource:
                 yield self._rows_of(batch), size, partial(self._read_small, batch.message)
             else:
                 size = self._slicer(stored, batch, held).bytes_of(self._needed, dictionaries=False)
-                yield self._rows_of(batch), size, partial(self._read, batch, held)
+                yield self._rows_of(batch), size // _PLAIN_BLOCKS, partial(self._read, batch, held)
             self._file.bytes_read = batch.message.end
 
     def _decoded_parts(self, stored: pa.NativeFile, first: int) -> Iterator[_Part]:
         for batch in self._decoded_batches(stored, first):
-            # Each block costs time in Python, and none of these costs memory.
-            size = batch.get_total_buffer_size() // _LARGER_BLOCKS
+            size = batch.get_total_buffer_size() // _DECODED_BLOCKS
             yield len(batch), size, partial(_rows_between, batch)
             self._file.bytes_read = stored.tell()
 

@@ -20,7 +20,7 @@ from tpuinput._storage.files import File
 
 _WHOLE_GROUP_BYTES = 2**26  # A row group up to this size is one block, so many decode at once.
 # For each column. With no buffer, Arrow holds a whole row group.
-_LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**14, 2**17
+_DIRECT_BUFFER_BYTES, _BUFFER_BYTES = 2**14, 2**17
 _SAMPLE_ROWS = 8
 _FEW_ROWS = 256  # Among more, a row group's mean would not show one long list.
 _NARROW_TYPES = ("BOOLEAN", "INT32", "FLOAT")
@@ -178,10 +178,11 @@ class ParquetSource:
             yield self._reader(stream)
 
     def _reader(self, stream: pa.NativeFile) -> parquet.ParquetFile:
+        is_direct = self._file.is_local and not self._file.verified  # Other reads call Python.
         return parquet.ParquetFile(
             stream,
             metadata=self._footer,
-            buffer_size=_LOCAL_BUFFER_BYTES if self._file.is_local else _REMOTE_BUFFER_BYTES,
+            buffer_size=_DIRECT_BUFFER_BYTES if is_direct else _BUFFER_BYTES,
             pre_buffer=False,
             read_dictionary=self._leaves if self._is_repetitive else None,
             page_checksum_verification=True,

@@ -37,13 +37,25 @@ __attribute__((target("sse4.2"))) uint32_t CrcOfWords(uint64_t crc, std::string_
   }
   return static_cast<uint32_t>(crc);
 }
+
+// The instruction takes three cycles, and another can start in each. So three chunks, of whole
+// words, take the time of one.
+__attribute__((target("sse4.2"))) std::array<uint32_t, 3> CrcOfThree(const char* data,
+                                                                     size_t size) {
+  uint64_t a = ~uint32_t{0}, b = a, c = a;
+  for (size_t at = 0; at < size; at += 8) {
+    a = _mm_crc32_u64(a, Load<uint64_t>(data + at));
+    b = _mm_crc32_u64(b, Load<uint64_t>(data + size + at));
+    c = _mm_crc32_u64(c, Load<uint64_t>(data + 2 * size + at));
+  }
+  return {~static_cast<uint32_t>(a), ~static_cast<uint32_t>(b), ~static_cast<uint32_t>(c)};
+}
 #endif
 
-// CRC-32C, masked as TFRecord stores it.
-uint32_t Checksum(std::string_view data) {
-  const uint32_t crc = Crc32c(data, 0);
-  return (crc >> 15 | crc << 17) + 0xa282ead8;
-}
+// A CRC-32C as TFRecord stores it.
+uint32_t Masked(uint32_t crc) { return (crc >> 15 | crc << 17) + 0xa282ead8; }
+
+uint32_t Checksum(std::string_view data) { return Masked(Crc32c(data, 0)); }
 
 }  // namespace
 
@@ -88,6 +100,13 @@ Messages OpenRecords(const Column& records) {
 
 std::vector<uint32_t> ChunkChecksums(std::string_view data, size_t chunk_bytes) {
   std::vector<uint32_t> checksums;
+#ifdef __x86_64__
+  if (chunk_bytes % 8 == 0 && __builtin_cpu_supports("sse4.2")) {
+    for (; data.size() / 3 >= chunk_bytes; data.remove_prefix(3 * chunk_bytes)) {
+      for (uint32_t crc : CrcOfThree(data.data(), chunk_bytes)) checksums.push_back(Masked(crc));
+    }
+  }
+#endif
   for (size_t at = 0; at < data.size(); at += chunk_bytes) {
     checksums.push_back(Checksum(data.substr(at, chunk_bytes)));
   }
