@@ -279,11 +279,11 @@ def joined(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
         for name, column in zip(table.column_names, table.columns, strict=True):
             parts.setdefault(name, []).append(column)
     columns = {
-        name: _merged(schema.field(name).type, [one.combine_chunks() for one in own])
-        for name, own in parts.items()
-        if len(own) > 1
+        name: _merged(schema.field(name).type, [one.combine_chunks() for one in pieces])
+        for name, pieces in parts.items()
+        if len(pieces) > 1
     }
-    return pa.table({name: own[0] for name, own in parts.items()} | columns)
+    return pa.table({name: pieces[0] for name, pieces in parts.items()} | columns)
 
 
 def _merged(kind: pa.DataType, parts: Sequence[pa.Array]) -> pa.Array:
