@@ -91,8 +91,8 @@ class Chunk:
         reason = fault.reason
 
         def explain(row: int) -> BatchError:
-            own = (fault_of and fault_of(row)) or Fault(row, [reason])
-            return self.error(Fault(row, [own.reason], own.value), names, path)
+            found = (fault_of and fault_of(row)) or Fault(row, [reason])
+            return self.error(Fault(row, [found.reason], found.value), names, path)
 
         self._note(fault.rows, explain)
 

@@ -224,7 +224,9 @@ class _TableFinder:
         for name in self._layout.stacks or self._names:
             if not self._found[name]:
                 raise self._not_found(name, leaves)
-        split = {name: any(_row_parts(one) > 1 for one in own) for name, own in self._found.items()}
+        split = {
+            name: any(_row_parts(one) > 1 for one in leaves) for name, leaves in self._found.items()
+        }
         for keys, end, leaf in self._guessed:
             name, sharding = keys[end - 1], getattr(leaf.value, "sharding", None)
             is_copied = sharding and sharding.num_devices > 1 and sharding.is_fully_replicated

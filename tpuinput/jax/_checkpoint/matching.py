@@ -31,7 +31,7 @@ def sources_of(
     names = quoted(stored)
     for name in sorted(wanted.keys() - stored.keys()):
         raise SpecError(f'The checkpoint has no table "{name}". Its tables are {names}.')
-    pairs = {name: _paired(name, own, stored[name], renamed) for name, own in wanted.items()}
+    pairs = {name: _paired(name, parts, stored[name], renamed) for name, parts in wanted.items()}
     sources: list[Sources] = [
         [_checked(leaf, pairs[name][leaf.path]) for name in leaf.places]
         if leaf.places
@@ -40,7 +40,7 @@ def sources_of(
     ]
     used = {renamed.get(leaf.path, leaf.path) for leaf in leaves if not leaf.places}
     left = [f'"{path}"' for path in manifest.dense if path not in used]
-    left += [f'table "{one.name}" in "{one.path}"' for own in stored.values() for one in own]
+    left += [f'table "{one.name}" in "{one.path}"' for parts in stored.values() for one in parts]
     if left and not partial:
         raise SpecError(
             f"The checkpoint has {', '.join(left[:5])}{' and more' * (len(left) > 5)}, which the "
