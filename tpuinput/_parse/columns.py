@@ -130,6 +130,8 @@ def kept_values(column: ArrowColumn, data: Data, unit: str) -> Array:
     elif pa.types.is_primitive(column.type) and not column.null_count:
         values: Array = column.to_numpy(zero_copy_only=False)
         return values
+    elif isinstance(column, pa.UnionArray):  # pyarrow 24 misplaces the nulls of a slice of one.
+        items = column.take(np.arange(len(column))).to_pylist()
     else:
         items = column.to_pylist()
     if unit != "row":  # These have no type for text. Around a line's cell, spaces are layout.

@@ -68,6 +68,8 @@ def check_ranges(path, table):
         assert points[:, 0].tolist() == list(range(0, len(table), 64))
         for start, stop in [(0, 999), (67, 201), (299, 300)]:
             found = (one.load()[name] for one in source.blocks(start, stop, points, small=True))
+            if name == "sparse":  # pyarrow 24 misplaces the nulls of a slice of one.
+                found = (one.take(np.arange(len(one))) for one in found)
             assert [x for one in found for x in one.to_pylist()] == expected[start:stop], name
 
 
@@ -81,6 +83,14 @@ def test_every_layout(tmp_path, options):
     version = pa.ipc.MetadataVersion.V4 if "use_legacy_format" in options else None
     options = options | ({"metadata_version": version} if version else {})
     check_ranges(written(tmp_path, stored([batches[0][:0], *batches], **options)), TABLE)
+
+
+def test_a_kept_union_has_its_nulls_on_every_host(tmp_path):
+    config = one_feature(tmp_path, "column = 'last'", "keep = ['sparse']")
+    path, options = written(tmp_path, stored(TABLE.to_batches())), {"num_hosts": 4}
+    hosts = (read(config, path, per_host_batch_size=75, host_index=n, **options) for n in range(4))
+    kept = [x for host in hosts for x in next(host)["keep"]["sparse"]]
+    assert kept == [WORDS[row] if row % 2 else row for row in ROWS]
 
 
 @pytest.mark.parametrize("block_bytes", [1, 2**23])  # With 1, scattered text is read whole.
