@@ -112,6 +112,7 @@ def feed_state(epoch: int, reader: Mapping[str, Any]) -> dict[str, Any]:
 def _fields_of(state: Mapping[str, Any]) -> tuple[int, Mapping[str, Any]]:
     """Returns a state's epoch, and the state of its reader with the feed's seed."""
     from tpuinput._order.epoch import MAX_SEED
+    from tpuinput._order.state.stored import is_seeded
 
     if isinstance(state, Mapping) and "step" in state:
         raise SpecError("This is the state of a reader. Give it to `read`, or pass a feed's.")
@@ -120,9 +121,9 @@ def _fields_of(state: Mapping[str, Any]) -> tuple[int, Mapping[str, Any]]:
     check_version("feed state", state.get("version"), STATE_VERSION)
     epoch = whole_number("epoch", state.get("epoch"), minimum=0, maximum=_MAX_EPOCHS)
     reader = state["reader"]
-    is_seeded = reader.get("shuffle") or reader.get("shuffle_buffer_size")
     # From version 3 on, the reader's state has the epoch's own seed, and so serves `read` too.
-    if is_seeded and reader.get("version") not in (1, 2) and isinstance(reader.get("seed"), int):
+    has_epochs_seed = is_seeded(reader) and reader.get("version") not in (1, 2)
+    if has_epochs_seed and isinstance(reader.get("seed"), int):
         reader = {**reader, "seed": (reader["seed"] - epoch) % (MAX_SEED + 1)}
     return epoch, reader
 

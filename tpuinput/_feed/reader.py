@@ -54,7 +54,7 @@ def read(
         seed: Decides the shuffle. Pass another for each epoch.
         order_by: A column that the files' folders give, such as `"day"` for `day=7/`, or a list of
             them. Its values are read in order, and each is shuffled by itself and ends a step.
-        state: Where to start. It spares `set_state` the counting of files that are finished.
+        state: Where to start, from `get_state`. Files that it has finished are not counted.
         agree: The function that `pack` takes. With it, each host counts only its share of the
             files, and all must call `read` together.
         filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.

@@ -202,7 +202,7 @@ class Corpus:
                 row = begin
                 for block in self._file_blocks(number, begin, stop - first_row, hint, small=False):
                     row += len(block.numbers)
-                    self.entry_points.add(point, rows_seen=first_row + row)
+                    self.entry_points.note_rows(first_row + row)
                     for inner in block.seek_points.tolist():
                         self.entry_points.add(EntryPoint(first_row + inner[0], number, *inner))
                     yield block

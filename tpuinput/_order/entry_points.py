@@ -17,14 +17,17 @@ class EntryPoints:
 
     def __init__(self) -> None:
         self._rising = [EntryPoint(0, 0)]
-        self.rows_seen = 0  # The files have at least so many.
+        self.rows_seen = 0  # The files are known to have at least this many rows.
 
     def before(self, row: int) -> EntryPoint:
         """Returns the last that is known before `row`, or else the first."""
         return self._rising[max(bisect_left(self._rising, (row,)) - 1, 0)]
 
-    def add(self, point: EntryPoint, rows_seen: int = 0) -> None:
-        self.rows_seen = max(self.rows_seen, rows_seen, point.row)
+    def note_rows(self, rows: int) -> None:
+        self.rows_seen = max(self.rows_seen, rows)
+
+    def add(self, point: EntryPoint) -> None:
+        self.note_rows(point.row)
         place = bisect_left(self._rising, point)
         if self._rising[place : place + 1] != [point]:
             self._rising.insert(place, point)

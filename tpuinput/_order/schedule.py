@@ -36,13 +36,13 @@ class Finished(NamedTuple):
 
 
 class Progress(NamedTuple):
-    files: int  # The first so many of the manifest are finished,
-    rows: int  # and have so many rows.
+    files: int  # The number of finished files. They come first in the manifest.
+    rows: int  # The rows in those files.
     begun: list[Period]
 
 
 class Schedule:
-    """It is the same on every host, and for every seed.
+    """The steps that remain in an epoch. They are the same on every host, and for every seed.
 
     Args:
         corpus: All the files.

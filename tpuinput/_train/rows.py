@@ -11,6 +11,7 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import with_binary_labels
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.sharing import listed_alike
+from tpuinput._order.state.stored import is_seeded
 from tpuinput._pack.minibatches import Agree
 from tpuinput._spec.nest import flatten
 from tpuinput._storage.documents import Files
@@ -46,8 +47,7 @@ class RowSelection:
         options, size = job.options, job.options.shuffle_buffer_size
         if size is None and state and not state.get("shuffle"):
             size = state["shuffle_buffer_size"]
-        is_seeded = state and (state.get("shuffle") or state["shuffle_buffer_size"])
-        if state and is_seeded and (then := state["seed"] >> 32) != options.seed:
+        if state and is_seeded(state) and (then := state["seed"] >> 32) != options.seed:
             raise SpecError(
                 f"The checkpoint's epoch was shuffled with --seed={then}, and now it is "
                 f"{options.seed}. Pass the same."

@@ -57,6 +57,11 @@ def state_at(schedule: Schedule, step: int, seed: int) -> dict[str, Any]:
     return state
 
 
+def is_seeded(state: Mapping[str, Any]) -> bool:
+    """Tells whether a state's reader shuffled at all. If not, its seed is stored as 0."""
+    return bool(state.get("shuffle") or state.get("shuffle_buffer_size"))
+
+
 def _row_settings(corpus: Corpus) -> dict[str, Any]:
     """Returns the settings that decide which lines are rows, for files that are not counted."""
     data = corpus.given_config.data
@@ -73,7 +78,7 @@ def resumed(state: object, corpus: Corpus, settings: ReadSettings, seed: int) ->
     if not isinstance(state, Mapping):
         raise SpecError(f"state must be the dict from get_state, not {state!r:.60}.")
     if "reader" in state:
-        raise SpecError('This is the state of a feed. Give it to `feed`, or pass its "reader".')
+        raise SpecError("This is the state of a feed. Give it to `feed`, or pass a reader's.")
     check_version("reader state", state.get("version"), STATE_VERSION)
     try:
         _check_order(state, settings, seed)
@@ -147,8 +152,9 @@ def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings)
         ]
         begun.append(Period(parts, history))
     if "seek" in state:
-        point = EntryPoint(*(_count("seek", number) for number in state["seek"]))
-        begun[0].parts[0].corpus.entry_points.add(point, begun[0].history[0].each)
+        known = begun[0].parts[0].corpus.entry_points
+        known.add(EntryPoint(*(_count("seek", number) for number in state["seek"])))
+        known.note_rows(begun[0].history[0].each)
     uncounted = [entry._replace(counted="") for entry in entries[:finished]]
     done = Finished(uncounted, _count("rows", finished_rows))
     step = _count("step", state["step"])

@@ -69,27 +69,26 @@ def read_dataset(
     prefers_python = allow_python and epoch.corpus.given_config.data.skips_bad_rows
     use_ops = options.get("filesystem") is None and not prefers_python
     dataset = records_dataset(epoch) if use_ops else None
-    if (
-        dataset is None
-        and not allow_python
-        and not epoch.settings.shuffle
-        and epoch.settings.window
-    ):
-        raise SpecError(
-            "shuffle_buffer_size alone needs Python, and this dataset must be TensorFlow ops "
-            "alone. Pass shuffle=True, and TFRecord files whose ids are integers."
-        )
-    if dataset is None and not allow_python:
-        raise SpecError(
-            "These files need Python to be read, and this dataset must be TensorFlow ops alone. "
-            "Write them as TFRecord files whose ids are integers, with `tpuinput prepare "
-            "--format=tfrecord`."
-        )
     if dataset is None:
+        if not allow_python:
+            raise _needs_python(epoch)
         dataset = _generated_dataset(epoch)
     sharded = tf.data.Options()
     sharded.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(sharded)
+
+
+def _needs_python(epoch: Epoch) -> SpecError:
+    if not epoch.settings.shuffle and epoch.settings.window:
+        return SpecError(
+            "shuffle_buffer_size alone needs Python, and this dataset must be TensorFlow ops "
+            "alone. Pass shuffle=True, and TFRecord files whose ids are integers."
+        )
+    return SpecError(
+        "These files need Python to be read, and this dataset must be TensorFlow ops alone. "
+        "Write them as TFRecord files whose ids are integers, with `tpuinput prepare "
+        "--format=tfrecord`."
+    )
 
 
 def _generated_dataset(epoch: Epoch) -> tf.data.Dataset:
