@@ -25,8 +25,11 @@ class Generation:
 
 
 def _cubes(most: int) -> tuple[int, ...]:
-    """A 3-D slice is a power of two of hosts, or whole cubes of 64 chips."""
-    return (4, 8, 16, 32, *range(64, most + 1, 64))
+    """A 3-D slice is a power of two of hosts, or a box of 4x4x4 cubes, 64 at most on a side."""
+    boxes = {1}
+    for _ in range(3):
+        boxes = {box * side for box in boxes for side in range(1, 65) if box * side * 64 <= most}
+    return (4, 8, 16, 32, *(64 * count for count in sorted(boxes)))
 
 
 _SQUARES = (1, 4, 8, 16, 32, 64, 128, 256)
@@ -38,9 +41,10 @@ _GENERATIONS = {
     "v4": Generation("v4", 2, 1, 0, 32 * 2**30, _cubes(4096)),
     "v5e": _V5E,
     "v5litepod": _V5E,
-    "v5p": Generation("v5p", 2, 1, 4, 95 * 2**30, _cubes(6144)),
+    # XPK lists the whole pod. Google's docs say that a job gets at most 6,144 of its chips.
+    "v5p": Generation("v5p", 2, 1, 4, 95 * 2**30, _cubes(8960)),
     "v6e": Generation("v6e", 1, 1, 2, 32 * 2**30, _SQUARES),
-    "tpu7x": Generation("tpu7x", 2, 2, 2, 192 * 2**30, _cubes(9216)),
+    "tpu7x": Generation("tpu7x", 2, 2, 2, 192 * 2**30, (1, *_cubes(9216))),
 }
 
 
@@ -110,7 +114,7 @@ class Topology:
         generation, chips = parse_tpu(name)
         if num_hosts is None:
             one_host = generation.count_per_chip == 1 and chips <= 8
-            num_hosts = 1 if one_host else chips // _CHIPS_PER_HOST
+            num_hosts = 1 if one_host else -(-chips // _CHIPS_PER_HOST)
         num_hosts = whole_number("num_hosts", num_hosts)
         if chips % num_hosts:
             raise SpecError(
