@@ -4,12 +4,12 @@ import contextlib
 import functools
 import importlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax_tpu_embedding.sparsecore.lib.nn import embedding_spec
 
 SUPPORTED = "jax-tpu-embedding 0.1.0 to 0.2.0"
@@ -38,6 +38,31 @@ def num_processes() -> int:
 def tpu_lowering(primitive: Primitive) -> Any:
     """The rule that jax-tpu-embedding registered. JAX has no public way to read one back."""
     return _private("jax._src.interpreters.mlir", "_lowerings")[primitive].rule
+
+
+@functools.cache
+def check_lowered_programs(
+    check: Callable[[Jaxpr], Callable[[Sequence[jax.Device]], None]],
+) -> None:
+    """Shows `check` each program before it is lowered, and shows its result the devices.
+
+    A lowering rule would not do: it sees no devices, and its result is used again for other ones.
+    """
+    name = "jax._src.interpreters.pxla"
+    lower = _private(name, "lower_sharding_computation")
+
+    def checked(jaxpr: Jaxpr, *arguments: Any, **keywords: Any) -> Any:
+        check_devices = check(jaxpr)
+        lowered = lower(jaxpr, *arguments, **keywords)
+        check_devices(tuple(lowered._device_list or ()))  # An abstract mesh has none.
+        return lowered
+
+    vars(importlib.import_module(name))["lower_sharding_computation"] = checked
+
+
+def mapped_axes(shard_map: JaxprEqn) -> frozenset[Any]:
+    """JAX does not document a primitive's parameters, and renamed this one during 0.10."""
+    return frozenset(shard_map.params.get("newly_manual_axes") or shard_map.params["manual_axes"])
 
 
 @contextlib.contextmanager

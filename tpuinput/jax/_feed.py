@@ -21,6 +21,7 @@ from tpuinput._spec.errors import SpecError
 from tpuinput._storage.documents import Files, PathLike
 from tpuinput.jax._agreement import agree
 from tpuinput.jax._converters import to_input
+from tpuinput.jax._meshes import check_devices
 
 if TYPE_CHECKING:
     import grain
@@ -47,7 +48,8 @@ def feed(
         config: A config from `load_config`, or its path.
         files: As for `tpuinput.feed`.
         plan: A plan of the config's features. The mesh's processes take the place of its hosts.
-        mesh: A `jax.sharding.Mesh` with one device for each of the plan's cores.
+        mesh: A `jax.sharding.Mesh` with one device for each of the plan's cores. With SparseCores,
+            they must be of one slice, and in the order of `jax.devices()`.
         ahead: The batches that are copied to the devices before they are asked for.
         **options: The keywords of `tpuinput.feed`, but for `host_index` and `agree`.
 
@@ -62,6 +64,8 @@ def feed(
     view_of(plan)
     if not isinstance(mesh, Mesh):
         raise SpecError(f"mesh must be a jax.sharding.Mesh, not {reprlib.repr(mesh)}.")
+    if plan.topology.sparsecores_per_core:
+        check_devices("The mesh", list(mesh.devices.flat))
     if mesh.size != plan.topology.num_cores:
         raise SpecError(
             f"The plan is for {plan.topology.num_cores} cores, and the mesh has {mesh.size} "

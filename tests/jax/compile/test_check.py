@@ -1,7 +1,9 @@
 """The compile check: its search and its child against a stand-in, and the real compiler at last."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import os
@@ -259,3 +261,44 @@ while True:
         compile_check(plan_of(a=(8, 8)), "v5p-8", step=os.fspath)
     with pytest.raises(SpecError, match="another process can import"):
         compile_check(plan_of(a=(8, 8)), "v5p-8", step=lambda mesh: None)
+
+
+# The real child, with CPU devices for libtpu's.
+ON_CPUS = """
+import json, sys, jax, tpuinput.jax
+from jax.experimental import topologies
+from tpuinput.jax._compile import child
+
+def describe(*arguments, **options):
+    with open({path!r}, "w") as file:
+        json.dump([arguments, options], file)
+    return topologies.TopologyDescription(tpuinput.jax.emulate(sys.argv[1]))
+
+topologies.get_topology_desc = describe
+child.main(*sys.argv[1:])
+"""
+
+
+def backwards(plan, mesh):
+    mesh = jax.sharding.Mesh(mesh.devices[::-1], mesh.axis_names)
+    return lower_step(plan, mesh, embedding_spec.SGDOptimizerSpec())
+
+
+@pytest.mark.parametrize(
+    ("tpu", "shape", "options"),
+    [
+        ("tpu7x-2", "tpu7x:1x1x1", {"chips_per_host_bounds": [1, 1, 1]}),
+        pytest.param(
+            "v6e-1", "v6e:1x1", {"chips_per_host_bounds": [1, 1, 1]}, marks=pytest.mark.large
+        ),
+        pytest.param("v6e-4", "v6e:2x2", {}, marks=pytest.mark.large),
+    ],
+)
+def test_the_slice_that_libtpu_is_asked_for(installed, monkeypatch, tmp_path, tpu, shape, options):
+    """The bounds are those in MaxText's table of slices. A step must keep the devices' order."""
+    path, plan = tmp_path / "asked.json", plan_of(tpu, a=(8, 8))
+    monkeypatch.setattr(process, "_CHILD", ("-c", ON_CPUS.format(path=str(path))))
+    refusal = pytest.raises(SpecError, match=r"in the order .* Use the mesh that the step is")
+    with contextlib.nullcontext() if tpu == "v6e-1" else refusal:
+        compile_check(plan, tpu, step=functools.partial(backwards, plan))
+    assert json.loads(path.read_text()) == [[shape, "tpu"], options]

@@ -16,6 +16,7 @@ from tpuinput._spec.checks import quoted, round_up, suggest
 from tpuinput._spec.errors import ShapeError, SpecError
 from tpuinput._spec.topology import num_sparsecores
 from tpuinput.jax._checkpoint.layout import TableLayout, TablePlace
+from tpuinput.jax._meshes import HOW_TO_SPLIT, check_devices
 
 Keys = tuple[str, ...]
 Box = tuple[slice, ...]
@@ -207,6 +208,8 @@ class _TableFinder:
                 f"{topology.num_cores} cores. Pass the plan that made the tree.",
                 path=leaf.path,
             )
+        if stacked and _row_parts(leaf) > 1:
+            _check_placement(leaf)
         last = keys[-1] if keys[end:] and keys[-1] != "embedding" else WEIGHTS
         slots = [_SLOT_NAMES[key] for key in keys if key in _SLOT_NAMES and key != name]
         if end and (keys[end - 1] == name or keys[end - 1].isdigit()):
@@ -254,6 +257,22 @@ class _TableFinder:
             f'dense weight, pass tables={{"{leaf.path}": None}}.',
             path=leaf.path,
         )
+
+
+def _check_placement(leaf: TreeLeaf) -> None:
+    """We tell a part's ids from its place in the array, and the chips from its device."""
+    sharding = leaf.value.sharding
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return  # `Save` and `Restore` each refuse it in their own words.
+    parts = sharding.devices_indices_map(leaf.shape)
+    if len(parts) > _row_parts(leaf):
+        raise SpecError(
+            f'"{leaf.path}" has {_row_parts(leaf)} parts on {len(parts)} devices, and SparseCores '
+            f"need one device for each part. Use a mesh of the plan's cores. {HOW_TO_SPLIT}.",
+            path=leaf.path,
+        )
+    in_row_order = sorted(parts, key=lambda device: parts[device][0].start)
+    check_devices(f'"{leaf.path}"', in_row_order)
 
 
 def _row_parts(leaf: TreeLeaf) -> int:

@@ -70,7 +70,8 @@ def compile_check(
     Raises:
         CapacityError: A limit or a table is too large. For a limit, the message names the stack
             and the largest limit that compiles.
-        SpecError: The plan has no limits, or is for another slice.
+        SpecError: The plan has no limits or is for another slice, or `step` reorders the mesh or
+            maps only a part of it.
         Error: libtpu is missing, the time ran out, or the compiler failed for another reason.
     """
     check_packable(plan)

@@ -1,7 +1,7 @@
 """The child process of `compile_check`: the only code here that loads libtpu.
 
 It takes a TPU's name, an optimizer's name and a socket, and answers each plan or step sent over the
-socket with a `Verdict`.
+socket with a `Verdict`, or with the `SpecError` of a step that misuses its mesh.
 """
 
 import resource
@@ -20,8 +20,11 @@ from jax_tpu_embedding.sparsecore.utils import utils
 
 from tpuinput._plan.limits import buffer_size, pointers_per_core
 from tpuinput._plan.plan import Plan
+from tpuinput._spec.errors import SpecError
+from tpuinput._spec.topology import parse_tpu
 from tpuinput.jax._compile.process import OPTIMIZERS, Verdict, slice_shape
 from tpuinput.jax._converters import to_feature_specs
+from tpuinput.jax._emulate.programs import watch_programs
 
 _AXIS = "cores"
 _Variables = dict[str, embedding.EmbeddingVariables]
@@ -30,7 +33,10 @@ _Variables = dict[str, embedding.EmbeddingVariables]
 def main(tpu: str, optimizer_name: str, socket: str) -> None:
     """Answers plans until the parent closes the socket."""
     connection = Connection(int(socket))
-    devices = topologies.get_topology_desc(slice_shape(tpu), "tpu").devices
+    # One chip is less than the usual host of 2x2x1. JAX hands these options to libtpu as they are.
+    bounds = {"chips_per_host_bounds": (1, 1, 1)} if parse_tpu(tpu)[1] == 1 else {}
+    devices = topologies.get_topology_desc(slice_shape(tpu), "tpu", **bounds).devices
+    watch_programs(devices, "Use the mesh that the step is given, or a reshape of its devices.")
     # The compiler aborts on some sizes, and the parent reports that. libtpu's own handlers would
     # offer the crash to a reporting service and write a core file.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -47,6 +53,8 @@ def main(tpu: str, optimizer_name: str, socket: str) -> None:
         try:
             lowered = plan(mesh) if callable(plan) else lower_step(plan, mesh, optimizer)
             memory = lowered.compile().memory_analysis()
+        except SpecError as error:
+            connection.send(error)
         except jax.errors.JaxRuntimeError as error:
             connection.send(Verdict(refusal=str(error)))
         else:

@@ -9,6 +9,8 @@ from tpuinput._spec.errors import SpecError
 from tpuinput._spec.topology import Topology, num_sparsecores
 from tpuinput.jax import _compat
 from tpuinput.jax._emulate import lowering
+from tpuinput.jax._emulate.programs import watch_programs
+from tpuinput.jax._meshes import check_one_slice
 
 MAX_DEVICES = 256  # In one process. Each takes a thread for every exchange.
 
@@ -27,7 +29,8 @@ def emulate(tpu: str | Topology) -> list[jax.Device]:
         The devices that stand for the cores, of all processes.
 
     Raises:
-        SpecError: The TPU has no SparseCores, or JAX's devices cannot stand for it.
+        SpecError: The TPU has no SparseCores, JAX's devices cannot stand for it, or the job
+            has several slices.
     """
     topology = tpu if isinstance(tpu, Topology) else Topology.from_name(tpu)
     shards, per_core = num_sparsecores(topology), topology.sparsecores_per_core
@@ -36,9 +39,12 @@ def emulate(tpu: str | Topology) -> list[jax.Device]:
             f"{tpu} has {shards} SparseCores that jax-tpu-embedding can use, {per_core} a core. "
             'Emulate a v5p, v6e or TPU7x slice with a power of two of them, such as "v5p-8".'
         )
+    check_one_slice()
     if not _compat.has_started():
         _make_devices(tpu, topology.num_cores)
     devices = _devices_there_are(tpu, topology.num_cores)
+    check_one_slice(devices)
+    watch_programs(jax.devices())
     if utils.NUM_SC_PER_DEVICE_MAP.get(devices[0].device_kind) != per_core:
         utils.NUM_SC_PER_DEVICE_MAP[devices[0].device_kind] = per_core
         lowering.register(per_core)

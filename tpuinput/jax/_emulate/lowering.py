@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.interpreters.mlir import LoweringRuleContext as _Context
@@ -48,6 +48,16 @@ def rule_for(primitive: Primitive) -> Callable[..., _Values]:
         "sparse_dense_matmul_gradient_stack": _stack,
     }
     return others.get(name, _unknown)
+
+
+def table_of(equation: JaxprEqn) -> Any:
+    """Returns the type of the table that a lookup or an update takes, and None for the rest."""
+    if "sparse_dense_matmul" not in equation.primitive.name:
+        return None
+    rule = rule_for(equation.primitive)
+    if rule is _lookup:
+        return equation.invars[_INPUTS].aval
+    return equation.outvars[0].aval if rule is _update else None
 
 
 def _lookup(per_core: int, context: _Context, *operands: ir.Value, **params: Any) -> _Values:
