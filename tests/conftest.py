@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import gc
 import os
 import tempfile
@@ -53,3 +55,40 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 5)
     monkeypatch.setattr(blocks, "SEEK_POINT_ROWS", 2)
     monkeypatch.setattr(parquet, "_WHOLE_GROUP_BYTES", 100)
+
+
+@pytest.fixture(scope="session")
+def bucket_services():
+    from tests.buckets.service import serving
+
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda kind: stack.enter_context(serving(kind)))
+
+
+@pytest.fixture
+def gcs(bucket_services, monkeypatch):
+    """A new bucket, which every client of gs:// finds, in child processes too."""
+    service = bucket_services("gs")
+    for name, value in service.variables.items():
+        monkeypatch.setenv(name, value)
+    yield service.bucket()
+    assert not service.strays()
+
+
+@pytest.fixture
+def s3(bucket_services):
+    return bucket_services("s3").bucket()
+
+
+@pytest.fixture(params=["gcs", "s3"])
+def bucket(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Gives up on a failing store after a moment, not after minutes."""
+    from tpuinput._storage import retries
+
+    monkeypatch.setattr(retries, "WAITS", (0.0, 0.0, 0.0, 0.0))
+    monkeypatch.setattr(retries, "CLIENT_SECONDS", 0.001)
