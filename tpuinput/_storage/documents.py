@@ -3,13 +3,15 @@
 import codecs
 import os
 import re
-import uuid
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from tpuinput._spec.errors import SpecError
+from tpuinput._storage import drafts, objects
 from tpuinput._storage.encodings import HEAD_BYTES, encoding_of, first_bad_line, in_utf8
+from tpuinput._storage.places import PathLike as PathLike
+from tpuinput._storage.places import Place, shown
 
 
 class ArrowStream(Protocol):
@@ -18,7 +20,6 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self) -> object: ...  # It returns a capsule, which has no public type.
 
 
-PathLike = str | os.PathLike[str]
 Files = PathLike | ArrowStream | Iterable[PathLike | ArrowStream]
 _Path = TypeVar("_Path", bound=PathLike)
 _PIPE_BYTES = 2**27
@@ -31,16 +32,28 @@ def read_document(path: PathLike, what: str, max_bytes: int) -> str:
 def read_bytes(path: PathLike, what: str, max_bytes: int) -> bytes:
     if not isinstance(path, str | os.PathLike):
         raise SpecError(f"A {what} is given by its path, not as {type(path).__name__}.")
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            size = os.fstat(file.fileno()).st_size  # A pipe's is 0.
-            data = b"" if size > max_bytes else file.read(size or min(max_bytes + 1, _PIPE_BYTES))
-        if max(size, len(data)) <= max_bytes:
-            return data
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise SpecError(f"{path}: the {what} cannot be read: {reason}.") from None
-    raise SpecError(f"{path}: a {what} may be at most {max_bytes >> 20} MiB; this one is larger.")
+    place = Place.of(path)
+    with objects.naming(place, f": the {what} cannot be read"):
+        data = _read_local(place, max_bytes) if place.is_local else objects.get(place, max_bytes)
+    if data is None:
+        limit = f"may be at most {max_bytes >> 20} MiB"
+        raise SpecError(f"{place}: a {what} {limit}; this one is larger.")
+    return data
+
+
+def _read_local(place: Place, max_bytes: int) -> bytes | None:
+    with open(os.path.expanduser(place.rest), "rb") as file:
+        size = os.fstat(file.fileno()).st_size  # A pipe's is 0.
+        data = b"" if size > max_bytes else file.read(size or min(max_bytes + 1, _PIPE_BYTES))
+    return data if max(size, len(data)) <= max_bytes else None
+
+
+def exists(path: PathLike) -> bool:
+    """Tells whether there is a file at a path. A store that cannot say is an error."""
+    if (place := Place.of(path)).is_local:
+        return os.path.exists(place.path)
+    with objects.naming(place, " cannot be read"):
+        return objects.is_file(place)
 
 
 def as_utf8(path: PathLike, data: bytes) -> bytes:
@@ -53,8 +66,8 @@ def as_utf8(path: PathLike, data: bytes) -> bytes:
     except UnicodeError:
         line = first_bad_line(in_utf8([data], encoding))
         raise SpecError(
-            f"{path}, line {line}: these bytes are not in the encoding of the rest. Mend the line, "
-            "and save the file as UTF-8.",
+            f"{shown(path)}, line {line}: these bytes are not in the encoding of the rest. "
+            "Mend the line, and save the file as UTF-8.",
             row=line,
         ) from None
     return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -62,11 +75,23 @@ def as_utf8(path: PathLike, data: bytes) -> bytes:
 
 def check_writable(path: PathLike) -> None:
     """Refuses a path that cannot be written, so that long work is not done for nothing."""
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not target.is_file():
-        raise SpecError(f"{path} cannot be written: it is not a regular file. Name a file.")
-    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise SpecError(f"{path} cannot be written: its folder is missing or read-only.")
+    place = Place.of(path)
+    _check_is_no_folder(place)
+    if not place.is_local:
+        drafts.check_writable(place)
+
+
+def _check_is_no_folder(place: Place) -> None:
+    if place.is_local:
+        is_other = os.path.exists(place.real) and not os.path.isfile(place.real)
+    else:
+        with objects.naming(place, " cannot be written"):
+            is_other = "/" not in place.rest or bool(objects.names_in(place))
+    if is_other:
+        raise SpecError(f"{place} cannot be written: it is not a regular file. Name a file.")
+    folder = os.path.dirname(place.real)
+    if place.is_local and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise SpecError(f"{place} cannot be written: its folder is missing or read-only.")
 
 
 def write_document(path: PathLike, text: str) -> None:
@@ -76,26 +101,25 @@ def write_document(path: PathLike, text: str) -> None:
 def write_together(contents: Mapping[_Path, bytes | memoryview]) -> None:
     """Writes bytes by path, so that a reader, or a crash, finds each file old or new and no other.
 
-    No file is replaced until all are on the disk.
+    No file is replaced until all are stored.
     """
-    drafts: dict[Path, Path] = {}
-    path: PathLike
+    waiting: dict[Place, tuple[Place, Place]] = {}
     try:
         for path, content in contents.items():
-            check_writable(path)
-            target = Path(path).expanduser().resolve()
-            drafts[target] = target.with_name(f".{uuid.uuid4().hex}.draft")
-            with drafts[target].open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise SpecError(f"{path} cannot be written: {error.strerror}.") from None
+            _check_is_no_folder(place := Place.of(path))
+            target = Place.of(place.real) if place.is_local else place  # A link stays a link.
+            first = objects.draft_beside(target) if len(contents) > 1 else target
+            waiting |= {} if first is target else {place: (first, target)}
+            with objects.naming(place, " cannot be written"):
+                objects.put(first, content)
+        for place, (draft, target) in list(waiting.items()):
+            with objects.naming(place, " cannot be written"):
+                objects.move(draft, target)
+            del waiting[place]
     finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+        for draft, _ in waiting.values():
+            with suppress(OSError):
+                objects.remove(draft)
 
 
 def check_version(what: str, version: object, newest: int) -> None:

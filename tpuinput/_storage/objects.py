@@ -1,0 +1,194 @@
+"""Listing, writing, copying and removing at a `Place`, on a disk or in a bucket.
+
+Each call is safe to repeat, and is repeated when a store fails. None needs rights to a bucket
+itself, which Arrow's `create_dir` asks for. A failure is an `OSError`, which `naming` explains.
+"""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from tpuinput._spec.errors import Error, SpecError
+from tpuinput._storage.places import Place
+from tpuinput._storage.retries import StoreFailure, cause_of, retried
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from pyarrow import fs
+
+_T = TypeVar("_T")
+_AT_ONCE = 16
+_WHOLE_AT_CLOSE = ("gcs", "s3")  # These show an object only once its upload is closed.
+
+
+@contextmanager
+def naming(place: Place, what: str) -> Iterator[None]:
+    """Turns a failure into "PLACE WHAT: CAUSE.", with advice where there is some."""
+    try:
+        yield
+    except Error:
+        raise
+    except (OSError, ValueError) as error:  # Arrow's are ValueErrors for a name that it refuses.
+        advice = ""
+        if isinstance(error, StoreFailure):
+            advice = " The fault is in the network or the storage, so try again."
+        elif isinstance(error, PermissionError) and not place.is_local:
+            advice = " Check this machine's credentials, and their rights to the bucket's objects."
+        raise SpecError(f"{place}{what}: {cause_of(error)}.{advice}") from None
+
+
+def _asked(place: Place, action: "Callable[[fs.FileSystem, str], _T]") -> _T:
+    system, path = place.system, place.path
+    return action(system, path) if place.is_local else retried(lambda: action(system, path), place)
+
+
+def is_file(place: Place) -> bool:
+    if place.is_local:
+        return os.path.exists(place.path) and not os.path.isdir(place.path)
+    if "/" not in place.rest:  # Asking about a bucket takes rights to it.
+        return False
+    return bool(_asked(place, lambda system, path: system.get_file_info(path).is_file))
+
+
+def _under(folder: Place, recursive: bool) -> dict[str, bool]:
+    """Returns whether each entry is a file, by its path from the folder."""
+    from pyarrow import fs
+
+    selector = fs.FileSelector(folder.path, allow_not_found=True, recursive=recursive)
+    start = f"{folder.path.rstrip('/')}/"
+    infos = _asked(folder, lambda system, _: system.get_file_info(selector))
+    return {info.path.removeprefix(start): info.is_file for info in infos}
+
+
+def names_in(folder: Place) -> list[str]:
+    """Returns the names of a folder's files and folders, in order; none if it is missing."""
+    # One level of GCS, as Arrow lists it, lacks the folders that no marker object stands for.
+    paths = _under(folder, recursive=folder.system.type_name == "gcs")
+    return sorted({path.partition("/")[0] for path in paths})
+
+
+def files_in(folder: Place) -> list[str]:
+    """Returns the paths from a folder to all the files under it, in order."""
+    return sorted(path for path, is_file in _under(folder, recursive=True).items() if is_file)
+
+
+def get(place: Place, max_bytes: int | None = None) -> bytes | None:
+    """Returns one version of a file, whole; or None if it is larger than `max_bytes`."""
+
+    def read(system: "fs.FileSystem", path: str) -> bytes | None:
+        with system.open_input_file(path) as file:
+            size, version = file.size(), file.metadata()
+            if max_bytes is not None and size > max_bytes:
+                return None
+            try:
+                data: bytes = file.read(size)
+            except FileNotFoundError:
+                raise OSError("it was replaced while it was read") from None
+        if system.type_name == "s3":  # Only the client of GCS asks for the version that it opened.
+            with system.open_input_file(path) as file:
+                if file.metadata().get("ETag") != version.get("ETag"):
+                    raise OSError("it was replaced while it was read")
+        if len(data) < size:
+            raise OSError(f"only {len(data)} of {size} bytes came")
+        return data
+
+    return _asked(place, read)
+
+
+def put(place: Place, content: "bytes | memoryview | pa.Buffer") -> None:
+    """Writes a file, and any folders above it. A reader, or a crash, finds it old or new."""
+    if not place.is_local and place.system.type_name in _WHOLE_AT_CLOSE:
+        return _asked(place, lambda system, path: _upload(system, path, content))
+    draft = draft_beside(place)
+    try:
+        if place.is_local:
+            os.makedirs(draft.parent.path, exist_ok=True)
+            with open(draft.path, "xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        else:
+            _asked(draft.parent, lambda system, path: system.create_dir(path))
+            _asked(draft, lambda system, path: _upload(system, path, content))
+        move(draft, place)
+    except BaseException:
+        with suppress(OSError):
+            remove(draft)
+        raise
+
+
+def _upload(system: "fs.FileSystem", path: str, content: "bytes | memoryview | pa.Buffer") -> None:
+    """Arrow cannot abandon an upload: a stream that is let go publishes what it has been given.
+
+    So it gets everything in one call, on a thread where no KeyboardInterrupt can come between.
+    """
+
+    def write() -> None:
+        with system.open_output_stream(path, compression=None) as stream:
+            stream.write(content)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(write).result()
+
+
+def put_file(place: Place, file: str) -> None:
+    """Puts a local file that nothing else writes, of any size."""
+    import pyarrow as pa
+
+    with pa.memory_map(file) as mapped:
+        put(place, mapped.read_buffer())
+
+
+def draft_beside(place: Place) -> Place:
+    """Returns a free place in the same folder, which readers skip by its name."""
+    return place.parent / f".{uuid.uuid4().hex}.draft"
+
+
+def copy(source: Place, target: Place) -> None:
+    """Copies within one store, which does the work."""
+    if target.system.type_name not in _WHOLE_AT_CLOSE:
+        _asked(target.parent, lambda system, path: system.create_dir(path))
+    _asked(target, lambda system, path: system.copy_file(source.path, path))
+
+
+def move(source: Place, target: Place) -> None:
+    """Replaces the target at once, within one store."""
+    if source.is_local:
+        os.replace(source.path, target.path)
+    elif target.system.type_name in _WHOLE_AT_CLOSE:  # A move cannot be repeated, and these can.
+        copy(source, target)
+        remove(source)
+    else:
+        target.system.move(source.path, target.path)
+
+
+def remove(place: Place) -> None:
+    with suppress(FileNotFoundError):
+        if place.is_local:
+            os.remove(place.path)
+        else:
+            _asked(place, lambda system, path: system.delete_file(path))
+
+
+def remove_folder(folder: Place) -> None:
+    """Removes a folder that we have made. Given a bucket's name, Arrow would delete the bucket."""
+    from pyarrow import fs
+
+    def delete(system: fs.FileSystem, path: str) -> None:
+        if system.get_file_info(path).type == fs.FileType.Directory:
+            system.delete_dir(path)
+
+    with suppress(FileNotFoundError):
+        _asked(folder, delete)
+
+
+def for_each(action: Callable[[_T], object], items: Iterable[_T]) -> None:
+    """Makes several requests at a time. After a failure it starts no more."""
+    threads = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        list(threads.map(action, items))
+    finally:
+        threads.shutdown(cancel_futures=True)

@@ -1,0 +1,65 @@
+"""How long a store that fails is tried again, and what is said of it."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+WAITS = (0.1, 0.5, 2.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # Seconds between the tries of one request.
+# Arrow's client of GCS tries again by itself, for 15 minutes and in silence. One that we make from
+# a URI stops after this long, so that the cause is soon told. That of S3 stops after 6 seconds.
+CLIENT_SECONDS = 4.0
+_PATIENCE = 120.0  # Seconds, the client's own tries included.
+_QUIET = 2.0  # A fault that passes within this many seconds is not reported.
+_TRIES_IF_REFUSED = 3  # A token may have expired on its way.
+# Arrow's client of S3 gives no errno.
+_REFUSED = re.compile(
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|HTTP status 40[013]"
+)
+_MISSING = re.compile(r"NO_SUCH_(BUCKET|KEY)|RESOURCE_NOT_FOUND")
+_ASIDES = re.compile(
+    r"^google::cloud::Status\(|(Retry policy exhausted|Permanent error), with a last message of "
+    r"| error_info=.*|\)?\. Detail: \[.*|^When .*?: (?=AWS Error)|: No response body",
+    re.DOTALL,
+)
+_T = TypeVar("_T")
+_log = logging.getLogger("tpuinput")
+
+
+class StoreFailure(OSError):
+    """A request that failed each time it was tried."""
+
+
+def retried(action: Callable[[], _T], name: object) -> _T:
+    """Returns what a request to a store gives. It must be safe to repeat.
+
+    Raises:
+        FileNotFoundError: At once.
+        PermissionError: After a few tries.
+        StoreFailure: After about two minutes.
+    """
+    start, tries = time.monotonic(), 0
+    while True:
+        try:
+            return action()
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, StoreFailure):
+            raise
+        except OSError as error:
+            tries, spent, cause = tries + 1, time.monotonic() - start, cause_of(error)
+            if _MISSING.search(cause):
+                raise FileNotFoundError(cause) from None
+            is_refused = isinstance(error, PermissionError) or _REFUSED.search(cause)
+            if is_refused and tries >= _TRIES_IF_REFUSED:
+                raise PermissionError(cause) from None
+            if tries > len(WAITS) or spent > _PATIENCE:
+                raise StoreFailure(f"{cause} ({tries} tries in {spent:.0f} s)") from None
+            if spent > _QUIET:
+                _log.warning("%s: %s. Trying again.", name, cause)
+            time.sleep(WAITS[tries - 1])
+
+
+def cause_of(error: Exception) -> str:
+    """Returns a client's error as a clause, without the notes that are meant for its authors."""
+    text = str(getattr(error, "strerror", None) or error)
+    return " ".join(_ASIDES.sub("", text).split()).rstrip(". ")
