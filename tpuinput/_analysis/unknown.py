@@ -1,11 +1,11 @@
 """Finds a vocabulary that does not fit the data at all, which only the data can show."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._config.vocabulary_forms import remove_tokens
+from tpuinput._storage.documents import exists
 
 _SEARCHED_BYTES = 2**24
 _FORMS = {
@@ -49,7 +49,7 @@ def all_unknown(table: str, vocabulary: Vocabulary, words: Sequence[str]) -> str
 def unused_first_token(table: str, vocabulary: Vocabulary) -> Iterator[str]:
     """Words the refusal of a first line that no row uses, if it is Keras's for unknown values."""
     may_have = vocabulary.oov_buckets and not vocabulary.verbatim
-    if may_have and os.path.exists(vocabulary.path) and vocabulary.lines().startswith(b"[UNK]\n"):
+    if may_have and exists(vocabulary.path) and vocabulary.lines().startswith(b"[UNK]\n"):
         yield (
             f'table "{table}": line 1 of {vocabulary.name} is "[UNK]", which no cell has, so it '
             f"seems to be from a Keras lookup layer. {remove_tokens('[UNK]', 1)} If it is a value, "

@@ -4,15 +4,22 @@ import shlex
 
 from absl import flags
 
-from tpuinput._analysis.offline.prepare import FORMATS, prepare
+from tpuinput._analysis.offline.prepare import (
+    CONFIG_FILE,
+    DATA_FOLDER,
+    FORMATS,
+    LIMITS_FILE,
+    prepare,
+)
 from tpuinput._analysis.words import count_of, size_of
 from tpuinput._cli import output
 from tpuinput._cli.target import define_limit_flags, define_runner_flags
 from tpuinput._console import printable
+from tpuinput._storage.places import Place
 
 
 def define_flags(options: flags.FlagValues) -> None:
-    flags.DEFINE_string("out", None, "The new folder to write. It is required.", options)
+    flags.DEFINE_string("out", None, "A new folder or URI to write. It is required.", options)
     flags.mark_flag_as_required("out", options)
     flags.DEFINE_enum("format", "arrow", FORMATS, "", options)
     options["format"].help = "arrow (default), parquet, or tfrecord for a TensorFlow pod."
@@ -28,13 +35,16 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     if options.json:
         output.show_json(result)
         return 0
-    folder = options.out.rstrip("/")
-    paths = [f"{folder}/config.toml", f"{folder}/data"]
-    paths += [f"--limits={folder}/limits.json"] * bool(result["limits"])
+    folder = Place.of(options.out)
+    paths = [str(folder / CONFIG_FILE), str(folder / DATA_FOLDER)]
+    paths += [f"--limits={folder / LIMITS_FILE}"] * bool(result["limits"])
+    left_out = ", each with the credentials and options of --out" * bool(
+        folder.user or folder.options
+    )
     output.show_text(
         f"Wrote {count_of(result['rows'], 'row')} in {count_of(result['shards'], 'shard')}, "
         f"{size_of(result['bytes'])} in all.{output.skipped_rows(result)} Give `tpuinput train` or "
-        "`launch` these arguments:"
+        f"`launch` these arguments{left_out}:"
     )
     print(printable(shlex.join(paths)))
     return 0

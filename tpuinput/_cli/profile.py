@@ -1,6 +1,5 @@
 """`tpuinput profile`: reads, checks and packs every row, and fits limits."""
 
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -14,12 +13,14 @@ from tpuinput._analysis.words import count_of, percent
 from tpuinput._cli import output
 from tpuinput._cli.output import Table
 from tpuinput._cli.target import define_limit_flags, define_runner_flags, load_target
-from tpuinput._config.limits_file import save_limits
+from tpuinput._config.limits_file import MAX_LIMITS_BYTES, save_limits
 from tpuinput._console import progress_bar, tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._pack.pack import check_packable
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage.documents import check_writable, write_document
+from tpuinput._storage import objects
+from tpuinput._storage.documents import check_writable, exists, write_document
+from tpuinput._storage.places import Place, shown
 
 
 def define_flags(options: flags.FlagValues) -> None:
@@ -36,7 +37,7 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     corpus = Corpus(target.config, files)
     if options.out is not None:
         check_packable(target.plan, needs_limits=False)
-    _check_targets([options.out, options.report], [path, *(file.path for file in corpus.files)])
+    _check_targets([options.out, options.report], [path, *(file.name for file in corpus.files)])
 
     started = time.monotonic()
 
@@ -60,12 +61,12 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     summary[0] += output.skipped_rows(result)
     if options.out is not None and packing:
         save_limits(plan, options.out)
-        tell(f"Wrote the limits to {options.out}.")
+        tell(f"Wrote the limits to {shown(options.out)}.")
     if options.report is not None:
         from tpuinput._cli.report import render  # Matplotlib is slow to import.
 
-        write_document(options.report, render(path, summary, tables, result, packing))
-        tell(f"Wrote the report to {options.report}.")
+        write_document(options.report, render(shown(path), summary, tables, result, packing))
+        tell(f"Wrote the report to {shown(options.report)}.")
     if options.json:
         output.show_json(result)
     else:
@@ -82,27 +83,27 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
 
 
 def _check_targets(targets: Sequence[str | None], inputs: Sequence[str]) -> None:
-    taken = set(map(os.path.realpath, inputs))
+    taken = {Place.of(one).real for one in inputs}
     for target in targets:
         if target is not None:
             check_writable(target)
-            real = os.path.realpath(os.path.expanduser(target))
-            if real in taken:
-                raise SpecError(f"{target} is already an input or an output. Name another file.")
-            if _may_be_data(real):
+            if (place := Place.of(target)).real in taken:
+                raise SpecError(f"{place} is already an input or an output. Name another file.")
+            if _may_be_data(place):
                 raise SpecError(
-                    f"{target} exists, and is no limits file or report. Name a new file, or one "
+                    f"{place} exists, and is no limits file or report. Name a new file, or one "
                     "that ends in .json or .html."
                 )
-            taken.add(real)
+            taken.add(place.real)
 
 
-def _may_be_data(path: str) -> bool:
+def _may_be_data(place: Place) -> bool:
     """With its value forgotten, `--out day_*.csv` takes the first data file for its target."""
-    if path.lower().endswith((".json", ".html", ".htm")) or not os.path.exists(path):
+    if place.real.lower().endswith((".json", ".html", ".htm")) or not exists(place):
         return False
-    with open(path, "rb") as file:
-        return file.read(1) not in (b"", b"{", b"<")
+    with objects.naming(place, " cannot be read"):
+        content = objects.get(place, MAX_LIMITS_BYTES)
+    return content is None or content[:1] not in (b"", b"{", b"<")
 
 
 def _summary(result: dict[str, Any]) -> list[str]:

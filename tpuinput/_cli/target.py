@@ -10,6 +10,7 @@ from tpuinput._config.model import Config
 from tpuinput._plan.memory import OPTIMIZER_SLOTS
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError
+from tpuinput._storage.places import shown
 
 
 class Target(NamedTuple):
@@ -22,7 +23,7 @@ def load_target(options: flags.FlagValues, path: str) -> Target:
     config = load_config(path)
     tpu = config.tpu if options.tpu is None else options.tpu
     if tpu is None:
-        raise SpecError(f'{path} names no TPU. Put tpu = "v5p-8" in it, or pass --tpu.')
+        raise SpecError(f'{shown(path)} names no TPU. Put tpu = "v5p-8" in it, or pass --tpu.')
     size = options.global_batch_size
     plan = config.plan(tpu, num_hosts=options.num_hosts, global_batch_size=size)
     return Target(config, tpu, plan)

@@ -10,6 +10,7 @@ from tpuinput._plan.stack import members_of
 from tpuinput._spec.checks import quoted, whole_number
 from tpuinput._spec.errors import Error, SpecError, within
 from tpuinput._storage.documents import PathLike, check_version, read_document, write_document
+from tpuinput._storage.places import shown
 
 FORMAT = "tpuinput-limits"
 VERSION = 2  # It adds "holds_for". Limits with nothing to say there are still version 1.
@@ -25,7 +26,7 @@ def save_limits(plan: Plan, path: PathLike) -> None:
 
     Args:
         plan: A plan with limits for every stack, as `fit_limits` returns.
-        path: The file to write.
+        path: The file to write, or its URI.
     """
     document = _job(plan)
     if unfitted := [name for name in plan.stacks if name not in plan.limits]:
@@ -83,7 +84,7 @@ def _job(plan: Plan) -> dict[str, Any]:
 
 def _load(path: PathLike, job: dict[str, Any]) -> FittedLimits:
     text = read_document(path, "limits file", MAX_LIMITS_BYTES)
-    with within(str(path)):
+    with within(shown(path)):
         document = _parse(text)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise SpecError(f'This is not a limits file: its "format" is not "{FORMAT}". {_REFIT}')

@@ -1,7 +1,6 @@
 """Reads and checks a config file."""
 
 import codecs
-import os
 import re
 import reprlib
 from collections import Counter
@@ -21,6 +20,7 @@ from tpuinput._spec.nest import MAX_DEPTH
 from tpuinput._spec.specs import Features, FeatureSpec, TableSpec, flatten_features, tables_of
 from tpuinput._spec.topology import Topology
 from tpuinput._storage.documents import PathLike, check_version, read_document
+from tpuinput._storage.places import Place, shown
 
 VERSION = 2  # Only `prepare` needs it: its ids follow the second rules for values.
 ORIGIN = "prepared_from"
@@ -38,7 +38,7 @@ _Tables = Mapping[str, tuple[TableSpec, Vocabulary | None]]
 
 
 def load_config(path: PathLike) -> Config:
-    """Reads and checks a TOML config.
+    """Reads and checks a TOML config, at a path or a URI.
 
     Raises:
         SpecError: The file cannot be read, is no TOML, or holds an unknown key or a wrong value.
@@ -49,9 +49,8 @@ def load_config(path: PathLike) -> Config:
 def load_with(path: PathLike, fill: Callable[[Vocabulary], Vocabulary]) -> Config:
     """Is `load_config`, where `fill` reads each vocabulary's file, or does without."""
     text = read_document(path, "config", MAX_CONFIG_BYTES)
-    folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
-    with within(str(path)):
-        return _config(parse_toml(text), folder, fill)
+    with within(shown(path)):
+        return _config(parse_toml(text), Place.of(path).parent, fill)
 
 
 def as_config(config: Config | PathLike) -> Config:
@@ -96,7 +95,7 @@ def _switch(key: str, value: TomlValue) -> bool:
     return value
 
 
-def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocabulary]) -> Config:
+def _config(top: dict[str, Any], folder: Place, fill: Callable[[Vocabulary], Vocabulary]) -> Config:
     check_version("config", top.get("version", VERSION), VERSION)
     _section(top, _TOP_KEYS)
     sizes = {k: whole_number(k, top[k]) for k in ("global_batch_size", "num_hosts") if k in top}
@@ -156,7 +155,7 @@ def _config(top: dict[str, Any], folder: str, fill: Callable[[Vocabulary], Vocab
     return config
 
 
-def _origin(section: TomlValue, config: Config, folder: str, version: int) -> Config:
+def _origin(section: TomlValue, config: Config, folder: Place, version: int) -> Config:
     """The model's features and tables, as the raw rows spell them. It opens no vocabulary."""
     empty: dict[str, Any] = {"data": {}, "tables": {}, "features": {}, "dense_widths": []}
     stored = empty | _section(section, list(empty))
@@ -231,7 +230,7 @@ def _data(section: dict[str, Any]) -> Data:
 
 
 def _table(
-    name: str, section: TomlValue, folder: str, fill: Callable[[Vocabulary], Vocabulary]
+    name: str, section: TomlValue, folder: Place, fill: Callable[[Vocabulary], Vocabulary]
 ) -> tuple[TableSpec, Vocabulary | None]:
     with within(f"[tables.{name}]"):
         settings, vocabulary = dict(_section(section, _TABLE_KEYS)), None
@@ -248,15 +247,13 @@ def _table(
     return TableSpec(name, **settings), vocabulary
 
 
-def _vocabulary(section: dict[str, TomlValue], folder: str) -> Vocabulary:
+def _vocabulary(section: dict[str, TomlValue], folder: Place) -> Vocabulary:
     if "vocabulary" not in section:
         raise SpecError(f'{next(iter(section))} is for a table with vocabulary = "FILE".')
     name, most = _text("vocabulary", section["vocabulary"]), section.get("max_size")
-    if "://" in name:
-        raise SpecError("A vocabulary is a local file. Copy it beside the config.")
     return Vocabulary(
-        name,
-        os.path.normpath(os.path.join(folder, os.path.expanduser(name))),
+        shown(name),
+        folder.resolve(name).full,
         whole_number("oov_buckets", section.get("oov_buckets", 1), minimum=0),
         whole_number("min_count", section.get("min_count", 1)),
         None if most is None else whole_number("max_size", most),

@@ -14,7 +14,8 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._config import _words
 from tpuinput._config.vocabulary_forms import refuse_binary, refuse_other_forms
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage.documents import as_utf8, read_bytes
+from tpuinput._storage.documents import as_utf8, exists, read_bytes
+from tpuinput._storage.places import Place, shown
 
 MAX_VOCABULARY_BYTES = 16 * 2**30
 _KEPT_FILES = 1024
@@ -38,7 +39,7 @@ class _Loaded(NamedTuple):
     size: int
     digest: str
     spaced: dict[bytes, int]  # The values with spaces at an end, and their lines.
-    stamp: tuple[int, ...]  # It changes whenever the file is written.
+    stamp: tuple[int, ...]  # It changes whenever the file is written. Empty if nothing tells.
     digests: frozenset[str]  # With those of the versions that this one extends.
 
 
@@ -47,8 +48,8 @@ class Vocabulary:
     """A table's vocabulary file, as it was when the config was loaded.
 
     Attributes:
-        name: The file, as the config gives it.
-        path: Its full path.
+        name: The file, as the config gives it, but for a URI's credentials and options.
+        path: Its full path or URI.
         oov_buckets: The first ids, into which unknown values hash.
         min_count: For `build_vocabularies`, the uses that a value needs.
         max_size: For `build_vocabularies`, the most values to keep, or None.
@@ -58,7 +59,7 @@ class Vocabulary:
     """
 
     name: str = field(compare=False)
-    path: str = field(compare=False)
+    path: str = field(compare=False, repr=False)
     oov_buckets: int
     min_count: int
     max_size: int | None
@@ -79,14 +80,14 @@ class Vocabulary:
 
 
 def with_contents(vocabulary: Vocabulary) -> Vocabulary:
-    if not os.path.exists(vocabulary.path):
-        raise SpecError(
-            f"{vocabulary.path} does not exist. `tpuinput vocabulary CONFIG FILE...` writes it."
-        )
-    about = os.stat(vocabulary.path)
-    stamp = about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns, vocabulary.verbatim
+    if not exists(place := Place.of(vocabulary.path)):
+        raise SpecError(f"{place} does not exist. `tpuinput vocabulary CONFIG FILE...` writes it.")
+    stamp: tuple[int, ...] = ()
+    if place.is_local:
+        file = os.stat(place.path)
+        stamp = file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, vocabulary.verbatim
     with _lock:
-        kept = (one for one in _versions_of(vocabulary.path) if one.stamp == stamp)
+        kept = (one for one in _versions_of(vocabulary.path) if stamp and one.stamp == stamp)
         found = next(kept, None) or _load(vocabulary.path, stamp, verbatim=vocabulary.verbatim)
     return replace(vocabulary, size=found.size, digest=found.digest)
 
@@ -109,8 +110,8 @@ def loaded(vocabulary: Vocabulary) -> _Loaded:
 
 def _changed(vocabulary: Vocabulary) -> SpecError:
     return SpecError(
-        f"{vocabulary.path} has changed since the config was loaded. Load it again. If it is a "
-        "prepared folder's copy, restore it or prepare again."
+        f"{shown(vocabulary.path)} has changed since the config was loaded. Load it again. If it "
+        "is a prepared folder's copy, restore it or prepare again."
     )
 
 
@@ -130,17 +131,17 @@ def _versions_of(path: str) -> deque[_Loaded]:
 def _load(path: str, stamp: tuple[int, ...], *, verbatim: bool) -> _Loaded:
     """Reads a file and keeps it, in place of the versions that it extends."""
     lines, table = _read(path, verbatim=verbatim), _words.WordTable()
-    data, offsets = words_in(lines)
+    name, (data, offsets) = shown(path), words_in(lines)
     if len(blank := np.flatnonzero(offsets[1:] == offsets[:-1])):
         raise SpecError(
-            f"{path}, line {blank[0] + 1} is empty, and an empty cell is never looked up. Remove "
+            f"{name}, line {blank[0] + 1} is empty, and an empty cell is never looked up. Remove "
             "the line; or, to keep the ids below it, write a word there that no row has."
         )
     numbers = table.add(data, offsets)
     if len(again := np.flatnonzero(numbers != np.arange(len(numbers), dtype=np.int32))):
         word = data[offsets[again[0]] : offsets[again[0] + 1]].tobytes().decode()
         raise SpecError(
-            f"{path}, line {again[0] + 1}: {word[:60]!r} is also on line {numbers[again[0]] + 1}, "
+            f"{name}, line {again[0] + 1}: {word[:60]!r} is also on line {numbers[again[0]] + 1}, "
             "and a value has one id. Remove one.",
             row=int(again[0]) + 1,
             value=word,
@@ -159,18 +160,11 @@ def _load(path: str, stamp: tuple[int, ...], *, verbatim: bool) -> _Loaded:
 
 
 def _read(path: str, *, verbatim: bool) -> bytes:
-    if "://" in path:  # A copy for the workers of a cluster.
-        from pyarrow import fs
-
-        system, stored_at = fs.FileSystem.from_uri(path)
-        with system.open_input_stream(stored_at, compression=None) as stream:
-            stored = stream.read()
-    else:
-        stored = read_bytes(path, "vocabulary", MAX_VOCABULARY_BYTES)
-    refuse_binary(path, stored)
+    stored = read_bytes(path, "vocabulary", MAX_VOCABULARY_BYTES)
+    refuse_binary(shown(path), stored)
     text = as_utf8(path, stored)
     if not verbatim:
-        refuse_other_forms(path, text)
+        refuse_other_forms(shown(path), text)
     lines = text.rstrip(b"\n")
     return lines and lines + b"\n"
 

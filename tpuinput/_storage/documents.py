@@ -48,7 +48,7 @@ def _read_local(place: Place, max_bytes: int) -> bytes | None:
     return data if max(size, len(data)) <= max_bytes else None
 
 
-def exists(path: PathLike) -> bool:
+def exists(path: PathLike | Place) -> bool:
     """Tells whether there is a file at a path. A store that cannot say is an error."""
     if (place := Place.of(path)).is_local:
         return os.path.exists(place.path)

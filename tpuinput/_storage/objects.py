@@ -9,9 +9,10 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from tpuinput._spec.errors import Error, SpecError
+from tpuinput._spec.errors import SpecError
 from tpuinput._storage.places import Place
 from tpuinput._storage.retries import StoreFailure, cause_of, retried
 
@@ -29,9 +30,7 @@ def naming(place: Place, what: str) -> Iterator[None]:
     """Turns a failure into "PLACE WHAT: CAUSE.", with advice where there is some."""
     try:
         yield
-    except Error:
-        raise
-    except (OSError, ValueError) as error:  # Arrow's are ValueErrors for a name that it refuses.
+    except OSError as error:
         advice = ""
         if isinstance(error, StoreFailure):
             advice = " The fault is in the network or the storage, so try again."
@@ -42,7 +41,11 @@ def naming(place: Place, what: str) -> Iterator[None]:
 
 def _asked(place: Place, action: "Callable[[fs.FileSystem, str], _T]") -> _T:
     system, path = place.system, place.path
-    return action(system, path) if place.is_local else retried(lambda: action(system, path), place)
+    request = partial(action, system, path)
+    try:
+        return request() if place.is_local else retried(request, place)
+    except ValueError as error:  # For a name that Arrow or the store refuses.
+        raise OSError(str(error)) from None
 
 
 def is_file(place: Place) -> bool:

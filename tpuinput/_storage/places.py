@@ -37,7 +37,9 @@ class Place:
     def of(cls, name: "PathLike | Place") -> "Place":
         if isinstance(name, Place):
             return name
-        if not (uri := _URI.fullmatch(text := os.fspath(name))):
+        if "\0" in (text := os.fsdecode(name)):
+            raise SpecError("A path or a URI cannot hold a null character.")
+        if not (uri := _URI.fullmatch(text)):
             return cls("", text)
         if (scheme := uri["scheme"].lower()) == "file":
             return cls("", "/" + text.removeprefix(f"{uri['scheme']}://").partition("/")[2])

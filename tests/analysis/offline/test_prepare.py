@@ -126,7 +126,8 @@ def test_a_full_disk_is_an_error_and_leaves_nothing(shop, tmp_path):
 def test_a_run_killed_at_its_last_step_leaves_no_folder_and_can_be_run_again(shop, tmp_path):
     code = (
         "import os, sys, tpuinput\n"
-        "os.rename = lambda *_: os.kill(os.getpid(), 9)\n"
+        "move = os.replace\n"
+        "os.replace = lambda a, b: os.kill(os.getpid(), 9) if os.path.isdir(a) else move(a, b)\n"
         "tpuinput.prepare(*sys.argv[1:])"
     )
     done = subprocess.run([sys.executable, "-c", code, *shop, out := tmp_path / "out"])

@@ -1,6 +1,5 @@
 """`prepare`: parses once, and writes shuffled shards with a config and limits for them."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +14,16 @@ from tpuinput._config.model import Config, default_split
 from tpuinput._pack.fit import check_headroom
 from tpuinput._spec.checks import one_of, whole_number
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage import objects
 from tpuinput._storage.documents import Files, PathLike
+from tpuinput._storage.drafts import drafted_folder
+from tpuinput._storage.places import Place
 
 if TYPE_CHECKING:
     from pyarrow import fs
 
 FORMATS = ("arrow", "parquet", "tfrecord")
+CONFIG_FILE, DATA_FOLDER, LIMITS_FILE = "config.toml", "data", "limits.json"
 _MAX_SHARDS = 99_999
 _SAMPLE = 100_000
 
@@ -49,7 +52,7 @@ def prepare(
     with SparseCores `limits.json`. It appears whole or not at all.
 
     Args:
-        config: A config from `load_config`, or its path.
+        config: A config from `load_config`, or its path or URI.
         files: A path, glob, folder, URI or table in memory, or a list of them.
         out: A folder that is new or empty, or such a URI.
         format: `"arrow"`, the fastest to read; `"parquet"`; or `"tfrecord"`, for a TensorFlow pod.
@@ -70,7 +73,6 @@ def prepare(
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline import prepared_config
-    from tpuinput._analysis.offline.draft import LAST_FILE, drafting
     from tpuinput._analysis.offline.shards import Sharding, shards_needed
     from tpuinput._analysis.runners import pieces
     from tpuinput._analysis.runners.choice import beam_runner
@@ -95,8 +97,9 @@ def prepare(
     cluster = beam_runner(runner, beam_flags)
     text = prepared_config.text_of(corpus.config, top, format, has_split=has_split)
 
-    with drafting(os.fspath(out)) as draft, tempfile.TemporaryDirectory() as scratch:
-        (config_path := Path(scratch, LAST_FILE)).write_text(text, "utf-8")
+    target = Place.of(out)
+    with drafted_folder(target, CONFIG_FILE) as draft, tempfile.TemporaryDirectory() as scratch:
+        (config_path := Path(scratch, CONFIG_FILE)).write_text(text, "utf-8")
         prepared = load_config(config_path)
         work = cluster or LocalRunner(corpus.num_threads, draft.path if draft.is_local else None)
         rows = pieces.count_rows(corpus, work)
@@ -104,24 +107,25 @@ def prepare(
         if shards is None:
             sample = next(tasks[0].blocks(config))
             shards = min(shards_needed(corpus.config, sample, rows), _MAX_SHARDS)
-        folder, count = f"{draft.path}/data", min(shards, rows)
+        folder, count = draft / DATA_FOLDER, min(shards, rows)
         shared = work.shared(corpus.config)
-        sharding = Sharding(shared, rows, count, seed, format, draft.system, folder)
+        sharding = Sharding(shared, rows, count, seed, format, folder)
         count, bad = sharding.write(work, tasks)
 
         with_origin = replace(prepared, prepared_from=raw or config)
-        output = Corpus(with_origin, folder, draft.system, num_threads)
+        output = Corpus(with_origin, folder.full, None, num_threads)
         surveyed = partial(survey, steps=steps, headroom=headroom)
         found, fitted, packing = surveyed(output, prepared.plan(), sample=None, runner=cluster)
         if found["problems"]:  # The raw rows can say more.
             again = surveyed(corpus, plan, sample=_SAMPLE).results
             raise BatchError("\n".join(again["problems"] or found["problems"]))
-        if packing:
-            save_limits(fitted, limits := Path(scratch, "limits.json"))
-            draft.write(limits.name, limits.read_bytes())
-        for name, vocabulary in prepared_config.copies_of(config).values():
-            draft.write(name, vocabulary.lines())
-        draft.write(LAST_FILE, text.encode())
+        with objects.naming(target, " cannot be written"):
+            if packing:
+                save_limits(fitted, limits := Path(scratch, LIMITS_FILE))
+                objects.put(draft / LIMITS_FILE, limits.read_bytes())
+            for name, vocabulary in prepared_config.copies_of(config).values():
+                objects.put(draft / name, vocabulary.lines())
+            objects.put(draft / CONFIG_FILE, text.encode())
     size = sum(file.size for file in output.files)
     return {
         "rows": rows - bad.count,

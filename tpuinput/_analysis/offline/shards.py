@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import fs
 
 from tpuinput._analysis.offline.writing import write_shard
 from tpuinput._analysis.runners.pieces import Piece
@@ -19,6 +18,7 @@ from tpuinput._parse.bad_rows import BadRows, merged, parse_block
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage.places import Place
 
 SHARD_BYTES = 2**26  # In memory. A thread holds about three times as much.
 DENSE = "dense/all"
@@ -77,8 +77,7 @@ class Sharding:
     shards: int
     seed: int
     format: str
-    system: fs.FileSystem
-    folder: str
+    folder: Place
 
     def write(self, runner: Runner, pieces: Sequence[Piece]) -> tuple[int, BadRows]:
         """Returns the files written, and the rows left out. A shard of no good row has no file."""
@@ -119,10 +118,10 @@ class Sharding:
             return merged(parts)
         table = _joined([pa.ipc.open_stream(part).read_all() for part in parts])
         table = table.take(np.argsort(table[_PLACE].to_numpy())).drop_columns(_PLACE)
-        path = f"{self.folder}/part-{shard:05}-of-{self.shards:05}.{self.format}"
+        place = self.folder / f"part-{shard:05}-of-{self.shards:05}.{self.format}"
         table = table.combine_chunks()
         padded = {ids_column(x.path) for x in sources_of(self.config) if may_pad(x, self.format)}
-        write_shard(table, self.system, path, self.format, padded)
+        write_shard(table, place, self.format, padded)
         return len(table)
 
     def _by_shard(self, tables: list[pa.Table]) -> Iterator[tuple[int, bytes]]:

@@ -1,6 +1,5 @@
 """`build_vocabularies`: writes a config's vocabulary files."""
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,8 @@ from tpuinput._config.model import vocabularies_of
 from tpuinput._config.vocabulary import Vocabulary, with_contents
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.topology import Topology, num_sparsecores
-from tpuinput._storage.documents import Files, PathLike, check_writable, write_together
+from tpuinput._storage.documents import Files, PathLike, check_writable, exists, write_together
+from tpuinput._storage.places import Place, shown
 
 if TYPE_CHECKING:
     from pyarrow import fs
@@ -33,7 +33,7 @@ def build_vocabularies(
     their order, the threads or the workers. No file is replaced until all have been written.
 
     Args:
-        config_path: The config's path. It cannot be loaded until its vocabularies exist.
+        config_path: The config's path or URI. It cannot be loaded until its vocabularies exist.
         files: A path, glob, folder, URI or table in memory, or a list of them.
         extend: Whether to keep the ids of existing files, and add new values after them.
         overwrite: Whether to replace existing files, which changes the ids.
@@ -57,20 +57,20 @@ def build_vocabularies(
 
     def as_found(vocabulary: Vocabulary) -> Vocabulary:
         check_writable(vocabulary.path)
-        if not os.path.exists(vocabulary.path) or overwrite:
+        if overwrite or not exists(vocabulary.path):
             return vocabulary
         if extend:
             return with_contents(vocabulary)
         raise SpecError(
-            f"{vocabulary.path} exists. Pass --extend to keep its ids and add new values, or "
-            "--overwrite to replace it, which spoils any table that was trained on it."
+            f"{shown(vocabulary.path)} exists. Pass --extend to keep its ids and add new values, "
+            "or --overwrite to replace it, which spoils any table that was trained on it."
         )
 
     config = load_with(config_path, as_found)
     vocabularies, tpu = vocabularies_of(config), tpu or config.tpu
     shards = max(num_sparsecores(Topology.from_name(tpu)), 1) if tpu else 1
     corpus = Corpus(config, files, filesystem, num_threads)
-    _check_targets(vocabularies, [os.fspath(config_path), *(file.path for file in corpus.files)])
+    _check_targets(vocabularies, [config_path, *(file.name for file in corpus.files)])
     counts, rows, bad = counting.count_values(corpus, config, beam_runner(runner, beam_flags))
     if not rows:
         raise corpus.empty()
@@ -86,12 +86,12 @@ def build_vocabularies(
     return counted | {"tpu": tpu, "sparsecores": shards * (shards > 1), "tables": tables}
 
 
-def _check_targets(vocabularies: dict[str, Vocabulary], inputs: Sequence[str]) -> None:
+def _check_targets(vocabularies: dict[str, Vocabulary], inputs: Sequence[PathLike]) -> None:
     if not vocabularies:
         raise SpecError('No feature uses a vocabulary. Give its table vocabulary = "FILE".')
-    taken = set(map(os.path.realpath, inputs))
+    taken = {Place.of(one).real for one in inputs}
     for name, vocabulary in vocabularies.items():
-        if (path := os.path.realpath(vocabulary.path)) in taken:
+        if (path := Place.of(vocabulary.path).real) in taken:
             raise SpecError(
                 f'table "{name}": {vocabulary.name} is also an input, or another table\'s '
                 "vocabulary. Give each table a file of its own."

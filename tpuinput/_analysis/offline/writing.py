@@ -4,28 +4,26 @@ from collections.abc import Container
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import fs, parquet
+from pyarrow import parquet
 
 from tpuinput._analysis.offline import _native
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._sources.checksums import with_checksums
 from tpuinput._sources.layouts import buffers_of, list_offsets
-from tpuinput._spec.errors import BatchError, SpecError
+from tpuinput._spec.errors import BatchError
+from tpuinput._storage import objects
+from tpuinput._storage.places import Place
 
 NO_ID = -1
 _BYTES, _FLOAT, _INT64 = 1, 2, 3  # The field numbers of tf.train.Feature.
 _GROUP_ROWS = 16384
 
 
-def write_shard(
-    table: pa.Table, system: fs.FileSystem, path: str, format: str, padded: Container[str]
-) -> None:
+def write_shard(table: pa.Table, place: Place, format: str, padded: Container[str]) -> None:
     """Writes a table of one chunk. In the columns of `padded`, `NO_ID` may mean an empty row."""
-    try:
-        with system.open_output_stream(path, compression=None) as stream:
-            _write(table, stream, format, padded)
-    except OSError as error:
-        raise SpecError(f"{path} cannot be written: {error}") from None
+    _write(table, stream := pa.BufferOutputStream(), format, padded)
+    with objects.naming(place, " cannot be written"):
+        objects.put(place, stream.getvalue())
 
 
 def _write(table: pa.Table, stream: pa.NativeFile, format: str, padded: Container[str]) -> None:
