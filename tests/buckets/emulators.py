@@ -32,7 +32,7 @@ class GcsEmulator:
 
     def put(self, bucket, name, data):
         target = f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(name, safe='')}"
-        self.answer("POST", target, {}, data)
+        self.answer("POST", target, {"content-type": "application/octet-stream"}, data)
 
     def delete(self, bucket, name):
         self._storage.delete_file(bucket, name)
