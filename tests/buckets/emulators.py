@@ -23,6 +23,7 @@ class GcsEmulator:
 
         self._storage = Storage(use_memory_fs=True)
         self._storage._write_config_to_file = lambda: None  # It would list all at each write.
+        self._finished = {}  # By upload: its last answer, which a client may ask for again.
 
     def create(self, bucket):
         from gcp_storage_emulator.handlers.buckets import create_bucket
@@ -58,6 +59,8 @@ class GcsEmulator:
         in_path = re.search(r"/b/[^/]+/o/([^/]+)", url.path)
         name = unquote(in_path[1]) if in_path else query.get("name")
         stored = self._storage.objects.get(bucket, {}).get(name)
+        if query.get("upload_id") in self._finished:
+            return self._finished[query["upload_id"]]
         if refusal := self._unmet(method, query, stored):
             return refusal
         if stored and (end := re.fullmatch(r"bytes=-(\d+)", headers.get("range", ""))):
@@ -66,6 +69,8 @@ class GcsEmulator:
         if stored and start and int(start[1]) >= int(stored["size"]):
             return self.failure(416, "The range starts past the object's end.")
         answer = self._routed(method, target, headers, body, query.get("uploadType") == "media")
+        if "upload_id" in query and answer.status == 200:
+            self._finished[query["upload_id"]] = answer
         if answer.status == 404:
             exists = bucket in self._storage.buckets
             return self.failure(404, f"No such object: {name}" if exists else "No such bucket.")

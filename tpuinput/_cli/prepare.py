@@ -38,9 +38,8 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     folder = Place.of(options.out)
     paths = [str(folder / CONFIG_FILE), str(folder / DATA_FOLDER)]
     paths += [f"--limits={folder / LIMITS_FILE}"] * bool(result["limits"])
-    left_out = ", each with the credentials and options of --out" * bool(
-        folder.user or folder.options
-    )
+    is_cut = bool(folder.user or folder.options)
+    left_out = ", each with the credentials and options of --out" * is_cut
     output.show_text(
         f"Wrote {count_of(result['rows'], 'row')} in {count_of(result['shards'], 'shard')}, "
         f"{size_of(result['bytes'])} in all.{output.skipped_rows(result)} Give `tpuinput train` or "

@@ -70,7 +70,7 @@ def drafted_folder(target: Place, last: str) -> Iterator[Place]:
             path.mkdir()
             yield Place.of(path)
         return
-    with _inside(target) as draft:
+    with _inside(target, last) as draft:
         yield draft
         with objects.naming(target, _UNWRITABLE):
             names = objects.files_in(draft)
@@ -85,7 +85,7 @@ def staged_folder(target: Place, last: str) -> Iterator[Path]:
             yield Path(draft.path)
         return
     check_new_folder(target, last)
-    with tempfile.TemporaryDirectory(prefix="tpuinput-") as folder, _inside(target) as draft:
+    with tempfile.TemporaryDirectory(prefix="tpuinput-") as folder, _inside(target, last) as draft:
         with objects.naming(Place.of(folder), f", the draft of {target},{_UNWRITABLE}"):
             yield Path(folder)
         names = objects.files_in(Place.of(folder))
@@ -120,14 +120,15 @@ def _beside(target: Place) -> Iterator[Path]:
 
 
 @contextmanager
-def _inside(target: Place) -> Iterator[Place]:
+def _inside(target: Place, last: str) -> Iterator[Place]:
     draft = target / f"_unfinished-{uuid.uuid4().hex[:8]}"
     try:
         yield draft
     except BaseException:
         with suppress(OSError):
-            placed = set(objects.files_in(target)) & set(objects.files_in(draft))
-            if not placed:  # Otherwise the next writer needs its names.
+            placed = set(objects.files_in(target))
+            # Otherwise the next writer needs its names.
+            if last in placed or placed.isdisjoint(objects.files_in(draft)):
                 objects.remove_folder(draft)
         raise
     with suppress(OSError):  # The result is whole, and readers skip these by their names.

@@ -5,6 +5,7 @@ itself, which Arrow's `create_dir` asks for. A failure is an `OSError`, which `n
 """
 
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _AT_ONCE = 16
+_PIECE_BYTES = 2**24
 _WHOLE_AT_CLOSE = ("gcs", "s3")  # These show an object only once its upload is closed.
 
 
@@ -81,24 +83,35 @@ def files_in(folder: Place) -> list[str]:
 def get(place: Place, max_bytes: int | None = None) -> bytes | None:
     """Returns one version of a file, whole; or None if it is larger than `max_bytes`."""
 
-    def read(system: "fs.FileSystem", path: str) -> bytes | None:
-        with system.open_input_file(path) as file:
-            size, version = file.size(), file.metadata()
-            if max_bytes is not None and size > max_bytes:
-                return None
-            try:
-                data: bytes = file.read(size)
-            except FileNotFoundError:
-                raise OSError("it was replaced while it was read") from None
-        if system.type_name == "s3":  # Only the client of GCS asks for the version that it opened.
-            with system.open_input_file(path) as file:
-                if file.metadata().get("ETag") != version.get("ETag"):
-                    raise OSError("it was replaced while it was read")
-        if len(data) < size:
-            raise OSError(f"only {len(data)} of {size} bytes came")
-        return data
+    most = sys.maxsize if max_bytes is None else max_bytes
+    read = _download if place.system.type_name == "gcs" else _read_checked
+    return _asked(place, partial(read, most))
 
-    return _asked(place, read)
+
+def _download(most: int, system: "fs.FileSystem", path: str) -> bytes | None:
+    """The client of GCS keeps a stream to one version, and checks its checksum."""
+    pieces, size = [], 0
+    with system.open_input_stream(path, compression=None) as stream:
+        try:
+            while piece := stream.read(_PIECE_BYTES):
+                if (size := size + len(piece)) > most:
+                    return None
+                pieces.append(piece)
+        except (FileNotFoundError, ValueError):  # The second is for a stream that has failed.
+            raise OSError("the download broke off") from None
+    return b"".join(pieces)
+
+
+def _read_checked(most: int, system: "fs.FileSystem", path: str) -> bytes | None:
+    with system.open_input_file(path) as file:
+        size, tag = file.size(), file.metadata().get("ETag")
+        if size > most:
+            return None
+        data: bytes = file.read(size)
+    with system.open_input_file(path) as file:
+        if (file.size(), file.metadata().get("ETag")) != (len(data), tag):
+            raise OSError("it was replaced while it was read")
+    return data
 
 
 def put(place: Place, content: "bytes | memoryview | pa.Buffer") -> None:

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from pyarrow import fs
 
 PathLike = str | os.PathLike[str]
-# pathlib makes "gs:/" of "gs://". A secret may have a slash in it; a port is no secret. A "?"
-# starts Arrow's options if a "=" follows, and is otherwise part of the name.
+# pathlib makes "gs:/" of "gs://". A secret of S3 may have slashes in it, and no bucket's name has a
+# colon. A "?" starts Arrow's options if a "=" follows, and is otherwise part of the name.
 _URI = re.compile(
     r"(?P<scheme>[A-Za-z][\w+.-]+(?=://)|gcs|gs|s3)://?"
-    r"(?P<user>[^/@]*@|[^/@:]*:(?!\d+/)[^@]*@)?(?P<rest>.*?)(?P<options>\?\w+=.*)?",
+    r"(?P<user>[^/]*@|(?:(?<=s3:/)|(?<=s3://))[^/:]*:[^@]*@)?(?P<rest>.*?)(?P<options>\?\w+=.*)?",
     re.DOTALL,
 )
 
@@ -103,7 +103,8 @@ class Place:
             raise SpecError(f"{self} names no bucket. Write {self.scheme}://BUCKET/NAME.")
         if self.scheme in ("gs", "gcs") and "retry_limit_seconds=" not in options:
             options += f"{'&' if options else '?'}retry_limit_seconds={retries.CLIENT_SECONDS}"
-        uri = f"{self.scheme}://{quote(self.user, safe='%:@')}{authority}/{options}"
+        user = self.user and f"{quote(self.user[:-1], safe='%:')}@"
+        uri = f"{self.scheme}://{user}{authority}/{options}"
         try:
             return _system_at(uri)
         except (OSError, ValueError, NotImplementedError) as error:

@@ -10,7 +10,7 @@ WAITS = (0.1, 0.5, 2.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # Seconds between the trie
 # Arrow's client of GCS tries again by itself, for 15 minutes and in silence. One that we make from
 # a URI stops after this long, so that the cause is soon told. That of S3 stops after 6 seconds.
 CLIENT_SECONDS = 4.0
-_PATIENCE = 120.0  # Seconds, the client's own tries included.
+_PATIENCE = 120.0  # Seconds from the first failure, the client's own tries included.
 _QUIET = 2.0  # A fault that passes within this many seconds is not reported.
 _TRIES_IF_REFUSED = 3  # A token may have expired on its way.
 # Arrow's client of S3 gives no errno.
@@ -39,20 +39,21 @@ def retried(action: Callable[[], _T], name: object) -> _T:
         PermissionError: After a few tries.
         StoreFailure: After about two minutes.
     """
-    start, tries = time.monotonic(), 0
+    start, failures = time.monotonic(), []
     while True:
         try:
             return action()
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, StoreFailure):
             raise
         except OSError as error:
-            tries, spent, cause = tries + 1, time.monotonic() - start, cause_of(error)
+            failures.append(now := time.monotonic())
+            tries, spent, cause = len(failures), now - start, cause_of(error)
             if _MISSING.search(cause):
                 raise FileNotFoundError(cause) from None
             is_refused = isinstance(error, PermissionError) or _REFUSED.search(cause)
             if is_refused and tries >= _TRIES_IF_REFUSED:
                 raise PermissionError(cause) from None
-            if tries > len(WAITS) or spent > _PATIENCE:
+            if tries > len(WAITS) or now - failures[0] > _PATIENCE:
                 raise StoreFailure(f"{cause} ({tries} tries in {spent:.0f} s)") from None
             if spent > _QUIET:
                 _log.warning("%s: %s. Trying again.", name, cause)
