@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _AT_ONCE = 16
+_PIECE_BYTES = 32 << 20
 _PIECE_BYTES = 2**24
 _WHOLE_AT_CLOSE = ("gcs", "s3")  # These show an object only once its upload is closed.
 
@@ -82,7 +83,6 @@ def files_in(folder: Place) -> list[str]:
 
 def get(place: Place, max_bytes: int | None = None) -> bytes | None:
     """Returns one version of a file, whole; or None if it is larger than `max_bytes`."""
-
     most = sys.maxsize if max_bytes is None else max_bytes
     read = _download if place.system.type_name == "gcs" else _read_checked
     return _asked(place, partial(read, most))
@@ -112,6 +112,22 @@ def _read_checked(most: int, system: "fs.FileSystem", path: str) -> bytes | None
         if (file.size(), file.metadata().get("ETag")) != (len(data), tag):
             raise OSError("it was replaced while it was read")
     return data
+
+
+def get_file(place: Place, file: str) -> None:
+    """Copies a file of any size, which nothing else writes, to a new local path."""
+
+    def piece(start: int, *_: object) -> bytes:
+        data: bytes = source.read_at(count := min(_PIECE_BYTES, size - start), start)
+        if len(data) < count:
+            raise OSError(f"only {start + len(data)} of {size} bytes came")
+        return data
+
+    os.makedirs(os.path.dirname(file), exist_ok=True)
+    source = _asked(place, lambda system, path: system.open_input_file(path))
+    with source, open(file, "xb") as target:
+        for start in range(0, size := source.size(), _PIECE_BYTES):
+            target.write(_asked(place, partial(piece, start)))
 
 
 def put(place: Place, content: "bytes | memoryview | pa.Buffer") -> None:
