@@ -2,7 +2,8 @@
 
 It takes only those flags of gcloud's reference pages that the launcher may use. As with the real
 one, the hosts run at the same time, get none of our signals, and run a command again if their
-connection is lost. A file named `drop` in a host's folder loses it.
+connection is lost. A file named `drop` in a host's folder loses it. One named `no-key` in the
+cloud's folder stands for an ssh-agent without gcloud's key, which only scp to a pod checks.
 """
 
 import argparse
@@ -76,6 +77,8 @@ def main():
     if call.verb == "describe":
         return print(node)
     hosts = range(len(list(CLOUD.glob("host[0-9]"))))
+    if call.verb == "scp" and len(hosts) > 1 and (CLOUD / "no-key").exists():
+        return "ERROR: The agent lacks the key."
     with ThreadPoolExecutor(len(hosts)) as pool:
         act = (lambda n: ssh(n, call.command)) if call.verb == "ssh" else (lambda n: scp(n, call))
         return next(filter(None, list(pool.map(act, hosts))), 0)

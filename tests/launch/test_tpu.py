@@ -1,5 +1,7 @@
 """The launcher's checks and commands, against a stand-in gcloud whose hosts are folders."""
 
+import dataclasses
+import os
 import re
 import shlex
 import shutil
@@ -10,6 +12,9 @@ import pytest
 
 import tpuinput
 from tests.launch.cloud import Cloud, wait_until
+from tests.launch.gke.printed import WORDS_CONFIG
+from tests.train.jobs import CONFIG
+from tpuinput._cli.main import main
 
 ODD = """a  b 'c' "d" $HOME `id` ; * \\ é"""
 
@@ -128,6 +133,55 @@ def test_a_failure_of_gcloud_ends_the_launch(cloud, job_files):
     assert len(cloud.calls()) == 1
 
 
+def test_a_pod_launch_with_no_key_in_the_agent_says_what_to_run(job_files, tmp_path):
+    with Cloud(tmp_path, 2) as cloud:
+        (tmp_path / "no-key").touch()
+        result = cloud.launch(*job_files, "--tpu=v5p-16", "--framework=jax")
+    assert (result.returncode, cloud.calls()[-1][3]) == (1, "scp")
+    assert "`ssh-add ~/.ssh/google_compute_engine`" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flags", [["--tpu=tpu7x-8"], ["--framework=jax", "--dry_run"], []])
+def test_tpu7x_is_refused_before_any_other_advice(tmp_path, capsys, flags):
+    (tmp_path / "job.toml").write_text(CONFIG.replace("v5p-8", "TPU7x-8"))
+    paths = [] if "--tpu=tpu7x-8" in flags else [str(tmp_path / "job.toml"), "day-*"]
+    assert main(["launch", *flags, *paths]) == 1
+    printed, told = capsys.readouterr()
+    assert not printed and "with --jobset" in told
+
+
+def test_a_flag_of_a_jobset_is_refused(job_files, capsys):
+    assert main(["launch", *job_files, "--image=i"]) == 2
+    assert "--image is for --jobset. Add --jobset" in capsys.readouterr().err
+
+
+def test_a_config_its_vocabulary_and_limits_in_a_bucket_are_not_copied(gcs, tmp_path):
+    (tmp_path / "job.toml").write_text(WORDS_CONFIG)
+    (tmp_path / "users.txt").write_text("a\nb\n")
+    plan = tpuinput.load_config(tmp_path / "job.toml").plan()
+    limits = dict.fromkeys(plan.stacks, tpuinput.Limits(64, 64))
+    tpuinput.save_limits(dataclasses.replace(plan, limits=limits), tmp_path / "limits.json")
+    gcs.upload(tmp_path)
+    with Cloud(tmp_path, 1) as cloud:
+        arguments = [gcs.uri("job.toml"), "s3://me:hush@b/x", f"--limits={gcs.uri('limits.json')}"]
+        result = cloud.launch(*arguments)
+    assert result.returncode == 0, result.stderr
+    assert os.listdir(cloud.hosts[0] / "tpuinput-job") == [".tpuinput"]
+    seen = cloud.seen("train")
+    assert (seen["limits"], seen["files"]) == ([gcs.uri("limits.json")], ["s3://me:hush@b/x"])
+    assert "s3://b/x" in result.stderr and "hush" not in result.stderr
+
+
+@pytest.mark.large
+def test_a_local_config_may_have_its_vocabulary_in_a_bucket(gcs, tmp_path):
+    gcs.put({"users.txt": "a\nb\n"})
+    (tmp_path / "job.toml").write_text(WORDS_CONFIG.replace("users.txt", gcs.uri("users.txt")))
+    with Cloud(tmp_path, 1) as cloud:
+        result = cloud.launch("job.toml", "day-*")
+    assert result.returncode == 0, result.stderr
+    assert set(os.listdir(cloud.hosts[0] / "tpuinput-job")) == {".tpuinput", "job.toml"}
+
+
 def test_a_slice_of_another_size_is_refused(cloud, job_files):
     result = cloud.launch(job_files[0], "day-*", "--tpu=v5p-16")
     assert (result.returncode, [call[3] for call in cloud.calls()]) == (1, ["describe"])
@@ -138,7 +192,7 @@ def test_a_slice_of_another_size_is_refused(cloud, job_files):
     ("arguments", "status", "message"),
     [
         (["--global_batch_size=40"], 1, "nearest sizes that do are 32 and 48"),
-        (["--tpu=tpu7x-8"], 1, "TensorFlow does not run on tpu7x-8"),
+        (["--tpu=tpu7x-8"], 1, "does not offer tpu7x-8. Launch it on GKE, with --jobset"),
         (["--tpu=v5p-16", "--shuffle_buffer_size=100"], 1, "cannot shuffle"),
         (["--tpu=v5p-16", "--eval_files=test.csv"], 1, 'cannot read "test.csv"'),
         (["--remote_dir=a b"], 2, "remote_dir"),

@@ -1,1 +1,1 @@
-"""`tpuinput launch`: runs the trainer on a TPU VM, or as several processes on this machine."""
+"""`tpuinput launch`: runs the trainer on a TPU VM, on GKE, or as processes on this machine."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tpuinput import Error, SpecError
 from tpuinput._console import tell
+from tpuinput._launch import credentials
 from tpuinput._launch.host import LaunchError
 from tpuinput._launch.host.watch import exit_status
 from tpuinput._launch.processes import end
@@ -18,6 +19,10 @@ from tpuinput._launch.processes import end
 Command = list[str]
 _SERVER_PORT = 8470
 _GRACE_SECONDS = 5
+_KEY_ADVICE = (
+    " To copy to several hosts, it needs its key in ssh-agent. If it says so above, run "
+    "`ssh-add ~/.ssh/google_compute_engine`, and launch again."
+)
 
 
 class TpuVm(NamedTuple):
@@ -98,7 +103,7 @@ def run(
     """
     if shutil.which("gcloud") is None:
         raise Error("gcloud is not on PATH. Install the Google Cloud CLI.")
-    tell(f"+ {shown(command)}")
+    tell(f"+ {shown(list(map(credentials.hidden, command)))}")
     process = subprocess.Popen(command, stdout=subprocess.PIPE if capture else None)
     try:
         output = process.communicate()[0]
@@ -109,5 +114,6 @@ def run(
         finally:
             end([process], _GRACE_SECONDS)
     if status := process.returncode:
-        raise LaunchError(f"gcloud exited with {status}.", exit_status(status))
+        advice = _KEY_ADVICE if command[4] == "scp" else ""
+        raise LaunchError(f"gcloud exited with {status}.{advice}", exit_status(status))
     return output

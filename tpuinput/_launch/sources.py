@@ -1,13 +1,15 @@
-"""The code that a launch copies: tpuinput's, for --install, and that of --model."""
+"""What a launch copies: tpuinput's code for --install, that of --model, and vocabularies."""
 
 import ast
 import hashlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tpuinput import SpecError
+from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._launch.host.install import REQUIREMENTS
+from tpuinput._train.job.job import Job
 from tpuinput._train.user_model import ModelLocation, module_file
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -32,6 +34,32 @@ def digest(framework: str) -> str:
     for path in [REQUIREMENTS[framework], *files]:
         total.update(bytes(path.relative_to(PACKAGE)) + hashlib.sha256(path.read_bytes()).digest())
     return total.hexdigest()
+
+
+def vocabularies_beside(job: Job, hosts_see: Callable[[str], bool]) -> list[Path]:
+    """Returns the vocabularies that go with a copy of the config, as paths from its folder."""
+    names = [one.name for one in _needed_vocabularies(job) if not hosts_see(one.name)]
+    for name in names:
+        if name.startswith(("/", "~", "file:")) or ".." in Path(name).parts:
+            raise SpecError(
+                f'The hosts get what is beside or below the config, and "{name}" is not. Move it.'
+            )
+    return sorted(set(map(Path, names)))
+
+
+def refuse_unseen_vocabularies(job: Job, hosts_see: Callable[[str], bool]) -> None:
+    """For a config that the hosts read where it is."""
+    for one in _needed_vocabularies(job):
+        if not hosts_see(one.path):
+            raise SpecError(
+                f'The hosts cannot see "{one.path}". Put it beside the config, and give its name '
+                "there without a folder."
+            )
+
+
+def _needed_vocabularies(job: Job) -> list[Vocabulary]:
+    # Prepared data has ids, so only a warm start reads the words behind them.
+    return list((job.origin if job.options.warm_start else job.config).vocabularies.values())
 
 
 def model_files(location: ModelLocation) -> list[Path]:

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tpuinput import Error
+from tpuinput import SpecError, load_config
 from tpuinput._console import UsageError, tell
 from tpuinput._launch import gcloud, sources
 from tpuinput._launch.gcloud import Command, TpuVm
 from tpuinput._launch.host import LaunchError, folder
 from tpuinput._launch.processes import on_signals
+from tpuinput._spec.topology import parse_tpu
+from tpuinput._storage.places import Place
 from tpuinput._train import user_model
 from tpuinput._train.job.job import Job
 from tpuinput._train.job.loading import load_job
@@ -39,12 +41,13 @@ class LaunchOptions:
 
 def launch_on_tpu_vm(options: LaunchOptions, training: TrainOptions, paths: Sequence[str]) -> None:
     """Prints or runs the commands. `paths` are CONFIG FILE..."""
+    _refuse_tpu7x(training.tpu, paths)
     if not training.tpu_name or not training.zone:
-        raise UsageError("Name the TPU VM with --tpu_name and --zone, or pass --local=N.")
+        raise UsageError(
+            "Name the TPU VM with --tpu_name and --zone, or pass --jobset or --local=N."
+        )
     if options.install and options.python:
         raise UsageError("--install brings its own Python. Leave out --python.")
-    if training.rehearse:
-        raise UsageError("--rehearse needs no TPU. Give it to `tpuinput train`.")
     if options.stop and (options.install or paths):
         raise UsageError("--stop starts nothing. Give it no config, files or --install.")
     if not (paths or options.stop or options.install):
@@ -62,7 +65,7 @@ def launch_on_tpu_vm(options: LaunchOptions, training: TrainOptions, paths: Sequ
         job = load_job(training, paths[0], paths[1:])
         if not options.skip_rehearsal:
             trace(job)
-        commands = launch.of_job(job, Path(paths[0]))
+        commands = launch.of_job(job, paths[0])
     launch.carry_out(commands)
 
 
@@ -71,10 +74,16 @@ class _Launch:
         self._options, self._framework, self._machine = options, framework, machine
         self._root, self._which = options.remote_dir, f"--launch={secrets.token_hex(8)}"
 
-    def of_job(self, job: Job, config: Path) -> list[Command]:
+    def of_job(self, job: Job, config: str) -> list[Command]:
         """Returns all the commands. For a pod, it first asks gcloud for the hosts."""
-        options, limits = self._options, list(map(Path, job.options.limits))
-        commands = self.preparation([config, *_vocabularies(job, config), *limits])
+        options, limits = self._options, job.options.limits
+        local = [Path(Place.of(one).path) for one in (config, *limits) if not _is_uri(one)]
+        if _is_uri(config):
+            sources.refuse_unseen_vocabularies(job, _is_uri)
+        else:
+            names = sources.vocabularies_beside(job, _is_uri)
+            local += sorted({local[0].parent / name.parts[0] for name in names})
+        commands = self.preparation(local)
         for_host = self._identity() + [f"--python={options.python}"] * bool(options.python)
         for_host += [f"--env={pair}" for pair in options.env] + ["--detach"] * options.detach
         for_host.append(f"--stop_timeout={options.stop_timeout}")
@@ -89,13 +98,13 @@ class _Launch:
             for_host.append(f"--start_timeout={options.start_timeout}")
             replaced.append("tpu_name")
         for_trainer = job.options.as_arguments(without=replaced)
-        for_trainer += [f"--limits={self._root}/{path.name}" for path in limits]
+        for_trainer += [f"--limits={self._on_host(place)}" for place in limits]
         if job.options.model:
             location = user_model.locate(job.options.model)
             commands += self._model_copies(location)
             module = f"{self._root}/{folder.MODEL}/{location.module}"
             for_trainer.append(f"--model={module}:{location.name}")
-        paths = [f"{self._root}/{config.name}", *job.files]
+        paths = [self._on_host(config), *job.files]
         return [*commands, self.on_hosts("train", *for_host, "--", *for_trainer, "--", *paths)]
 
     def preparation(self, files: list[Path]) -> list[Command]:
@@ -110,6 +119,9 @@ class _Launch:
             commands.append(machine.scp(sources.project_files(), source))
             commands.append(self.on_hosts("install", *self._identity()))
         return commands
+
+    def _on_host(self, place: str) -> str:
+        return place if _is_uri(place) else f"{self._root}/{Place.of(place).name}"
 
     def _model_copies(self, location: user_model.ModelLocation) -> list[Command]:
         target = f"{self._root}/{folder.MODEL}"
@@ -151,14 +163,14 @@ class _Launch:
             tell("error: Not every host confirmed that it stopped. Run `tpuinput launch --stop`.")
 
 
-def _vocabularies(job: Job, config: Path) -> list[Path]:
-    """Returns the files and folders beside the config that hold its vocabularies."""
-    # Prepared data has ids, so only a warm start reads the words behind them.
-    needed = job.origin if job.options.warm_start else job.config
-    names = [Path(one.name) for one in needed.vocabularies.values()]
-    for name in names:
-        if name.is_absolute() or ".." in name.parts or name.parts[0].startswith("~"):
-            raise Error(
-                f'The hosts get what is beside or below the config, and "{name}" is not. Move it.'
-            )
-    return sorted({config.parent / name.parts[0] for name in names})
+def _is_uri(place: str) -> bool:
+    return not Place.of(place).is_local
+
+
+def _refuse_tpu7x(tpu: str | None, paths: Sequence[str]) -> None:
+    tpu = tpu or (load_config(paths[0]).tpu if paths else None)
+    if tpu and parse_tpu(tpu)[0].name == "tpu7x":
+        raise SpecError(
+            f"`gcloud compute tpus tpu-vm` does not offer {tpu}. Launch it on GKE, with --jobset "
+            "--image=IMAGE in place of --tpu_name and --zone."
+        )

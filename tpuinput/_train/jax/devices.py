@@ -12,12 +12,15 @@ from tpuinput import SpecError, Topology
 from tpuinput._train.job.frameworks import JAX_CLUSTER
 from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, Job
 from tpuinput._train.stopping import keeping_handler
+from tpuinput.jax._meshes import check_one_slice
 
 AXIS = "cores"
 
 
 def join_processes(job: Job) -> None:
     """Joins the cluster that the environment describes, or else a pod's."""
+    if job.tpu:
+        check_one_slice()
     # The service would take SIGTERM for itself. The trainer's processes tell each other of it.
     jax.config.update("jax_enable_preemption_service", False)
     if JAX_CLUSTER.keys() <= os.environ.keys():
@@ -27,7 +30,8 @@ def join_processes(job: Job) -> None:
             int(count),
             int(index),
             cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
+            initialization_timeout=int(os.environ.get("TPUINPUT_START_TIMEOUT", 300)),
+            coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
         )
     elif job.tpu and not job.options.rehearse and job.plan.topology.num_hosts > 1:
         jax.distributed.initialize()
@@ -50,6 +54,8 @@ def live(job: Job) -> tuple[Mesh, Topology]:
         if count > len(devices):
             raise SpecError(f"--replicas is {count}, but there are {len(devices)} devices.")
         devices = devices[:count]
+    if job.tpu:
+        check_one_slice(devices)
     kind = devices[0].device_kind
     return mesh_of(devices, utils.NUM_SC_PER_DEVICE_MAP.get(kind, 0) if job.tpu else 0)
 

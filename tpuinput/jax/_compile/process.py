@@ -15,7 +15,8 @@ from typing import NamedTuple
 import jax
 
 from tpuinput._plan.plan import Plan
-from tpuinput._spec.errors import Error
+from tpuinput._spec.errors import Error, SpecError
+from tpuinput._spec.grids import chip_grids
 from tpuinput._spec.topology import parse_tpu
 
 OPTIMIZERS = {
@@ -51,11 +52,7 @@ def compiler_version() -> str:
 
 def slice_shape(tpu: str) -> str:
     """Returns the grid of a slice's chips as libtpu names it, such as `v5p:4x4x4` for v5p-128."""
-    generation, chips = parse_tpu(tpu)
-    doublings = chips.bit_length() - 1
-    rank = 2 if generation.name == "v6e" else 3
-    sides = [2 ** ((doublings + axis) // rank) for axis in range(rank)]
-    return f"{generation.name}:{'x'.join(map(str, [2, 2, 1] if sides == [1, 2, 2] else sides))}"
+    return f"{parse_tpu(tpu)[0].name}:{chip_grids(tpu)[0]}"
 
 
 class Compiler:
@@ -119,9 +116,11 @@ class Compiler:
                 self._connection.send(plan)
             if not self._connection.poll(max(self._deadline - time.monotonic(), 0)):
                 raise TimeoutError
-            verdict: Verdict = self._connection.recv()
+            verdict: Verdict | SpecError = self._connection.recv()
         except (EOFError, ConnectionError):
             return Verdict(refusal=self._last_words())
+        if isinstance(verdict, SpecError):
+            raise verdict
         return verdict
 
     def _last_words(self) -> str:

@@ -1,0 +1,96 @@
+"""--in_pod: runs the trainer, and exits with a status that says whether a restart would help.
+
+The trainer's own status does not: it is 1 for bad input, and also when JAX loses another host.
+"""
+
+import multiprocessing
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tpuinput import Error
+from tpuinput._console import UsageError, tell
+from tpuinput._launch.host.watch import STOPPED, die_with_parent, exit_status, wait
+from tpuinput._launch.processes import on_signals
+from tpuinput._train.job.options import TrainOptions
+from tpuinput._train.main import train
+from tpuinput._train.stopping import StoppedError
+
+START_TIMEOUT = "TPUINPUT_START_TIMEOUT"  # The trainer gives it to JAX too.
+BAD_INPUT = UsageError.status  # So an image too old to know the flags fails at once as well.
+_STORAGE_FAILED = 75  # EX_TEMPFAIL
+# When one host fails, so do the others, and the first pod to exit decides what Kubernetes does.
+# So a pod waits for longer, the less it knows of the cause. Bad input may be another host's report
+# of a bucket that is down, and a crash may be another host's preemption.
+_SECONDS_BEFORE_EXIT = {0: 0, STOPPED: 0, _STORAGE_FAILED: 0, BAD_INPUT: 15}
+_SECONDS_AFTER_CRASH = 60
+_SECONDS_BETWEEN_LOOKUPS = 1
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+
+
+def run_in_pod(options: TrainOptions, config: str, files: Sequence[str]) -> int:
+    signals: list[int] = []
+    on_signals(signals.append)
+    first_host = os.environ.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")[0]
+    if first_host and not _comes_up(first_host, signals):
+        return STOPPED if signals else 1
+    # A process of its own, since JAX ends one that has lost the others, and Python cannot catch it.
+    context = multiprocessing.get_context("spawn")
+    trainer = context.Process(target=_train, args=(options, config, files))
+    trainer.start()
+    wait(lambda: bool(signals) or not trainer.is_alive(), None)
+    trainer.terminate()
+    trainer.join()  # Kubernetes kills both when the grace period is over.
+    status = exit_status(trainer.exitcode or 0)
+    seconds = _SECONDS_BEFORE_EXIT.get(status, _SECONDS_AFTER_CRASH)
+    if first_host and seconds and not signals:
+        tell(f"exiting with {status} in {seconds} seconds, unless another host knows the cause.")
+        wait(lambda: bool(signals), seconds)
+    return STOPPED if signals and status else status
+
+
+def _comes_up(host: str, signals: list[int]) -> bool:
+    """Waits until a pod's name resolves, which it does some time after the pod has started."""
+
+    def resolves() -> bool:
+        try:
+            return bool(socket.getaddrinfo(host, None))
+        except socket.gaierror:
+            return wait(lambda: bool(signals), _SECONDS_BETWEEN_LOOKUPS)
+
+    seconds = int(os.environ.get(START_TIMEOUT, 600))
+    if not (found := wait(resolves, seconds)):
+        tell(f"error: The pod {host} did not start within {seconds} seconds (--start_timeout).")
+    return found and not signals
+
+
+def _train(options: TrainOptions, config: str, files: Sequence[str]) -> None:
+    die_with_parent()
+    try:
+        train(options, config, files, sys.stdout.buffer)
+    except StoppedError as stopped:
+        tell(str(stopped))
+        sys.exit(stopped.status)
+    except (Error, UsageError, OSError) as error:
+        tell(f"error: {error}")
+        _leave(_STORAGE_FAILED if _may_pass(error) else BAD_INPUT)
+    except Exception:
+        traceback.print_exc()
+        _leave(1)
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Tells whether an error came from storage that may work the next time."""
+    while error and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error is not None and not isinstance(error, _LASTING)
+
+
+def _leave(status: int) -> NoReturn:
+    """Skips JAX's shutdown, which would wait for the other hosts and then change the status."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
