@@ -20,7 +20,7 @@ from urllib.parse import unquote
 from tests.buckets.emulators import Answer, GcsEmulator, S3Emulator
 
 TOKEN = b'{"access_token": "made-up", "token_type": "Bearer", "expires_in": 86400}'
-TENSORFLOWS_HOST = "www.googleapis.com"
+TENSORFLOWS_HOSTS = ("www.googleapis.com", "storage.googleapis.com")  # For metadata, and contents.
 
 
 class Proxy(ThreadingHTTPServer):
@@ -104,7 +104,7 @@ class Connection(BaseHTTPRequestHandler):
 
     def do_CONNECT(self):
         """TensorFlow takes no endpoint, but it takes a proxy. Its tunnel ends here."""
-        if self.path != f"{TENSORFLOWS_HOST}:443":
+        if self.path.removesuffix(":443") not in TENSORFLOWS_HOSTS:
             return self._refuse_stray()
         self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
         self.request = self.server.tls.wrap_socket(self.request, server_side=True)
@@ -123,7 +123,11 @@ class Connection(BaseHTTPRequestHandler):
             return self._refuse_stray()
         headers = {key.lower(): value for key, value in self.headers.items()}
         headers.pop("transfer-encoding", None)
-        answer, fault = self.server.handle(self.command, self.path, headers, body)
+        target = self.path
+        if headers.get("host") == TENSORFLOWS_HOSTS[1]:  # A download, in the form of the XML API.
+            _, bucket, name = target.split("/", 2)
+            target = f"/storage/v1/b/{bucket}/o/{name}?alt=media"
+        answer, fault = self.server.handle(self.command, target, headers, body)
         if "Location" in answer.headers and isinstance(self.request, ssl.SSLSocket):
             answer.headers["Location"] = answer.headers["Location"].replace("http:", "https:", 1)
         if fault == "hang":

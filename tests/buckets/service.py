@@ -17,7 +17,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.buckets.proxy import TENSORFLOWS_HOST
+from tests.buckets.proxy import TENSORFLOWS_HOSTS
 
 KEY, SECRET = "MADEUPKEY", "made/up+secret"
 
@@ -140,7 +140,7 @@ def serving(kind):
     with tempfile.TemporaryDirectory(prefix="buckets-") as name:
         folder, authority = Path(name), trustme.CA()
         authority.cert_pem.write_to_path(folder / "authority.pem")
-        certificate = authority.issue_cert(TENSORFLOWS_HOST).private_key_and_cert_chain_pem
+        certificate = authority.issue_cert(*TENSORFLOWS_HOSTS).private_key_and_cert_chain_pem
         certificate.write_to_path(folder / "server.pem")
         command = [sys.executable, "-m", "tests.buckets.proxy", kind, folder / "server.pem"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
