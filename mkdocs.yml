@@ -15,6 +15,7 @@ nav:
       - guides/compile-check.md
       - guides/training.md
       - guides/launching.md
+      - guides/gke.md
       - guides/daily.md
       - guides/serving.md
       - guides/feed.md

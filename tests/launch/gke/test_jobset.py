@@ -109,7 +109,7 @@ def test_each_flag_reaches_its_field(capfd, config):
     }
 
 
-# From the tables of "Plan TPUs in GKE".
+# As in XPK. Google's guides to GKE also have 2x4 as one node of 8 chips.
 @pytest.mark.parametrize(
     ("tpu", "accelerator", "topology", "hosts", "chips"),
     [
