@@ -148,15 +148,15 @@ def survey(
             packing = PackingTally(plan, headroom, pool.map) if packs else None
             found = _Tallies(config, plan, packing).add(chunks, count_all, show_progress)
         else:
-            total, work = count_rows(corpus, runner), partial(_tally_piece, runner.shared(config))
+            total = count_rows(corpus, runner)
             if sample is None or sample >= total:
                 pieces = pieces_of(corpus, _BATCHES_IN_A_PIECE * size)
             else:  # A sample is small, and its runs may be shorter than a batch.
                 runs = pieces_at(corpus, _runs(corpus, sample, size))
                 pieces = [Piece(0, [span for run in runs for span in run.spans])]
-            found = reduce(
-                _Tallies.merge, runner.map(partial(work, plan, headroom, count_all()), pieces)
-            )
+            with runner.shared(config) as shared:
+                work = partial(_tally_piece, shared, plan, headroom, count_all())
+                found = reduce(_Tallies.merge, runner.map(work, pieces))
         rows, features, packing = found.rows, found.features, found.packing
         if not rows:
             raise corpus.empty()

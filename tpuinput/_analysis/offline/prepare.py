@@ -102,15 +102,14 @@ def prepare(
         (config_path := Path(scratch, CONFIG_FILE)).write_text(text, "utf-8")
         prepared = load_config(config_path)
         work = cluster or LocalRunner(corpus.num_threads, draft.path if draft.is_local else None)
-        rows = pieces.count_rows(corpus, work)
+        rows = pieces.count_rows(corpus, work, draft)
         tasks = pieces.pieces_of(corpus)
         if shards is None:
             sample = next(tasks[0].blocks(config))
             shards = min(shards_needed(corpus.config, sample, rows), _MAX_SHARDS)
         folder, count = draft / DATA_FOLDER, min(shards, rows)
-        shared = work.shared(corpus.config)
-        sharding = Sharding(shared, rows, count, seed, format, folder)
-        count, bad = sharding.write(work, tasks)
+        with work.shared(corpus.config) as shared:
+            count, bad = Sharding(shared, rows, count, seed, format, folder).write(work, tasks)
 
         with_origin = replace(prepared, prepared_from=raw or config)
         output = Corpus(with_origin, folder.full, None, num_threads)

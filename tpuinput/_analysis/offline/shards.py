@@ -18,6 +18,7 @@ from tpuinput._parse.bad_rows import BadRows, merged, parse_block
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage import objects
 from tpuinput._storage.places import Place
 
 SHARD_BYTES = 2**26  # In memory. A thread holds about three times as much.
@@ -90,6 +91,13 @@ class Sharding:
         bad.check_all(self.rows)
         if sum(sizes) != (rows := self.rows - bad.count):
             raise BatchError(f"Only {sum(sizes)} of {rows} rows were written. Run it again.")
+        with objects.naming(self.folder, " cannot be listed"):
+            found = sum(name.startswith("part-") for name in objects.files_in(self.folder))
+        if found != len(sizes):
+            raise BatchError(
+                f"{len(sizes)} shards were written, but {self.folder} has {found}. If a worker has "
+                "a disk of its own at that path, write to a bucket. Otherwise run it again."
+            )
         return len(sizes), bad
 
     def scatter(self, piece: Piece) -> Iterator[tuple[int, bytes | BadRows]]:

@@ -1,119 +1,150 @@
-"""`Runner` as Apache Beam pipelines. An element is a task or a block of rows, and never one row."""
+"""`Runner` as Apache Beam pipelines. An element is a task's number or a block, never one row."""
 
-import pickle
-import shutil
-import tempfile
-import uuid
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
+from urllib.parse import parse_qs
 
 import apache_beam as beam
-from apache_beam.io.filesystems import FileSystems
-from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
+from apache_beam.options.pipeline_options import (
+    GoogleCloudOptions,
+    PipelineOptions,
+    PortableOptions,
+    StandardOptions,
+)
+from apache_beam.runners.runner import PipelineState
 
+from tpuinput._analysis.runners.exchange import Driver, Worker, temporary_folder
+from tpuinput._analysis.runners.probe import probe, refuse_local
 from tpuinput._analysis.runners.runner import Gather, P, R, Scatter, T
 from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sources
 from tpuinput._config.vocabulary import Vocabulary
-from tpuinput._spec.errors import Error, SpecError
+from tpuinput._spec.errors import BatchError, SpecError
+from tpuinput._storage import objects
+from tpuinput._storage.files import File
+from tpuinput._storage.places import Place
 
-_Named = tuple[int, int, bytes]  # A part, after its task's number and its place in that task.
-_FAILED = -1  # The key of tasks' errors. Raised on a worker, one would only be tried again.
+# With these, a job does not run now or does not end.
+_UNFIT_FLAGS = {
+    "streaming": StandardOptions,
+    "template_location": GoogleCloudOptions,
+    "output_executable_path": PortableOptions,
+}
+_PUBLIC_OPTIONS = {"endpoint_override", "scheme", "region", "project_id", "retry_limit_seconds"}
 
 
 class BeamRunner:
     def __init__(self, name: str, flags: Sequence[str]) -> None:
-        self._name, self._flags = name, list(flags)
-        try:
+        self._name, self._flags, self._is_checked = name, list(flags), False
+        # The workers of any other runner may mount this machine's folders.
+        self._is_dataflow = "dataflow" in name.rpartition(".")[2].lower()
+        with self._refusing():
             beam.runners.create_runner(name)
-            shared = self._options().view_as(GoogleCloudOptions).temp_location
-        except (ImportError, ValueError, SystemExit) as error:
-            raise SpecError(f'Beam refuses the runner "{name}" or its flags: {error}') from None
-        if shared:
-            self._folder = FileSystems.join(shared, f"tpuinput-{uuid.uuid4().hex}")
-        else:
-            self._folder = tempfile.mkdtemp(prefix="tpuinput-")
-        if "://" not in self._folder:
-            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+            options = self._options()
+            given = options.view_as(GoogleCloudOptions).temp_location
+            unfit = [k for k, view in _UNFIT_FLAGS.items() if getattr(options.view_as(view), k)]
+        if unfit:
+            raise SpecError(
+                f"This command runs batch jobs and waits for their results. Leave --{unfit[0]} out."
+            )
+        self._parent = _temp_location(given) if given else None
+        if self._is_dataflow and not (self._parent and self._parent.scheme == "gs"):
+            raise SpecError(
+                f"The workers of {name} do not share this machine's disk. Give Beam a folder for "
+                "their tasks and results: --temp_location=gs://BUCKET/tmp."
+            )
+
+    def check_workers(self, files: Sequence[File], out: Place | None) -> None:
+        if self._is_dataflow:
+            refuse_local(self._name, files, out)
+        if not self._is_checked:
+            probe(self.map, files, out)
+        self._is_checked = True
 
     def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
-        return self._run(tasks, "Work" >> beam.MapTuple(partial(_result, function)))
+        with temporary_folder(self._parent) as folder:
+            driver, worker = Driver(folder), Worker(folder)
+            groups = driver.send(function, tasks)
+            self._run(driver, groups, "Work" >> beam.Map(worker.map))
+            yield from driver.results_of_map(groups)
 
     def shuffle(
         self, scatter: Scatter[T, P], tasks: Sequence[T], gather: Gather[P, R]
     ) -> Iterator[R]:
-        scattering = "Scatter" >> beam.FlatMapTuple(partial(_parts, scatter))
-        gathering = "Gather" >> beam.MapTuple(partial(_gathered, gather))
-        return self._run(tasks, scattering | beam.GroupByKey() | gathering)
+        with temporary_folder(self._parent) as folder:
+            driver, worker = Driver(folder), Worker(folder)
+            groups = driver.send((scatter, gather), tasks)
+            scattering = "Scatter" >> beam.FlatMap(worker.scatter)
+            gathering = "Gather" >> beam.Map(worker.gather)
+            self._run(driver, groups, scattering | beam.GroupByKey() | gathering)
+            yield from driver.results_of_shuffle(groups)
 
-    def shared(self, config: Config) -> Config:
-        copies: dict[Vocabulary | None, Vocabulary] = {}
-        for one in vocabularies_of(config).values():
-            copies[one] = replace(one, path=FileSystems.join(self._folder, one.digest))
-            with FileSystems.create(copies[one].path) as file:
-                file.write(one.lines())
-        sources = (replace(s, vocabulary=copies.get(s.vocabulary)) for s in sources_of(config))
-        return with_sources(config, sources)
+    @contextmanager
+    def shared(self, config: Config) -> Iterator[Config]:
+        with temporary_folder(self._parent) as folder:
+            copies: dict[Vocabulary | None, Vocabulary] = {}
+            for one in vocabularies_of(config).values():
+                copies[one] = replace(one, path=(folder / one.digest).full)
+                with objects.naming(folder, ", the temporary folder, cannot be written"):
+                    objects.put(folder / one.digest, one.lines())
+            sources = (replace(s, vocabulary=copies.get(s.vocabulary)) for s in sources_of(config))
+            yield with_sources(config, sources)
 
     def _options(self) -> PipelineOptions:
-        return PipelineOptions(self._flags, runner=self._name)
+        return PipelineOptions(self._flags, runner=self._name, no_wait_until_finish=False)
 
-    def _run(self, tasks: Sequence[T], stages: beam.PTransform) -> Iterator[Any]:
-        """Each result is a file, so that this process can take them one at a time."""
-        folder = FileSystems.join(self._folder, uuid.uuid4().hex)
-        with beam.Pipeline(options=self._options()) as pipeline:
-            numbered = pipeline | beam.Create(list(enumerate(map(pickle.dumps, tasks))))
-            numbered | stages | "Store" >> beam.MapTuple(partial(_store, folder))
-        (found,) = FileSystems.match([FileSystems.join(folder, "*.result")])
-        paths = sorted(one.path for one in found.metadata_list)
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
-            for path in paths:
-                with FileSystems.open(path) as file:
-                    result = pickle.loads(file.read())
-                if isinstance(result, Error):
-                    raise result
-                yield result
-        finally:
-            FileSystems.delete(paths)
+            yield
+        except (ImportError, AttributeError, ValueError, SystemExit) as error:
+            raise SpecError(
+                f'Beam refuses the runner "{self._name}" or its flags: {error}'
+            ) from None
+
+    def _run(self, driver: Driver, groups: int, steps: beam.PTransform) -> None:
+        """Gives each group's number to the steps, and waits for the job's end."""
+        with self._refusing():
+            pipeline = beam.Pipeline(options=self._options())
+        try:
+            with pipeline:
+                numbers = pipeline | beam.Create([groups]) | "Number" >> beam.FlatMap(_numbers)
+                numbers | beam.Reshuffle() | steps
+        except KeyboardInterrupt:
+            _cancel(pipeline)
+            raise
+        except Exception as error:  # Each runner has classes of its own.
+            _cancel(pipeline)
+            if refusal := driver.refusal_in(str(error)):
+                raise refusal from None
+            # The lines between are a worker's traceback.
+            first, *rest = f"{type(error).__name__}: {error}".strip().splitlines()
+            said = " ... ".join([first, *rest[-1:]])
+            raise BatchError(f"The job on {self._name} failed: {said}") from error
+        if (state := pipeline.result.state) != PipelineState.DONE:
+            raise BatchError(
+                f"The job on {self._name} ended as {state}, so no result is used. Run it again."
+            )
 
 
-def _result(function: Callable[[T], R], number: int, task: bytes) -> tuple[int, bytes]:
-    return number, _outcome(lambda: function(pickle.loads(task)))
+def _numbers(count: int) -> Iterable[int]:
+    return range(count)
 
 
-def _outcome(work: Callable[[], R]) -> bytes:
-    try:
-        return pickle.dumps(work())
-    except Error as error:
-        return pickle.dumps(error)
+def _cancel(pipeline: Any) -> None:
+    """A job that is no longer waited for would go on, at a price, without its folder."""
+    with suppress(Exception):  # It may not have started, and not every runner can.
+        if not PipelineState.is_terminal(pipeline.result.state):
+            pipeline.result.cancel()
 
 
-def _parts(scatter: Scatter[T, P], number: int, task: bytes) -> Iterator[tuple[int, _Named]]:
-    try:
-        for index, (key, part) in enumerate(scatter(pickle.loads(task))):
-            yield key, (number, index, pickle.dumps(part))
-    except Error as error:
-        yield _FAILED, (number, 0, pickle.dumps(error))
-
-
-def _gathered(gather: Gather[P, R], key: int, parts: Iterable[_Named]) -> tuple[int, bytes]:
-    def distinct() -> Iterator[P]:
-        seen = set()
-        for *name, part in parts:
-            if tuple(name) not in seen:
-                seen.add(tuple(name))
-                yield pickle.loads(part)
-
-    if key == _FAILED:
-        return key, min(parts)[2]
-    return key, _outcome(lambda: gather(key, distinct()))
-
-
-def _store(folder: str, key: int, result: bytes) -> None:
-    """A retry writes the same name again. The names sort as the keys do."""
-    draft = FileSystems.join(folder, f"{uuid.uuid4().hex}.draft")
-    with FileSystems.create(draft) as file:
-        file.write(result)
-    FileSystems.rename([draft], [FileSystems.join(folder, f"{key - _FAILED:012}.result")])
+def _temp_location(given: str) -> Place:
+    place = Place.of(given)
+    if ":" in place.user or not _PUBLIC_OPTIONS.issuperset(parse_qs(place.options[1:])):
+        raise SpecError(
+            f"Beam shows its flags to all who can see the job, so --temp_location={place} takes no "
+            f"credentials, and no options but {', '.join(sorted(_PUBLIC_OPTIONS))}. Give this "
+            "machine and the workers their credentials in the environment."
+        )
+    return Place.of(place.full)  # A worker has another working folder.

@@ -15,6 +15,7 @@ from tpuinput._sources.formats import open_source
 from tpuinput._sources.memory import HeldTable
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage.files import File
+from tpuinput._storage.places import Place
 
 _MOST_SEEK_POINTS = 4096  # Of one file.
 _PIECES = 16  # At least, where the rows and the formats allow.
@@ -43,12 +44,14 @@ class Piece(NamedTuple):
                 raise BatchError(f"{file.name} has changed while being read.")
 
 
-def count_rows(corpus: Corpus, runner: Runner) -> int:
+def count_rows(corpus: Corpus, runner: Runner, out: Place | None = None) -> int:
+    """Is the first step of any work, so it checks the workers. They will write in `out`."""
     if not isinstance(runner, LocalRunner) and any(isinstance(f, HeldTable) for f in corpus.files):
         raise SpecError(
             "A runner's workers cannot reach a table in memory. Leave runner out, or write the "
             "table as Parquet."
         )
+    runner.check_workers(corpus.files, out)
     for number, index in enumerate(runner.map(partial(_index, corpus.config), corpus.files)):
         corpus.learn(number, index)
     if not corpus.count_all():

@@ -5,10 +5,13 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
 from tpuinput._config.model import Config
 from tpuinput._order.workers import map_ahead, thread_pool
+from tpuinput._storage.files import File
+from tpuinput._storage.places import Place
 
 T = TypeVar("T")  # A task.
 P = TypeVar("P")  # A part.
@@ -19,7 +22,13 @@ Gather = Callable[[int, Iterator[P]], R]  # From a key and its parts, in any ord
 
 
 class Runner(Protocol):
-    """Functions, tasks, parts and results must pickle."""
+    """Functions, tasks, parts and results must pickle. A missing part or result is an error."""
+
+    def check_workers(self, files: Sequence[File], out: Place | None) -> None:
+        """Refuses workers that cannot read the files, or write in the folder `out`.
+
+        Only the first call asks them, since later work reads what they have written.
+        """
 
     def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterable[R]:
         """Returns each task's result, in order."""
@@ -29,8 +38,8 @@ class Runner(Protocol):
     ) -> Iterable[R]:
         """Returns each key's result, in the keys' order. A task that is retried counts once."""
 
-    def shared(self, config: Config) -> Config:
-        """Returns the config with its vocabularies where the workers can read them."""
+    def shared(self, config: Config) -> AbstractContextManager[Config]:
+        """Gives the config with its vocabularies where the workers can read them."""
 
 
 class LocalRunner:
@@ -38,6 +47,9 @@ class LocalRunner:
 
     def __init__(self, num_threads: int, folder: str | None) -> None:
         self._threads, self._folder = num_threads, folder
+
+    def check_workers(self, files: Sequence[File], out: Place | None) -> None:
+        pass
 
     def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
         with thread_pool(self._threads, wait=True) as pool:
@@ -63,5 +75,5 @@ class LocalRunner:
             keys = sorted(map(int, os.listdir(folder)))
             return self.map(lambda key: gather(key, parts_of(key)), keys)
 
-    def shared(self, config: Config) -> Config:
-        return config
+    def shared(self, config: Config) -> AbstractContextManager[Config]:
+        return nullcontext(config)
