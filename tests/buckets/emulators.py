@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from datetime import UTC, datetime, timedelta
 from http.client import HTTPMessage
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -23,6 +24,10 @@ class GcsEmulator:
 
         self._storage = Storage(use_memory_fs=True)
         self._storage._write_config_to_file = lambda: None  # It would list all at each write.
+        self._download = SimpleNamespace(  # A range of a view is no copy.
+            get_file=lambda *where: memoryview(self._storage.get_file(*where)),
+            get_file_obj=self._storage.get_file_obj,
+        )
         self._finished = {}  # By upload: its last answer, which a client may ask for again.
 
     def create(self, bucket):
@@ -37,6 +42,10 @@ class GcsEmulator:
 
     def delete(self, bucket, name):
         self._storage.delete_file(bucket, name)
+
+    def describe(self, bucket, name, fields):
+        later = (datetime.now(UTC) + timedelta(minutes=1)).isoformat()
+        self._storage.objects[bucket][name].update(fields, updated=later)
 
     def objects(self, bucket):
         names = sorted(self._storage.objects.get(bucket, ()))
@@ -94,6 +103,7 @@ class GcsEmulator:
 
     def _routed(self, method, target, headers, body, is_raw):
         from gcp_storage_emulator import server
+        from gcp_storage_emulator.handlers.objects import download
 
         message = HTTPMessage()
         for key, value in (headers | {"content-length": str(len(body))}).items():
@@ -112,7 +122,11 @@ class GcsEmulator:
         request.set_match(re.fullmatch(route, path))
         if method == "GET" and re.search(r"/b/[^/]+/o$", path):
             return self._page(request.params["bucket_name"], request.query)
-        handlers[method](request, response, self._storage)
+        is_download = method == "GET" and request.query.get("alt") == ["media"]
+        if is_download and "range" in headers:
+            download(request, response, self._download)
+        else:
+            handlers[method](request, response, self._storage)
         content = response._content
         content = content.encode() if isinstance(content, str) else content
         return Answer(int(response.status), response._headers, content)
@@ -163,6 +177,11 @@ class S3Emulator:
 
     def delete(self, bucket, name):
         self._backend.delete_object(bucket, name)
+
+    def describe(self, bucket, name, fields):
+        key = self._backend.get_object(bucket, name)
+        key.set_metadata(fields)
+        key.last_modified += timedelta(minutes=1)
 
     def objects(self, bucket):
         keys = self._backend.get_bucket(bucket).keys

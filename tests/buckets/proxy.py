@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import accumulate
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -33,6 +34,7 @@ class Proxy(ThreadingHTTPServer):
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.load_cert_chain(certificate)
         self._latency, self._faults, self._log = {}, defaultdict(list), defaultdict(list)
+        self._waits = defaultdict(list)
 
     def handle_error(self, *_):
         if not isinstance(sys.exception(), OSError):  # A client may hang up.
@@ -50,6 +52,16 @@ class Proxy(ThreadingHTTPServer):
 
     def objects(self, bucket):
         return self.emulator.objects(bucket)
+
+    def describe(self, bucket, name, fields):
+        self.emulator.describe(bucket, name, fields)
+
+    def most_at_once(self, bucket, where):
+        times = [one for line, one in self._waits.pop(bucket, []) if re.search(where, line)]
+        changes = sorted(
+            (time, change) for one in times for time, change in zip(one, (1, -1), strict=True)
+        )
+        return max(accumulate(change for _, change in changes), default=0)
 
     def delay(self, bucket, seconds):
         self._latency[bucket] = seconds
@@ -70,8 +82,10 @@ class Proxy(ThreadingHTTPServer):
         """Returns the answer, and any fault that the connection is to show."""
         bucket = self.emulator.bucket_of(target)
         line = f"{method} {unquote(target)} {headers.get('range', '')}".strip()
+        arrived = time.monotonic()
         time.sleep(self._latency.get(bucket, 0))
         with self.lock:
+            self._waits[bucket].append((line, (arrived, time.monotonic())))
             fault = self._fault_for(bucket, line)
             if isinstance(fault, dict):
                 self.put(bucket, fault)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+import psutil
 import trustme
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -71,6 +72,14 @@ class Bucket:
             k.removeprefix(prefix): v for k, v in found if k.startswith(prefix) and k[-1] != "/"
         }
 
+    def describe(self, name, **fields):
+        """Edits an object's metadata, a minute from now."""
+        self._call("describe", name, fields)
+
+    def most_at_once(self, where):
+        """Returns how many of the requests that match have overlapped, since the last call."""
+        return self._call("most_at_once", where)
+
     def delay(self, seconds):
         self._call("delay", seconds)
 
@@ -102,6 +111,9 @@ class BucketService:
             pickle.dump((method, arguments), self._process.stdin)
             self._process.stdin.flush()
             return pickle.load(self._process.stdout)
+
+    def cpu_seconds(self):
+        return sum(psutil.Process(self._process.pid).cpu_times()[:2])
 
     def bucket(self):
         return Bucket(self, f"bucket-{next(self._numbers)}")

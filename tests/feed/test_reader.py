@@ -173,7 +173,7 @@ def test_a_state_is_refused_if_the_files_have_changed(tmp_path, config, text):
         (STATE_V1, {"shuffle_buffer_size": 0}, "shuffle_buffer_size=6"),
         (STATE_V1 | {"version": 3}, {}, "damaged"),
         (STATE_V1, {"seed": 4}, "seed=3"),
-        (STATE_V1 | {"version": 4}, {}, "Upgrade"),
+        (STATE_V1 | {"version": 5}, {}, "Upgrade"),
         (STATE_V1 | {"step": -1}, {}, "step must be at least 0"),
         (json.dumps(STATE_V1), {}, "must be the dict"),
     ],

@@ -1,4 +1,4 @@
-"""Shards with each version of the checksums."""
+"""Shards with each version of the checksums and of the footer."""
 
 import shutil
 
@@ -8,9 +8,11 @@ import tpuinput
 from tests.released.test_stored import WORDS, rows_in
 
 
-@pytest.mark.parametrize("format", ["arrow", "parquet"])
-def test_a_shard_gives_its_rows_and_is_verified(tmp_path, format):
-    folder = shutil.copytree(WORDS / f"prepared_{format}_checksums_v1", tmp_path / "moved")
+@pytest.mark.parametrize(
+    "sample", ["arrow_checksums_v1", "parquet_checksums_v1", "arrow_batch_rows_v1"]
+)
+def test_a_shard_gives_its_rows_and_is_verified(tmp_path, sample):
+    folder = shutil.copytree(WORDS / f"prepared_{sample}", tmp_path / "moved")
     config = tpuinput.load_config(folder / "config.toml")
     raw = tpuinput.load_config(WORDS / "job.toml")
     assert rows_in(config, folder / "data") == rows_in(raw, WORDS / "rows.parquet")

@@ -100,6 +100,18 @@ def test_a_state_in_mid_epoch_gives_each_host_the_rest_of_its_batches(case):
             np.testing.assert_array_equal(one["word"].values, (one["row"].values + 1) % 3)
 
 
+@pytest.mark.filterwarnings("ignore:shuffle=True can draw")
+def test_a_state_of_version_3_cut_remote_arrow_files_at_their_record_batches(gcs):
+    case, config = json.loads((STATES / "remote_v3.json").read_text()), STATES / "job.toml"
+    gcs.upload(STATES / "data")
+    for host, expected in enumerate(case["rest"]):
+        options = case["options"] | {"host_index": host}
+        reader = tpuinput.read(config, gcs.uri(), state=case["state"], **options)
+        first = next(reader)  # The next state must say so too, wherever the files are then.
+        rest = tpuinput.read(config, STATES / "data", state=reader.get_state(), **options)
+        assert [one["features"]["row"].values.tolist() for one in (first, *rest)] == expected
+
+
 def test_a_prepared_folder_of_version_2_has_the_split_of_its_raw_rows():
     config, found = tpuinput.load_config(WORDS / "prepared_arrow_v2/config.toml"), []
     raw = config.prepared_from

@@ -305,7 +305,9 @@ CountingStore.__abstractmethods__ = frozenset()
 
 
 @pytest.mark.parametrize("index", [False, True])
-def test_a_remote_group_is_entered_in_a_few_requests(tmp_path, index):
+def test_a_remote_group_is_entered_in_a_few_requests(tmp_path, monkeypatch, index):
+    monkeypatch.setattr("tpuinput._storage.remote.ahead.MOST_HELD_BYTES", 2**20)  # As if large.
+    monkeypatch.setattr("tpuinput._storage.remote.downloads.SMALL_BYTES", 0)
     values, path = np.random.default_rng(0).integers(2**62, size=400_000), tmp_path / "p"
     table = pa.table({"x": values, "list": pa.ListArray.from_arrays(range(400_001), values)})
     parquet.write_table(table, path, write_page_index=index, use_dictionary=False)

@@ -1,7 +1,6 @@
 import io
 import os
-import threading
-from collections import defaultdict
+from collections import Counter
 
 import pyarrow as pa
 import pytest
@@ -9,7 +8,6 @@ from pyarrow import fs
 
 from tests.samples import ids_in, numbered, one_feature, written
 from tpuinput import BatchError, read
-from tpuinput._storage import files as storage
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -42,29 +40,28 @@ class Flaky(fs.FSSpecHandler):
 
 
 @pytest.fixture
-def config(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0))
-    return one_feature(tmp_path)
+def config(tmp_path, impatient):
+    return one_feature(tmp_path, size=4000)
 
 
-def test_a_network_error_is_retried_from_that_place(tmp_path, config):
-    files, by_thread = numbered(tmp_path, [30, 30, 30, 30]), defaultdict(list)
+def test_a_network_error_is_retried_from_that_place(tmp_path, config, small_ranges):
+    files, tries = numbered(tmp_path, [900] * 4), Counter()
 
     def two_in_three(*read):
-        by_thread[threading.current_thread()].append(read)
-        return len(by_thread[threading.current_thread()]) % 3
+        tries[read] += 1
+        return tries[read] % 3
 
     system = fs.PyFileSystem(Flaky(two_in_three))
-    assert ids_in(read(config, files, per_host_batch_size=8, filesystem=system)) == list(range(120))
-    assert all(asked[::3] == asked[1::3] == asked[2::3] for asked in by_thread.values())
-    assert any(offset for asked in by_thread.values() for offset, _ in asked)
+    ids = ids_in(read(config, files[2], per_host_batch_size=300, filesystem=system))
+    assert ids == list(range(1800, 2700))
+    assert set(tries.values()) == {3} and any(offset for offset, _ in tries)
 
 
 @pytest.mark.parametrize("kind", range(4))
 def test_a_network_error_that_lasts_is_named_as_one(tmp_path, config, kind):
     path = numbered(tmp_path, [30] * 4)[kind]
     system = fs.PyFileSystem(Flaky(lambda offset, size: offset + size > 60))
-    with pytest.raises(BatchError, match=r"could not be read at byte \d+, in 3 tries: .*reset"):
+    with pytest.raises(BatchError, match=r"could not be read at byte \d+: .*reset.* \(\d tries"):
         list(read(config, path, per_host_batch_size=8, filesystem=system))
 
 

@@ -1,11 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 from pyarrow import fs
 
 from tests.samples import one_feature, xs_of
 from tpuinput import SpecError
-from tpuinput._storage import listing
+from tpuinput._storage import places
 
 NAMES = ["d/a.csv", "d/b.csv", "d/deep/c.csv", "d/e.txt", "odd [1] %20.csv"]
 
@@ -75,12 +73,8 @@ def test_remote_files_go_through_an_arrow_file_system(config, monkeypatch):
     assert xs_of(config, "bucket/day", filesystem=store) == [[1], [2]]
 
     # Arrow gives a bucket's URI as its file system and the bucket's name.
-    stand_in = SimpleNamespace(**vars(fs))
-    stand_in.FileSystem = SimpleNamespace(
-        from_uri=lambda uri: asked.append(uri) or (store, "bucket")
-    )
-    monkeypatch.setattr(listing, "fs", stand_in)
+    monkeypatch.setattr(places, "_system_at", lambda uri: asked.append(uri) or (store, "bucket"))
     assert xs_of(config, "store://bucket/d*/?.csv.gz?region=x") == [[1], [2]]
     with pytest.raises(SpecError, match=r"^store://bucket/night does not exist"):
         xs_of(config, "store://name:word@bucket/night")
-    assert asked == ["store://bucket/?region=x", "store://name:word@bucket/"]
+    assert set(asked) == {"store://bucket/?region=x", "store://name:word@bucket/"}

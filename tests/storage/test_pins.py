@@ -5,7 +5,6 @@ import pickle
 import shutil
 import socket
 import time
-import uuid
 
 import numpy as np
 import pytest
@@ -14,14 +13,11 @@ from pyarrow import fs
 
 import tpuinput
 from tests.samples import ids_in, one_feature, written
-from tests.storage import buckets
 from tests.storage.versions import CHANGES, FIRST, OTHER, WRITERS, content, in_place, keeping_times
 from tpuinput import BatchError, read
 from tpuinput._analysis.runners import pieces
 from tpuinput._order.corpus import Corpus
-from tpuinput._sources import blocks
 from tpuinput._sources.names import Fields
-from tpuinput._storage import files as storage
 from tpuinput._storage import pins
 from tpuinput._storage.listing import list_files
 
@@ -214,68 +210,9 @@ def test_a_file_that_became_a_pipe_is_not_opened(tmp_path):
         file.sample(4)
 
 
-@pytest.fixture(scope="module")
-def server():
-    with buckets.serving() as bucket:
-        yield bucket
-
-
-@pytest.fixture(params=["s3", "gcs", "gcs with coarse times"])
-def remote(request, server, monkeypatch, config):
-    """Returns a function that reads the object."""
-    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(blocks, "PIECE_BYTES", 512)
-    name = f"{uuid.uuid4().hex}-rows"
-    server.set(name=name, has_fine_times=request.param == "gcs")
-    options = {"filesystem": server.system(request.param), "num_threads": 1}
-    return lambda: read(config, f"bucket/{name}", per_host_batch_size=16, **options)
-
-
-@pytest.mark.parametrize(
-    ("format", "how"),
-    [
-        *((format, "replaced") for format in ("arrow", "parquet", "npz", "csv", "tfrecord")),
-        ("parquet", "replaced in a retry"),
-        ("csv", "replaced in a retry"),
-        ("csv", "deleted"),
-    ],
-)
-def test_an_object_that_changes_before_the_last_read(server, remote, format, how):
-    server.put(old := content(format, FIRST, ROWS))
-    assert ids_in(remote()) == list(range(FIRST, FIRST + ROWS))
-    new, last = None if how == "deleted" else content(format, OTHER, ROWS), server.set()["reads"]
-
-    def batches(last):
-        """Threads that race may repeat a read, so a later pass can end before that many."""
-        server.put(old)  # So that nothing about it is cached.
-        server.set(change_at=last, coming=new and new.hex(), fails_then="retry" in how)
-        kept = []
-        try:
-            kept.extend(remote())
-            if (reads := server.set()["reads"]) < last:
-                kept = batches(reads)
-        finally:
-            yield from kept
-
-    ids = ids_until_refused(batches(last))
-    assert ids == list(range(FIRST, FIRST + len(ids)))
-
-
-def test_an_edit_of_an_objects_metadata_is_no_change(server, remote):
-    server.put(content("csv", FIRST, 4 * ROWS))
-    ids = ids_in(changing(remote(), lambda: server.set(minute=1)))
-    assert ids == list(range(FIRST, FIRST + 4 * ROWS))
-
-
-def test_a_new_reader_of_an_object_does_not_get_the_old_counts(server, remote):
-    for text, rows in [(b"x\n1\n2\n", 2), (b"x\n123\n", 1)]:
-        server.put(text)
-        assert remote().num_rows == rows
-
-
-def test_a_store_with_no_times_is_pinned_by_content(config, small_blocks, tmp_path):
+def test_a_store_with_no_times_is_pinned_by_content(config, small_ranges, tmp_path):
     store, path = MemoryFileSystem(), f"{tmp_path}/rows"
-    store.pipe(path, content("csv", FIRST, ROWS))
+    store.pipe(path, content("csv", FIRST, 100 * ROWS))
     system = fs.PyFileSystem(fs.FSSpecHandler(store))
     reader = read(config, path, per_host_batch_size=4, filesystem=system, num_threads=1)
-    ids_until_refused(changing(reader, lambda: store.pipe(path, content("csv", OTHER, ROWS))))
+    ids_until_refused(changing(reader, lambda: store.pipe(path, content("csv", OTHER, 100 * ROWS))))

@@ -14,7 +14,7 @@ from pyarrow import fs
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, sources_of, with_sources
 from tpuinput._order.entry_points import EntryPoint, EntryPoints
-from tpuinput._order.workers import thread_pool
+from tpuinput._order.workers import Prefetches, thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import with_widths_of
@@ -28,6 +28,7 @@ from tpuinput._spec.errors import BatchError
 from tpuinput._storage.documents import Files
 from tpuinput._storage.files import File, cached_by_file
 from tpuinput._storage.listing import list_files
+from tpuinput._storage.remote import REQUESTS_AT_ONCE, downloads
 
 SAMPLE_BYTES = 2**16
 _SAMPLES, _FEWEST_SAMPLES = 128, 4  # Of all the files together, and of each.
@@ -35,6 +36,8 @@ _MAX_DEFAULT_THREADS = 64  # Each holds a block or a batch in memory.
 _MOST_SEEK_POINTS = 2**16  # Over all files, unless many. The shuffle's layout depends on it.
 _SAMPLED_FILES = 3
 _OPEN_SOURCES = 128  # Each keeps its file's footer or dialect.
+# A lane opens a remote span when it is so close, in rows and in spans.
+_ROWS_AHEAD, _SPANS_AHEAD = 8192, 3
 
 
 def seek_points_for(num_files: int) -> int:
@@ -48,9 +51,12 @@ def _digest(file: File, samples: int) -> int:
         return zlib.crc32(file.sample(0), file.size % 2**32)
     digest, last = zlib.crc32(b"%d" % file.size), max(file.size - SAMPLE_BYTES, 0)
     count = min(samples, -(-file.size // SAMPLE_BYTES))
-    with file.reading(), file.open_stored() as stored:
-        for number in range(count):
-            sample = stored.read_at(SAMPLE_BYTES, last * number // max(count - 1, 1))
+    starts = [last * number // max(count - 1, 1) for number in range(count)]
+    if download := file.download([(start, start + SAMPLE_BYTES) for start in starts]):
+        download.start(is_due=True)
+    with file.reading(), file.open_stored(download) as stored:
+        for start in starts:
+            sample = stored.read_at(SAMPLE_BYTES, start)
             digest = _decoders.crc32c(np.frombuffer(sample, np.uint8), digest)
     return digest
 
@@ -97,6 +103,9 @@ class Corpus:
         if num_threads is None:
             num_threads = min(usable_cpus(), _MAX_DEFAULT_THREADS)
         self.num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
+        self.is_remote = any(file.is_remote for file in self.files)
+        # For work on each file, which in a bucket is mostly waiting.
+        self.files_at_once = max(self.num_threads, REQUESTS_AT_ONCE * self.is_remote)
         self.most_seek_points = seek_points_for(len(self.files))
         self.samples = max(_SAMPLES // len(self.files), _FEWEST_SAMPLES)
         self.entry_points = EntryPoints()
@@ -147,6 +156,8 @@ class Corpus:
         file, most = self.files[number], self.most_seek_points
         if (file, most) not in self._indexes:
             self.learn(number, _index(file, self.given_config, most))
+            if file.is_remote and file.size <= downloads.TINY_BYTES:
+                self.digest(file, self.samples)  # A state would fetch its bytes again for that.
         return self._indexes[file, most]
 
     def learn(self, number: int, index: Index) -> None:
@@ -162,7 +173,7 @@ class Corpus:
             if (file, subset.most_seek_points) not in self._indexes
         ]
         if missing:
-            with thread_pool(self.num_threads) as pool:
+            with thread_pool(self.files_at_once) as pool:
                 list(pool.map(operator.call, missing))
 
     def indexes(self) -> list[Index]:
@@ -193,14 +204,16 @@ class Corpus:
         point = self.entry_points.before(start)
         first_row = point.row - point.file_row
         hint = np.array([point[2:]]) if point.file_row else NO_SEEK_POINTS
+        coming = Prefetches()
         for number in range(point.file, len(self.files)):
             if first_row >= stop:
                 return
             self.entry_points.add(EntryPoint(first_row, number))
             known, begin = self._counts.get(self.files[number]), max(start - first_row, 0)
             if known is None or begin < known or not known:
-                row = begin
-                for block in self._file_blocks(number, begin, stop - first_row, hint, small=False):
+                row, left = begin, stop - first_row
+                self._prefetch_after(number, left, coming)
+                for block in self._file_blocks(number, begin, left, hint, coming.take(number)):
                     row += len(block.numbers)
                     self.entry_points.note_rows(first_row + row)
                     for inner in block.seek_points.tolist():
@@ -212,20 +225,68 @@ class Corpus:
                     self._counts[self.files[number]] = row
             first_row, hint = first_row + self.count(number), NO_SEEK_POINTS
 
+    def _prefetch_after(self, number: int, rows: int, coming: Prefetches) -> None:
+        """Opens the next few files, of a run that has so many rows from this file's start on."""
+        size, last = 0, min(number + REQUESTS_AT_ONCE, len(self.files) - 1)
+        for later in range(number + 1, last + 1) if self.is_remote else ():
+            rows -= self._counts.get(self.files[later - 1], 0)
+            if rows <= 0 or size >= downloads.DEEP_BYTES:
+                return
+            coming.start(later, partial(self._prefetch, later, 0, rows))
+            size += self.files[later].size
+
+    def _prefetch(self, number: int, start: int, stop: int) -> object:
+        if not (file := self.files[number]).is_remote:
+            return None
+        index = self._indexes.get((file, self.most_seek_points))
+        seek_points = index.seek_points if index else NO_SEEK_POINTS
+        return self.source(number).prefetch(start, stop, seek_points)
+
     def blocks_of(self, spans: Iterable[tuple[int, int, int]]) -> Iterator[Block]:
-        """Yields rows given by file, start and stop, in blocks small enough to hold many."""
-        for number, start, stop in spans:
-            yield from self._file_blocks(number, start, stop, NO_SEEK_POINTS, small=True)
+        """Yields rows given by file, start and stop, in blocks small enough to hold many.
+
+        The call itself starts the first download, so that those of many lanes run at once.
+        """
+        listed, coming = list(spans), Prefetches()
+
+        def prefetch(first: int, rows_before: int) -> None:
+            for place, (number, start, stop) in enumerate(
+                listed[first : first + _SPANS_AHEAD], first
+            ):
+                if not self.is_remote or rows_before > _ROWS_AHEAD:
+                    return
+                coming.start(place, partial(self._prefetch, number, start, stop))
+                rows_before += stop - start
+
+        def blocks() -> Iterator[Block]:
+            for place, (number, row, stop) in enumerate(listed):
+                found = self._file_blocks(
+                    number, row, stop, NO_SEEK_POINTS, coming.take(place), small=True
+                )
+                for block in found:
+                    row += len(block.numbers)
+                    prefetch(place + 1, stop - row)
+                    yield block
+
+        prefetch(0, 0)
+        return blocks()
 
     def _file_blocks(
-        self, number: int, start: int, stop: int, seek_points: Array, *, small: bool
+        self,
+        number: int,
+        start: int,
+        stop: int,
+        seek_points: Array,
+        prefetched: object,
+        *,
+        small: bool = False,
     ) -> Iterator[Block]:
-        """`seek_points` serve a file that has no index."""
+        """`seek_points` serve a file that has no index. `prefetched` is held until it is in use."""
         file, row = self.files[number], start
         index, known = self._indexes.get((file, self.most_seek_points)), self._counts.get(file)
         seek_points = index.seek_points if index else seek_points
         for block in self.source(number).blocks(start, stop, seek_points, small=small):
-            row += len(block.numbers)
+            row, prefetched = row + len(block.numbers), None  # noqa: F841
             yield block
         if row < stop and known is not None and row != max(known, start):
             raise BatchError(f"{file.name} had {known} rows, and changed while being read.")

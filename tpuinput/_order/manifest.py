@@ -30,7 +30,7 @@ class FileEntry(NamedTuple):
 
 def entries_of(corpus: Corpus, parts: Sequence[Corpus], counted: bool) -> list[FileEntry]:
     above, samples = _shared_folders(corpus.files), corpus.samples
-    with thread_pool(corpus.num_threads) as pool:
+    with thread_pool(corpus.files_at_once) as pool:
         files = [file for part in parts for file in part.files]
         digests = list(pool.map(lambda file: corpus.digest(file, samples), files))
     found = [_found_in(index) for part in parts for index in part.indexes()] if counted else []
@@ -89,7 +89,7 @@ def matched(entries: Sequence[FileEntry], corpus: Corpus) -> tuple[list[File], l
     def likeliest(entry: FileEntry) -> list[int]:
         return same_end.get((_identity(entry.name), entry.name), [])
 
-    with thread_pool(corpus.num_threads) as pool:
+    with thread_pool(corpus.files_at_once) as pool:
         wanted = [(files[number], x.samples) for x in entries for number in likeliest(x)[:1]]
         list(pool.map(lambda pair: corpus.digest(*pair), wanted))
     found, unused = dict[int, File](), set(range(len(files)))

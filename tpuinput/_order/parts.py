@@ -17,6 +17,8 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._order import shuffle
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.remaining import UNCOUNTED, host_bounds
+from tpuinput._order.workers import thread_pool
+from tpuinput._sources.arrow import ArrowSource
 from tpuinput._sources.blocks import SEEK_POINT_ROWS
 
 _FEW_PLACES = shuffle.LANES // 2
@@ -45,6 +47,12 @@ class PartLayout(NamedTuple):
     hosts: int
     window: int  # The rows that are shuffled together, or 0.
     dropped: int  # The rows after the last host's, which `remainder="drop"` left over.
+    by_batches: int = 0  # 1 if remote Arrow files are cut at record batches, as before version 4.
+
+    def before_version_4(self, corpus: Corpus, settings: ReadSettings) -> "PartLayout":
+        """Returns it as it was meant by an earlier state, whose files we take not to have moved."""
+        is_remote = any(file.pin and not file.is_local for file in corpus.files)
+        return self._replace(by_batches=int(settings.shuffle and is_remote))
 
 
 class Run(NamedTuple):
@@ -83,7 +91,7 @@ class Part:
 
     def runs(self, start: int, stop: int) -> Iterator[Run]:
         """Yields the rows at these positions."""
-        hosts, _, dropped = self.layout
+        hosts, _, dropped, _ = self.layout
         bounds = [0, UNCOUNTED]
         if self._settings.shuffle or hosts > 1:
             rows = self.corpus.count_all()
@@ -100,12 +108,27 @@ class Part:
         """The pieces that `shuffle=True` mixes."""
         indexes = self.corpus.indexes()
         counts, starts = [one.rows for one in indexes], [one.seek_points[:, 0] for one in indexes]
+        if self.layout.by_batches:
+            starts = self._at_record_batches(starts)
         spans = shuffle.cut(counts, starts, self.layout.hosts)
         self._warn_of_few_places(spans, sum(counts))
         return spans
 
+    def _at_record_batches(self, starts: list[Array]) -> list[Array]:
+        corpus = self.corpus
+        have_moved = all(file.is_local for file in corpus.files)
+
+        def of_file(number: int) -> Array:
+            is_meant = have_moved or not corpus.files[number].is_local
+            if is_meant and isinstance(source := corpus.source(number), ArrowSource):
+                return source.batch_starts(corpus.most_seek_points)
+            return starts[number]
+
+        with thread_pool(corpus.files_at_once) as pool:
+            return list(pool.map(of_file, range(len(starts))))
+
     def _warn_of_few_places(self, spans: Array, rows: int) -> None:
-        hosts, window, _ = self.layout
+        hosts, window, *_ = self.layout
         places, sizes = shuffle.places(spans, hosts), spans[:, 2] - spans[:, 1]
         is_one_window = hosts == 1 and rows <= window
         is_tiny = sizes.max() <= max(self._settings.batch_size, SEEK_POINT_ROWS)  # Nothing helps.

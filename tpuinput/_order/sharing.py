@@ -114,7 +114,7 @@ class JointCounting:
         """Returns the files, with their digests."""
         corpus = listed_alike(self._agree, self._host, open_corpus)
         digest_of = partial(corpus.digest, samples=corpus.samples)
-        digests = self.map(digest_of, corpus.files, corpus.num_threads)
+        digests = self.map(digest_of, corpus.files, corpus.files_at_once)
         for file, (digest,) in zip(corpus.files, digests, strict=True):
             corpus.learn_digest(file, corpus.samples, int(digest))
         return corpus
@@ -130,7 +130,7 @@ class JointCounting:
             rows, seek_points, checksum = single.index(0)
             return np.append([rows, checksum], seek_points)
 
-        indexes = self.map(index_of, singles, corpus.num_threads)
+        indexes = self.map(index_of, singles, corpus.files_at_once)
         for single, index in zip(singles, indexes, strict=True):
             seek_points = index[2:].reshape(-1, NO_SEEK_POINTS.shape[1])
             single.learn(0, Index(int(index[0]), seek_points, int(index[1])))

@@ -4,12 +4,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from tpuinput._spec.errors import Error
+from tpuinput._storage.remote import REQUESTS_AT_ONCE
 
 THREAD_PREFIX = "tpuinput-"
 _T = TypeVar("_T")
@@ -54,6 +56,28 @@ def map_ahead(
     """Like `pool.map`, which would draw all the items at once. This keeps `count` ahead."""
     futures = (pool.submit(function, item) for item in items)
     return (future.result() for future in ahead(futures, count))
+
+
+@cache
+def _waiting_pool(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(REQUESTS_AT_ONCE, f"{THREAD_PREFIX}open")
+
+
+class Prefetches:
+    """Tasks that mostly wait for a store, by number. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self._started: dict[int, Future[object]] = {}
+
+    def start(self, number: int, task: Callable[[], object]) -> None:
+        if number not in self._started:
+            with suppress(RuntimeError):  # The program is ending.
+                self._started[number] = _waiting_pool(os.getpid()).submit(task)
+
+    def take(self, number: int) -> object:
+        """Returns a task's result, or None. Its error is for the reader to meet in its turn."""
+        future = self._started.pop(number, None)
+        return None if not future or future.cancel() or future.exception() else future.result()
 
 
 def after_fork(owner: _T, restart: Callable[[_T], object]) -> None:

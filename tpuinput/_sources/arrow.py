@@ -1,21 +1,22 @@
 """Arrow's IPC formats, the file (Feather) and the stream.
 
-Of a local, uncompressed one, a block reads only its own rows' bytes. No file is mapped: a change to
+Of an uncompressed one, a block reads only its own rows' bytes. No file is mapped: a change to
 it would alter rows that have been handed out, or end the process.
 """
 
 import re
 import struct
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import islice
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from tpuinput._batch.id_batch import Array, offsets_of
+from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
@@ -30,7 +31,9 @@ from tpuinput._sources.ipc.slicing import (
 from tpuinput._sources.layouts import Columns, unwrapped
 from tpuinput._sources.names import Fields
 from tpuinput._spec.errors import BatchError
-from tpuinput._storage.files import File
+from tpuinput._storage.files import File, cached_by_file
+from tpuinput._storage.remote import ahead
+from tpuinput._storage.remote.downloads import MOST_PIECE_BYTES, Download, Ranges
 
 _IpcReader: TypeAlias = pa.RecordBatchStreamReader | pa.RecordBatchFileReader
 # A record batch's rows, its bytes, and a function from a start and a stop to those rows.
@@ -41,6 +44,15 @@ _SMALL_BATCH_BYTES = 2**21  # Reading all of such a batch is faster than finding
 _FILE_MAGIC = b"ARROW1"
 # A stream opens with a marker, and the size of its schema, which is under 16 MiB.
 _STREAM_START = re.compile(rb"\xff{4}...\0", re.DOTALL)
+
+
+class _BatchRows(NamedTuple):
+    """Rows `start` up to `stop` of the file, all in one record batch."""
+
+    number: int
+    first_row: int  # The batch's.
+    start: int
+    stop: int
 
 
 def is_arrow(head: bytes) -> bool:
@@ -57,18 +69,29 @@ class ArrowSource:
 
     def index(self, most_seek_points: int) -> Index:
         """A seek point is a row, the number of its record batch, and that batch's first row."""
-        with self._open() as stored:
-            _ = self._fields  # A file that lacks a column is refused when it is counted.
-            counts = list(map(self._rows_of, self._outline.batches(stored, 0)))
-        firsts = offsets_of(counts)
+        firsts = self._firsts
         total = int(firsts[-1])
         # Reading can begin anywhere in a batch that needs no decoding.
         anywhere = blocks.random_access_index(total, most_seek_points).seek_points[:, 0]
-        rows = anywhere if self._is_plain else np.unique(firsts[firsts < total])
+        rows = anywhere if self._is_plain else self.batch_starts(most_seek_points)
         numbers = np.searchsorted(firsts, rows, side="right") - 1
         seek_points = np.stack([rows, numbers, firsts[numbers]], axis=1)
-        can_seek = self._is_plain or not self._is_stream
-        return Index(total, thinned(seek_points, most_seek_points) if can_seek else NO_SEEK_POINTS)
+        return Index(total, thinned(seek_points, most_seek_points))
+
+    def batch_starts(self, most: int) -> Array:
+        """Returns the rows where reading can begin if it decodes whole record batches."""
+        rows = np.unique(self._firsts[self._firsts < self._firsts[-1]])
+        return rows[:0] if self._is_stream else thinned(rows, most)
+
+    @cached_property
+    def _firsts(self) -> Array:
+        """The offsets that cut the rows into record batches."""
+        with self._open() as stored:
+            _ = self._fields  # A file that lacks a column is refused when it is counted.
+            counts = self._outline.listed_rows
+            if not counts and self._file.is_remote and not self._is_stream:
+                counts = _fetched_counts(self._file)
+            return offsets_of(counts or _counts(self._file, self._outline, stored))
 
     @cached_property
     def row_bytes(self) -> int:
@@ -80,12 +103,83 @@ class ArrowSource:
             batch = next(one for one in self._outline.batches(stored, 0) if one.rows)
             return self._slicer(stored, batch, {}).bytes_of(self._needed) // batch.rows
 
+    def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
+        if self._is_stream:
+            return (download := self._file.download_from(0, None)) and download.start()
+        return ahead.first_started(self._downloads(start, stop))
+
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
-        (_, number, row), _ = blocks.seek_points_around(seek_points, start, stop)
+        held: dict[Hashable, object] = {}
+        if self._is_stream or not self._file.is_remote:
+            (_, number, row), _ = blocks.seek_points_around(seek_points, start, stop)
+            download = self._file.download_from(0, None)
+            yield from self._blocks(_BatchRows(number, row, start, stop), download, held)
+            return
+        for rows, download in ahead.in_turn(self._downloads(start, stop), is_one_of_many=small):
+            yield from self._blocks(rows, download, held)
+
+    def _downloads(self, start: int, stop: int) -> ahead.Groups[_BatchRows]:
+        return ahead.grouped(self._file.remote, self._wanted(start, stop), may_stream=False)
+
+    def _wanted(self, start: int, stop: int) -> Iterator[tuple[_BatchRows, Ranges]]:
+        """Cuts rows of a remote file into parts that are downloaded whole."""
+        firsts, places = self._firsts.tolist(), self._outline.places
+        numbers = range(row_of(self._firsts, start), min(bisect_left(firsts, stop), len(places)))
+        parts = [
+            _BatchRows(n, firsts[n], max(start, firsts[n]), min(stop, firsts[n + 1]))
+            for n in numbers
+        ]
+        parts = [part for part in parts if part.start < part.stop]
         with self._open() as stored:
-            batches = self._plain_parts if self._is_plain else self._decoded_parts
-            for rows, size, cut in batches(stored, number):
+            partial_ones = {one.number for one in parts if not self._is_mostly_needed(one)}
+            self._outline.fetch_headers(sorted(partial_ones))
+            for part in parts:
+                if part.number in partial_ones:
+                    yield from self._column_ranges(stored, part)
+                else:
+                    yield part, [places[part.number][::2]]
+
+    def _is_mostly_needed(self, part: _BatchRows) -> bool:
+        """Tells whether to fetch the whole record batch, which takes one request."""
+        (at, _, end), rows = self._outline.places[part.number], part.stop - part.start
+        if end - at <= _SMALL_BATCH_BYTES or self._stored_fields is None:
+            return True
+        is_most = 4 * rows >= self._firsts[part.number + 1] - part.first_row or not self._is_plain
+        return (
+            is_most and len(self._fields[1]) == len(self._schema) and end - at <= MOST_PIECE_BYTES
+        )
+
+    def _column_ranges(
+        self, stored: pa.NativeFile, part: _BatchRows
+    ) -> Iterator[tuple[_BatchRows, Ranges]]:
+        batch = self._outline.batch(stored, part.number)
+        slicer, rows = self._slicer(stored, batch, {}), _rows_of(self._file, batch)
+        if not self._is_plain:
+            header = batch.message.start, batch.message.body
+            yield part, [header, *slicer.ranges_of(self._needed, 0, rows)]
+            return
+        size = slicer.bytes_of(self._needed, dictionaries=False)
+        step = max(rows * MOST_PIECE_BYTES // max(size, 1), 1)
+        for start in range(part.start, part.stop, step):
+            stop = min(start + step, part.stop)
+            ranges = slicer.ranges_of(self._needed, start - part.first_row, stop - part.first_row)
+            yield part._replace(start=start, stop=stop), ranges
+
+    def _blocks(
+        self, wanted: _BatchRows, download: Download | None, held: dict[Hashable, object]
+    ) -> Iterator[Block]:
+        """The rows may go on into later record batches."""
+        number, row, start, stop = wanted
+        with self._open(download) as stored:
+            listed = self._outline.listed_rows
+            if self._is_plain:
+                parts = self._plain_parts(stored, number, download, held)
+            else:
+                parts = self._decoded_parts(stored, number)
+            for rows, size, cut in parts:
                 self._file.check()
+                if listed and listed[number] != rows:
+                    raise self._file.damaged("its footer has other rows than its record batches")
                 size = blocks.block_rows(rows, size)
                 is_kept = -row % blocks.RESUME_ROWS < rows
                 points = np.array([[row, number, row]]) if is_kept else NO_SEEK_POINTS
@@ -97,15 +191,28 @@ class ArrowSource:
                 if (row := row + rows) >= stop:
                     return
 
-    def _plain_parts(self, stored: pa.NativeFile, first: int) -> Iterator[_Part]:
-        held: dict[Hashable, object] = {}
+    def _plain_parts(
+        self,
+        stored: pa.NativeFile,
+        first: int,
+        download: Download | None,
+        held: dict[Hashable, object],
+    ) -> Iterator[_Part]:
         for batch in self._outline.batches(stored, first):
             size = batch.message.end - batch.message.start
             if size <= _SMALL_BATCH_BYTES and not batch.dictionaries:
-                yield self._rows_of(batch), size, partial(self._read_small, batch.message)
+                yield (
+                    _rows_of(self._file, batch),
+                    size,
+                    partial(self._read_small, batch.message, download),
+                )
             else:
                 size = self._slicer(stored, batch, held).bytes_of(self._needed, dictionaries=False)
-                yield self._rows_of(batch), size // _PLAIN_BLOCKS, partial(self._read, batch, held)
+                yield (
+                    _rows_of(self._file, batch),
+                    size // _PLAIN_BLOCKS,
+                    partial(self._read, batch, download, held),
+                )
             self._file.bytes_read = batch.message.end
 
     def _decoded_parts(self, stored: pa.NativeFile, first: int) -> Iterator[_Part]:
@@ -114,14 +221,9 @@ class ArrowSource:
             yield len(batch), size, partial(_rows_between, batch)
             self._file.bytes_read = stored.tell()
 
-    def _rows_of(self, batch: StoredBatch) -> int:
-        if set(batch.table.integers(1, 2)[:1]) - {batch.rows} or batch.rows < 0:
-            raise self._file.damaged("a column has other rows than its record batch")
-        return batch.rows
-
     @contextmanager
-    def _open(self) -> Iterator[pa.NativeFile]:
-        with self._file.reading(), self._file.open() as stored:
+    def _open(self, download: Download | None = None) -> Iterator[pa.NativeFile]:
+        with self._file.reading(), self._file.open(download) as stored:
             try:
                 yield stored
             except (struct.error, IndexError):
@@ -152,9 +254,12 @@ class ArrowSource:
     @cached_property
     def _is_plain(self) -> bool:
         """Whether rows can be read by range. Seek points, and so stored states, depend on it."""
-        if not self._file.is_local or (fields := self._stored_fields) is None:
+        # A remote stream would have to be walked from its start, a request for each record batch.
+        if (self._is_stream and not self._file.is_local) or (fields := self._stored_fields) is None:
             return False
         with self._open() as stored:
+            if self._outline.listed_rows:  # Then we wrote it, and know without a request.
+                return True
             batch = next((one for one in self._outline.batches(stored, 0) if one.rows), None)
             return not batch or not self._slicer(stored, batch, {}).is_compressed(fields)
 
@@ -164,15 +269,22 @@ class ArrowSource:
         return BatchSlicer(Reading(self._file, stored, self._outline, self._shared, held), batch)
 
     def _read(
-        self, batch: StoredBatch, held: dict[Hashable, object], start: int, stop: int
+        self,
+        batch: StoredBatch,
+        download: Download | None,
+        held: dict[Hashable, object],
+        start: int,
+        stop: int,
     ) -> pa.RecordBatch:
-        with self._open() as stored:
+        with self._open(download) as stored:
             slicer = self._slicer(stored, batch, held)
             columns = [slicer.column(field, start, stop) for field in self._needed]
         return pa.RecordBatch.from_arrays(columns, self._names)
 
-    def _read_small(self, message: IpcMessage, start: int, stop: int) -> pa.RecordBatch:
-        with self._open() as stored:
+    def _read_small(
+        self, message: IpcMessage, download: Download | None, start: int, stop: int
+    ) -> pa.RecordBatch:
+        with self._open(download) as stored:
             stored.seek(message.start)
             whole = stored.read_buffer(message.end - message.start)
             batch = pa.ipc.read_record_batch(whole, self._schema).select(self._fields[1])
@@ -211,6 +323,24 @@ class ArrowSource:
             batch = read()
             batch.validate(full=True)  # Nothing else has looked at the offsets.
             return self._fields[0].pick(batch, first, rows)
+
+
+def _rows_of(file: File, batch: StoredBatch) -> int:
+    if set(batch.table.integers(1, 2)[:1]) - {batch.rows} or batch.rows < 0:
+        raise file.damaged("a column has other rows than its record batch")
+    return batch.rows
+
+
+def _counts(file: File, outline: Outline, stored: pa.NativeFile) -> list[int]:
+    return [_rows_of(file, batch) for batch in outline.batches(stored, 0)]
+
+
+@cached_by_file
+def _fetched_counts(file: File) -> list[int]:
+    outline = Outline(file, is_stream=False)
+    outline.fetch_headers(range(len(outline.places)))
+    with file.open() as stored:
+        return _counts(file, outline, stored)
 
 
 def _rows_between(batch: pa.RecordBatch, start: int, stop: int) -> pa.RecordBatch:

@@ -59,6 +59,9 @@ class Source(Protocol):
         It seeks to `start` through `seek_points`. `small` says that many runs are read at once.
         """
 
+    def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
+        """Starts to download what `blocks` reads first of a remote file. Hold the result."""
+
 
 class StoredRows(NamedTuple):
     """Whole lines or records, as the file has them."""

@@ -122,6 +122,9 @@ class _CheckedSource:
     def row_bytes(self) -> int:
         return self._source.row_bytes
 
+    def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
+        return self._source.prefetch(start, stop, seek_points)
+
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         with self._file.reading():
             for block in self._source.blocks(start, stop, seek_points, small=small):

@@ -104,6 +104,9 @@ class TableSource:
         columns = self._fields.pick(self._file.table, 0).values()
         return sum(int(column.nbytes) for column in columns) // self._file.size
 
+    def prefetch(self, start: int, stop: int, seek_points: Array) -> None:
+        return None
+
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         table, rows = self._file.table, self._file.size
         size = blocks.block_rows(rows, rows and rows * self.row_bytes)

@@ -24,8 +24,10 @@ from tpuinput._sources.memory import column_of
 from tpuinput._sources.names import lacking, stored_names
 from tpuinput._spec.errors import BatchError, Error
 from tpuinput._storage.files import File, cached_by_file
+from tpuinput._storage.remote.downloads import Download
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends in the sizes of two fields that follow it.
+_HEADER_ROOM = 2**12  # More than a member's header takes, with its name.
 _VERIFIED_BYTES = 2**20  # At a time.
 _DAMAGE = zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError
 
@@ -45,13 +47,15 @@ class _NpyArray(NamedTuple):
 class NpzSource:
     def __init__(self, file: File, config: Config) -> None:
         self._file, self._lock, self._is_verified = file, threading.Lock(), False
-        with _opened(file) as (_, archive):
+        with _opened(file) as (raw, archive):
             names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
             if lacking(file, config, names):  # Its name may be damaged, which opening shows.
                 for entry in archive.infolist():
                     archive.open(entry).close()
             stored = stored_names(file, config, names)
             self._members = {name: self._member(archive, key) for name, key in stored.items()}
+            entries = [member.entry for member in self._members.values()]
+            self._contents = {entry.filename: _content_start(raw, entry) for entry in entries}
         lengths = {name: member.shape[0] for name, member in self._members.items()}
         if len(set(lengths.values())) != 1:
             raise BatchError(f"{file.name}: its arrays must have the same rows, not {lengths}.")
@@ -64,19 +68,37 @@ class NpzSource:
             return Index(self._rows, NO_SEEK_POINTS)
         return blocks.random_access_index(self._rows, most_seek_points)
 
+    def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
+        self._verify()
+        return (download := self._download(start, min(stop, self._rows))) and download.start()
+
+    def _download(self, start: int, stop: int) -> Download | None:
+        ranges = []
+        for member in self._members.values() if self._file.is_remote else ():
+            if member.entry.compress_type:
+                ranges.append(_stored_range(member.entry))
+                continue
+            lanes, width = (member.width, 1) if member.by_columns else (1, member.width)
+            for lane in range(lanes):
+                at, size = member.entry.header_offset + member.start, member.dtype.itemsize * width
+                at += lane * self._rows * size
+                ranges.append((at + start * size, at + stop * size + _HEADER_ROOM))
+        return self._file.download(sorted(set(ranges)), is_streamed=True)
+
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         self._verify()
         stop = min(stop, self._rows)
         size = blocks.block_rows(self._rows, self._rows * self.row_bytes)
-        with _opened(self._file) as (stored, archive), ExitStack() as stack:
+        if download := self._download(start, stop):
+            download.start(is_due=True)
+        with _opened(self._file, download) as (stored, archive), ExitStack() as stack:
             streams: dict[tuple[str, int], IO[bytes]] = {}
 
             def values(member: _NpyArray, lane: int, first: int, count: int) -> Array:
                 entry, item = member.entry, member.dtype.itemsize
                 at, key = member.start + first * item, (entry.filename, lane)
                 if not entry.compress_type:
-                    header = stored.read_at(_LOCAL_HEADER.size, entry.header_offset)
-                    at += entry.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
+                    at += self._contents[entry.filename]
                     return np.frombuffer(stored.read_at(count * item, at), member.dtype, count)
                 if key not in streams:
                     streams[key] = stack.enter_context(archive.open(entry))
@@ -132,9 +154,20 @@ class NpzSource:
         return member
 
 
+def _content_start(raw: pa.NativeFile, entry: zipfile.ZipInfo) -> int:
+    header = raw.read_at(_LOCAL_HEADER.size, entry.header_offset)
+    return entry.header_offset + len(header) + int(sum(_LOCAL_HEADER.unpack(header)))
+
+
+def _stored_range(entry: zipfile.ZipInfo) -> tuple[int, int]:
+    return entry.header_offset, entry.header_offset + entry.compress_size + _HEADER_ROOM
+
+
 @contextmanager
-def _opened(file: File) -> Iterator[tuple[pa.NativeFile, zipfile.ZipFile]]:
-    with file.reading(), file.open() as raw:
+def _opened(
+    file: File, download: Download | None = None
+) -> Iterator[tuple[pa.NativeFile, zipfile.ZipFile]]:
+    with file.reading(), file.open(download) as raw:
         try:
             with zipfile.ZipFile(raw) as archive:
                 yield raw, archive
@@ -148,6 +181,10 @@ def _opened(file: File) -> Iterator[tuple[pa.NativeFile, zipfile.ZipFile]]:
 def _verify(file: File, names: frozenset[str]) -> None:
     """Zipfile compares a member's checksum when it reaches the end."""
     with _opened(file) as (_, archive):
+        ranges = [_stored_range(archive.getinfo(name)) for name in sorted(names)]
+    if download := file.download(ranges, is_streamed=True):
+        download.start()
+    with _opened(file, download) as (_, archive):
         for name in sorted(names):
             with archive.open(name) as stream:
                 while stream.read(_VERIFIED_BYTES):

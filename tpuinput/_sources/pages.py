@@ -28,6 +28,7 @@ from tpuinput._storage.files import RangedFile
 # of values, and the encoding or the size of the repetition levels.
 _HEADER = [0x01, 0x02, 0x03, 0x04, 0x0501, 0x0504, 0x0801, 0x0806]
 _INDEX_PLACES = [0x040104, 0x040105]  # FileMetaData: each chunk's offset index, and its size.
+_CHUNK_PLACES = [0x04010307, 0x04010309, 0x0401030B]  # Each chunk's size, data and dictionary.
 _INDEX = [0x0101, 0x0102, 0x0103]  # OffsetIndex: each page's offset, size and first row.
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2, _RLE = 0, 2, 3, 3
 _USUAL_HEADER_BYTES, _MOST_HEADER_BYTES = 2**8, 2**15  # Statistics make the difference.
@@ -205,10 +206,30 @@ class ChunkPages:
         return _decoders.snappy_head(stored, size) if self._codec == "SNAPPY" else stored
 
 
+def chunk_ranges(footer: parquet.FileMetaData) -> Array:
+    """Returns about where each chunk starts and stops: `[groups, leaves, 2]`, or zeros if in doubt.
+
+    It reads the footer's bytes, since Arrow aborts if it is asked about a damaged chunk.
+    """
+    found = np.zeros((footer.num_row_groups * footer.num_columns, 2), np.int64)
+    with ending_at_doubt():
+        sizes, starts, words = (np.array(x, np.int64) for x in _in_footer(footer, _CHUNK_PLACES))
+        _require(len(sizes) == len(starts) == len(found))
+        order = np.argsort(starts)  # Only some have a dictionary. It lies just before their data.
+        words = np.sort(words[(words > 0) & (words < starts.max(initial=0))])
+        starts[order[np.searchsorted(starts[order], words)]] = words
+        found = np.stack([starts, starts + sizes], axis=1)
+    return found.reshape(footer.num_row_groups, footer.num_columns, 2)
+
+
+def _in_footer(footer: parquet.FileMetaData, paths: list[int]) -> list[list[int]]:
+    footer.write_metadata_file(sink := io.BytesIO())
+    return _integers(sink.getvalue()[len(b"PAR1") :], paths)[1]
+
+
 def index_places(footer: parquet.FileMetaData) -> Array:
     """Returns the start and size of each offset index: `[groups, leaves, 2]`, or no leaves."""
-    footer.write_metadata_file(sink := io.BytesIO())  # pyarrow has no property for them.
-    _, (starts, sizes) = _integers(sink.getvalue()[len(b"PAR1") :], _INDEX_PLACES)
+    starts, sizes = _in_footer(footer, _INDEX_PLACES)  # pyarrow has no property for them.
     if len(starts) == len(sizes) == footer.num_row_groups * footer.num_columns:
         return np.stack([starts, sizes], axis=1).reshape(footer.num_row_groups, -1, 2)
     return np.zeros((footer.num_row_groups, 0, 2), np.int64)

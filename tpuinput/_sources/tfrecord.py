@@ -42,6 +42,11 @@ class TfrecordSource:
         sizes = (size for run in self._runs() for size in np.diff(run.offsets[: count + 1]))
         return 3 * int(np.mean(list(islice(sizes, count))))
 
+    def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
+        (_, byte, _), last_byte = blocks.seek_points_around(seek_points, start, stop)
+        download = self.file.download_from(byte, last_byte)
+        return download and download.start(), self.stored_names
+
     def blocks(
         self, start: int, stop: int, seek_points: Array = NO_SEEK_POINTS, *, small: bool = False
     ) -> Iterator[Block]:

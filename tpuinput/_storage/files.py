@@ -1,13 +1,13 @@
 """One version of a stored file: its bytes, and what is said when they cannot be had."""
 
 import io
+import os
 import re
-import time
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -16,8 +16,10 @@ from pyarrow import fs
 
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage import pins
+from tpuinput._storage.remote.connections import Connection, OtherVersion
+from tpuinput._storage.remote.downloads import Download, Ranges, RemoteObject, read_range
+from tpuinput._storage.retries import cause_of
 
-RETRY_SECONDS = (0.1, 0.5, 2.0, 8.0)  # The waits between the tries of one remote read.
 _COMPRESSION = {
     "gzip": re.compile(rb"\x1f\x8b|\x78[\x9c\xda]"),  # Arrow's gzip codec also reads zlib.
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
@@ -48,10 +50,9 @@ class File:
 
     def __post_init__(self) -> None:
         self.pin = self.pin or pins.pin_of(self.system, self.path, self.size, self.modified_ns)
-        # Each remote read leaves a new object here, so that no request is spent on a file that
-        # has not been read since it was checked.
-        self._last_read: object = None
-        self._last_checked: object = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key != "_remote"}
 
     @cached_property
     def partitions(self) -> dict[str, str | None]:
@@ -63,6 +64,30 @@ class File:
     @property
     def is_local(self) -> bool:
         return isinstance(self.system, fs.LocalFileSystem)
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.pin, pins.RemotePin)
+
+    @property
+    def remote(self) -> RemoteObject:
+        """What this process has of a remote file."""
+        assert isinstance(self.pin, pins.RemotePin)
+        known: RemoteObject | None = vars(self).get("_remote")
+        if known is None or known.process != os.getpid():
+            if known:
+                vars(self).pop("_remote", None)
+            new = RemoteObject(Connection(self.name, self.pin), self.size)
+            known = vars(self).setdefault("_remote", new)  # Threads must all get the same.
+        return known
+
+    def download(self, ranges: Ranges, *, is_streamed: bool = False) -> Download | None:
+        """Announces what `open` will be asked for. A local file needs no such notice."""
+        return self.remote.download(ranges, is_streamed=is_streamed) if self.is_remote else None
+
+    def download_from(self, start: int, stop: int | None) -> Download | None:
+        """Returns the download that `pieces` reads these bytes from."""
+        return self.download([(start, self.size if stop is None else stop)], is_streamed=True)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -85,51 +110,41 @@ class File:
             if not isinstance(error, OSError | pa.ArrowException | UnicodeError):
                 raise
             if getattr(error, "errno", None):  # It is the system's, and no decoder's.
-                raise self.unreachable(f": {error}") from None
+                raise self._unreachable(f": {error}") from None
             raise self.damaged(str(error).strip().rstrip(".")) from None
 
     def check(self) -> None:
         """Refuses what has been read unless it is of the listed version. Call it in `reading`."""
-        if how := self.retried(self._change, ""):
+        if how := self._change():
             raise self.changed(how)
 
     def _change(self) -> str:
-        last_read, is_remote = self._last_read, isinstance(self.pin, pins.RemotePin)
-        if self.pin is None or (is_remote and last_read is self._last_checked):
+        if not isinstance(self.pin, pins.LocalPin):  # A remote file is checked as its bytes come.
             return ""
         try:
-            how = self.pin.change(has_checksums=self.verified is not None)
+            return self.pin.change(has_checksums=self.verified is not None)
         except (FileNotFoundError, NotADirectoryError):
             return pins.GONE
-        if not how:
-            self._last_checked = last_read
-        return how
 
     def version(self) -> Hashable:
         """Tells this version from others at its path that have the same size and time."""
         if self.pin and self.pin.version() is None:
-            with self.reading():
-                self.note_read()
+            try:
+                self.remote.connection.confirm()
+            except (OSError, OtherVersion) as error:
+                raise self.failed_request(error, "") from None
         return self.pin and self.pin.version()
 
-    def note_read(self) -> None:
-        self._last_read = object()
-
-    def retried(self, action: Callable[[], _T], place: str) -> _T:
-        """Tries again after a network error."""
-        waits = iter(RETRY_SECONDS)
-        while True:
-            try:
-                return action()
-            except (FileNotFoundError, PermissionError):
-                raise
-            except OSError as error:
-                if self.is_local:
-                    raise
-                if (wait := next(waits, None)) is None:
-                    how = f"{place}, in {len(RETRY_SECONDS) + 1} tries: {error}"
-                    raise self.unreachable(how) from None
-                time.sleep(wait)
+    def failed_request(self, error: OSError | OtherVersion, place: str) -> BatchError | SpecError:
+        """Words it at once, since a decoder could take an OSError for damage."""
+        if isinstance(error, OtherVersion | FileNotFoundError):
+            return self.changed(str(error) if isinstance(error, OtherVersion) else pins.GONE)
+        if isinstance(error, PermissionError):
+            return SpecError(
+                f"{self.name} cannot be opened: {cause_of(error)}. Check this machine's "
+                "credentials, and their rights to the bucket's objects."
+            )
+        return self._unreachable(f"{place}: {cause_of(error)}")
 
     def changed(self, how: str) -> BatchError:
         return BatchError(
@@ -140,22 +155,22 @@ class File:
     def damaged(self, reason: str) -> BatchError:
         return BatchError(f"{self.name} is truncated or damaged: {reason}. Copy or write it again.")
 
-    def unreachable(self, how: str) -> BatchError:
+    def _unreachable(self, how: str) -> BatchError:
         return BatchError(
             f"{self.name} could not be read{how.rstrip('. ')}. The fault is in the network or the "
             "storage, so try again."
         )
 
-    def open(self) -> pa.NativeFile:
+    def open(self, download: Download | None = None) -> pa.NativeFile:
         """Returns an Arrow file, which verifies any checksums. Call it within `reading`."""
-        return self.verified(self, self.open_stored()) if self.verified else self.open_stored()
+        stored = self.open_stored(download)
+        return self.verified(self, stored) if self.verified else stored
 
-    def open_stored(self) -> pa.NativeFile:
-        if not self.is_local:
-            self.version()  # Or a replacement during the first read would set the tag.
-            return pa.PythonFile(_Retrying(self), "r")
+    def open_stored(self, download: Download | None = None) -> pa.NativeFile:
+        if not isinstance(self.pin, pins.LocalPin):
+            return pa.PythonFile(_RemoteFile(self, download), "r")
         self.check()
-        return pa.OSFile(self.path)  # A map would end the process if the file were cut.
+        return pa.OSFile(self.pin.path)  # A map would end the process if the file were cut.
 
     def sample(self, size: int, offset: int = 0) -> bytes:
         """Returns some bytes as they are stored."""
@@ -166,7 +181,7 @@ class File:
         self, compression: str | None, size: int, start: int = 0, stop: int | None = None
     ) -> Iterator[bytes]:
         """Yields the content, decompressed, `size` bytes at a time. Ranges are of plain files."""
-        with self.reading(), self.open() as stored:
+        with self.reading(), self.open(self.download_from(start, stop)) as stored:
             stored.seek(start)
             stream = pa.CompressedInputStream(stored, compression) if compression else stored
             while piece := stream.read(size if stop is None else min(size, stop - stored.tell())):
@@ -210,36 +225,19 @@ class RangedFile(io.RawIOBase):
         return self._at
 
 
-class _Retrying(RangedFile):
-    """A remote file that is opened again, at the same place, after a network error."""
-
-    def __init__(self, file: File) -> None:
+class _RemoteFile(RangedFile):
+    def __init__(self, file: File, download: Download | None) -> None:
         super().__init__(file.size)
-        self._file = file
-        self._stream: pa.NativeFile | None = None
+        self._file, self._download = file, download
 
-    def _range(self, start: int, size: int) -> bytes:
+    def _range(self, start: int, size: int) -> pa.Buffer:
         try:
-            return self._file.retried(partial(self._once, start, size), f" at byte {start}")
-        finally:
-            self._file.note_read()
-
-    def _once(self, start: int, size: int) -> bytes:
-        file, stream, self._stream = self._file, self._stream, None
-        if stream is None:
-            stream = file.system.open_input_file(file.path)
-            if isinstance(file.pin, pins.RemotePin) and (how := file.pin.change_in(stream)):
-                raise file.changed(how)
-        data: bytes = stream.read_at(size, start)
-        if len(data) < size:
-            raise OSError(f"only {len(data)} of {size} bytes came")
-        self._stream = stream
-        return data
+            return read_range(self._file.remote, self._download, start, start + size)
+        except (OSError, OtherVersion) as error:
+            raise self._file.failed_request(error, f" at byte {start}") from None
 
     def close(self) -> None:
-        if self._stream is not None:
-            with suppress(OSError):  # Nothing is lost when a reader fails to close.
-                self._stream.close()
+        self._download = None
         super().close()
 
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
-from pyarrow import fs
-
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage.files import File
+from tpuinput._storage.remote.trees import FolderTree
 
 _NO_DATA = re.compile(
     r"(?i)(readme|licen[cs]e|notice|manifest|changelog)(\.\w+)?|(dataset_info|state|features)\.json"
@@ -45,24 +44,19 @@ def check_strays(files: Sequence[File]) -> None:
         file.if_stray = advice * (len(counts) > 1 and counts[ending] < max(counts[usual], 2))
 
 
-def check_logs(files: Sequence[File]) -> None:
+def check_logs(files: Sequence[File], tree: FolderTree) -> None:
     """Refuses the files of a table whose log says that not all their rows count."""
     roots: dict[str, list[str]] = {}
     for file in files:
         folder = re.sub(r"(/[^/]*=[^/]*)*/[^/]*$", "", file.path)
         roots.setdefault(folder, []).append(file.path.removeprefix(f"{folder}/"))
-    system = files[0].system
 
     def listed(folder: str, ending: str) -> list[str]:
         with suppress(NotADirectoryError, PermissionError):
-            found = system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
-            return sorted(info.path for info in found if info.path.endswith(ending))
+            return sorted(info.path for info in tree.listed(folder) if info.path.endswith(ending))
         return []
 
-    def read(path: str) -> bytes:
-        with system.open_input_stream(path) as stream:
-            return bytes(stream.read())
-
+    read = tree.read
     for root, paths in roots.items():
         kind, above = "", root.removesuffix("/data")
         if log := listed(f"{root}/_delta_log", ""):
@@ -75,9 +69,10 @@ def check_logs(files: Sequence[File]) -> None:
             if states and (above == root or any(re.search(removes, read(one)) for one in states)):
                 kind = "an Iceberg"
         if kind:
+            scheme = re.match(r"(\w+://)?", files[0].name)
             raise SpecError(
-                f"{root} is {kind} table, whose log removes some of its files or rows. Export its "
-                "current rows as plain Parquet, and pass that."
+                f"{scheme and scheme[0]}{root} is {kind} table, whose log removes some of its "
+                "files or rows. Export its current rows as plain Parquet, and pass that."
             )
 
 

@@ -6,7 +6,9 @@ import re
 import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeGuard
 
 import pyarrow as pa
@@ -14,11 +16,14 @@ from pyarrow import fs
 
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage import folders
+from tpuinput._storage import folders, objects
 from tpuinput._storage.documents import ArrowStream, Files
 from tpuinput._storage.files import File
+from tpuinput._storage.pins import kind_of
+from tpuinput._storage.places import Place
+from tpuinput._storage.remote import REQUESTS_AT_ONCE
+from tpuinput._storage.remote.trees import FolderTree
 
-_URI = re.compile(r"[A-Za-z][\w+.-]+://")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -56,18 +61,16 @@ def list_files(
         items = sorted(items, key=str)
     if filesystem is not None and not isinstance(filesystem, fs.FileSystem):
         raise SpecError(f"filesystem must be a pyarrow.fs.FileSystem, not {filesystem!r:.60}.")
-    found: list[File] = []
+    given: list[File | str] = []
     for item in items:
         if _is_table(item):
-            found.append(hold(item))
-            continue
-        if not isinstance(item, str | os.PathLike) or not os.fspath(item):
+            given.append(hold(item))
+        elif isinstance(item, str | os.PathLike) and os.fspath(item):
+            given.append(os.fsdecode(item))
+        else:
             kinds = "paths, globs, or tables that are loaded, as by collect() or to_table()"
             raise SpecError(f"files must be {kinds}; not {reprlib.repr(item)}.")
-        try:
-            found += _expand(os.fspath(item), filesystem)
-        except (OSError, pa.ArrowException, UnicodeError) as error:
-            raise SpecError(f"{item} cannot be opened: {error}") from None
+    found = [file for some in _expand_all(given, filesystem) for file in some]
     if not found:
         raise SpecError("files is empty. Pass at least one path.")
     first: dict[File, File] = {}
@@ -80,37 +83,52 @@ def list_files(
     return found
 
 
-def _open_uri(uri: str) -> tuple[fs.FileSystem, str]:
-    """Returns a URI's file system and its path there."""
-    scheme, _, rest = uri.partition("://")
-    # A "?" starts Arrow's options if a "=" follows; otherwise it is a wildcard.
-    rest, *options = re.split(r"(?=\?\w+=)", rest, maxsplit=1)
-    authority, _, path = rest.partition("/")
-    system, root = fs.FileSystem.from_uri(f"{scheme}://{authority}/{''.join(options)}")
-    return system, f"{root.rstrip('/')}/{path}"
+def _expand_all(given: Sequence[File | str], system: fs.FileSystem | None) -> list[list[File]]:
+    def expand(item: File | str) -> list[File]:
+        if isinstance(item, File):
+            return [item]
+        with objects.naming(place := Place.of(item), " cannot be opened"):
+            try:
+                return _expand(item, place, system)
+            except (pa.ArrowException, UnicodeError) as error:
+                raise OSError(str(error).replace(item, str(place))) from None
+
+    is_remote = (
+        kind_of(system) != "local"
+        if system
+        else any(isinstance(item, str) and not Place.of(item).is_local for item in given)
+    )
+    if not is_remote or len(given) < 2:
+        return list(map(expand, given))
+    threads = ThreadPoolExecutor(REQUESTS_AT_ONCE, "tpuinput-list")
+    try:
+        return list(threads.map(expand, given))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _expand(given: str, system: fs.FileSystem | None) -> list[File]:
+def _expand(given: str, place: Place, system: fs.FileSystem | None) -> list[File]:
     prefix, path = "", given
-    if system is None and _URI.match(given):
-        system, path = _open_uri(given)
-        prefix = given[: given.index("://") + 3]  # Messages leave out credentials and options.
+    if system is None and place.is_local:
+        system, path = fs.LocalFileSystem(), os.path.expanduser(place.rest)
     elif system is None:
-        system, path = fs.LocalFileSystem(), os.path.expanduser(given)
-    local = isinstance(system, fs.LocalFileSystem)
+        system, path, prefix = place.system, place.path, f"{place.scheme}://"
+    local, tree = isinstance(system, fs.LocalFileSystem), FolderTree(system, str(place))
     full = os.path.abspath(path) if local else path.rstrip("/")
     start = above = ""
     if local and not os.path.isabs(path):
         ups = [part for part in os.path.normpath(path).split("/") if part == ".."]
         start, above = os.getcwd().rstrip("/") + "/", os.path.abspath("/".join(ups))
 
-    info = system.get_file_info(full)
+    info = tree.info(full)
     if info.type == fs.FileType.Unknown:
-        raise SpecError(f"{given} is a pipe or a device, which cannot be read twice. Pass a file.")
-    matches = [info] if info.type != fs.FileType.NotFound else _glob(system, full)
+        raise SpecError(f"{place} is a pipe or a device, which cannot be read twice. Pass a file.")
+    if info.type == fs.FileType.Directory:
+        tree.load(full)
+    matches = [info] if info.type != fs.FileType.NotFound else _glob(tree, full)
     # A pattern can match a folder and also the files in it, and a link can lead to either.
     chosen: dict[str, fs.FileInfo] = {}
-    for one in (one for match in matches for one in _files_under(system, match)):
+    for one in (one for match in matches for one in _files_under(tree, match)):
         target = os.path.realpath(one.path) if local else one.path
         if target not in chosen or target == one.path:
             chosen[target] = one
@@ -118,18 +136,18 @@ def _expand(given: str, system: fs.FileSystem | None) -> list[File]:
         reason = "holds no data files" if matches else "does not exist"
         if not matches and _WILDCARD.search(path):
             reason = "matches no file"
-        raise SpecError(f"{prefix}{path} {reason}.{_skipped(system, full)}")
+        raise SpecError(f"{place if not place.is_local else path} {reason}.{_skipped(tree, full)}")
     names = {prefix + one.path.removeprefix(start): one for one in chosen.values()}
     files = [File(k, x.path, x.size, x.mtime_ns, system, above=above) for k, x in names.items()]
     if info.type != fs.FileType.File:  # Files that are named one by one are taken at their word.
-        folders.check_logs(files)
+        folders.check_logs(files, tree)
         folders.check_strays(files)
     return files
 
 
-def _skipped(system: fs.FileSystem, path: str) -> str:
+def _skipped(tree: FolderTree, path: str) -> str:
     folder = re.sub(r"/[^/]*[*?\[].*", "", path, flags=re.DOTALL)
-    infos = system.get_file_info(fs.FileSelector(folder, True, recursive=folder == path))
+    infos = tree.listed(folder, recursive=folder == path)
     names = sorted({info.base_name for info in infos if info.base_name.startswith((".", "_"))})
     return bool(names) * (
         f' Names that start with "." or "_" are skipped as hidden: {quoted(names, most=3)}. To '
@@ -137,39 +155,40 @@ def _skipped(system: fs.FileSystem, path: str) -> str:
     )
 
 
-def _children(system: fs.FileSystem, folder: str) -> list[fs.FileInfo]:
+def _children(tree: FolderTree, folder: str) -> list[fs.FileInfo]:
     """Lists a folder in order, without hidden files and markers such as `_SUCCESS`."""
-    infos = system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
-    shown = (info for info in infos if not info.base_name.startswith((".", "_")))
+    shown = (info for info in tree.listed(folder) if not info.base_name.startswith((".", "_")))
     return sorted(shown, key=lambda info: info.path)
 
 
-def _files_under(system: fs.FileSystem, info: fs.FileInfo) -> list[fs.FileInfo]:
+def _files_under(tree: FolderTree, info: fs.FileInfo) -> list[fs.FileInfo]:
     if info.type == fs.FileType.Directory:
-        children = _children(system, info.path)
-        return [file for child in children for file in _files_under(system, child)]
+        children = _children(tree, info.path)
+        return [file for child in children for file in _files_under(tree, child)]
     if info.type != fs.FileType.File:
         raise SpecError(f"{info.path} is a broken link, a pipe or a device. Remove it.")
     return [info]
 
 
-def _glob(system: fs.FileSystem, pattern: str) -> list[fs.FileInfo]:
+def _glob(tree: FolderTree, pattern: str) -> list[fs.FileInfo]:
     wildcard = _WILDCARD.search(pattern)
     if not wildcard:
         return []
     cut = pattern.rfind("/", 0, wildcard.start()) + 1
     root = pattern[:cut].rstrip("/") or pattern[:cut]
-    return list({m.path: m for m in _match(system, root, pattern[cut:].split("/"))}.values())
+    parts = pattern[cut:].split("/")
+    tree.load(root, partial(fnmatch.fnmatchcase, pat=parts[0]))
+    return list({(m.path, m.is_file): m for m in _match(tree, root, parts)}.values())
 
 
-def _match(system: fs.FileSystem, folder: str, parts: list[str]) -> Iterator[fs.FileInfo]:
+def _match(tree: FolderTree, folder: str, parts: list[str]) -> Iterator[fs.FileInfo]:
     part, rest = parts[0], parts[1:]
     if part == "**" and rest:
-        yield from _match(system, folder, rest)
+        yield from _match(tree, folder, rest)
         rest = parts
-    for child in _children(system, folder):
+    for child in _children(tree, folder):
         if fnmatch.fnmatchcase(child.base_name, part):
             if not rest:
                 yield child
             elif child.type == fs.FileType.Directory:
-                yield from _match(system, child.path, rest)
+                yield from _match(tree, child.path, rest)

@@ -11,19 +11,21 @@ import time
 import zlib
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import NamedTuple
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
 
 GONE = "it was deleted, moved or replaced"
 _WRITTEN = "it was written or replaced"
-_SECOND = 10**9
+_MICROSECOND, _SECOND = 10**3, 10**9
 # File times come from a clock that moves in ticks. On Linux that is CLOCK_REALTIME_COARSE.
 _TICK = int(time.clock_getres(5) * _SECOND) if sys.platform == "linux" else _SECOND // 100
 _WHOLE_BYTES, _END_BYTES = 2**18, 2**16
 _CACHED_NS = 60 * _SECOND  # A file that was written this lately is still in memory.
 _TAGS = ("generation", "ETag")  # As Arrow names them for GCS, and for S3 and Azure.
+_TIMES = ("timeCreated", "updated", "Last-Modified")
 
 
 def _resized(listed: int, size: int) -> str:
@@ -62,7 +64,7 @@ class LocalPin:
     """A file on a disk or a mount."""
 
     def __init__(self, path: str, size: int, modified_ns: int | None) -> None:
-        self._path, self._machine = path, socket.gethostname()
+        self.path, self._machine = path, socket.gethostname()
         self._digest: int | None = None
         self._listed = self._known = _FileStatus(size, modified_ns or 0, 0, 0, ())
         with suppress(OSError):  # It is for the reader to report.
@@ -79,15 +81,15 @@ class LocalPin:
     def change(self, *, has_checksums: bool = False) -> str:
         """Says how the file has changed, or nothing. Checksums at its end stand for all of it."""
         known, digest = self._known, self._digest
-        status = _status(self._path)
+        status = _status(self.path)
         if status == known and digest is not None:
             return ""
         if status[:2] != known[:2]:
             return _resized(known.size, status.size) or _WRITTEN
         _wait_for_tick(status)
-        with open(self._path, "rb", buffering=0) as file:
+        with open(self.path, "rb", buffering=0) as file:
             found = _digest(lambda n, at: os.pread(file.fileno(), n, at), status.size)
-        later = _status(self._path)  # The first may have caught a chmod half done.
+        later = _status(self.path)  # The first may have caught a chmod half done.
         if digest not in (None, found):
             return _WRITTEN
         is_whole = digest is not None and (has_checksums or known.size <= _WHOLE_BYTES)
@@ -117,7 +119,7 @@ class RemotePin:
     """
 
     def __init__(self, system: fs.FileSystem, path: str, size: int, modified_ns: int | None):
-        self._system, self._path, self._size, self._modified_ns = system, path, size, modified_ns
+        self.system, self.path, self._size, self._modified_ns = system, path, size, modified_ns
         self._tag: bytes | None = None
         self._digest: int | None = None
         self._is_confirmed = False  # Whether a look has found the time that was listed.
@@ -135,25 +137,28 @@ class RemotePin:
             return how
         metadata = stream.metadata()
         tag = next((metadata[key] for key in _TAGS if key in metadata), None)
+        times = [_time_in(metadata[key]) for key in _TIMES if key in metadata]
+        if tag and not self._tag and (listed := self._modified_ns) and times and all(times):
+            if all(_are_apart(listed, one) for one in times):
+                return _WRITTEN
+            self._is_confirmed, self._needs_time = True, False
         self._tag = self._tag or tag
         return _WRITTEN * (tag != self._tag)
 
-    def change(self, *, has_checksums: bool = False) -> str:
+    def change(self) -> str:
         """Says how the file has changed, or nothing."""
         if self._needs_time:
-            info, listed = self._system.get_file_info(self._path), self._modified_ns
+            info, listed = self.system.get_file_info(self.path), self._modified_ns
             if how := _resized(self._size, info.size) if info.is_file else GONE:
                 return how
-            is_fine = _is_fine(listed) and _is_fine(info.mtime_ns)
-            if is_fine and info.mtime_ns == listed:
+            is_later = bool(listed and info.mtime_ns and _are_apart(listed, info.mtime_ns))
+            if _is_fine(listed) and _is_fine(info.mtime_ns) and not is_later:
                 self._is_confirmed = True
                 return ""
-            # S3 may give milliseconds in a listing, and whole seconds for one file.
-            is_later = is_fine or abs((info.mtime_ns or listed or 0) - (listed or 0)) >= _SECOND
             # An edit of an object's metadata moves its time too, but leaves its tag.
-            if listed and is_later and not (self._tag and self._is_confirmed):
+            if is_later and not (self._tag and self._is_confirmed):
                 return _WRITTEN
-        with self._system.open_input_file(self._path) as stream:
+        with self.system.open_input_file(self.path) as stream:
             if how := self.change_in(stream):
                 return how
             digest = None if self._tag else _digest(stream.read_at, self._size)
@@ -167,11 +172,35 @@ def _is_fine(time_ns: int | None) -> bool:
     return bool(time_ns and time_ns % _SECOND)
 
 
+def _are_apart(one_ns: int, other_ns: int) -> bool:
+    """S3 may give milliseconds in a listing, and whole seconds for one file."""
+    are_fine = _is_fine(one_ns) and _is_fine(other_ns)
+    return abs(one_ns - other_ns) >= (_MICROSECOND if are_fine else _SECOND)
+
+
+def _time_in(text: bytes) -> int:
+    """Returns 0 if it is in no form that we know."""
+    try:
+        since = datetime.fromisoformat(text.decode()) - datetime.fromtimestamp(0, UTC)
+    except (TypeError, ValueError):
+        return 0
+    return since // timedelta(microseconds=1) * _MICROSECOND
+
+
+def _innermost(system: Any, path: str) -> tuple[object, str]:
+    while isinstance(system, fs.SubTreeFileSystem):
+        system, path = system.base_fs, system.base_path + path
+    return system, path
+
+
+def kind_of(system: fs.FileSystem) -> str:
+    """Returns Arrow's name for the kind of store, such as "gcs", even inside a subtree."""
+    return str(getattr(_innermost(system, "")[0], "type_name", ""))
+
+
 def pin_of(system: object, path: str, size: int, modified_ns: int | None) -> "Pin | None":
     """Returns None for data in memory."""
-    inner, full = system, path
-    while isinstance(inner, fs.SubTreeFileSystem):
-        inner, full = inner.base_fs, inner.base_path + full
+    inner, full = _innermost(system, path)
     if isinstance(inner, fs.LocalFileSystem):
         return LocalPin(full, size, modified_ns)
     return RemotePin(system, path, size, modified_ns) if isinstance(system, fs.FileSystem) else None

@@ -31,13 +31,13 @@ class StoreFailure(OSError):
     """A request that failed each time it was tried."""
 
 
-def retried(action: Callable[[], _T], name: object) -> _T:
+def retried(action: Callable[[], _T], name: object, *, once: bool = False) -> _T:
     """Returns what a request to a store gives. It must be safe to repeat.
 
     Raises:
         FileNotFoundError: At once.
         PermissionError: After a few tries.
-        StoreFailure: After about two minutes.
+        StoreFailure: After about two minutes; or with `once`, at the first failure.
     """
     start, failures = time.monotonic(), []
     while True:
@@ -53,7 +53,7 @@ def retried(action: Callable[[], _T], name: object) -> _T:
             is_refused = isinstance(error, PermissionError) or _REFUSED.search(cause)
             if is_refused and tries >= _TRIES_IF_REFUSED:
                 raise PermissionError(cause) from None
-            if tries > len(WAITS) or now - failures[0] > _PATIENCE:
+            if (once and not is_refused) or tries > len(WAITS) or now - failures[0] > _PATIENCE:
                 raise StoreFailure(f"{cause} ({tries} tries in {spent:.0f} s)") from None
             if spent > _QUIET:
                 _log.warning("%s: %s. Trying again.", name, cause)
@@ -63,4 +63,4 @@ def retried(action: Callable[[], _T], name: object) -> _T:
 def cause_of(error: Exception) -> str:
     """Returns a client's error as a clause, without the notes that are meant for its authors."""
     text = str(getattr(error, "strerror", None) or error)
-    return " ".join(_ASIDES.sub("", text).split()).rstrip(". ")
+    return " ".join(_ASIDES.sub("", text).split()).rstrip(".: ")

@@ -9,6 +9,7 @@ from pyarrow import parquet
 from tpuinput._analysis.offline import _native
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._sources.checksums import with_checksums
+from tpuinput._sources.ipc.messages import BATCH_ROWS_KEY
 from tpuinput._sources.layouts import buffers_of, list_offsets
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage import objects
@@ -17,6 +18,8 @@ from tpuinput._storage.places import Place
 NO_ID = -1
 _BYTES, _FLOAT, _INT64 = 1, 2, 3  # The field numbers of tf.train.Feature.
 _GROUP_ROWS = 16384
+# Of an Arrow record batch, at most. A reader then takes it as one block, and in one request.
+_BATCH_ROWS, _BATCH_BYTES = 2**15, 15 * 2**20
 
 
 def write_shard(table: pa.Table, place: Place, format: str, padded: Container[str]) -> None:
@@ -37,8 +40,12 @@ def _write(table: pa.Table, stream: pa.NativeFile, format: str, padded: Containe
     if format == "parquet":
         parquet.write_table(table, sink, _GROUP_ROWS, write_page_checksum=True)
     else:
-        with pa.ipc.new_file(sink, table.schema) as writer:
-            writer.write_table(table, max_chunksize=4 * _GROUP_ROWS)
+        fitting = max(_BATCH_BYTES * len(table) // max(table.nbytes, 1), 1)
+        batches = table.to_batches(min(2 ** (fitting.bit_length() - 1), _BATCH_ROWS))
+        counts = {BATCH_ROWS_KEY: " ".join(str(len(batch)) for batch in batches)}
+        with pa.ipc.new_file(sink, table.schema, metadata=counts) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
     for part in with_checksums(sink.getvalue()):
         stream.write(part)
 

@@ -53,7 +53,10 @@ def schedule_of_old_state(
         dropped = read.count_all() % (hosts * size) * (state["remainder"] == "drop")
         rows = read.count_all() - dropped
     layout = PartLayout(hosts, window, dropped) if window else PartLayout(1, 0, 0)
-    begun = Period([Part(read, settings, layout)], extended([], RowsTaken(hosts, rows, each)))
+    begun = Period(
+        [Part(read, settings, layout.before_version_4(read, settings))],
+        extended([], RowsTaken(hosts, rows, each)),
+    )
     old = set(map(id, files))
     joined = [file for file in corpus.files if id(file) not in old]
     return Schedule(corpus, settings, joined, [begun], first_step=step)

@@ -18,7 +18,7 @@ from tpuinput._spec.errors import Error, SpecError
 from tpuinput._storage.documents import check_version
 from tpuinput._storage.files import File
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 _MOST_HOSTS = 2**20
 
 
@@ -82,7 +82,7 @@ def resumed(state: object, corpus: Corpus, settings: ReadSettings, seed: int) ->
     check_version("reader state", state.get("version"), STATE_VERSION)
     try:
         _check_order(state, settings, seed)
-        if state["version"] < STATE_VERSION:
+        if state["version"] < 3:
             return Resumed(schedule_of_old_state(state, corpus, settings), {})
         _check_row_settings(state.get("read_by", {}), corpus)
         _check_vocabularies(state.get("vocabularies", {}), corpus)
@@ -141,11 +141,16 @@ def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings)
     unread, begun = dict(enumerate(files[finished:], finished)), []
     for period in state["begun"]:
         parts = []
-        for first, count, most, hosts, window, dropped in period["parts"]:
+        for first, count, most, hosts, window, dropped, *later in period["parts"]:
             members = [unread.pop(number) for number in range(first, first + max(count, 1))]
             most = whole_number("seek points", most) if settings.shuffle else None
             layout = PartLayout(_hosts(hosts), _count("window", window), _count("rows", dropped))
-            parts.append(Part(corpus.subset(members, most), settings, layout))
+            subset = corpus.subset(members, most)
+            if state["version"] == 3:
+                layout = layout.before_version_4(subset, settings)
+            else:
+                layout = layout._replace(by_batches=_count("by_batches", later[0]))
+            parts.append(Part(subset, settings, layout))
         history = [
             RowsTaken(_hosts(hosts), _count("rows", rows), _count("rows", each))
             for hosts, rows, each in period["taken"]

@@ -4,7 +4,7 @@ The numbers of the tables' fields are those of Message.fbs, File.fbs and Schema.
 """
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -16,7 +16,10 @@ from tpuinput._storage.files import File
 _DICTIONARY, _RECORD_BATCH = 2, 3
 _CONTINUATION = -1
 _V5 = 4
+_HEADERS_AT_ONCE = 256  # Between close ones, the bodies are fetched too.
 _FILE_END = struct.Struct("<i6s")
+# In the footer of a shard from `prepare`: the rows of each record batch. Other readers ignore it.
+BATCH_ROWS_KEY = b"tpuinput.batch_rows.v1"
 
 
 class FlatTable:
@@ -48,6 +51,10 @@ class FlatTable:
         """Returns a vector of int64, or of structs of so many, flat."""
         start, length = self._vector(field)
         return struct.unpack_from(f"<{length * per_item}q", self._data, start)
+
+    def text(self, field: int) -> bytes:
+        start, length = self._vector(field)
+        return self._data[start : start + length]
 
     def _vector(self, field: int) -> tuple[int, int]:
         if not self.has(field):
@@ -99,6 +106,7 @@ class Outline:
         self._file, self._is_stream = file, is_stream
         # In a stream, by number: where to go on from for a batch, and the dictionaries up to there.
         self._found: dict[int, tuple[int, Mapping[int, StoredDictionary]]] = {0: (0, {})}
+        self._fetched: dict[int, IpcMessage] = {}  # In a remote file, by number.
 
     def schema(self, stream: pa.NativeFile) -> FlatTable:
         if not self._is_stream:
@@ -110,9 +118,8 @@ class Outline:
     def batches(self, stream: pa.NativeFile, first: int) -> Iterator[StoredBatch]:
         """Yields the record batches from number `first` on."""
         if not self._is_stream:
-            for number in range(first, len(self._starts)):
-                message = self.expected(stream, self._starts[number], _RECORD_BATCH)
-                yield StoredBatch(message, message.header, self._dictionaries)
+            for number in range(first, len(self.places)):
+                yield self.batch(stream, number)
             return
         for number in count(min(first, len(self._found) - 1)):
             at, dictionaries = self._found[number]
@@ -125,6 +132,38 @@ class Outline:
             self._found[number + 1] = found.end, dictionaries
             if number >= first:
                 yield StoredBatch(found, found.header, dictionaries)
+
+    def batch(self, stream: pa.NativeFile, number: int) -> StoredBatch:
+        """Returns a record batch of the file format."""
+        message = self._fetched.get(number)
+        message = message or self.expected(stream, self.places[number][0], _RECORD_BATCH)
+        return StoredBatch(message, message.header, self._dictionaries)
+
+    def fetch_headers(self, numbers: Sequence[int]) -> None:
+        """Has `batch` need no request for these, of a remote file. It fetches them at once."""
+        missing = [(n, self.places[n][:2]) for n in numbers if n not in self._fetched]
+        runs = (
+            missing[at : at + _HEADERS_AT_ONCE] for at in range(0, len(missing), _HEADERS_AT_ONCE)
+        )
+        for run in runs:
+            download = self._file.remote.download([one for _, one in run], is_streamed=False)
+            with self._file.open(download.start(is_due=True)) as stream:
+                self._fetched |= {n: self.expected(stream, at, _RECORD_BATCH) for n, (at, _) in run}
+
+    @cached_property
+    def listed_rows(self) -> list[int] | None:
+        """The rows of each record batch, if the footer has them."""
+        pairs = () if self._is_stream else self._footer.tables(4)
+        words = next((one.text(1).split() for one in pairs if one.text(0) == BATCH_ROWS_KEY), [])
+        fits = words and len(words) == len(self.places) and all(map(bytes.isdigit, words))
+        return list(map(int, words)) if fits else None
+
+    @cached_property
+    def places(self) -> list[tuple[int, int, int]]:
+        """In the file format: where each record batch starts, its body starts, and it ends."""
+        numbers = self._footer.integers(3, 3)
+        sizes = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+        return [(at, at + head % 2**32, at + head % 2**32 + body) for at, head, body in sizes]
 
     def values(
         self, stream: pa.NativeFile, dictionary: StoredDictionary, user: StoredBatch
@@ -165,10 +204,6 @@ class Outline:
             end = self._file.size - _FILE_END.size
             size, _ = _FILE_END.unpack(self._bytes(stream, end, _FILE_END.size))
             return FlatTable(self._bytes(stream, end - size, size))
-
-    @cached_property
-    def _starts(self) -> tuple[int, ...]:
-        return self._footer.integers(3, 3)[::3]
 
     @cached_property
     def _dictionaries(self) -> Mapping[int, StoredDictionary]:

@@ -20,6 +20,7 @@ _VIEWS = (pa.string_view().id, pa.binary_view().id)
 _INLINE_BYTES = 12  # A view holds a value up to this long itself.
 _SCATTERED = 8  # Values that lie among so many times their bytes are not read by range.
 _NOT_COMPRESSED = -1
+_SPARE_BYTES = 2**10
 _T = TypeVar("_T")
 
 
@@ -111,6 +112,18 @@ class BatchSlicer:
         size = sum(self._extent(number)[1] for number in self._used_buffers(fields))
         found = _with_dictionaries(fields) if dictionaries else ()
         return size + sum(map(self._dictionary_bytes, found))
+
+    def ranges_of(
+        self, fields: Sequence[StoredField], start: int, stop: int
+    ) -> list[tuple[int, int]]:
+        """Returns about where some rows of these columns lie, as if all rows were of one size."""
+        ranges, rows = [], self._batch.rows
+        for at, size in map(self._extent, self._used_buffers(fields)):
+            begin, end = size * start // rows, size * stop // rows
+            room = (end - begin) // 32 + _SPARE_BYTES
+            prefix = 8 if self._codec else 0
+            ranges.append((at + max(begin - room, -prefix), at + min(end + room, size)))
+        return ranges
 
     def _dictionary_bytes(self, field: StoredField) -> int:
         if (latest := self._latest(field)).extends:

@@ -39,6 +39,11 @@ class TextSource:
         sample = [np.diff(run.offsets) for run in self._scan(0, blocks.SAMPLE_ROWS, NO_SEEK_POINTS)]
         return 3 * int(np.median(np.concatenate(sample)))
 
+    def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
+        (_, byte, _), last_byte = blocks.seek_points_around(seek_points, start, stop)
+        download = self._file.download_from(byte, last_byte)
+        return download and download.start(), self._head
+
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         if splitter := self._head[0]:
             for lines in self._scan(start, stop, seek_points):

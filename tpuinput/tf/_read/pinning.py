@@ -51,9 +51,9 @@ class PinnedRecords:
             return _hashes(corpus.files[number], stored[number].codec, size)
 
         if joint:
-            hashes = joint.map(of_file, range(len(stored)), corpus.num_threads)
+            hashes = joint.map(of_file, range(len(stored)), corpus.files_at_once)
         else:
-            with thread_pool(corpus.num_threads) as pool:
+            with thread_pool(corpus.files_at_once) as pool:
                 hashes = list(pool.map(of_file, range(len(stored))))
         self._hashes = tf.constant(np.concatenate(hashes, dtype=np.int32))
         self._first_runs = tf.constant(offsets_of(list(map(len, hashes))))

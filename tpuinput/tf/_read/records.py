@@ -36,23 +36,25 @@ _Schema = tuple[tuple[str, str, tf.DType | None], ...]
 def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
     """Returns the epoch's batches, or None unless TensorFlow ops can make them."""
     corpus, size = epoch.corpus, epoch.settings.batch_size
-    config, sources = corpus.config, []
+    config = corpus.config
     if not epoch.settings.shuffle and epoch.settings.window:
         return None
-    for number, file in enumerate(corpus.files):
-        source = corpus.source(number)
-        if type(source) is not TfrecordSource:
-            return None
-        if source.compression not in (None, "gzip") or file.system.type_name not in _PREFIXES:
-            return None
-        sources.append(source)
+    if not all(map(_has_client_for, corpus.files)):
+        return None
+    sources = []
+    with thread_pool(corpus.files_at_once if corpus.is_remote else 1) as pool:
+        for source in pool.map(corpus.source, range(len(corpus.files))):
+            if type(source) is not TfrecordSource or source.compression not in (None, "gzip"):
+                return None
+            sources.append(source)
     # Counting also refuses a truncated file, which TensorFlow can take for a short one.
     epoch.schedule.check_has_steps()
     if steps := epoch.num_steps - epoch.first_step:  # Finished files need no counting.
         unread = {file for part in epoch.schedule.parts for file in part.corpus.files}
         sources = [source for source in sources if source.file in unread]
         corpus = corpus.subset([source.file for source in sources])
-    with thread_pool(corpus.num_threads) as pool:
+    with thread_pool(corpus.files_at_once) as pool:
+        files = list(pool.map(_stored, sources))
         filled = [number for number in range(len(sources)) if corpus.count(number)]
         schemas = list(pool.map(lambda n: _schema_of(corpus.files[n], config), filled))
     if not all(schemas):
@@ -66,7 +68,6 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
         return None
     schema_numbers = np.zeros(len(sources), np.int64)
     schema_numbers[filled] = list(map(distinct.index, schemas))
-    files = list(map(_stored, sources))
 
     @plain_python
     def parse(serialized: tf.Tensor, file_numbers: tf.Tensor, numbers: tf.Tensor) -> Any:
@@ -92,6 +93,13 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
         return batches
     rows = epoch.schedule.epoch_rows
     return skipping.limited(batches, config.data, -(-rows // epoch.settings.num_hosts))
+
+
+def _has_client_for(file: File) -> bool:
+    """TensorFlow takes no endpoint, and would look for such a bucket at Google's."""
+    kind = getattr(file.system, "type_name", "")
+    settings = file.system.__reduce__()[1][0] if kind == "gcs" else {}
+    return kind in _PREFIXES and not settings.get("endpoint_override")
 
 
 def _stored(source: TfrecordSource) -> RecordFile:
