@@ -64,7 +64,7 @@ def define_flags(options: flags.FlagValues) -> None:
     what = "Adagrad's, for the tables and the dense layers."
     flags.DEFINE_float("learning_rate", 0.05, what, flag_values=options)
 
-    text("model_dir", "Where checkpoints go. A run resumes from the newest one there.")
+    text("model_dir", "The folder or URI for checkpoints. A run resumes from the newest one there.")
     count("checkpoint_every", 1000, "Steps between checkpoints. Each epoch ends in one.")
     count("steps_per_call", 50, "Steps that run between two reports of progress.")
     text("warm_start", "An earlier run's --model_dir to start from. Tables may have grown since.")

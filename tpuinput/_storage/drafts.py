@@ -22,9 +22,9 @@ _UNWRITABLE = " cannot be written"
 _IN_DRAFT = re.compile(r"(_unfinished-[0-9a-f]{8})/(.+)", re.DOTALL)
 
 
-def check_writable(target: Place) -> None:
+def check_writable(target: Place, name: Place | None = None) -> None:
     """Refuses a place where nothing can be made, so that long work is not done for nothing."""
-    with objects.naming(target, _UNWRITABLE):
+    with objects.naming(name or target, _UNWRITABLE):
         if target.is_local:
             folder = next(one for one in Path(target.real).parents if one.exists())
             tempfile.TemporaryFile(dir=folder).close()
@@ -33,6 +33,11 @@ def check_writable(target: Place) -> None:
         trial = objects.draft_beside(target if "/" in target.rest else target / "_")
         objects.put(trial, b"")
         objects.remove(trial)
+
+
+def check_writable_in(folder: Place) -> None:
+    """Refuses a folder, old or new, in which no file can be made."""
+    check_writable(folder / "_", name=folder)
 
 
 def check_new_folder(

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _AT_ONCE = 16
-_PIECE_BYTES = 32 << 20
 _PIECE_BYTES = 2**24
 _WHOLE_AT_CLOSE = ("gcs", "s3")  # These show an object only once its upload is closed.
 
@@ -117,16 +116,21 @@ def _read_checked(most: int, system: "fs.FileSystem", path: str) -> bytes | None
 def get_file(place: Place, file: str) -> None:
     """Copies a file of any size, which nothing else writes, to a new local path."""
 
-    def piece(start: int, *_: object) -> bytes:
-        data: bytes = source.read_at(count := min(_PIECE_BYTES, size - start), start)
+    def piece(start: int, system: "fs.FileSystem", path: str) -> bytes:
+        count, data = min(_PIECE_BYTES, size - start), b""
+        with suppress(ValueError), system.open_input_file(path) as source:  # As in `_download`.
+            data = source.read_at(count, start)
         if len(data) < count:
-            raise OSError(f"only {start + len(data)} of {size} bytes came")
+            system.open_input_stream(path, compression=None).close()  # This tells of a refusal.
+            raise OSError("the download broke off")
         return data
 
+    info = _asked(place, lambda system, path: system.get_file_info(path))
+    if (size := info.size) is None:
+        raise FileNotFoundError("there is no such file")
     os.makedirs(os.path.dirname(file), exist_ok=True)
-    source = _asked(place, lambda system, path: system.open_input_file(path))
-    with source, open(file, "xb") as target:
-        for start in range(0, size := source.size(), _PIECE_BYTES):
+    with open(file, "xb") as target:
+        for start in range(0, size, _PIECE_BYTES):
             target.write(_asked(place, partial(piece, start)))
 
 

@@ -60,9 +60,6 @@ class Backend(Protocol):
     def save(self, record: RunRecord) -> str | None:
         """Writes a checkpoint, and returns its path on the chief."""
 
-    def copy(self, file: Path, target: str) -> None:
-        """Copies a file of this machine to anywhere that a checkpoint can go."""
-
 
 class TrainedModel(Protocol):
     """The model of the newest checkpoint in a folder, on one device."""

@@ -16,6 +16,7 @@ from tpuinput._pack.minibatches import Agree
 from tpuinput._spec.nest import flatten
 from tpuinput._storage.documents import Files
 from tpuinput._storage.listing import Listing
+from tpuinput._storage.places import Place
 from tpuinput._train.holdout import OldIds, place_by_ids
 from tpuinput._train.job.job import Job
 
@@ -104,9 +105,12 @@ class RowSelection:
         except SpecError as error:
             if not self.state:
                 raise
+            folder = self.job.options.model_dir or ""
+            if Place.of(folder).user or Place.of(folder).options:  # They are not to be shown.
+                folder = "<this --model_dir>"
             raise SpecError(
                 f"The checkpoint's epoch cannot go on. {error} To start one from the trained "
-                f"weights, pass --warm_start={self.job.options.model_dir} and a new --model_dir."
+                f"weights, pass --warm_start={folder} and a new --model_dir."
             ) from None
 
     def counted(self, batch: Mapping[str, Any]) -> Array:

@@ -10,6 +10,8 @@ import numpy as np
 
 from tpuinput import BatchError, Error, SpecError
 from tpuinput._console import step_progress, tell
+from tpuinput._storage import drafts
+from tpuinput._storage.places import Place, shown
 from tpuinput._train import metrics
 from tpuinput._train.backend import Backend
 from tpuinput._train.checkpoint import compatibility, leaks
@@ -54,10 +56,11 @@ class _TrainingRun:
         self.options = options = backend.job.options
         found = backend.newest(options.model_dir) if options.model_dir else None
         if not found and options.eval_only:
-            raise SpecError(f'"{options.model_dir}" holds no checkpoint to evaluate.')
+            folder = shown(options.model_dir or "")
+            raise SpecError(f'"{folder}" holds no checkpoint to evaluate.')
         warm = bool(options.warm_start and not found)
         if options.warm_start and warm and not (found := backend.newest(options.warm_start)):
-            raise SpecError(f'"{options.warm_start}" holds no checkpoint to start from.')
+            raise SpecError(f'"{shown(options.warm_start)}" holds no checkpoint to start from.')
         if found:
             job = compatibility.adopted(backend.job, found.record)
             (compatibility.check_warm_start if warm else compatibility.check_resuming)(found, job)
@@ -113,6 +116,8 @@ class _TrainingRun:
                 f"over these files, set --epochs={self.record.epoch + 1}."
             )
             return None
+        if self.options.model_dir:
+            drafts.check_writable_in(Place.of(self.options.model_dir))
         self.tell(
             f"training a {self.job.task} model: {plan.global_batch_size} rows a "
             f"step, {plan.per_host_batch_size} a host, {plan.per_core_batch_size} a core"
@@ -242,6 +247,7 @@ class _TrainingRun:
             outcome = "Nothing is saved, since there is no --model_dir."
         else:
             self._save(scalars)
-            saved = f'It is saved in "{self.options.model_dir}", and the same command goes on.'
+            folder = shown(self.options.model_dir or "")
+            saved = f'It is saved in "{folder}", and the same command goes on.'
             outcome = saved if step else "There is nothing to save."
         raise StoppedError(f"stopped by SIGTERM at step {step}. {outcome}")

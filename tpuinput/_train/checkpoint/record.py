@@ -1,12 +1,15 @@
 """What a checkpoint says about its run, and which one a run goes on from."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tpuinput import Error, SpecError
 from tpuinput._console import tell
+from tpuinput._storage import objects
 from tpuinput._storage.documents import check_version
+from tpuinput._storage.places import Place
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import CHECKPOINT_NAMES
 
@@ -64,11 +67,15 @@ def _added_in_format_3(rules: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 class FoundCheckpoint(NamedTuple):
-    path: str
+    path: str  # As it may be shown.
     record: RunRecord
 
 
-def steps_in(folder: str, names: Sequence[str], framework: str) -> list[int]:
+class DamageError(Exception):
+    """A checkpoint's own files are wrong or missing. A store that fails is never this."""
+
+
+def steps_in(folder: Place, names: Sequence[str], framework: str) -> list[int]:
     """Returns the steps of the checkpoints among a folder's names, in order."""
     steps = {
         owner: sorted(int(found[1]) for found in map(pattern.fullmatch, names) if found)
@@ -83,23 +90,42 @@ def steps_in(folder: str, names: Sequence[str], framework: str) -> list[int]:
     return ours
 
 
+@contextlib.contextmanager
+def as_damage(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except kinds as error:
+        raise DamageError(getattr(error, "message", None) or str(error)) from None
+
+
+@contextlib.contextmanager
+def dispensable(place: Place, what: str) -> Iterator[None]:
+    """Only warns if the store fails, for work that the next save does again."""
+    try:
+        with objects.naming(place, what):
+            yield
+    except SpecError as error:
+        tell(f"warning: {error}")
+
+
 def newest_whole(
-    paths: Sequence[str], read: Callable[[str], RunRecord], damage: tuple[type[Exception], ...]
+    places: Sequence[Place], read: Callable[[Place], RunRecord]
 ) -> FoundCheckpoint | None:
-    """Returns the last path that can be read, with its record. `damage` is what `read` raises."""
+    """Returns the last checkpoint for which `read` raises no `DamageError`, with its record."""
     problems = []
-    for path in reversed(paths):
+    for place in reversed(places):
         try:
-            record = read(path)
-        except Error:
-            raise
-        except damage as error:
-            reason = (getattr(error, "message", None) or str(error))[:300]
-            problems.append(f'"{path}" is damaged, or is not a checkpoint of ours ({reason})')
+            with objects.naming(place, " cannot be read"):
+                record = read(place)
+        except DamageError as error:
+            reason = str(error)[:300]
+            problems.append(f'"{place}" is damaged, or is not a checkpoint of ours ({reason})')
             continue
         for problem in problems:
             tell(f"warning: {problem}. Going on from the one before it.")
-        return FoundCheckpoint(path, record)
+        return FoundCheckpoint(str(place), record)
     if problems:
         raise none_whole(problems[0])
     return None

@@ -2,12 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 from jax.sharding import Mesh
 
 import tpuinput.jax
@@ -85,10 +83,6 @@ class JaxBackend:
 
     def save(self, record: RunRecord) -> str:
         return self._checkpoints.save(record, self.state, self.job.plan)
-
-    def copy(self, file: Path, target: str) -> None:
-        epath.Path(target).parent.mkdir(parents=True, exist_ok=True)
-        epath.Path(target).write_bytes(file.read_bytes())
 
 
 class JaxStepRunner:

@@ -2,24 +2,30 @@
 
 import contextlib
 import functools
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import orbax.checkpoint as ocp
-from etils import epath
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax_tpu_embedding.sparsecore.lib.nn.embedding import EmbeddingVariables
 from jax_tpu_embedding.sparsecore.lib.nn.embedding_spec import AdagradSlotVariables
 
 import tpuinput.jax
 from tpuinput import BatchError, Plan, ShapeError, SpecError
+from tpuinput._storage import objects
+from tpuinput._storage.places import Place
 from tpuinput._train import user_model
+from tpuinput._train.checkpoint import copies
 from tpuinput._train.checkpoint import record as records
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
+from tpuinput._train.jax import commits
 from tpuinput._train.jax.earlier_formats import StateByPlace
 from tpuinput._train.jax.model import PADDING, JaxRankingModel, State
 from tpuinput._train.jax.tables import table_shardings
+from tpuinput.jax._checkpoint.args import TablesHandler
 from tpuinput.jax._checkpoint.arrays import store_at
 from tpuinput.jax._checkpoint.layout import TableLayout
 from tpuinput.jax._checkpoint.leaves import leaves_of
@@ -32,56 +38,83 @@ class JaxCheckpoints:
     """A run's checkpoints. Every process makes the same calls."""
 
     def __init__(self, path: str, mesh: Mesh) -> None:
-        self._path, self._mesh = epath.Path(path).resolve(), mesh
+        self._run, self._mesh, self._is_chief = Place.of(path), mesh, jax.process_index() == 0
         self._found: list[_StateById | StateByPlace] = []
+        self._copy: tempfile.TemporaryDirectory[str] | None = None
 
     def newest(self, plan: Plan | None = None) -> FoundCheckpoint | None:
         """Given the model's plan, it reads the state too, and so passes over a damaged one."""
-        paths = [str(self._step_path(step)) for step in self._steps()]
-        # Orbax and TensorStore raise many kinds of error for a damaged file, even plain Exception.
-        return records.newest_whole(paths, functools.partial(self._read, plan), (Exception,))
+        with _together(self._run, " cannot be read"):
+            folders = commits.committed(self._run, quiet=not self._is_chief)
+        return records.newest_whole(folders, functools.partial(self._read, plan))
 
     def state_for(self, model: JaxRankingModel) -> State:
         """Returns the state of what `newest` found, for the model, whose tables may be larger."""
-        return self._found.pop().state_for(model)
+        with self._copy or contextlib.nullcontext(), objects.naming(self._run, " cannot be read"):
+            return self._found.pop().state_for(model)
 
     def save(self, record: RunRecord, state: State, plan: Plan) -> str:
         """Writes a checkpoint and returns its path. Cut short, it leaves the last one newest."""
-        parts = ocp.args.Composite(
-            state=tpuinput.jax.Save(_tree_of(state, plan), plan, tables=_TOWER),
-            about=ocp.args.JsonSave(with_checksum({"record": record.to_dict()})),
-        )
-        path = self._step_path(record.step)
-        ocp.Checkpointer(ocp.CompositeCheckpointHandler()).save(path, parts, force=True)
-        if jax.process_index() == 0:
-            for step in [step for step in self._steps() if step <= record.step][: -records.KEPT]:
-                self._step_path(step).rmtree()
-        return str(path)
+        folder = commits.folder_of(self._run, record.step)
+        stage = functools.partial(_together, folder, " cannot be written")
+        with stage():
+            if self._is_chief:
+                commits.remove(folder)
+        with stage(), copies.writing(folder / commits.STATE) as path:
+            tree = _tree_of(state, plan)
+            TablesHandler().save(path, tpuinput.jax.Save(tree, plan, tables=_TOWER))
+        with stage():
+            if self._is_chief:
+                commits.commit(folder, with_checksum({"record": record.to_dict()}))
+                commits.remove_old(self._run, record.step)
+        return str(folder)
 
-    def _step_path(self, step: int) -> epath.Path:
-        return self._path / f"jax-{step}"
-
-    def _steps(self) -> list[int]:
-        names = [entry.name for entry in self._path.iterdir()] if self._path.exists() else []
-        return records.steps_in(str(self._path), names, "jax")
-
-    def _read(self, plan: Plan | None, path: str) -> RunRecord:
-        about = _restored(path, "about", ocp.args.JsonRestore())
-        is_old = "places" in about
-        record = RunRecord.from_dict((about if is_old else verified(about))["record"])
-        if is_old:
-            self._found = [StateByPlace(path, self._mesh, about["places"])]
+    def _read(self, plan: Plan | None, folder: Place) -> RunRecord:
+        with _together(folder, " cannot be read"):
+            about = commits.about(folder)
+            with records.as_damage(ValueError, LookupError, TypeError):
+                is_old = "places" in about
+                record = RunRecord.from_dict((about if is_old else verified(about))["record"])
+            # Orbax reads the old formats, and does not tell a store's failure from damage.
+            path = None if is_old and not folder.is_local else copies.direct_path(folder)
+            if not path:
+                self._copy = copies.downloaded(folder, objects.files_in(folder))
+                path = self._copy.name
+            state = f"{path}/{commits.STATE}"
+            with _damage_of_arrays():
+                manifest = None if is_old else CheckpointManifest.read(store_at(state))
+        if not manifest:
+            with records.as_damage(Exception):  # It raises many kinds, even the plain one.
+                self._found = [StateByPlace(path, str(folder), self._mesh, about["places"])]
             return record
-        try:
-            self._found = [_StateById(path, self._mesh, plan)]
-        except BatchError as error:  # One of our own errors would end the search.
-            raise OSError(error.value) from None
+        with _damage_of_arrays():
+            self._found = [_StateById(state, manifest, folder, self._mesh, plan)]
         return record
 
 
-def _restored(path: str, item: str, args: ocp.args.CheckpointArgs) -> Any:
-    checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
-    return checkpointer.restore(path, ocp.args.Composite(**{item: args}))[item]
+@contextlib.contextmanager
+def _damage_of_arrays() -> Iterator[None]:
+    try:
+        yield
+    except BatchError as error:
+        raise records.DamageError(error.value) from None
+
+
+@contextlib.contextmanager
+def _together(place: Place, what: str) -> Iterator[None]:
+    """Waits for every process to end the block. If the store fails one, none goes on."""
+    problem: Exception | None = None
+    try:
+        with objects.naming(place, what):
+            yield
+    except (SpecError, records.DamageError) as error:
+        problem = error
+    has = [isinstance(problem, kind) for kind in (SpecError, records.DamageError)]
+    failed, damaged = tpuinput.jax.agree(np.array(has, np.int32) * (jax.process_index() + 1))
+    if failed and not has[0]:
+        raise SpecError(f"{place}{what} by process {failed - 1}, which says why.")
+    if problem or damaged:
+        raise problem or records.DamageError(f"process {damaged - 1} says why")
 
 
 def _tree_of(state: State, plan: Plan) -> dict[str, Any]:
@@ -98,9 +131,11 @@ def _tree_of(state: State, plan: Plan) -> dict[str, Any]:
 class _StateById:
     """A checkpoint's state. It is read before there is a model, which follows from the record."""
 
-    def __init__(self, path: str, mesh: Mesh, plan: Plan | None) -> None:
-        self._path, self._mesh = path, mesh
-        self._manifest = CheckpointManifest.read(store_at(str(epath.Path(path) / "state")))
+    def __init__(
+        self, path: str, manifest: CheckpointManifest, folder: Place, mesh: Mesh, plan: Plan | None
+    ) -> None:
+        self._path, self._folder, self._mesh = path, folder, mesh
+        self._manifest = manifest
         self._layout = TableLayout.of(plan) if plan else None
         self._tree: dict[str, Any] = {}
         # If the tables have changed, the comparison of the records says so in the user's terms.
@@ -120,7 +155,9 @@ class _StateById:
             for path, dense in self._manifest.dense.items()
             if dense.array
         }
-        return dict(_restored(self._path, "state", tpuinput.jax.Restore(tree, plan, tables=_TOWER)))
+        return dict(
+            TablesHandler().restore(self._path, tpuinput.jax.Restore(tree, plan, tables=_TOWER))
+        )
 
     def state_for(self, model: JaxRankingModel) -> State:
         plan = model.job.plan
@@ -131,7 +168,7 @@ class _StateById:
         leaves = [leaf for leaf in leaves_of(abstract, plan, _TOWER) if not leaf.places]
         stored = {f"tower/{path}": array for path, array in tree["tower"].items()}
         if {leaf.path: leaf.shape for leaf in leaves} != jax.tree.map(jnp.shape, stored):
-            raise user_model.changed_variables(model.job.options.model, self._path)
+            raise user_model.changed_variables(model.job.options.model, str(self._folder))
         structure = jax.tree.structure(abstract["tower"])
         tower = structure.unflatten(stored[leaf.path] for leaf in leaves)
         pairs = [jax.tree.leaves(tree["tables"][name]) for name in model.layout.names]

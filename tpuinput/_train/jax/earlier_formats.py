@@ -17,14 +17,14 @@ from tpuinput.jax._checkpoint.layout import TablePlace
 class StateByPlace:
     """A checkpoint's state: the arrays as they lay on the devices, and each table's place."""
 
-    def __init__(self, path: str, mesh: Mesh, places: dict[str, list[int]]) -> None:
+    def __init__(self, path: str, name: str, mesh: Mesh, places: dict[str, list[int]]) -> None:
         def spread(array: ocp.metadata.ArrayMetadata) -> jax.ShapeDtypeStruct:
             divides = array.shape and array.shape[0] % mesh.size == 0
             parts = PartitionSpec(mesh.axis_names) if divides else PartitionSpec()
             sharding = NamedSharding(mesh, parts)
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-        self._path, self._places = path, {name: TablePlace(*at) for name, at in places.items()}
+        self._name, self._places = name, {table: TablePlace(*at) for table, at in places.items()}
         stored = ocp.StandardCheckpointHandler().metadata(epath.Path(path) / "state").tree
         parts = ocp.args.Composite(state=ocp.args.StandardRestore(jax.tree.map(spread, stored)))
         self._state = ocp.Checkpointer(ocp.CompositeCheckpointHandler()).restore(path, parts).state
@@ -32,7 +32,7 @@ class StateByPlace:
     def state_for(self, model: JaxRankingModel) -> State:
         towers = (one["weights"]["tower"] for one in (self._state, model.abstract_state()))
         if jax.tree.map(jnp.shape, next(towers)) != jax.tree.map(jnp.shape, next(towers)):
-            raise user_model.changed_variables(model.job.options.model, self._path)
+            raise user_model.changed_variables(model.job.options.model, self._name)
         return {
             key: {
                 "tables": list(self._moved(model, key)),

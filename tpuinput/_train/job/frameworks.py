@@ -4,10 +4,10 @@ import importlib.util
 import os
 import re
 
-from pyarrow import ArrowException, fs
-
-from tpuinput import Error
+from tpuinput import Error, SpecError
 from tpuinput._console import tell
+from tpuinput._storage import objects
+from tpuinput._storage.places import Place
 from tpuinput._train.job.options import TrainOptions
 
 CHECKPOINT_NAMES = {"tensorflow": re.compile(r"ckpt-(\d+)\.index"), "jax": re.compile(r"jax-(\d+)")}
@@ -35,14 +35,15 @@ def with_default_framework(options: TrainOptions) -> TrainOptions:
 def framework_of_checkpoints(options: TrainOptions) -> str | None:
     """Returns the framework whose checkpoints the run would start from, if there are any."""
     for folder in filter(None, (options.model_dir, options.warm_start)):
-        uri = folder if "://" in folder else os.path.abspath(folder)
         try:
-            system, path = fs.FileSystem.from_uri(uri)
-            entries = system.get_file_info(fs.FileSelector(path, allow_not_found=True))
-        except (OSError, ArrowException):  # The framework's client may reach it, or say why not.
+            entries = objects.names_in(Place.of(folder))
+        except (
+            OSError,
+            SpecError,
+        ):  # The run lists it again, and then says why.
             continue
         for name, pattern in CHECKPOINT_NAMES.items():
-            if any(pattern.fullmatch(entry.base_name) for entry in entries):
+            if any(map(pattern.fullmatch, entries)):
                 return name
     return None
 
@@ -53,6 +54,9 @@ def prepare_framework(name: str, *, with_tpu: bool, remedy: str = "") -> None:
         command = f'pip install "tpuinput[{_EXTRAS[name][0]}]"'
         raise Error(f"--framework={name} needs: {command}. {remedy}".strip())
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # By default TensorStore waits for ever on a connection that has gone silent.
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "60")
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
     os.environ.update({} if with_tpu else _WITHOUT_TPU, TF_USE_LEGACY_KERAS="1")
 
 

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from tpuinput import Error, FeatureSpec, SpecError, Topology, check, load_config, load_limits
 from tpuinput._config.model import vocabularies_of
 from tpuinput._console import UsageError, tell
+from tpuinput._storage.places import Place, shown
 from tpuinput._train import user_model
+from tpuinput._train.checkpoint.copies import direct_path
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import JAX_CLUSTER
 from tpuinput._train.job.job import Job, changed_features, with_data
@@ -33,7 +35,7 @@ def load_job(
     config = load_config(config_path)
     if config.data.label is None:
         raise SpecError(
-            f'{config_path} names no label to learn. Put label = "COLUMN" under [data].'
+            f'{shown(config_path)} names no label to learn. Put label = "COLUMN" under [data].'
         )
     size, tpu = options.global_batch_size, ""
     if options.strategy == "tpu" or options.rehearse:
@@ -79,14 +81,20 @@ def _check_pod(job: Job) -> None:
     options, pod = job.options, f"{job.tpu} has {job.plan.topology.num_hosts} hosts"
     if not options.tpu_name and not options.rehearse:
         raise UsageError(f"{pod}. Name the TPU VM with --tpu_name.")
-    texts = [file for file in job.files + options.eval_files if _NOT_TFRECORD.search(file)]
+    texts = [file for file in job.files + options.eval_files if _NOT_TFRECORD.search(shown(file))]
     texts += [vocabulary.name for vocabulary in vocabularies_of(job.config).values()]
     if texts:
         raise SpecError(
-            f'{pod}, which read without Python and so cannot read "{texts[0]}". Write the rows as '
-            "TFRecord files whose ids are integers, with `tpuinput prepare CONFIG FILE... "
+            f'{pod}, which read without Python and so cannot read "{shown(texts[0])}". Write the '
+            "rows as TFRecord files whose ids are integers, with `tpuinput prepare CONFIG FILE... "
             "--format=tfrecord --out=DIR`."
         )
+    for folder in map(Place.of, filter(None, (options.model_dir, options.warm_start))):
+        if not direct_path(folder):
+            raise SpecError(
+                f'{pod}, which save and restore without Python and so cannot reach "{folder}". '
+                "Use a gs:// URI with no credentials or options in it."
+            )
     if options.shuffle_buffer_size:
         raise SpecError(
             f"{pod}, which read without Python and so cannot shuffle in windows. Leave out "

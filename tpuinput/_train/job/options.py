@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from tpuinput._console import UsageError
+from tpuinput._storage.places import shown
 
 _FLAGS_OF_STRATEGY = {
     "mirrored": ("replicas",),
@@ -129,10 +130,6 @@ class TrainOptions:
             raise UsageError(
                 "The metrics go to standard output, so name a file with --predictions."
             )
-        if self.predictions and not self.predictions.lower().endswith((".csv", ".parquet")):
+        name = shown(self.predictions or "").lower()
+        if name and not name.endswith((".csv", ".parquet")):
             raise UsageError("--predictions must end in .csv or .parquet.")
-        for name, path in (("predictions", self.predictions), ("export", self.export)):
-            if path and "://" in path:
-                raise UsageError(
-                    f"--{name} writes to this machine's disk. Copy it to the bucket afterwards."
-                )

@@ -1,7 +1,6 @@
 """--export: the tables in the order of their ids, and the model above them."""
 
 import json
-import os
 import urllib.parse
 
 import numpy as np
@@ -9,26 +8,27 @@ import numpy as np
 from tpuinput import SpecError
 from tpuinput._console import tell
 from tpuinput._plan.plan import view_of
+from tpuinput._storage import drafts
+from tpuinput._storage.places import Place, shown
 from tpuinput._train.backend import TrainedModel
-from tpuinput._train.serving import drafts
 
 FORMAT_VERSION = 1
 TABLES = "tables"
+_ABOUT = "export.json"
 
 
 def check(target: str, model_dir: str | None) -> None:
     """Refuses a folder that cannot be written, or that holds something."""
-    if os.path.exists(target) and (not os.path.isdir(target) or os.listdir(target)):
-        raise SpecError(f'"{target}" exists. Give --export a new folder, or an empty one.')
-    if model_dir and os.path.realpath(target) == os.path.realpath(model_dir):
+    place = Place.of(target)
+    if model_dir and place.real == Place.of(model_dir).real:
         raise SpecError("Give --export another folder than --model_dir.")
-    drafts.check_writable(target)
+    drafts.check_new_folder(place, _ABOUT, "Give --export a new folder, or an empty one")
 
 
 def write(trained: TrainedModel, target: str) -> None:
     """Writes the folder, whole or not at all."""
     job, step, tables = trained.job, trained.found.record.step, {}
-    with drafts.draft_of(target) as folder:
+    with drafts.staged_folder(Place.of(target), _ABOUT) as folder:
         (folder / TABLES).mkdir(parents=True)
         for table in view_of(job.plan).tables.values():
             stem = f"{TABLES}/{urllib.parse.quote(table.name, safe='')}"
@@ -48,5 +48,5 @@ def write(trained: TrainedModel, target: str) -> None:
             "tables": tables,
             **trained.save(folder),
         }
-        (folder / "export.json").write_text(json.dumps(about, indent=2) + "\n")
-    tell(f"exported step {step} to {target}")
+        (folder / _ABOUT).write_text(json.dumps(about, indent=2) + "\n")
+    tell(f"exported step {step} to {shown(target)}")

@@ -1,6 +1,7 @@
 """--predict: a score for each row of files that need no label."""
 
 import contextlib
+import fnmatch
 import glob
 import itertools
 import os
@@ -14,11 +15,13 @@ from pyarrow import csv, parquet
 from tpuinput import BatchError, Config, SpecError, read
 from tpuinput._config.model import input_columns
 from tpuinput._console import tell
+from tpuinput._storage import drafts, objects
+from tpuinput._storage.places import Place, shown
 from tpuinput._train.architecture import score_names
 from tpuinput._train.backend import TrainedModel
 from tpuinput._train.job.first_rows import ROWS_SEEN, widths_in
 from tpuinput._train.job.job import Job, with_data
-from tpuinput._train.serving import drafts, kept
+from tpuinput._train.serving import kept
 
 _ROWS_OF_GROUP = 2**18
 
@@ -29,24 +32,39 @@ def check(job: Job) -> None:
         _first_rows(job.config, files)
     if both := set(score_names(job.config)) & set(job.config.data.keep):
         raise SpecError(f'The scores\' column is "{min(both)}". Take that out of keep.')
-    if target := job.options.predictions:
-        inputs = job.options.predict + job.files + job.options.eval_files
-        paths = (path for one in inputs for path in (one, *glob.glob(one)))
-        if os.path.isdir(target) or os.path.realpath(target) in map(os.path.realpath, paths):
+    if job.options.predictions:
+        target = Place.of(job.options.predictions)
+        inputs = map(Place.of, job.options.predict + job.files + job.options.eval_files)
+        with objects.naming(target, " cannot be written"):
+            if objects.is_file(target):
+                is_taken = any(_matches(pattern, target) for pattern in inputs)
+            else:
+                is_taken = (
+                    os.path.isdir(target.path)
+                    if target.is_local
+                    else bool(objects.names_in(target))
+                )
+        if is_taken:
             raise SpecError(f'"{target}" is an input or a folder. Change --predictions.')
         drafts.check_writable(target)
+
+
+def _matches(pattern: Place, file: Place) -> bool:
+    if pattern.is_local:  # A match may be a link.
+        return file.real in map(os.path.realpath, (pattern.path, *glob.glob(pattern.path)))
+    return file.real == pattern.real or fnmatch.fnmatchcase(file.real, pattern.real)
 
 
 def write(trained: TrainedModel, results: IO[bytes]) -> None:
     """Writes each row's `keep` columns and scores, in order. A file is whole, or as it was."""
     target, count = trained.job.options.predictions, 0
-    is_parquet = (target or "").lower().endswith(".parquet")
+    is_parquet = shown(target or "").lower().endswith(".parquet")
     tables = _groups(_scored(trained))
     if not is_parquet:
         tables = map(kept.for_csv, tables)
     first = next(tables)
     with contextlib.ExitStack() as stack:
-        sink = str(stack.enter_context(drafts.draft_of(target))) if target else results
+        sink = str(stack.enter_context(drafts.staged_file(Place.of(target)))) if target else results
         kind = parquet.ParquetWriter if is_parquet else csv.CSVWriter
         writer = stack.enter_context(kind(sink, first.schema))
         for table in itertools.chain([first], tables):
@@ -81,8 +99,9 @@ def _first_rows(config: Config, files: str) -> tuple[Config, Mapping[str, Any]]:
         return readings["with"]
     if len(readings) == 2 and not _are_alike(*(batch for _, batch in readings.values())):
         raise BatchError(
-            f"{files} has no header, and can be read with the label's column or without it. If it "
-            'has that column, set short_lines = "error" under [data]. If not, give it a header.'
+            f"{shown(files)} has no header, and can be read with the label's column or without "
+            'it. If it has that column, set short_lines = "error" under [data]. If not, give it a '
+            "header."
         )
     return next(iter(readings.values()))
 
@@ -102,8 +121,8 @@ def _scored(trained: TrainedModel) -> Iterator[pa.Table]:
             job.origin is job.config and widths != job.widths
         ):
             raise BatchError(
-                f"The dense columns of {files} have {list(widths)} numbers, and the model was "
-                f"trained on {list(job.widths)}."
+                f"The dense columns of {shown(files)} have {list(widths)} numbers, and the model "
+                f"was trained on {list(job.widths)}."
             )
         for batch, outputs in trained.outputs(config, files):
             mask = np.asarray(batch["mask"])

@@ -3,6 +3,7 @@
 import dataclasses
 
 from tpuinput import CapacityError, SpecError, Topology
+from tpuinput._storage.places import shown
 from tpuinput._train.checkpoint import compatibility
 from tpuinput._train.checkpoint.record import FoundCheckpoint
 from tpuinput._train.job.job import Job, fits_memory
@@ -25,7 +26,8 @@ def check(job: Job) -> None:
 def job_to_serve(job: Job, found: FoundCheckpoint | None) -> tuple[Job, FoundCheckpoint]:
     """Returns the job on one core with the checkpoint, or refuses one that does not suit it."""
     if not found:
-        raise SpecError(f'"{job.options.model_dir}" holds no checkpoint.')
+        folder = shown(job.options.model_dir or "")
+        raise SpecError(f'"{folder}" holds no checkpoint.')
     job, size = compatibility.adopted(job, found.record), job.plan.global_batch_size
     job = dataclasses.replace(
         job,

@@ -5,7 +5,6 @@ import gc
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +13,9 @@ import tpuinput.tf
 from tpuinput import Error
 from tpuinput._console import tell
 from tpuinput._pack.minibatches import Agree
+from tpuinput._storage.places import Place
 from tpuinput._train.backend import Taken
+from tpuinput._train.checkpoint import copies
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.job.job import Job, fits_memory, on_live_topology
 from tpuinput._train.job.limits import raised_for, with_fitted_limits
@@ -58,26 +59,33 @@ class TfBackend:
         self.process_index = 0 if is_alone else local_hosts(strategy)[0].number
         self.chief = is_alone or strategy.extended.should_checkpoint
         self.agree: Agree = np.copy if is_alone else tpuinput.tf.agree(strategy)
-        copies = strategy.num_replicas_in_sync
-        self.holds_model = not job.options.rehearse or fits_memory(job, copies)
+        replicas = strategy.num_replicas_in_sync
+        self.holds_model = not job.options.rehearse or fits_memory(job, replicas)
+        self._source = TfCheckpoints("")
 
     def newest(self, folder: str) -> FoundCheckpoint | None:
-        return TfCheckpoints(folder).newest()
+        self._source = TfCheckpoints(folder)
+        return self._source.newest()
 
     def build(self, path: str | None, warm: bool, io_device: str | None = None) -> None:
         with self.strategy.scope():
-            self.model = model = TfRankingModel(self.job)
-            if path:
-                model.check_tower_in(path)
-            if path and warm:
-                model.warm_start(path)
-        self.loop = step_loop(self.strategy, model)
+            self.model = TfRankingModel(self.job)
+        self.loop = step_loop(self.strategy, self.model)
         self._checkpoints = TfCheckpoints(self.job.options.model_dir or "")
-        self._checkpoints.attach(model.state(), None if warm else path, io_device)
+        with self._source.opened(path) if path else contextlib.nullcontext() as readable:
+            with self.strategy.scope():
+                if path and readable:
+                    self.model.check_tower_in(readable, path)
+                if readable and warm:
+                    self.model.warm_start(readable)
+            self._checkpoints.attach(self.model.state(), None if warm else readable, io_device)
+            self._set_learning_rate()
+
+    def _set_learning_rate(self) -> None:
         # The checkpoint holds the old rate, and the flag outranks it. Reading the rate makes its
         # variable, which would otherwise be made, and restored, at the first step.
         with self.strategy.scope():
-            for optimizer in (model.table_optimizer, model.tower_optimizer):
+            for optimizer in (self.model.table_optimizer, self.model.tower_optimizer):
                 optimizer.learning_rate.assign(self.job.options.learning_rate)
 
     def recompile(self, job: Job, path: str | None) -> None:
@@ -85,6 +93,8 @@ class TfBackend:
         self.job = job
         if not self.holds_model:
             return
+        if not copies.direct_path(Place.of(self.job.options.model_dir or "")):
+            path = None
         with tempfile.TemporaryDirectory() as folder:
             # A pod's other hosts cannot reach this machine's disk.
             io_device = "/job:localhost" if job.drives_remote_hosts and not path else None
@@ -98,10 +108,6 @@ class TfBackend:
 
     def save(self, record: RunRecord) -> str | None:
         return self._checkpoints.save(record) if self.chief else None
-
-    def copy(self, file: Path, target: str) -> None:
-        tf.io.gfile.makedirs(os.path.dirname(target))
-        tf.io.gfile.copy(file, target, overwrite=True)
 
 
 class TfStepRunner(TfInput):

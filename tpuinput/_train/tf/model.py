@@ -104,7 +104,7 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         """Tells whether the tower's weights are, which they are not after a loss that is not."""
         return all(np.isfinite(weight.numpy()).all() for weight in self.tower.trainable_variables)
 
-    def check_tower_in(self, path: str) -> None:
+    def check_tower_in(self, path: str, name: str) -> None:
         """Refuses a checkpoint whose tower has other variables, which loading would leave unset."""
         if not self._flag:
             return  # The checkpoint's record tells of the built-in one.
@@ -121,7 +121,7 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
                 status = tf.train.Checkpoint(tower=self.tower).read(path).expect_partial()
                 status.assert_existing_objects_matched()
                 return
-        raise user_model.changed_variables(self._flag, path)
+        raise user_model.changed_variables(self._flag, name)
 
     def warm_start(self, path: str) -> None:
         """Loads a checkpoint whose tables may be smaller, with the optimizers' state."""

@@ -26,10 +26,12 @@ class TfTrainedModel:
     """It is built outside any strategy."""
 
     def __init__(self, job: Job, folder: str) -> None:
-        self.job, self.found = job_to_serve(job, TfCheckpoints(folder).newest())
+        checkpoints = TfCheckpoints(folder)
+        self.job, self.found = job_to_serve(job, checkpoints.newest())
         self._model = TfRankingModel(self.job, serving=True)
-        self._model.check_tower_in(self.found.path)
-        self._model.warm_start(self.found.path)
+        with checkpoints.opened(self.found.path) as path:
+            self._model.check_tower_in(path, self.found.path)
+            self._model.warm_start(path)
 
     def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
         def ragged(part: str, rows: IdBatch) -> tf.RaggedTensor | None:

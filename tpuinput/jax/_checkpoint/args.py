@@ -9,17 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore as ts
 from etils import epath
 from jax.experimental import multihost_utils
 
 from tpuinput._plan.plan import Plan
-from tpuinput._spec.errors import SpecError
-from tpuinput.jax._checkpoint.arrays import damaged, store_at
+from tpuinput._spec.errors import BatchError, SpecError
+from tpuinput.jax._checkpoint.arrays import damaged, name_of, store_at
 from tpuinput.jax._checkpoint.leaves import leaves_of
 from tpuinput.jax._checkpoint.manifest import CheckpointManifest
 from tpuinput.jax._checkpoint.matching import sources_of
 from tpuinput.jax._checkpoint.restoring import TreeReader, check_has_devices
 from tpuinput.jax._checkpoint.saving import TreeWriter, check_has_values
+
+_DAMAGED, _FAILED = 1, 2
 
 
 class TablesHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
@@ -49,12 +52,10 @@ class TablesHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
             manifest = CheckpointManifest.read(store)
             sources = sources_of(leaves, manifest, args.renamed or {}, args.partial_restore)
             values = TreeReader(store, leaves, args.donate).read(sources)
-        except Exception:
-            _failed_processes(True)
+        except Exception as error:
+            _share_outcome(store, error)
             raise
-        # A host sees damage only in its own rows, and the others must not go on without it.
-        if failed := _failed_processes(False):
-            raise damaged(store, f"process {failed[0]} cannot restore its rows, and says why.")
+        _share_outcome(store, None)
         return jax.tree.unflatten(jax.tree.structure(args.tree), values)
 
 
@@ -63,10 +64,17 @@ def _writer_of(args: "Save", copy: bool) -> TreeWriter:
     return TreeWriter(leaves, args.plan.topology.sparsecores_per_core, copy)
 
 
-def _failed_processes(has_failed: bool) -> list[int]:
+def _share_outcome(store: ts.KvStore, error: Exception | None) -> None:
+    """Raises if another process fared worse. A host sees only its own rows and its own requests."""
     if jax.process_count() == 1:
-        return []
-    return list(np.flatnonzero(multihost_utils.process_allgather(np.int32(has_failed))))
+        return
+    outcome = 0 if error is None else _DAMAGED if isinstance(error, BatchError) else _FAILED
+    outcomes = multihost_utils.process_allgather(np.int32(outcome))
+    if outcomes.max() > outcome:
+        reason = f"process {outcomes.argmax()} cannot restore its rows, and says why."
+        if outcomes.max() == _DAMAGED:
+            raise damaged(store, reason)
+        raise OSError(f"{name_of(store)}: {reason}")
 
 
 @ocp.args.register_with_handler(TablesHandler, for_save=True)
@@ -109,7 +117,8 @@ class Restore(ocp.args.CheckpointArgs):  # type: ignore[misc]
 
     The plan may have another slice, TPU type, stacking or `replicate_below`, and larger tables. New
     ids keep the tree's values. Where it has none they get 0, or 0.1 in a slot named `accumulator`
-    or `sum_of_squares`. Each process reads its own rows. A damaged file raises `BatchError` on all.
+    or `sum_of_squares`. Each process reads its own rows. A damaged file raises `BatchError` on all,
+    and a store that keeps failing `OSError`.
 
     Attributes:
         tree: Arrays or `jax.ShapeDtypeStruct`s, whose types, shardings and layouts the result has.

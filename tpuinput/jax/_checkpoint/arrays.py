@@ -9,8 +9,10 @@ import functools
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+from urllib.parse import unquote
 
 import numpy as np
 import tensorstore as ts
@@ -18,6 +20,7 @@ import tensorstore as ts
 from tpuinput._batch.id_batch import Array
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import BatchError
+from tpuinput._storage import retries
 from tpuinput.jax._checkpoint.leaves import Box
 
 FILE_BYTES = 4 << 20
@@ -26,18 +29,51 @@ _MOST_BANDS = 32
 _LEAST_CHUNK_BYTES = 1 << 10
 _LEAST_CHUNK_ROWS = 8
 _MOST_TRANSFERS = 128
+_T = TypeVar("_T")
 _CHECKED = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+# TensorStore raises a ValueError for all, with a status first and the layer below's code in a note.
+_DAMAGE = re.compile("DATA_LOSS|NOT_FOUND|FAILED_PRECONDITION|INVALID_ARGUMENT|OUT_OF_RANGE")
+_FROM_STORE = re.compile(r"\[(curl\w*_code|os_error_code|http_response_code(?!='416'))")
+_REFUSED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
 
 
 def store_at(directory: str) -> ts.KvStore:
-    local = {"driver": "file", "path": f"{os.path.abspath(directory)}/"}
-    return ts.KvStore.open(f"{directory}/" if "://" in directory else local).result()
+    spec: Any = {"driver": "file", "path": f"{os.path.abspath(directory)}/"}
+    if directory.startswith("gs://"):  # In a URL, TensorStore would take "%" and "?" as syntax.
+        bucket, _, path = f"{directory}/".removeprefix("gs://").partition("/")
+        # About as patient as our other requests. By default it tries for 15 minutes, in silence.
+        first, longest = (f"{max(retries.WAITS[at], 0.001)}s" for at in (1, -1))
+        tries = {
+            "max_retries": len(retries.WAITS) + 1,
+            "initial_delay": first,
+            "max_delay": longest,
+        }
+        spec = {"driver": "gcs", "bucket": bucket, "path": path, "gcs_request_retries": tries}
+    elif "://" in directory:
+        spec = f"{directory}/"
+    return ts.KvStore.open(spec).result()
+
+
+def name_of(store: ts.KvStore) -> str:
+    return unquote(store.url).removeprefix("file://")
 
 
 def damaged(store: ts.KvStore, reason: object) -> BatchError:
-    reason = str(reason).partition(" [")[0]  # TensorStore adds its source's lines.
-    message = f'The checkpoint "{store.path}" is damaged, or cannot be read: {reason}'
-    return BatchError(message, value=reason)
+    return BatchError(f'The checkpoint "{name_of(store)}" is damaged: {reason}', value=reason)
+
+
+def result_of(future: "ts.Future[_T]", store: ts.KvStore, is_read: bool = True) -> _T:
+    """Waits for a transfer. Damage is a `BatchError`, and a store that fails an `OSError`."""
+    try:
+        return future.result()
+    except ValueError as error:
+        text = str(error)
+    reason = " ".join(text.partition(" [")[0].split())  # The notes have its source's lines.
+    if is_read and _DAMAGE.match(text) and not _FROM_STORE.search(text):
+        raise damaged(store, reason)
+    if text.startswith(_REFUSED):
+        raise PermissionError(reason)
+    raise (OSError if store.url.startswith("file:") else retries.StoreFailure)(reason)
 
 
 class Transfers:
@@ -179,20 +215,14 @@ class ArrayFiles:
             yield there, tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
     def _write(self, box: Box, values: Array) -> None:
-        self._transfers.add(values.nbytes, self._array[box].write(values).commit.result)
+        future = self._array[box].write(values).commit
+        self._transfers.add(values.nbytes, functools.partial(result_of, future, self._store, False))
 
     def _read(self, box: tuple[int | slice, ...], use: Callable[[Array], None]) -> None:
         part = self._array[box]
         future = part.read()
-
-        def finish() -> None:
-            try:
-                values = future.result()
-            except ValueError as error:
-                raise damaged(self._store, error) from None
-            use(values)
-
-        self._transfers.add(part.size * part.dtype.numpy_dtype.itemsize, finish)
+        size = part.size * part.dtype.numpy_dtype.itemsize
+        self._transfers.add(size, lambda: use(result_of(future, self._store)))
 
 
 def _copy_rows(into: Array, rows: range, modulus: int, corner: Sequence[int], block: Array) -> None:

@@ -9,7 +9,7 @@ import tensorstore as ts
 
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage.documents import check_version
-from tpuinput.jax._checkpoint.arrays import StoredArray, damaged
+from tpuinput.jax._checkpoint.arrays import StoredArray, damaged, name_of, result_of
 
 FORMAT_VERSION = 1
 _NAME = "tpuinput.json"
@@ -51,13 +51,15 @@ class CheckpointManifest:
 
     def write(self, store: ts.KvStore) -> None:
         document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        store.write(_NAME, json.dumps(with_checksum(document)).encode()).result()
+        result_of(store.write(_NAME, json.dumps(with_checksum(document))), store, is_read=False)
 
     @classmethod
     def read(cls, store: ts.KvStore) -> Self:
+        found = result_of(store.read(_NAME), store)
+        is_orbax = (
+            found.state != "value" and result_of(store.read("_METADATA"), store).state == "value"
+        )
         try:
-            found = store.read(_NAME).result()
-            is_orbax = found.state != "value" and store.read("_METADATA").result().state == "value"
             if found.state != "value" and not is_orbax:
                 raise ValueError(f"it has no {_NAME}, which tpuinput.jax.Save writes.")
             document = {} if is_orbax else verified(json.loads(found.value))
@@ -65,10 +67,10 @@ class CheckpointManifest:
             raise damaged(store, error) from None
         if is_orbax:
             raise SpecError(
-                f'"{store.path}" is a plain Orbax checkpoint, which does not say which id each row '
-                "belongs to. Restore it as before, with the plan and the slice that wrote it, and "
-                "save it again with tpuinput.jax.Save. The guide to JAX checkpoints shows how to "
-                "do so with no TPU."
+                f'"{name_of(store)}" is a plain Orbax checkpoint, which does not say which id '
+                "each row belongs to. Restore it as before, with the plan and the slice that wrote "
+                "it, and save it again with tpuinput.jax.Save. The guide to JAX checkpoints shows "
+                "how to do so with no TPU."
             )
         check_version("checkpoint", document["format_version"], FORMAT_VERSION)
 

@@ -1,0 +1,52 @@
+"""Copies of a checkpoint on this machine's disk, for a store that only Arrow's client reaches."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator
+
+from tpuinput._storage import objects
+from tpuinput._storage.places import Place
+
+
+def direct_path(place: Place) -> str | None:
+    """Returns the place as TensorFlow and TensorStore name it, if they would find the same one.
+
+    They know no credentials or options in a URI, and TensorFlow has no client of S3.
+    """
+    if place.is_local:
+        return place.path
+    is_plain = place.scheme in ("gs", "gcs") and not (place.user or place.options)
+    return place.real if is_plain else None
+
+
+def downloaded(folder: Place, names: Iterable[str]) -> tempfile.TemporaryDirectory[str]:
+    """Returns a temporary folder with copies of some files."""
+    copy = tempfile.TemporaryDirectory(prefix="tpuinput-")
+
+    def download(name: str) -> None:
+        with objects.naming(folder / name, f" cannot be copied to {tempfile.gettempdir()}"):
+            objects.get_file(folder / name, f"{copy.name}/{name}")
+
+    with contextlib.ExitStack() as on_failure:
+        on_failure.push(copy)
+        objects.for_each(download, (name for name in names if ".." not in name.split("/")))
+        on_failure.pop_all()
+    return copy
+
+
+@contextlib.contextmanager
+def writing(folder: Place, last: str = "") -> Iterator[str]:
+    """Yields a path for a framework to write a folder's files at. `last` arrives after the rest."""
+    if path := direct_path(folder):
+        yield path
+        return
+
+    def upload(name: str) -> None:
+        with objects.naming(folder / name, " cannot be written"):
+            objects.put_file(folder / name, f"{path}/{name}")
+
+    with tempfile.TemporaryDirectory(prefix="tpuinput-") as path:
+        yield path
+        objects.for_each(upload, (one for one in objects.files_in(Place.of(path)) if one != last))
+        if last:
+            upload(last)
