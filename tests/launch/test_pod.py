@@ -215,7 +215,7 @@ def test_old_slices_are_told_their_shape(tpu, hosts, bounds):
 
 
 def test_every_host_of_a_jax_job_trains_and_knows_its_place(cloud, job_files):
-    result = cloud.launch(*job_files, "--framework=jax", "--tpu=tpu7x-16")
+    result = cloud.launch(*job_files, "--framework=jax", "--tpu=v5p-16")
     assert result.returncode == 0, result.stderr
     for host in range(2):
         seen = cloud.seen("train", host)

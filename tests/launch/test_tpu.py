@@ -13,7 +13,7 @@ import pytest
 import tpuinput
 from tests.launch.cloud import Cloud, wait_until
 from tests.launch.gke.printed import WORDS_CONFIG
-from tests.train.jobs import CONFIG
+from tests.train.jobs import CONFIG, loaded_job
 from tpuinput._cli.main import main
 
 ODD = """a  b 'c' "d" $HOME `id` ; * \\ é"""
@@ -148,6 +148,11 @@ def test_tpu7x_is_refused_before_any_other_advice(tmp_path, capsys, flags):
     assert main(["launch", *flags, *paths]) == 1
     printed, told = capsys.readouterr()
     assert not printed and "with --jobset" in told
+
+
+def test_the_trainer_itself_refuses_tensorflow_on_tpu7x(job_files):
+    with pytest.raises(tpuinput.SpecError, match="TensorFlow does not run on tpu7x-8"):
+        loaded_job(*job_files, "--strategy=tpu", "--tpu=tpu7x-8")
 
 
 def test_a_flag_of_a_jobset_is_refused(job_files, capsys):

@@ -14,18 +14,18 @@ from tests.launch.cloud import free_ports, wait_until
 CHIPS = {"tpu-v5p-slice": (1, 4), "tpu-v6e-slice": (1, 2), "tpu7x": (2, 2)}
 # The trainer finds the emulator's devices where it looks for a TPU's.
 HARDWARE = """
-import sys
-if "--multiprocessing-fork" in sys.orig_argv:
-    from tpuinput import Topology
-    from tpuinput._train.jax import devices
-    devices.live = lambda job: devices.standing_in(Topology({}, {}, {}))
+from tpuinput import Topology
+from tpuinput._train.jax import devices
+devices.live = lambda job: devices.standing_in(Topology({}, {}, {}))
 """
+# A sitecustomize module. The pod's first process runs as it is.
+IN_THE_TRAINER = 'import sys\nif "--multiprocessing-fork" in sys.orig_argv:\n    exec({!r})\n'
 
 
 class Pods(contextlib.ExitStack):
-    """`claims` gives the folder of each PersistentVolumeClaim."""
+    """`claims` gives each PersistentVolumeClaim's folder. Each trainer first runs `prelude`."""
 
-    def __init__(self, printed, folder, claims, hardware=None):
+    def __init__(self, printed, folder, claims, prelude="", with_chips=True):
         super().__init__()
         self.printed, self.folder, self._mounts = printed, folder, {}
         self.count = printed.job["parallelism"]
@@ -40,8 +40,10 @@ class Pods(contextlib.ExitStack):
             self._mounts[mount["mountPath"]] = str(source)
         cores, sparse = CHIPS[printed.pod["nodeSelector"]["cloud.google.com/gke-tpu-accelerator"]]
         cores *= int(printed.container["resources"]["limits"]["google.com/tpu"])
-        hardware = HARDWARE.format(self.count, cores, sparse) if hardware is None else hardware
-        (folder / "sitecustomize.py").write_text(hardware)
+        hardware = HARDWARE.format(self.count, cores, sparse)
+        (folder / "sitecustomize.py").write_text(
+            IN_THE_TRAINER.format(hardware * with_chips + prelude)
+        )
 
     @staticmethod
     def _project(files, folder):

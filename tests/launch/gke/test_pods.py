@@ -17,13 +17,22 @@ from tpuinput._launch.gke import pod
 
 # In the trainer's place, for what a pod makes of each way that it can end.
 STAND_IN = """
-import os, signal, sys, time
-if "--multiprocessing-fork" in sys.orig_argv:
-    from tpuinput._train import main
-    def train(*_):
-        print("training", flush=True)
-        {}
-    main.train = train
+import os, time
+from tpuinput._train import main
+def train(*_):
+    print("training", flush=True)
+    {}
+main.train = train
+"""
+FAILS_TO_SAVE = """
+import os
+from tpuinput._storage.retries import StoreFailure
+from tpuinput.jax._checkpoint.args import TablesHandler
+def save(*arguments, real=TablesHandler.save):
+    real(*arguments)
+    if os.environ["JAX_PROCESS_ID"] == "1":
+        raise StoreFailure("503")
+TablesHandler.save = save
 """
 
 
@@ -36,9 +45,9 @@ def shared(job_files, tmp_path):
 
 @pytest.fixture
 def pods_of(capfd, job_files, shared, tmp_path):
-    def make(*arguments, config=job_files[0], hardware=None, name="pods"):
+    def make(*arguments, config=job_files[0], name="pods", **fakes):
         printed = printed_by(capfd, config, *arguments)
-        return Pods(printed, tmp_path / name, {"shared": shared}, hardware)
+        return Pods(printed, tmp_path / name, {"shared": shared}, **fakes)
 
     return make
 
@@ -49,19 +58,20 @@ def metrics_of(pods):
 
 def test_bad_input_fails_the_set_at_once(pods_of, shared):
     (shared / "rows.csv").write_text("other,columns\n1,2\n")
-    with pods_of(ROWS, hardware="") as pods:
+    with pods_of(ROWS, with_chips=False) as pods:
         pods.start()
         assert pods.outcome() == FAIL
     assert re.search(r"error: .*rows\.csv", pods.log()) and "Traceback" not in pods.log()
 
 
+@pytest.mark.large
 def test_a_bucket_that_is_down_is_worth_a_restart_and_one_that_refuses_is_not(
     pods_of, job_files, gcs
 ):
     gcs.upload(os.path.dirname(job_files[0]))
     hasty = "from tpuinput._storage import retries\nretries.WAITS = (0,) * 4\n"
     hasty += "retries.CLIENT_SECONDS = 0.001"
-    with pods_of(gcs.uri("rows.csv"), hardware=hasty) as pods:
+    with pods_of(gcs.uri("rows.csv"), prelude=hasty, with_chips=False) as pods:
         for status, action in [(503, COUNTED), (403, FAIL)]:
             gcs.mend()
             gcs.fail(status)
@@ -72,7 +82,9 @@ def test_a_bucket_that_is_down_is_worth_a_restart_and_one_that_refuses_is_not(
 
 def test_a_host_that_crashes_waits_for_the_one_that_was_preempted(pods_of):
     lose_other = "time.sleep(600) if os.environ['JAX_PROCESS_ID'] == '1' else os._exit(1)"
-    with pods_of(ROWS, "--tpu=v5p-16", hardware=STAND_IN.format(lose_other)) as pods:
+    with pods_of(
+        ROWS, "--tpu=v5p-16", prelude=STAND_IN.format(lose_other), with_chips=False
+    ) as pods:
         pods.start()
         pods.wait_for("exiting with 1 in 60 seconds")
         pods.wait_for("training", 1)
@@ -85,9 +97,27 @@ def test_a_host_that_crashes_waits_for_the_one_that_was_preempted(pods_of):
     ("ending", "status"), [("raise RuntimeError('no chip')", 1), ("os.kill(os.getpid(), 9)", 137)]
 )
 def test_a_crash_is_a_restart_that_counts(pods_of, ending, status):
-    with pods_of(ROWS, hardware=STAND_IN.format(ending)) as pods:
+    with pods_of(ROWS, prelude=STAND_IN.format(ending), with_chips=False) as pods:
         pods.start()
         assert (pods.outcome(), pods.statuses()) == (COUNTED, [status])
+
+
+@pytest.mark.large
+def test_one_host_whose_storage_fails_restarts_all_though_the_other_reports_an_error(pods_of):
+    with pods_of(ROWS, "--tpu=v5p-16", prelude=FAILS_TO_SAVE) as pods:
+        pods.start()
+        assert (pods.outcome(), pods.statuses()) == (COUNTED, [143, 75]), pods.log(1)
+    assert "error: " in pods.log(0) and "503" in pods.log(1)
+
+
+@pytest.mark.large
+def test_bad_input_on_two_hosts_fails_the_set(pods_of, shared):
+    with (shared / "rows.csv").open("a") as rows:
+        rows.write("no id,,,,0,0\n")
+    with pods_of(ROWS, "--tpu=v5p-16") as pods:
+        pods.start()
+        assert pods.outcome() == FAIL, pods.log(1)
+    assert "no id" in pods.log(0) + pods.log(1)
 
 
 def test_a_pod_waits_for_the_name_of_the_first(monkeypatch, job_files, capsys):

@@ -3,10 +3,12 @@
 The trainer's own status does not: it is 1 for bad input, and also when JAX loses another host.
 """
 
+import ctypes
 import multiprocessing
 import os
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
@@ -27,6 +29,7 @@ _STORAGE_FAILED = 75  # EX_TEMPFAIL
 # of a bucket that is down, and a crash may be another host's preemption.
 _SECONDS_BEFORE_EXIT = {0: 0, STOPPED: 0, _STORAGE_FAILED: 0, BAD_INPUT: 15}
 _SECONDS_AFTER_CRASH = 60
+_SECONDS_TO_REPORT = 5
 _SECONDS_BETWEEN_LOOKUPS = 1
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
@@ -34,22 +37,28 @@ _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectory
 def run_in_pod(options: TrainOptions, config: str, files: Sequence[str]) -> int:
     signals: list[int] = []
     on_signals(signals.append)
-    first_host = os.environ.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")[0]
+    first_host = _first_host()
     if first_host and not _comes_up(first_host, signals):
         return STOPPED if signals else 1
     # A process of its own, since JAX ends one that has lost the others, and Python cannot catch it.
     context = multiprocessing.get_context("spawn")
-    trainer = context.Process(target=_train, args=(options, config, files))
+    verdict = context.RawValue(ctypes.c_int)  # It outlasts a trainer that JAX ends as it leaves.
+    trainer = context.Process(target=_train, args=(options, config, files, verdict))
     trainer.start()
     wait(lambda: bool(signals) or not trainer.is_alive(), None)
     trainer.terminate()
     trainer.join()  # Kubernetes kills both when the grace period is over.
-    status = exit_status(trainer.exitcode or 0)
+    status = verdict.value or exit_status(trainer.exitcode or 0)
     seconds = _SECONDS_BEFORE_EXIT.get(status, _SECONDS_AFTER_CRASH)
     if first_host and seconds and not signals:
         tell(f"exiting with {status} in {seconds} seconds, unless another host knows the cause.")
         wait(lambda: bool(signals), seconds)
     return STOPPED if signals and status else status
+
+
+def _first_host() -> str:
+    """Returns the name of the pod that the others join, or "" if there are no others."""
+    return os.environ.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")[0]
 
 
 def _comes_up(host: str, signals: list[int]) -> bool:
@@ -67,7 +76,7 @@ def _comes_up(host: str, signals: list[int]) -> bool:
     return found and not signals
 
 
-def _train(options: TrainOptions, config: str, files: Sequence[str]) -> None:
+def _train(options: TrainOptions, config: str, files: Sequence[str], verdict: ctypes.c_int) -> None:
     die_with_parent()
     try:
         train(options, config, files, sys.stdout.buffer)
@@ -75,8 +84,9 @@ def _train(options: TrainOptions, config: str, files: Sequence[str]) -> None:
         tell(str(stopped))
         sys.exit(stopped.status)
     except (Error, UsageError, OSError) as error:
+        verdict.value = _STORAGE_FAILED if _may_pass(error) else BAD_INPUT
         tell(f"error: {error}")
-        _leave(_STORAGE_FAILED if _may_pass(error) else BAD_INPUT)
+        _leave(verdict.value)
     except Exception:
         traceback.print_exc()
         _leave(1)
@@ -93,4 +103,6 @@ def _leave(status: int) -> NoReturn:
     """Skips JAX's shutdown, which would wait for the other hosts and then change the status."""
     sys.stdout.flush()
     sys.stderr.flush()
+    if _first_host():  # They may be about to report an error too, and JAX ends them when we go.
+        time.sleep(_SECONDS_TO_REPORT)
     os._exit(status)
