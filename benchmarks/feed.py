@@ -3,7 +3,8 @@
     python benchmarks/feed.py [--jobs "one-hot Parquet"] [--memory_rows 1048576,10485760]
 
 A run is one whole epoch, from opening the file to the last batch. The peer is in `peers/`.
-A second table shows what pinning and checksums cost.
+A second table shows what pinning and checksums cost. The last two are for an emulated bucket, and
+`--only_bucket` runs those alone.
 """
 
 import multiprocessing
@@ -22,6 +23,7 @@ from unittest import mock
 import numpy as np
 import pyarrow as pa
 from absl import app, flags
+from remote import bucket
 from synthetic import feed_data
 from timing import status_bytes
 
@@ -34,6 +36,14 @@ _ROWS = flags.DEFINE_integer("rows", 2**21, "The rows to time.", lower_bound=1)
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Interleaved runs of each side.", lower_bound=1)
 _MEMORY_ROWS = flags.DEFINE_list(
     "memory_rows", [], "Lengths to measure memory at, for each job. 10 million rows take 9 GB."
+)
+_ONLY_BUCKET = flags.DEFINE_bool("only_bucket", False, "Time only reading from a bucket.")
+_BUCKET_JOBS = flags.DEFINE_multi_enum(
+    "bucket_job", None, list(bucket.JOBS), "A job to time from a bucket. By default all."
+)
+_LATENCY = flags.DEFINE_float("latency_ms", 30, "Added to each request.", lower_bound=0)
+_SMALL_FILES = flags.DEFINE_integer(
+    "small_files", 10_000, "The files to open in a bucket, or 0.", lower_bound=0
 )
 flags.register_validator("jobs", lambda names: set(names) <= set(feed_data.JOBS), "No such job.")
 
@@ -107,7 +117,7 @@ def unpinned(job, config, path, plan):
     with pa.memory_map(str(path)) as mapped:
         whole = mapped.read_buffer()
 
-    def opened(_):
+    def opened(*_):
         return pa.BufferReader(whole) if job.format == "arrow" else pa.OSFile(str(path))
 
     with mock.patch.multiple(File, check=lambda _: None, open_stored=opened):
@@ -184,6 +194,23 @@ def show_memory(name, job, folder, rows):
     path.unlink()
 
 
+def show_local(jobs, folder):
+    print(
+        "\n| Job | Peer, CPU-ms | `feed`, CPU-ms | Times as fast | Peer, ms | `feed`, ms | "
+        "Times as fast | Serial | Serial, unshuffled | Decoding alone | `pack` alone |\n"
+        f"|---{'|--:' * 10}|"
+    )
+    rows = [show_speed(name, job, folder) for name, job in jobs.items()]
+    print(
+        "\nCPU-ms of a batch\n",
+        "| Job | Peer | `feed`, not pinned | `feed` | In checks of the file | "
+        "With the checksums of `prepare` | In computing them |",
+        f"|---{'|--:' * 6}|",
+        *rows,
+        sep="\n",
+    )
+
+
 def main(_):
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     jobs = {name: feed_data.JOBS[name] for name in _JOBS.value}
@@ -194,21 +221,17 @@ def main(_):
                 for rows in map(int, _MEMORY_ROWS.value):
                     show_memory(name, job, Path(folder), rows)
             return
-        print(f"For one batch of 16,384 rows, on {os.cpu_count()} CPUs\n")
-        print(
-            "| Job | Peer, CPU-ms | `feed`, CPU-ms | Times as fast | Peer, ms | `feed`, ms | "
-            "Times as fast | Serial | Serial, unshuffled | Decoding alone | `pack` alone |\n"
-            f"|---{'|--:' * 10}|"
+        print(f"For one batch of 16,384 rows, on {os.cpu_count()} CPUs")
+        if not _ONLY_BUCKET.value:
+            show_local(jobs, Path(folder))
+        settings = bucket.Settings(
+            _BUCKET_JOBS.value or list(bucket.JOBS),
+            _ROWS.value,
+            _REPEATS.value,
+            _LATENCY.value / 1e3,
+            _SMALL_FILES.value,
         )
-        rows = [show_speed(name, job, Path(folder)) for name, job in jobs.items()]
-        print(
-            "\nCPU-ms of a batch\n",
-            "| Job | Peer | `feed`, not pinned | `feed` | In checks of the file | "
-            "With the checksums of `prepare` | In computing them |",
-            f"|---{'|--:' * 6}|",
-            *rows,
-            sep="\n",
-        )
+        bucket.show(Path(folder), planned, settings)
 
 
 if __name__ == "__main__":

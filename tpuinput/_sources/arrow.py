@@ -73,6 +73,9 @@ class ArrowSource:
         total = int(firsts[-1])
         # Reading can begin anywhere in a batch that needs no decoding.
         anywhere = blocks.random_access_index(total, most_seek_points).seek_points[:, 0]
+        if self._outline.listed_rows and len(anywhere) > 1:
+            # A shard's batches have a power of two of rows, and the shuffle then cuts between them.
+            anywhere = np.arange(0, total, 2 ** int(anywhere[1] - 1).bit_length())
         rows = anywhere if self._is_plain else self.batch_starts(most_seek_points)
         numbers = np.searchsorted(firsts, rows, side="right") - 1
         seek_points = np.stack([rows, numbers, firsts[numbers]], axis=1)

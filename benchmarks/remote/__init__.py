@@ -1,0 +1,1 @@
+"""Benchmarks that read from an emulated bucket."""
