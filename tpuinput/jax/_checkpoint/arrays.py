@@ -29,6 +29,7 @@ _MOST_BANDS = 32
 _LEAST_CHUNK_BYTES = 1 << 10
 _LEAST_CHUNK_ROWS = 8
 _MOST_TRANSFERS = 128
+_FILES_AT_ONCE = 16  # At least, in a bucket, where each waits long for its answer.
 _T = TypeVar("_T")
 _CHECKED = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 # TensorStore raises a ValueError for all, with a status first and the layer below's code in a note.
@@ -58,6 +59,10 @@ def name_of(store: ts.KvStore) -> str:
     return unquote(store.url).removeprefix("file://")
 
 
+def _is_local(store: ts.KvStore) -> bool:
+    return store.url.startswith("file:")
+
+
 def damaged(store: ts.KvStore, reason: object) -> BatchError:
     return BatchError(f'The checkpoint "{name_of(store)}" is damaged: {reason}', value=reason)
 
@@ -73,15 +78,16 @@ def result_of(future: "ts.Future[_T]", store: ts.KvStore, is_read: bool = True) 
         raise damaged(store, reason)
     if text.startswith(_REFUSED):
         raise PermissionError(reason)
-    raise (OSError if store.url.startswith("file:") else retries.StoreFailure)(reason)
+    raise (OSError if _is_local(store) else retries.StoreFailure)(reason)
 
 
 class Transfers:
     """Reads or writes in flight. They finish in order, and hold a bounded number of bytes."""
 
-    def __init__(self, largest_array: int) -> None:
+    def __init__(self, largest_array: int, store: ts.KvStore) -> None:
+        least = FILE_BYTES * (1 if _is_local(store) else _FILES_AT_ONCE)
         # TensorStore holds up to three copies of each, so this keeps well under one array.
-        self._room = min(max(largest_array // 32, FILE_BYTES), 1 << 30)
+        self._room = min(max(largest_array // 32, least), 1 << 30)
         self._waiting: collections.deque[tuple[int, Callable[[], object]]] = collections.deque()
 
     def add(self, size: int, finish: Callable[[], object]) -> None:

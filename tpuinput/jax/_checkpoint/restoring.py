@@ -44,7 +44,7 @@ class _DevicePart(NamedTuple):
 class TreeReader:
     def __init__(self, store: ts.KvStore, leaves: Sequence[TreeLeaf], donate: bool) -> None:
         self._store, self._leaves, self._donate = store, leaves, donate
-        self._transfers = Transfers(largest_array(leaves))
+        self._transfers = Transfers(largest_array(leaves), store)
         self._uses = collections.Counter(id(leaf.value) for leaf in leaves)
         self._values: list[Any] = []
         # Neighbouring devices share a file's index, and some chunks of a small table.

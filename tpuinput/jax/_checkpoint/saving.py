@@ -53,7 +53,8 @@ class TreeWriter:
             self._work.append((leaf, arrays, parts))
 
     def write(self, directory: str) -> None:
-        store, transfers = store_at(directory), Transfers(self._largest)
+        store = store_at(directory)
+        transfers = Transfers(self._largest, store)
         while self._work:
             leaf, arrays, parts = self._work.pop()
             files = [ArrayFiles(array, store, transfers) for array in arrays]
