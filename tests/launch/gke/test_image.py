@@ -130,5 +130,5 @@ def test_the_image_has_no_compiler_and_trains_saves_and_resumes(tmp_path, job_fi
             finally:
                 pod.terminate()
         assert pod.returncode == 128 + signal.SIGTERM, log.read_text()
-        assert "It is saved" in log.read_text()
+        assert "stopped by SIGTERM" in log.read_text().splitlines()[-1]
     assert "restored /run/m/jax-" in log.read_text()

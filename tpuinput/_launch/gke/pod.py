@@ -78,6 +78,8 @@ def _comes_up(host: str, signals: list[int]) -> bool:
 
 def _train(options: TrainOptions, config: str, files: Sequence[str], verdict: ctypes.c_int) -> None:
     die_with_parent()
+    # As in `tpuinput train`. Under "spawn", the libraries' locks are reported as leaked at the end.
+    multiprocessing.set_start_method(None, force=True)
     try:
         train(options, config, files, sys.stdout.buffer)
     except StoppedError as stopped:
