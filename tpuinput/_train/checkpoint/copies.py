@@ -6,17 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tpuinput._storage import objects
 from tpuinput._storage.places import Place
-
-
-def direct_path(place: Place) -> str | None:
-    """Returns the place as TensorFlow and TensorStore name it, if they would find the same one.
-
-    They know no credentials or options in a URI, and TensorFlow has no client of S3.
-    """
-    if place.is_local:
-        return place.path
-    is_plain = place.scheme in ("gs", "gcs") and not (place.user or place.options)
-    return place.real if is_plain else None
+from tpuinput._train.job.frameworks import direct_path
 
 
 def downloaded(folder: Place, names: Iterable[str]) -> tempfile.TemporaryDirectory[str]:

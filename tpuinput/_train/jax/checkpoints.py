@@ -25,6 +25,7 @@ from tpuinput._train.jax import commits
 from tpuinput._train.jax.earlier_formats import StateByPlace
 from tpuinput._train.jax.model import PADDING, JaxRankingModel, State
 from tpuinput._train.jax.tables import table_shardings
+from tpuinput._train.job.frameworks import direct_path
 from tpuinput.jax._checkpoint.args import TablesHandler
 from tpuinput.jax._checkpoint.arrays import store_at
 from tpuinput.jax._checkpoint.layout import TableLayout
@@ -76,7 +77,7 @@ class JaxCheckpoints:
                 is_old = "places" in about
                 record = RunRecord.from_dict((about if is_old else verified(about))["record"])
             # Orbax reads the old formats, and does not tell a store's failure from damage.
-            path = None if is_old and not folder.is_local else copies.direct_path(folder)
+            path = None if is_old and not folder.is_local else direct_path(folder)
             if not path:
                 self._copy = copies.downloaded(folder, objects.files_in(folder))
                 path = self._copy.name

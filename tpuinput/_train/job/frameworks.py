@@ -48,6 +48,17 @@ def framework_of_checkpoints(options: TrainOptions) -> str | None:
     return None
 
 
+def direct_path(place: Place) -> str | None:
+    """Returns the place as TensorFlow and TensorStore name it, if they would find the same one.
+
+    They know no credentials or options in a URI, and TensorFlow has no client of S3.
+    """
+    if place.is_local:
+        return place.path
+    is_plain = place.scheme in ("gs", "gcs") and not (place.user or place.options)
+    return place.real if is_plain else None
+
+
 def prepare_framework(name: str, *, with_tpu: bool, remedy: str = "") -> None:
     """Checks that the framework is installed, and sets what it reads when it loads."""
     if not _is_installed(name):

@@ -11,9 +11,8 @@ from tpuinput._config.model import vocabularies_of
 from tpuinput._console import UsageError, tell
 from tpuinput._storage.places import Place, shown
 from tpuinput._train import user_model
-from tpuinput._train.checkpoint.copies import direct_path
 from tpuinput._train.holdout import Holdout
-from tpuinput._train.job.frameworks import JAX_CLUSTER
+from tpuinput._train.job.frameworks import JAX_CLUSTER, direct_path
 from tpuinput._train.job.job import Job, changed_features, with_data
 from tpuinput._train.job.options import TrainOptions
 

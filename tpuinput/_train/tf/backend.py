@@ -15,8 +15,8 @@ from tpuinput._console import tell
 from tpuinput._pack.minibatches import Agree
 from tpuinput._storage.places import Place
 from tpuinput._train.backend import Taken
-from tpuinput._train.checkpoint import copies
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
+from tpuinput._train.job.frameworks import direct_path
 from tpuinput._train.job.job import Job, fits_memory, on_live_topology
 from tpuinput._train.job.limits import raised_for, with_fitted_limits
 from tpuinput._train.metrics import Totals
@@ -93,7 +93,7 @@ class TfBackend:
         self.job = job
         if not self.holds_model:
             return
-        if not copies.direct_path(Place.of(self.job.options.model_dir or "")):
+        if not direct_path(Place.of(self.job.options.model_dir or "")):
             path = None
         with tempfile.TemporaryDirectory() as folder:
             # A pod's other hosts cannot reach this machine's disk.

@@ -14,6 +14,7 @@ from tpuinput._storage.places import Place
 from tpuinput._train.checkpoint import copies
 from tpuinput._train.checkpoint import record as records
 from tpuinput._train.checkpoint.record import KEPT, FoundCheckpoint, RunRecord
+from tpuinput._train.job.frameworks import direct_path
 from tpuinput._train.tf.model import ModelPart
 
 _RECORD_KEY = "record/.ATTRIBUTES/VARIABLE_VALUE"
@@ -50,7 +51,7 @@ class TfCheckpoints:
             objects.naming(place, " cannot be read"),
             _as_os_errors(),
         ):
-            yield os.path.join(copy.name, place.name) if copy else copies.direct_path(place) or path
+            yield os.path.join(copy.name, place.name) if copy else direct_path(place) or path
 
     def attach(
         self, state: Mapping[str, ModelPart], path: str | None, io_device: str | None = None
@@ -119,7 +120,7 @@ class TfCheckpoints:
 
     def _read(self, prefix: Place, names: list[str]) -> RunRecord:
         """TensorFlow reports a store's failure as it does damage, so our own copy decides."""
-        if path := copies.direct_path(prefix):
+        if path := direct_path(prefix):
             try:
                 return _read_whole(path)
             except records.DamageError:
