@@ -143,7 +143,7 @@ def test_a_run_of_format_1_ends_its_epoch_in_windows_and_then_mixes_the_files(tr
     with pytest.raises(tpuinput.SpecError, match="saved with shuffle_buffer_size=48"):
         train(*arguments, "--shuffle_buffer_size=0")
     train(*arguments, "--epochs=3", "--checkpoint_every=7")
-    assert order_at(28) == (3, True)
+    assert order_at(28) == (4, True)
 
 
 def test_eval_only_needs_no_training_file(train, trained, job_files):
