@@ -3,7 +3,7 @@
     python benchmarks/feed.py [--jobs "one-hot Parquet"] [--memory_rows 1048576,10485760]
 
 A run is one whole epoch, from opening the file to the last batch. The peer is in `peers/`.
-A second table shows what pinning and checksums cost. The last two are for an emulated bucket, and
+A second table shows what pinning and checksums cost. The last three are for an emulated bucket, and
 `--only_bucket` runs those alone.
 """
 

@@ -63,7 +63,34 @@ def written(name, folder, rows):
     return out / "config.toml", out / "data"
 
 
+def fetched(bucket):
+    """Leaves out the download that opening a file starts. Only its head is taken."""
+    requests = bucket.requests()
+    return len(requests), sum(one.size for one in requests if "bytes=" in one.line)
+
+
+def shares(name, bucket, config, size):
+    """Returns the job's row of the table of what a shuffled `read` downloads."""
+    files, options = bucket.uri("data"), {"per_host_batch_size": 16384, "shuffle": True}
+    whole = tpuinput.read(config, files, **options)
+    late = whole.get_state(whole.num_steps * 9 // 10)
+    narrow = config.with_name("narrow.toml")
+    column = "ids/f00" if JOBS[name][1] else "f00"
+    narrow.write_text(
+        f"tables.t = {{ vocabulary_size = {2**31 - 1}, dim = 8 }}\n"
+        f"features.x = {{ table = 't', column = '{column}' }}"
+    )
+    cells = []
+    for own, more in [(config, {"num_hosts": 8}), (config, {"state": late}), (narrow, {})]:
+        bucket.requests()
+        sum(1 for _ in tpuinput.read(own, files, **options, **more))
+        count, total = fetched(bucket)
+        cells.append(f"{total / size:.1%} in {count:,}")
+    return f"| {name} | {' | '.join(cells)} |"
+
+
 def show_job(name, service, folder, planned, settings):
+    """Returns the job's row of the second table."""
     config, data = written(name, folder, settings.rows)
     plan, bucket, files = planned(config, data), service.bucket(), sorted(data.iterdir())
     for file in files:
@@ -76,31 +103,35 @@ def show_job(name, service, folder, planned, settings):
         before = service.cpu_seconds()
         remote.append(timed_epoch(config, bucket.uri("data"), plan))
         serving_cpu.append(1e3 * (service.cpu_seconds() - before) / remote[-1].batches)
-    requests, size = bucket.requests(), sum(file.stat().st_size for file in files)
-    ranges = sum(one.size for one in requests if "bytes=" in one.line)
+    (requests, ranges), size = fetched(bucket), sum(file.stat().st_size for file in files)
     local, remote = (EpochTimes(*np.median(runs, axis=0)) for runs in (local, remote))
     print(
         f"| {name} | {len(files)} | {size / 1e6:,.0f} | {1e3 * settings.latency:.0f} | "
-        f"{len(requests):,} | {ranges / size:.2f} | {local.first:.2f} | {remote.first:.2f} | "
+        f"{requests:,} | {ranges / size:.2f} | {local.first:.2f} | {remote.first:.2f} | "
         f"{local.wall:.1f} | {remote.wall:.1f} | {local.wall / remote.wall:.0%} | "
         f"{local.cpu:.1f} | {remote.cpu:.1f} | {statistics.median(serving_cpu):.1f} |",
         flush=True,
     )
+    row = shares(name, bucket, config, size)
     bucket.put({f"data/{file.name}": None for file in files})
     shutil.rmtree(folder)
+    return row
 
 
 def show_small_files(service, folder, settings):
-    """Each order gets files of its own, since a process remembers what it has counted."""
+    """The shuffled order comes last, since a process remembers what it has counted."""
     (data := folder / "data").mkdir(parents=True)
     config = folder / "config.toml"
     config.write_text("tables.t = { vocabulary_size = 1000, dim = 8 }\nfeatures.x.table = 't'")
+    ids, sink = np.random.default_rng(0).integers(1000, size=1000), pa.BufferOutputStream()
+    parquet.write_table(pa.table({"x": ids}), sink)
+    content = sink.getvalue().to_pybytes()
+    for number in range(settings.small_files):
+        (data / f"{number:05}.parquet").write_bytes(content)
+    (bucket := service.bucket()).upload(folder)
+    bucket.delay(settings.latency)
     for shuffle in (False, True):
-        for number in range(settings.small_files):
-            ids = np.random.default_rng(number).integers(1000, size=1000)
-            parquet.write_table(pa.table({"x": ids}), data / f"{number:05}.parquet")
-        (bucket := service.bucket()).upload(folder)
-        bucket.delay(settings.latency)
+        bucket.requests()
         seconds, before = [], service.cpu_seconds()
         for files in (data, bucket.uri("data")):
             start = time.perf_counter()
@@ -137,8 +168,16 @@ def show(folder, planned, settings):
             f"|---{'|--:' * 13}|",
             sep="\n",
         )
-        for name in settings.jobs:
-            show_job(name, service, folder / "job", planned, settings)
+        rows = [
+            show_job(name, service, folder / "job", planned, settings) for name in settings.jobs
+        ]
+        print(
+            "\nThe share of the files' bytes that a shuffled `read` fetches, and its requests\n",
+            "| Job | One host of 8 | Resumed at 90% | One feature |",
+            f"|---{'|--:' * 3}|",
+            *rows,
+            sep="\n",
+        )
         if settings.small_files:
             print(
                 "\n`read` from Parquet files of 1,000 rows, in seconds\n",

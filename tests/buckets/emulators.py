@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPMessage
@@ -16,6 +17,19 @@ class Answer(NamedTuple):
     body: bytes = b""
 
 
+class FileRange:
+    """Part of a large object. The system sends it from a file with no copy, which spares CPU."""
+
+    def __init__(self, file, places):
+        self.file, self.places = file, places
+
+    def __len__(self):
+        return len(self.places)
+
+    def __getitem__(self, part):
+        return FileRange(self.file, self.places[part])
+
+
 class GcsEmulator:
     """gcp-storage-emulator, and what Google's JSON API has beyond it: generations and pages."""
 
@@ -24,10 +38,10 @@ class GcsEmulator:
 
         self._storage = Storage(use_memory_fs=True)
         self._storage._write_config_to_file = lambda: None  # It would list all at each write.
-        self._download = SimpleNamespace(  # A range of a view is no copy.
-            get_file=lambda *where: memoryview(self._storage.get_file(*where)),
-            get_file_obj=self._storage.get_file_obj,
+        self._download = SimpleNamespace(
+            get_file=self._content, get_file_obj=self._storage.get_file_obj
         )
+        self._large = {}  # By bucket and name: the bytes that `put` was given, and their file.
         self._finished = {}  # By upload: its last answer, which a client may ask for again.
 
     def create(self, bucket):
@@ -39,9 +53,22 @@ class GcsEmulator:
     def put(self, bucket, name, data):
         target = f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(name, safe='')}"
         self.answer("POST", target, {"content-type": "application/octet-stream"}, data)
+        if len(data) > 2**24 and hasattr(os, "memfd_create"):
+            file = os.fdopen(os.memfd_create("object"), "w+b")
+            file.write(data)
+            file.flush()
+            self._large[bucket, name] = self._storage.get_file(bucket, name), file
+
+    def _content(self, bucket, name):
+        data, (known, file) = (
+            self._storage.get_file(bucket, name),
+            self._large.get((bucket, name), (None, None)),
+        )
+        return FileRange(file, range(len(data))) if data is known else memoryview(data)
 
     def delete(self, bucket, name):
         self._storage.delete_file(bucket, name)
+        self._large.pop((bucket, name), None)
 
     def describe(self, bucket, name, fields):
         later = (datetime.now(UTC) + timedelta(minutes=1)).isoformat()
@@ -123,7 +150,7 @@ class GcsEmulator:
         if method == "GET" and re.search(r"/b/[^/]+/o$", path):
             return self._page(request.params["bucket_name"], request.query)
         is_download = method == "GET" and request.query.get("alt") == ["media"]
-        if is_download and "range" in headers:
+        if is_download and "object_id" in request.params:
             download(request, response, self._download)
         else:
             handlers[method](request, response, self._storage)

@@ -5,6 +5,7 @@ methods of `Proxy` through a pipe, and it ends when that closes.
 """
 
 import logging
+import os
 import pickle
 import re
 import ssl
@@ -18,7 +19,7 @@ from itertools import accumulate
 from pathlib import Path
 from urllib.parse import unquote
 
-from tests.buckets.emulators import Answer, GcsEmulator, S3Emulator
+from tests.buckets.emulators import Answer, FileRange, GcsEmulator, S3Emulator
 
 TOKEN = b'{"access_token": "made-up", "token_type": "Bearer", "expires_in": 86400}'
 TENSORFLOWS_HOSTS = ("www.googleapis.com", "storage.googleapis.com")  # For metadata, and contents.
@@ -173,8 +174,17 @@ class Connection(BaseHTTPRequestHandler):
         for key, value in headers.items():
             self.send_header(key, str(value))
         self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(memoryview(answer.body)[:stop])
+        if self.command == "HEAD":
+            return
+        if not isinstance(body := answer.body[:stop], FileRange):
+            self.wfile.write(body)
+            return
+        while at := body.places[:1]:
+            if isinstance(self.request, ssl.SSLSocket):
+                sent = self.wfile.write(os.pread(body.file.fileno(), min(len(body), 2**20), at[0]))
+            else:
+                sent = os.sendfile(self.request.fileno(), body.file.fileno(), at[0], len(body))
+            body = body[sent:]
 
 
 def main(kind, certificate):

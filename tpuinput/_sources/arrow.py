@@ -148,9 +148,13 @@ class ArrowSource:
         if end - at <= _SMALL_BATCH_BYTES or self._stored_fields is None:
             return True
         is_most = 4 * rows >= self._firsts[part.number + 1] - part.first_row or not self._is_plain
-        return (
-            is_most and len(self._fields[1]) == len(self._schema) and end - at <= MOST_PIECE_BYTES
-        )
+        return is_most and self._needs_most_columns and end - at <= MOST_PIECE_BYTES
+
+    @cached_property
+    def _needs_most_columns(self) -> bool:
+        """A shard has a small one for the holdout. In other files, one may be most of the bytes."""
+        spare = len(self._schema) // 4 if self._outline.listed_rows else 0
+        return len(self._fields[1]) >= len(self._schema) - spare
 
     def _column_ranges(
         self, stored: pa.NativeFile, part: _BatchRows
@@ -207,7 +211,7 @@ class ArrowSource:
                 yield (
                     _rows_of(self._file, batch),
                     size,
-                    partial(self._read_small, batch.message, download),
+                    partial(self._read_whole, batch.message, download),
                 )
             else:
                 size = self._slicer(stored, batch, held).bytes_of(self._needed, dictionaries=False)
@@ -279,12 +283,14 @@ class ArrowSource:
         start: int,
         stop: int,
     ) -> pa.RecordBatch:
+        if stop - start == batch.rows and not batch.dictionaries and self._needs_most_columns:
+            return self._read_whole(batch.message, download, start, stop)
         with self._open(download) as stored:
             slicer = self._slicer(stored, batch, held)
             columns = [slicer.column(field, start, stop) for field in self._needed]
         return pa.RecordBatch.from_arrays(columns, self._names)
 
-    def _read_small(
+    def _read_whole(
         self, message: IpcMessage, download: Download | None, start: int, stop: int
     ) -> pa.RecordBatch:
         with self._open(download) as stored:

@@ -19,7 +19,7 @@ from tpuinput._sources.names import ArrowTable, Fields
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
 from tpuinput._storage.files import File
-from tpuinput._storage.remote import ahead
+from tpuinput._storage.remote import ahead, downloads
 from tpuinput._storage.remote.downloads import Download
 
 _WHOLE_GROUP_BYTES = 2**26  # A row group up to this size is one block, so many decode at once.
@@ -34,6 +34,7 @@ _NARROW_TYPES = ("BOOLEAN", "INT32", "FLOAT")
 class ParquetSource:
     def __init__(self, file: File, config: Config) -> None:
         self._file, self._config = file, config
+        self._is_fetched_in_parts = file.is_remote and file.size > downloads.TINY_BYTES
         with file.reading(), file.open() as stream:
             reader = parquet.ParquetFile(stream)
             self._footer, self._schema = reader.metadata, reader.schema_arrow
@@ -74,7 +75,7 @@ class ParquetSource:
     def _bytes_of_words(self, group: int, texts: list[str]) -> int:
         """Returns those of a row. Only a sample shows what long words in a dictionary come to."""
         download = None
-        if self._file.is_remote:
+        if self._is_fetched_in_parts:
             ranges = self._ranges(group, self._leaves_of(texts))
             download = self._file.remote.download(ranges, is_streamed=True).start(is_due=True)
         with self._open(download) as reader:
@@ -83,7 +84,9 @@ class ParquetSource:
         return int(sum(plain(sample[name]).nbytes for name in texts)) // len(sample)
 
     def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
-        download = ahead.first_started(self._downloads(start, stop))
+        download = (
+            ahead.first_started(self._downloads(start, stop)) if self._is_fetched_in_parts else None
+        )
         return download, download and self.row_bytes
 
     def _groups(self, start: int, stop: int) -> Iterator[int]:
@@ -111,7 +114,7 @@ class ParquetSource:
     def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
         keys = self._fields.tops
         groups: Iterator[tuple[int, Download | None]] = zip(self._groups(start, stop), repeat(None))
-        if self._file.is_remote:
+        if self._is_fetched_in_parts:
             groups = ahead.in_turn(self._downloads(start, stop), is_one_of_many=small)
         for group, download in groups:
             row, end = self._firsts[group : group + 2].tolist()

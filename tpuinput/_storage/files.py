@@ -16,6 +16,7 @@ from pyarrow import fs
 
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage import pins
+from tpuinput._storage.remote import downloads
 from tpuinput._storage.remote.connections import Connection, OtherVersion
 from tpuinput._storage.remote.downloads import Download, Ranges, RemoteObject, read_range
 from tpuinput._storage.retries import cause_of
@@ -168,7 +169,10 @@ class File:
 
     def open_stored(self, download: Download | None = None) -> pa.NativeFile:
         if not isinstance(self.pin, pins.LocalPin):
-            return pa.PythonFile(_RemoteFile(self, download), "r")
+            remote = _RemoteFile(self, download)
+            if 0 < self.size <= downloads.TINY_BYTES:  # Arrow then has no need to call Python.
+                return pa.BufferReader(remote.read())
+            return pa.PythonFile(remote, "r")
         self.check()
         return pa.OSFile(self.pin.path)  # A map would end the process if the file were cut.
 

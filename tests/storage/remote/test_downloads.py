@@ -4,6 +4,7 @@ import gzip
 import io
 import zipfile
 from functools import cache
+from itertools import islice, zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -209,6 +210,14 @@ def test_a_stream_holds_a_bounded_part_of_its_file(gcs, small_ranges, monkeypatc
         most = max(most, pa.total_allocated_bytes() - before)
     assert at >= len(data) and most < 2**18
     assert downloaded(gcs) <= len(data)
+
+
+def test_two_readers_of_one_file_each_download_it_once(gcs, small_ranges):
+    gcs.put({"rows": (data := bytes(2**18))})
+    (file,) = list_files(gcs.uri("rows"), None, None)
+    first, second = (file.pieces(None, 1000) for _ in range(2))
+    assert len(list(islice(first, 100))) + len(list(zip_longest(first, second))) == 100 + 263
+    assert downloaded(gcs) <= 2 * len(data)
 
 
 def test_a_compressed_npz_is_streamed(gcs, config, small_ranges):

@@ -108,7 +108,7 @@ class RemoteObject:
         """While it is held, the same ranges give the same one, which may have been started."""
         key = tuple(ranges), is_streamed
         with self._shared.lock:
-            if (download := self._downloads.get(key)) is None:
+            if (download := self._downloads.get(key)) is None or download.is_taken:
                 runs = _runs(_aligned(ranges, self.size), is_streamed)
                 if is_streamed and key[0] == ((0, self.size),) and 0 < self.size <= SMALL_BYTES:
                     runs = [_RangeRun(0, self.size, self.size, 1)]
@@ -213,6 +213,7 @@ class Download:
         self._starts = [run.start for run in runs]
         self._lock, self._held = threading.Lock(), [dict[int, _FetchedPiece]() for _ in runs]
         self.size = sum(run.stop - run.start for run in runs)
+        self.is_taken = False  # Two readers of one stream would drop each other's pieces.
 
     def start(self, *, is_due: bool = False) -> "Download":
         """Asks for what is read first. Unless that is due, it may be left for lack of room."""
@@ -220,7 +221,6 @@ class Download:
             (index, number)
             for index, run in enumerate(self._runs)
             for number in range(1 if self.is_streamed else run.num_pieces)
-            if not (self.is_streamed and self._held[index].keys() - {0})
         ]
         for piece in self._pieces(places):
             piece.request(float("inf") if is_due else AHEAD_BYTES)
@@ -235,6 +235,7 @@ class Download:
         number = (start - run.start) // run.step
         piece = self._held[index].get(number) or self._pieces([(index, number)])[0]
         if self.is_streamed:
+            self.is_taken = True
             self._advance(index, number)
         return piece
 
@@ -263,12 +264,13 @@ class Download:
 
 def read_range(remote: RemoteObject, download: Download | None, start: int, stop: int) -> pa.Buffer:
     """Returns bytes of the object. They are not copied, if they lie in one piece."""
+    # A look at the head, which tells the format, must not start a stream.
+    if (not download or stop <= MISS_BYTES) and (kept := remote.kept(start, stop)):
+        return kept.cut(start, stop)
 
     def parts(start: int) -> Iterator[pa.Buffer]:
         while start < stop:
-            # A look at the head, which tells the format, must not start a stream.
-            piece = remote.kept(start, stop) if stop <= MISS_BYTES else None
-            piece = piece or (download.piece_at(start, stop) if download else None)
+            piece = download.piece_at(start, stop) if download else None
             yield (part := (piece or remote.unannounced(start, stop)).cut(start, stop))
             start += len(part)
 
