@@ -9,6 +9,7 @@ import shutil
 import statistics
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,9 @@ JOBS = {
     "multi-hot, prepared as Arrow": ("multi-hot Arrow", "arrow"),
 }
 
+# An epoch lists the files so often. Or a third of it would be downloaded before its first batch.
+COPIES = 3
+
 
 class EpochTimes(NamedTuple):
     first: float  # Seconds to the first batch.
@@ -41,7 +45,9 @@ class EpochTimes(NamedTuple):
 
 def timed_epoch(config, files, plan):
     start = time.perf_counter()
-    with tpuinput.feed(config, files, plan) as batches:
+    with warnings.catch_warnings(action="ignore"):  # Of files that are listed twice.
+        batches = tpuinput.feed(config, [files] * COPIES, plan)
+    with batches:
         next(batches)
         wall, cpu = time.perf_counter(), time.process_time()
         count = sum(1 for _ in batches)
@@ -106,8 +112,8 @@ def show_job(name, service, folder, planned, settings):
     (requests, ranges), size = fetched(bucket), sum(file.stat().st_size for file in files)
     local, remote = (EpochTimes(*np.median(runs, axis=0)) for runs in (local, remote))
     print(
-        f"| {name} | {len(files)} | {size / 1e6:,.0f} | {1e3 * settings.latency:.0f} | "
-        f"{requests:,} | {ranges / size:.2f} | {local.first:.2f} | {remote.first:.2f} | "
+        f"| {name} | {COPIES * len(files)} | {COPIES * size / 1e6:,.0f} | {1e3 * settings.latency:.0f} | "
+        f"{requests:,} | {ranges / size / COPIES:.2f} | {local.first:.2f} | {remote.first:.2f} | "
         f"{local.wall:.1f} | {remote.wall:.1f} | {local.wall / remote.wall:.0%} | "
         f"{local.cpu:.1f} | {remote.cpu:.1f} | {statistics.median(serving_cpu):.1f} |",
         flush=True,

@@ -36,7 +36,7 @@ _MAX_DEFAULT_THREADS = 64  # Each holds a block or a batch in memory.
 _MOST_SEEK_POINTS = 2**16  # Over all files, unless many. The shuffle's layout depends on it.
 _SAMPLED_FILES = 3
 _OPEN_SOURCES = 128  # Each keeps its file's footer or dialect.
-# A lane opens a remote span when it is so close, in rows and in spans.
+# A lane opens a remote span when it is a block away, or so many rows, and at most so many spans.
 _ROWS_AHEAD, _SPANS_AHEAD = 8192, 3
 
 
@@ -249,11 +249,11 @@ class Corpus:
         """
         listed, coming = list(spans), Prefetches()
 
-        def prefetch(first: int, rows_before: int) -> None:
+        def prefetch(first: int, rows_before: int, lead: int) -> None:
             for place, (number, start, stop) in enumerate(
                 listed[first : first + _SPANS_AHEAD], first
             ):
-                if not self.is_remote or rows_before > _ROWS_AHEAD:
+                if not self.is_remote or rows_before >= max(lead, _ROWS_AHEAD):
                     return
                 coming.start(place, partial(self._prefetch, number, start, stop))
                 rows_before += stop - start
@@ -265,10 +265,10 @@ class Corpus:
                 )
                 for block in found:
                     row += len(block.numbers)
-                    prefetch(place + 1, stop - row)
+                    prefetch(place + 1, stop - row, len(block.numbers))
                     yield block
 
-        prefetch(0, 0)
+        prefetch(0, 0, 0)
         return blocks()
 
     def _file_blocks(

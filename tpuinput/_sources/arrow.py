@@ -8,7 +8,7 @@ import re
 import struct
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property, partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -133,11 +133,11 @@ class ArrowSource:
             for n in numbers
         ]
         parts = [part for part in parts if part.start < part.stop]
-        with self._open() as stored:
-            partial_ones = {one.number for one in parts if not self._is_mostly_needed(one)}
-            self._outline.fetch_headers(sorted(partial_ones))
+        sliced = {one.number for one in parts if not self._is_mostly_needed(one)}
+        with self._open() if sliced else nullcontext() as stored:
+            self._outline.fetch_headers(sorted(sliced))
             for part in parts:
-                if part.number in partial_ones:
+                if part.number in sliced:
                     yield from self._column_ranges(stored, part)
                 else:
                     yield part, [places[part.number][::2]]

@@ -22,7 +22,7 @@ from tpuinput._storage.remote import REQUESTS_AT_ONCE
 from tpuinput._storage.remote.connections import Connection
 
 Ranges: TypeAlias = Sequence[tuple[int, int]]  # Each a start and a stop, in bytes.
-AHEAD_BYTES, KEPT_BYTES = 2**29, 2**27  # For the process.
+AHEAD_BYTES, KEPT_BYTES = 3 * 2**28, 2**27  # For the process.
 DEEP_BYTES = 2**26  # How far ahead one reader may get, while half of AHEAD_BYTES is free.
 TINY_BYTES = 2**19  # Such a file is fetched whole.
 # So is such a file, once most of it is wanted, or more readers or requests than these are on it.
