@@ -32,7 +32,7 @@ JOBS = {
     "multi-hot, prepared as Arrow": ("multi-hot Arrow", "arrow"),
 }
 
-# An epoch lists the files so often. Or a third of it would be downloaded before its first batch.
+# Of each file. With one, a third of an epoch would be downloaded before its first batch.
 COPIES = 3
 
 
@@ -45,9 +45,7 @@ class EpochTimes(NamedTuple):
 
 def timed_epoch(config, files, plan):
     start = time.perf_counter()
-    with warnings.catch_warnings(action="ignore"):  # Of files that are listed twice.
-        batches = tpuinput.feed(config, [files] * COPIES, plan)
-    with batches:
+    with tpuinput.feed(config, files, plan) as batches:
         next(batches)
         wall, cpu = time.perf_counter(), time.process_time()
         count = sum(1 for _ in batches)
@@ -98,9 +96,14 @@ def shares(name, bucket, config, size):
 def show_job(name, service, folder, planned, settings):
     """Returns the job's row of the second table."""
     config, data = written(name, folder, settings.rows)
-    plan, bucket, files = planned(config, data), service.bucket(), sorted(data.iterdir())
-    for file in files:
-        bucket.put({f"data/{file.name}": file.read_bytes()})
+    plan, bucket = planned(config, data), service.bucket()
+    for file in sorted(data.iterdir()):
+        copies = [file.with_stem(f"{file.stem}-{number}") for number in range(1, COPIES)]
+        for copy in copies:
+            copy.hardlink_to(file)
+        names = (f"data/{one.name}" for one in (file, *copies))
+        bucket.put(dict.fromkeys(names, file.read_bytes()))
+    files = sorted(data.iterdir())
     bucket.delay(settings.latency)
     local, remote, serving_cpu = [], [], []
     for _ in range(settings.repeats):
@@ -112,8 +115,9 @@ def show_job(name, service, folder, planned, settings):
     (requests, ranges), size = fetched(bucket), sum(file.stat().st_size for file in files)
     local, remote = (EpochTimes(*np.median(runs, axis=0)) for runs in (local, remote))
     print(
-        f"| {name} | {COPIES * len(files)} | {COPIES * size / 1e6:,.0f} | {1e3 * settings.latency:.0f} | "
-        f"{requests:,} | {ranges / size / COPIES:.2f} | {local.first:.2f} | {remote.first:.2f} | "
+        f"| {name} | {len(files)} | {size / 1e6:,.0f} | {1e3 * settings.latency:.0f} | "
+        f"{requests:,} | {ranges / size:.2f} | "
+        f"{local.first:.2f} | {remote.first:.2f} | "
         f"{local.wall:.1f} | {remote.wall:.1f} | {local.wall / remote.wall:.0%} | "
         f"{local.cpu:.1f} | {remote.cpu:.1f} | {statistics.median(serving_cpu):.1f} |",
         flush=True,
@@ -164,6 +168,7 @@ class Settings(NamedTuple):
 
 def show(folder, planned, settings):
     """`planned` gives a plan for a config and its files."""
+    warnings.filterwarnings("ignore", "shuffle=True can draw")
     with serving("gs") as service:
         os.environ.update(service.variables)
         print(

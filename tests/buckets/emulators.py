@@ -54,9 +54,11 @@ class GcsEmulator:
         target = f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(name, safe='')}"
         self.answer("POST", target, {"content-type": "application/octet-stream"}, data)
         if len(data) > 2**24 and hasattr(os, "memfd_create"):
-            file = os.fdopen(os.memfd_create("object"), "w+b")
-            file.write(data)
-            file.flush()
+            file = next((one for known, one in self._large.values() if known is data), None)
+            if not file:
+                file = os.fdopen(os.memfd_create("object"), "w+b")
+                file.write(data)
+                file.flush()
             self._large[bucket, name] = self._storage.get_file(bucket, name), file
 
     def _content(self, bucket, name):

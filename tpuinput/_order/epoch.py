@@ -13,7 +13,7 @@ from pyarrow import fs
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config
 from tpuinput._order.corpus import Corpus
-from tpuinput._order.manifest import check_counts
+from tpuinput._order.manifest import check_counts, check_seek_points
 from tpuinput._order.parts import ReadSettings
 from tpuinput._order.periods import columns_in
 from tpuinput._order.schedule import Schedule
@@ -108,6 +108,9 @@ class Epoch:
         if schedule.needs_count:
             schedule.count()
         check_counts(entries, [part.corpus for part in schedule.parts])
+        if self.settings.shuffle:
+            begun = (part for one in schedule.periods if one.history for part in one.parts)
+            check_seek_points(entries, [x.corpus for x in begun if not x.layout.by_batches])
         return schedule
 
     def _ready(self, schedule: Schedule) -> Schedule:

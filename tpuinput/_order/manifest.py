@@ -61,7 +61,9 @@ def _identity(name: str) -> tuple[str, ...]:
 
 
 def _found_in(index: Index) -> str:
-    return hashlib.sha256(f"{index.rows} {index.checksum}".encode()).hexdigest()[:8]
+    """From version 4 of the state on, a last sign tells whether the file has seek points."""
+    digest = hashlib.sha256(f"{index.rows} {index.checksum}".encode()).hexdigest()[:8]
+    return digest + "-+"[bool(len(index.seek_points))]
 
 
 def encoded(entries: Sequence[FileEntry]) -> str:
@@ -119,8 +121,21 @@ def check_counts(entries: dict[File, FileEntry], parts: Sequence[Corpus]) -> Non
     for part in parts:
         for number, file in enumerate(part.files):
             counted = entries[file].counted if file in entries else ""
-            if counted and counted != _found_in(part.index(number)):
+            if counted and counted[:8] != _found_in(part.index(number))[:8]:
                 raise SpecError(
                     f"{file.name} has changed since the state was saved, or the config now finds "
                     "other rows in it. Undo that, or start the epoch again."
+                )
+
+
+def check_seek_points(entries: dict[File, FileEntry], parts: Sequence[Corpus]) -> None:
+    """Refuses files that a shuffle which has begun would now cut in other places."""
+    for part in parts:
+        for number, file in enumerate(part.files):
+            sign = entries[file].counted[8:] if file in entries else ""
+            if sign and sign != _found_in(part.index(number))[8:]:
+                raise SpecError(
+                    f"{file.name} would be shuffled in another way than when the state was saved, "
+                    "as an Arrow stream is once it has moved between a disk and a bucket. Undo "
+                    "that, or start the epoch again."
                 )

@@ -3,7 +3,7 @@
 import gzip
 import io
 import zipfile
-from functools import cache
+from functools import cache, partial
 from itertools import islice, zip_longest
 
 import numpy as np
@@ -13,7 +13,7 @@ from pyarrow import csv, feather, parquet
 
 from tests.samples import config_of, example, one_feature, tfrecord, written
 from tests.storage.versions import FIRST, WRITERS, content
-from tpuinput import prepare, read
+from tpuinput import SpecError, prepare, read
 from tpuinput._storage.listing import list_files
 from tpuinput._storage.remote import ahead, downloads
 
@@ -144,6 +144,19 @@ def test_a_bucket_gives_the_batches_of_a_disk(gcs, config, tmp_path, small_range
     for options in ({}, {"shuffle": True, "num_hosts": 2, "host_index": 1}):
         local, remote = (ids_of(config, x, **options) for x in (tmp_path / "d", gcs.uri("d")))
         np.testing.assert_array_equal(remote, local)
+
+
+@pytest.mark.parametrize("format", ["arrow", "arrow stream"])
+def test_a_shuffle_goes_on_in_a_bucket_or_is_refused(gcs, config, tmp_path, format):
+    path = written(tmp_path, content(format, FIRST, 4000), "rows")
+    gcs.upload(tmp_path)
+    next(local := read(config, path, per_host_batch_size=1000, shuffle=True))
+    resume = partial(ids_of, config, size=1000, shuffle=True, state=local.get_state())
+    if format == "arrow":
+        np.testing.assert_array_equal(resume(gcs.uri("rows")), resume(path))
+    else:
+        with pytest.raises(SpecError, match="rows would be shuffled in another way"):
+            resume(gcs.uri("rows"))
 
 
 LAYOUTS = {
