@@ -108,7 +108,7 @@ class Epoch:
         if schedule.needs_count:
             schedule.count()
         check_counts(entries, [part.corpus for part in schedule.parts])
-        if self.settings.shuffle:
+        if self.settings.shuffle and state["version"] >= 4:
             begun = (part for one in schedule.periods if one.history for part in one.parts)
             check_seek_points(entries, [x.corpus for x in begun if not x.layout.by_batches])
         return schedule

@@ -61,9 +61,9 @@ def _identity(name: str) -> tuple[str, ...]:
 
 
 def _found_in(index: Index) -> str:
-    """From version 4 of the state on, a last sign tells whether the file has seek points."""
+    """From version 4 of the state on, a last "-" marks a file with no seek points."""
     digest = hashlib.sha256(f"{index.rows} {index.checksum}".encode()).hexdigest()[:8]
-    return digest + "-+"[bool(len(index.seek_points))]
+    return digest + "-" * (not len(index.seek_points))
 
 
 def encoded(entries: Sequence[FileEntry]) -> str:
@@ -132,8 +132,8 @@ def check_seek_points(entries: dict[File, FileEntry], parts: Sequence[Corpus]) -
     """Refuses files that a shuffle which has begun would now cut in other places."""
     for part in parts:
         for number, file in enumerate(part.files):
-            sign = entries[file].counted[8:] if file in entries else ""
-            if sign and sign != _found_in(part.index(number))[8:]:
+            counted = entries[file].counted if file in entries else ""
+            if counted and counted != _found_in(part.index(number)):
                 raise SpecError(
                     f"{file.name} would be shuffled in another way than when the state was saved, "
                     "as an Arrow stream is once it has moved between a disk and a bucket. Undo "
