@@ -76,7 +76,9 @@ def test_a_damaged_shard_fails_its_checksums(gcs, config, tmp_path, small_ranges
         list(reader(tmp_path / "config.toml", gcs))
 
 
-@pytest.mark.parametrize("fault", [403, 429, 503, "drop", "cut"])
+@pytest.mark.parametrize(
+    "fault", [403, pytest.param(429, marks=pytest.mark.large), 503, "drop", "cut"]
+)
 @pytest.mark.parametrize("after", [0, 3])
 def test_a_download_that_fails_is_retried(bucket, config, small_ranges, impatient, fault, after):
     bucket.put({"rows": content("csv", FIRST, ROWS // 4)})
