@@ -87,6 +87,10 @@ class InLinen(nn.Module):
         self.sow("losses", "rows", inputs["mask"].sum())
         return inputs["embeddings"]["row"].sum(axis=1)
 
+class Summed(nn.Module):
+    def __call__(self, inputs):
+        return inputs["embeddings"]["row"].sum(axis=1)
+
 class OnDense(nn.Module):
     @nn.compact
     def __call__(self, inputs):
@@ -220,6 +224,14 @@ def test_a_linen_model_may_have_state_and_no_parameters(train, home):
     flags = "--framework=jax", "--model=in_flax:InLinen", "--learning_rate=0.5", "--export=linen"
     assert train("job.toml", "rows.csv", *flags)["auc"] > 0.99
     assert dict(np.load("linen/tower.npz")) == {"counts/steps": 12}
+
+
+def test_a_model_with_no_variables_saves_and_resumes(train, home):
+    flags = "job.toml", "rows.csv", "--framework=jax", "--epochs=2", "--noeval_each_epoch"
+    flags += "--model=in_flax:Summed", "--model_dir=summed"
+    unbroken = train(*flags)
+    shutil.rmtree(home / "summed/jax-8")
+    assert train(*flags) == unbroken
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,6 @@ from tpuinput.jax._checkpoint.layout import TableLayout
 from tpuinput.jax._checkpoint.leaves import leaves_of
 from tpuinput.jax._checkpoint.manifest import CheckpointManifest, verified, with_checksum
 
-_TOWER = {"tower": None}  # A layer of the user's may have the name or the shape of a table.
-
 
 class JaxCheckpoints:
     """A run's checkpoints. Every process makes the same calls."""
@@ -63,7 +61,7 @@ class JaxCheckpoints:
                 commits.remove(folder)
         with stage(), copies.writing(folder / commits.STATE) as path:
             tree = _tree_of(state, plan)
-            TablesHandler().save(path, tpuinput.jax.Save(tree, plan, tables=_TOWER))
+            TablesHandler().save(path, tpuinput.jax.Save(tree, plan, tables=_no_tables(tree)))
         with stage():
             if self._is_chief:
                 commits.commit(folder, with_checksum({"record": record.to_dict()}))
@@ -129,6 +127,11 @@ def _tree_of(state: State, plan: Plan) -> dict[str, Any]:
     }
 
 
+def _no_tables(tree: dict[str, Any]) -> dict[str, None]:
+    """A layer of the user's may have the name or the shape of a table."""
+    return {"tower": None} if jax.tree.leaves(tree["tower"]) else {}
+
+
 class _StateById:
     """A checkpoint's state. It is read before there is a model, which follows from the record."""
 
@@ -156,9 +159,8 @@ class _StateById:
             for path, dense in self._manifest.dense.items()
             if dense.array
         }
-        return dict(
-            TablesHandler().restore(self._path, tpuinput.jax.Restore(tree, plan, tables=_TOWER))
-        )
+        wanted = tpuinput.jax.Restore(tree, plan, tables=_no_tables(tree))
+        return dict(TablesHandler().restore(self._path, wanted))
 
     def state_for(self, model: JaxRankingModel) -> State:
         plan = model.job.plan
@@ -166,7 +168,7 @@ class _StateById:
             self._tree.clear()
         tree = self._tree or self._tree_for(plan)
         abstract = _tree_of(model.abstract_state(), plan)
-        leaves = [leaf for leaf in leaves_of(abstract, plan, _TOWER) if not leaf.places]
+        leaves = [one for one in leaves_of(abstract, plan, _no_tables(abstract)) if not one.places]
         stored = {f"tower/{path}": array for path, array in tree["tower"].items()}
         if {leaf.path: leaf.shape for leaf in leaves} != jax.tree.map(jnp.shape, stored):
             raise user_model.changed_variables(model.job.options.model, str(self._folder))
