@@ -16,6 +16,8 @@ import tpuinput.tf
 from tests import tf_devices  # noqa: F401
 from tests.released.objects import HERE
 from tests.samples import one_feature, written, xs_of
+from tpuinput._sources import blocks
+from tpuinput._sources.ipc.messages import Outline
 
 WORDS, STATES = HERE / "words", HERE / "states"
 ROWS = json.loads((WORDS / "rows.json").read_text())  # Three features, dense and label, by request.
@@ -110,6 +112,30 @@ def test_a_state_of_version_3_cut_remote_arrow_files_at_their_record_batches(gcs
         first = next(reader)  # The next state must say so too, wherever the files are then.
         rest = tpuinput.read(config, STATES / "data", state=reader.get_state(), **options)
         assert [one["features"]["row"].values.tolist() for one in (first, *rest)] == expected
+
+
+@pytest.mark.filterwarnings("ignore:shuffle=True can draw")
+def test_a_state_of_version_3_took_no_notice_of_a_shards_batch_rows(tmp_path, monkeypatch):
+    config = one_feature(tmp_path)
+    rows = written(tmp_path, "x\n" + "".join(f"{number}\n" for number in range(200)))
+    tpuinput.prepare(config, rows, tmp_path / "old", shards=1)
+    shutil.copytree(tmp_path / "old", tmp_path / "new")
+    monkeypatch.setattr(blocks, "SEEK_POINT_ROWS", 3)
+
+    def reader(folder, state=None):
+        paths = tmp_path / folder / "config.toml", tmp_path / folder / "data"
+        return tpuinput.read(*paths, per_host_batch_size=20, shuffle=True, state=state)
+
+    def ids(batches):
+        return [batch["features"]["x"].values.tolist() for batch in batches]
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Outline, "listed_rows", None)
+        next(unbroken := reader("old"))
+        state, expected = unbroken.get_state() | {"version": 3}, ids(unbroken)
+    state["begun"][0]["parts"][0].pop()
+    first = next(resumed := reader("new", state))
+    assert ids([first, *reader("new", resumed.get_state())]) == expected
 
 
 def test_a_prepared_folder_of_version_2_has_the_split_of_its_raw_rows():

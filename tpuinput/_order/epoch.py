@@ -14,7 +14,7 @@ from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.manifest import check_counts, check_seek_points
-from tpuinput._order.parts import ReadSettings
+from tpuinput._order.parts import IN_BUCKET, ReadSettings
 from tpuinput._order.periods import columns_in
 from tpuinput._order.schedule import Schedule
 from tpuinput._order.sharing import JointCounting
@@ -110,7 +110,7 @@ class Epoch:
         check_counts(entries, [part.corpus for part in schedule.parts])
         if self.settings.shuffle and state["version"] >= 4:
             begun = (part for one in schedule.periods if one.history for part in one.parts)
-            check_seek_points(entries, [x.corpus for x in begun if not x.layout.by_batches])
+            check_seek_points(entries, [x.corpus for x in begun if x.layout.old_cuts != IN_BUCKET])
         return schedule
 
     def _ready(self, schedule: Schedule) -> Schedule:

@@ -21,6 +21,7 @@ from tpuinput._order.workers import thread_pool
 from tpuinput._sources.arrow import ArrowSource
 from tpuinput._sources.blocks import SEEK_POINT_ROWS
 
+IN_BUCKET, ON_DISK = 1, 2
 _FEW_PLACES = shuffle.LANES // 2
 
 
@@ -47,12 +48,13 @@ class PartLayout(NamedTuple):
     hosts: int
     window: int  # The rows that are shuffled together, or 0.
     dropped: int  # The rows after the last host's, which `remainder="drop"` left over.
-    by_batches: int = 0  # 1 if remote Arrow files are cut at record batches, as before version 4.
+    # For a shuffle that began before version 4: where the files were, which set Arrow's cuts.
+    old_cuts: int = 0
 
     def before_version_4(self, corpus: Corpus, settings: ReadSettings) -> "PartLayout":
         """Returns it as it was meant by an earlier state, whose files we take not to have moved."""
         is_remote = any(file.pin and not file.is_local for file in corpus.files)
-        return self._replace(by_batches=int(settings.shuffle and is_remote))
+        return self._replace(old_cuts=settings.shuffle * (IN_BUCKET if is_remote else ON_DISK))
 
 
 class Run(NamedTuple):
@@ -108,21 +110,23 @@ class Part:
         """The pieces that `shuffle=True` mixes."""
         indexes = self.corpus.indexes()
         counts, starts = [one.rows for one in indexes], [one.seek_points[:, 0] for one in indexes]
-        if self.layout.by_batches:
-            starts = self._at_record_batches(starts)
+        if self.layout.old_cuts:
+            starts = self._before_version_4(starts)
         spans = shuffle.cut(counts, starts, self.layout.hosts)
         self._warn_of_few_places(spans, sum(counts))
         return spans
 
-    def _at_record_batches(self, starts: list[Array]) -> list[Array]:
+    def _before_version_4(self, starts: list[Array]) -> list[Array]:
         corpus = self.corpus
         have_moved = all(file.is_local for file in corpus.files)
 
         def of_file(number: int) -> Array:
+            if not isinstance(source := corpus.source(number), ArrowSource):
+                return starts[number]
             is_meant = have_moved or not corpus.files[number].is_local
-            if is_meant and isinstance(source := corpus.source(number), ArrowSource):
+            if is_meant and self.layout.old_cuts == IN_BUCKET:
                 return source.batch_starts(corpus.most_seek_points)
-            return starts[number]
+            return source.entries(corpus.most_seek_points)
 
         with thread_pool(corpus.files_at_once) as pool:
             return list(pool.map(of_file, range(len(starts))))

@@ -69,17 +69,20 @@ class ArrowSource:
 
     def index(self, most_seek_points: int) -> Index:
         """A seek point is a row, the number of its record batch, and that batch's first row."""
-        firsts = self._firsts
+        firsts, rows = self._firsts, self.entries(most_seek_points)
         total = int(firsts[-1])
-        # Reading can begin anywhere in a batch that needs no decoding.
-        anywhere = blocks.random_access_index(total, most_seek_points).seek_points[:, 0]
-        if self._outline.listed_rows and len(anywhere) > 1:
+        if self._outline.listed_rows and self._is_plain and len(rows) > 1:
             # A shard's batches have a power of two of rows, and the shuffle then cuts between them.
-            anywhere = np.arange(0, total, 2 ** int(anywhere[1] - 1).bit_length())
-        rows = anywhere if self._is_plain else self.batch_starts(most_seek_points)
+            rows = np.arange(0, total, 2 ** int(rows[1] - 1).bit_length())
         numbers = np.searchsorted(firsts, rows, side="right") - 1
         seek_points = np.stack([rows, numbers, firsts[numbers]], axis=1)
         return Index(total, thinned(seek_points, most_seek_points))
+
+    def entries(self, most: int) -> Array:
+        """Returns rows where reading can begin: anywhere, if no batch needs decoding."""
+        if not self._is_plain:
+            return self.batch_starts(most)
+        return blocks.random_access_index(int(self._firsts[-1]), most).seek_points[:, 0]
 
     def batch_starts(self, most: int) -> Array:
         """Returns the rows where reading can begin if it decodes whole record batches."""

@@ -149,7 +149,7 @@ def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings)
             if state["version"] == 3:
                 layout = layout.before_version_4(subset, settings)
             else:
-                layout = layout._replace(by_batches=_count("by_batches", later[0]))
+                layout = layout._replace(old_cuts=_count("old_cuts", later[0]))
             parts.append(Part(subset, settings, layout))
         history = [
             RowsTaken(_hosts(hosts), _count("rows", rows), _count("rows", each))
