@@ -14,6 +14,7 @@ from pyarrow import csv, feather, parquet
 from tests.samples import config_of, example, one_feature, tfrecord, written
 from tests.storage.versions import FIRST, WRITERS, content
 from tpuinput import SpecError, prepare, read
+from tpuinput._analysis.runners import pieces
 from tpuinput._storage.listing import list_files
 from tpuinput._storage.remote import ahead, downloads
 
@@ -250,3 +251,20 @@ def test_many_small_files_take_two_requests_each_and_at_once(gcs, config):
         assert batches.get_state()["step"] == 1
         assert gcs.most_at_once("csv") > 8
         assert len(gcs.requests()) <= 2 * 100 + 5
+
+
+def test_prepare_opens_many_small_files_at_once(gcs, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "KEPT_BYTES", 350)  # The files are more than it holds.
+    gcs.put({f"d/{number:03}.csv": f"x\n{number}\n" for number in range(100)})
+    gcs.delay(0.03)
+    count_rows, at_once = pieces.count_rows, []
+
+    def counted(*arguments):
+        rows = count_rows(*arguments)
+        at_once.append(gcs.most_at_once("csv"))
+        return rows
+
+    monkeypatch.setattr(pieces, "count_rows", counted)
+    prepare(one_feature(tmp_path), gcs.uri("d"), tmp_path / "ready", num_threads=1)
+    assert at_once[0] > 8 and gcs.most_at_once("csv") > 8
+    assert sorted(ids_of(tmp_path / "ready/config.toml", tmp_path / "ready/data")) == [*range(100)]

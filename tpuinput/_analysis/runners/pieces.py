@@ -10,6 +10,7 @@ from tpuinput._analysis.runners.runner import LocalRunner, Runner
 from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
 from tpuinput._order.corpus import Corpus
+from tpuinput._order.workers import Prefetches
 from tpuinput._sources.blocks import Block, Index
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.memory import HeldTable
@@ -18,6 +19,7 @@ from tpuinput._storage.files import File
 from tpuinput._storage.places import Place
 
 _MOST_SEEK_POINTS = 4096  # Of one file.
+_FILES_AHEAD = 32  # In a bucket, that a piece opens before it needs them.
 _PIECES = 16  # At least, where the rows and the formats allow.
 _MOST_PIECE_BYTES = 2**30  # In memory, were it held whole.
 
@@ -28,6 +30,9 @@ class FileSpan(NamedTuple):
     stop: int
     seek_points: Array  # The two around it.
 
+    def prefetch(self, config: Config) -> object:
+        return open_source(self.file, config).prefetch(self.start, self.stop, self.seek_points)
+
 
 class Piece(NamedTuple):
     """Consecutive rows, of one file or several."""
@@ -36,7 +41,12 @@ class Piece(NamedTuple):
     spans: list[FileSpan]
 
     def blocks(self, config: Config) -> Iterator[Block]:
-        for file, start, stop, seek_points in self.spans:
+        coming = Prefetches()
+        for place, (file, start, stop, seek_points) in enumerate(self.spans):
+            for later in range(place + 1, min(place + 1 + _FILES_AHEAD, len(self.spans))):
+                if self.spans[later].file.is_remote:
+                    coming.start(later, partial(self.spans[later].prefetch, config))
+            _held_while_read = coming.take(place)
             for block in open_source(file, config).blocks(start, stop, seek_points, small=True):
                 start += len(block.numbers)
                 yield block
@@ -52,6 +62,8 @@ def count_rows(corpus: Corpus, runner: Runner, out: Place | None = None) -> int:
             "table as Parquet."
         )
     runner.check_workers(corpus.files, out)
+    if isinstance(runner, LocalRunner):
+        runner = LocalRunner(corpus.files_at_once, None)
     for number, index in enumerate(runner.map(partial(_index, corpus.config), corpus.files)):
         corpus.learn(number, index)
     if not corpus.count_all():
