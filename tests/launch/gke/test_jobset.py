@@ -1,7 +1,5 @@
 """What `tpuinput launch --jobset` prints, and what it refuses."""
 
-import csv
-import json
 import re
 import subprocess
 import sys
@@ -10,6 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
+from tests.install.environments import run
 from tests.launch.gke.printed import (
     ENDINGS,
     FLAGS,
@@ -20,6 +19,7 @@ from tests.launch.gke.printed import (
     launch,
     printed_by,
 )
+from tests.libtpu_envs import UV
 from tests.train.jobs import CONFIG, parsed
 from tpuinput import Topology
 from tpuinput._cli.main import main
@@ -46,8 +46,12 @@ def words_config(tmp_path):
     return tmp_path / "job.toml"
 
 
-def strict(schema):
+@pytest.fixture(scope="module")
+def validator():
     """Refuses unknown fields and nulls, and words that a field's description does not list."""
+    from kubeflow_trainer_api.models import JobsetV1alpha2JobSet  # Slow to import.
+
+    schema = JobsetV1alpha2JobSet.model_json_schema()
     for kind in schema["$defs"].values():
         if "oneOf" in kind.get("properties", {}) or "actual_instance" in kind.get("properties", {}):
             kind.clear()  # A quantity, which the models wrap in a class.
@@ -66,8 +70,7 @@ def strict(schema):
 
 
 @pytest.mark.parametrize("flags", [[], ["--tpu=v6e-16", "--spot"], EVERY_FLAG], ids=len)
-def test_the_jobset_fits_the_schema(capfd, config, data_dir, flags):
-    validator = strict(json.loads((data_dir / "jobset.schema.json").read_text()))
+def test_the_jobset_fits_the_schema(capfd, config, validator, flags):
     printed = printed_by(capfd, config, ROWS, *flags)
     validator.validate(printed.jobset)
     for right, wrong in [
@@ -134,25 +137,29 @@ def test_the_slice(capfd, words_config, tpu, accelerator, topology, hosts, chips
     assert bool(printed.variables()) == ("annotations" in printed.jobset["metadata"]) == (hosts > 1)
 
 
-def test_every_slice_that_xpk_lists(data_dir, capsys):
-    with (data_dir / "xpk_slices.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["name"] == row["device_type"]]
-        file.seek(0)
-        known = {(row["device_type"], row["topology"]) for row in csv.DictReader(file)}
+@pytest.mark.large
+def test_every_slice_that_xpk_lists(tmp_path, monkeypatch, capsys):
+    # Its pins clash with ours, and its list needs none of them.
+    run(*UV, "pip", "install", "--no-deps", "--target", tmp_path, "xpk==1.16.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    from xpk.core.system_characteristics import UserFacingNameToSystemCharacteristics as listed
+
+    slices = {name: one for name, one in listed.items() if re.match(r"(v\d\w*|tpu7x)-", name)}
+    rows = [one for name, one in slices.items() if name == one.device_type]
+    known = {(one.device_type, one.topology) for one in slices.values()}
     options = JobSetOptions("i", *[None] * 3, [], False, None, None, [], [], [], 0, [], True, 1, 1)
     assert len(rows) > 250
     for row in rows:
-        tpu, hosts = row["name"], int(row["vms_per_slice"])
-        selector, chips = nodes.node_selector(tpu, hosts, options), int(row["chips_per_vm"])
-        assert selector[ACCELERATOR] == row["gke_accelerator"]
+        tpu, hosts = row.device_type, row.vms_per_slice
+        selector, chips = nodes.node_selector(tpu, hosts, options), row.chips_per_vm
+        assert selector[ACCELERATOR] == row.gke_accelerator
         assert nodes.chips_per_host(tpu, hosts) == chips
         assert Topology.from_name(tpu).num_hosts == hosts or selector[TOPOLOGY] == "2x4"
-        assert (tpu, selector[TOPOLOGY]) in known and row["topology"] in chip_grids(tpu)
+        assert (tpu, selector[TOPOLOGY]) in known and row.topology in chip_grids(tpu)
         # For the other sizes XPK has no default of its own choosing, and takes the first it lists.
         if hosts * chips <= (256 if tpu.startswith("v4") else 6144) and tpu != "v4-768":
-            assert selector[TOPOLOGY] == row["topology"], tpu
-        needs_policy = row["requires_workload_policy"] == "True"
-        assert ("workload policy" in capsys.readouterr().err) == needs_policy
+            assert selector[TOPOLOGY] == row.topology, tpu
+        assert ("workload policy" in capsys.readouterr().err) == row.requires_workload_policy
 
 
 def test_only_a_crash_uses_up_restarts(capfd, config):
