@@ -14,6 +14,7 @@ nav:
       - guides/limits.md
       - guides/compile-check.md
       - guides/training.md
+      - guides/buckets.md
       - guides/launching.md
       - guides/gke.md
       - guides/daily.md

@@ -80,6 +80,16 @@ def test_commands(page, data_dir, tmp_path):
     follow(blocks(page, "sh"), tmp_path)
 
 
+@pytest.mark.large
+def test_the_guide_to_buckets(gcs, data_dir, tmp_path):
+    gcs.put({"job.toml": (ROOT / "configs/movielens_vocabulary.toml").read_bytes()})
+    gcs.put({"raw/ratings.csv": (data_dir / "movielens/ratings.csv").read_bytes()})
+    found = blocks(ROOT / "docs/guides/buckets.md", "bash|py")
+    kinds = {"bash": "sh", "py": "python"}
+    follow([(kinds[kind], text.replace("BUCKET", gcs.name)) for kind, text in found], tmp_path)
+    assert "export.json" in gcs.objects("model/")
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```text\n$ " in page.read_text()], ids=name_of
 )

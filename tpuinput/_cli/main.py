@@ -26,7 +26,7 @@ _COMMANDS = {
     "profile": ("CONFIG FILE...", "Reads, checks and packs every row, and fits limits."),
     "check": ("CONFIG", "Says whether the job is fit to launch."),
     "train": ("CONFIG [FILE...]", "Trains, evaluates, scores and exports a ranking model."),
-    "launch": ("[CONFIG FILE...]", "Runs train on a TPU VM, or as processes here."),
+    "launch": ("[CONFIG FILE...]", "Runs train on a TPU VM or here, or prints a JobSet."),
 }
 _HELP = ("-h", "--help", "--helpfull", "--helpshort")
 
