@@ -76,9 +76,7 @@ class _SharedByProcess:
         self.pool = ThreadPoolExecutor(REQUESTS_AT_ONCE, "tpuinput-download")
         self.lock = threading.RLock()
         self.unread: dict[int, int] = {}  # The bytes of each piece that is ahead, by its id.
-        self.kept: OrderedDict[_FetchedPiece, list[_FetchedPiece]] = (
-            OrderedDict()
-        )  # With its object's list.
+        self.kept = OrderedDict[_FetchedPiece, list[_FetchedPiece]]()  # With its object's list.
         self.kept_bytes = 0
 
     def keep(self, piece: _FetchedPiece, of_object: list[_FetchedPiece]) -> None:

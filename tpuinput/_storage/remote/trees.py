@@ -21,9 +21,8 @@ class FolderTree:
         self._below: dict[str, dict[tuple[str, bool], fs.FileInfo]] = {}
 
     def info(self, path: str) -> fs.FileInfo:
-        if (
-            self.system.type_name in _FLAT and "/" not in path
-        ):  # It would take rights to the bucket.
+        # Asking about a bucket would take rights to it.
+        if self.system.type_name in _FLAT and "/" not in path:
             return fs.FileInfo(path, fs.FileType.Directory)
         info = self._asked(lambda: self.system.get_file_info(path))
         if self._kind == "gcs" and info.type == fs.FileType.NotFound:

@@ -37,10 +37,7 @@ def framework_of_checkpoints(options: TrainOptions) -> str | None:
     for folder in filter(None, (options.model_dir, options.warm_start)):
         try:
             entries = objects.names_in(Place.of(folder))
-        except (
-            OSError,
-            SpecError,
-        ):  # The run lists it again, and then says why.
+        except (OSError, SpecError):  # The run lists it again, and then says why.
             continue
         for name, pattern in CHECKPOINT_NAMES.items():
             if any(map(pattern.fullmatch, entries)):
