@@ -94,3 +94,12 @@ def test_a_state_is_for_one_order(config, log):
     _, state = run(config, log, 1, 4, None, 1, order_by="day")
     with pytest.raises(SpecError, match=r"order_by=\['day'\], and now it is None"):
         run(config, log, 1, 4, state, shuffle=True)
+
+
+def test_hadoops_folder_markers_are_in_no_period(config, log):
+    options = {"per_host_batch_size": 16, "order_by": "day"}
+    expected = ids_in(read(config, log, **options))
+    for folder in [log / "shard=0", *log.glob("*/day=*")]:
+        folder.with_name(f"{folder.name}_$folder$").touch()
+    first = next(reader := read(config, log, **options))
+    assert ids_in([first, *read(config, log, state=reader.get_state(), **options)]) == expected

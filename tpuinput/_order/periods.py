@@ -22,6 +22,11 @@ def columns_in(order_by: object) -> tuple[str, ...]:
     return tuple(names)
 
 
+def is_folder_marker(file: File) -> bool:
+    """Hadoop leaves such an empty object beside each folder of a bucket. It is in no period."""
+    return not file.size and file.path.endswith("_$folder$")
+
+
 def period_of(file: File, columns: Sequence[str]) -> tuple[SortKey, ...]:
     """Returns what a file is sorted by. Files for which it is equal are read together."""
     values = partitions_of(file) if columns else {}

@@ -12,7 +12,7 @@ from tpuinput._order import remaining
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.manifest import FileEntry, encoded, entries_of
 from tpuinput._order.parts import Part, ReadSettings, Run
-from tpuinput._order.periods import SortKey, period_of
+from tpuinput._order.periods import SortKey, is_folder_marker, period_of
 from tpuinput._order.remaining import UNCOUNTED, RowsTaken
 from tpuinput._spec.checks import check_divides
 from tpuinput._spec.errors import ShapeError
@@ -67,7 +67,8 @@ class Schedule:
         periods = {self._key(period.parts[0].corpus.files[0]): period for period in begun}
         groups: dict[tuple[SortKey, ...], list[File]] = {}
         for file in new:
-            groups.setdefault(self._key(file), []).append(file)
+            if not (settings.order_by and is_folder_marker(file)):
+                groups.setdefault(self._key(file), []).append(file)
         for key, files in groups.items():
             periods[key] = self._joined(periods.get(key, Period(())), files)
         self.periods = [periods[key] for key in sorted(periods)]
