@@ -203,7 +203,7 @@ def test_a_warm_start_from_one_store_into_another(run, gcs, s3, tmp_path):
 
 
 @large
-@pytest.mark.parametrize("folder", ["a b/100%41#é", "run?retry_limit_seconds=9"])
+@pytest.mark.parametrize("folder", ["a b/100%41#é", "run[1]", "run?retry_limit_seconds=9"])
 def test_odd_names_and_options_lead_all_clients_to_one_place(run, gcs, folder):
     run(gcs.uri(folder), 1)
     assert run(gcs.uri(folder), 2) == run.metrics
@@ -217,6 +217,11 @@ def test_a_released_checkpoint_opens_in_a_bucket(train, bucket, name):
     files = folder / "job.toml", folder / "rows.csv"
     found = train(*files, f"--model_dir={bucket.uri('run')}", "--eval_only")
     assert found == near(json.loads((folder / "metrics.json").read_text()))
+
+
+def test_tensorflow_resumes_in_a_folder_whose_name_it_takes_for_a_pattern(tf_run, tmp_path):
+    tf_run(tmp_path / "run[1]", 1)
+    assert tf_run(tmp_path / "run[1]", 2) == tf_run.metrics
 
 
 def test_a_folder_of_someone_elses_is_not_taken_for_an_unfinished_save(jax_run, tmp_path):

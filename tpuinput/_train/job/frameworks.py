@@ -56,6 +56,12 @@ def direct_path(place: Place) -> str | None:
     return place.real if is_plain else None
 
 
+def tensorflow_read_path(place: Place) -> str | None:
+    """Is `direct_path` for a restore, in which TensorFlow takes the path for a pattern."""
+    path = direct_path(place)
+    return None if re.search(r"[\[\\]", path or "") else path
+
+
 def prepare_framework(name: str, *, with_tpu: bool, remedy: str = "") -> None:
     """Checks that the framework is installed, and sets what it reads when it loads."""
     if not _is_installed(name):

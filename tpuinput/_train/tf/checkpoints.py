@@ -14,7 +14,7 @@ from tpuinput._storage.places import Place
 from tpuinput._train.checkpoint import copies
 from tpuinput._train.checkpoint import record as records
 from tpuinput._train.checkpoint.record import KEPT, FoundCheckpoint, RunRecord
-from tpuinput._train.job.frameworks import direct_path
+from tpuinput._train.job.frameworks import direct_path, tensorflow_read_path
 from tpuinput._train.tf.model import ModelPart
 
 _RECORD_KEY = "record/.ATTRIBUTES/VARIABLE_VALUE"
@@ -120,7 +120,7 @@ class TfCheckpoints:
 
     def _read(self, prefix: Place, names: list[str]) -> RunRecord:
         """TensorFlow reports a store's failure as it does damage, so our own copy decides."""
-        if path := direct_path(prefix):
+        if path := tensorflow_read_path(prefix):
             try:
                 return _read_whole(path)
             except records.DamageError:
