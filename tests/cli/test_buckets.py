@@ -2,12 +2,16 @@
 
 import pickle
 import shlex
+import signal
+import subprocess
+import sys
 
 import pytest
 
 import tpuinput
 from tests.analysis.offline.logs import SHOP, one_table, shop_rows, write_shop
 from tests.buckets.service import KEY
+from tests.samples import one_feature, written
 
 pytestmark = pytest.mark.usefixtures("impatient")
 
@@ -106,3 +110,41 @@ def test_a_local_config_may_name_a_vocabulary_in_a_bucket_which_may_grow(bucket,
     assert ids(tpuinput.load_config(path)) == [2, 1, 3]
     assert ids(pickle.loads(pickle.dumps(first))) == [2, 1, 0]
     assert first.vocabularies["t"].name == bucket.shown("words.txt")
+
+
+@pytest.mark.parametrize(
+    "before", [[], ["train", "job.toml", "--epochs"], ["train", "job.toml", "x", "--model"]]
+)
+def test_a_uri_in_the_wrong_place_is_not_shown_with_its_secret(cli, s3, before, tmp_path):
+    config = str(one_table(tmp_path))
+    run = cli(*(word.replace("job.toml", config) for word in before), s3.uri("x"))
+    assert run.code and KEY not in run.err and "secret" not in run.err
+
+
+def test_a_slip_in_a_uri_is_named_with_no_retry(cli, bucket):
+    assert f"slash. Write {bucket.shown('a/b')}." in cli("plan", bucket.uri("/a//b")).err
+    assert "it is a bucket, and no file" in cli("plan", bucket.uri()).err
+    assert not bucket.requests()
+
+
+def test_ctrl_c_ends_the_retries_of_every_thread(gcs, tmp_path):
+    gcs.put({"log/0.csv": "x\n1\n"})
+    gcs.fail(503, "^GET .*alt=media")
+    one_feature(tmp_path)
+    arguments = "prepare", tmp_path / "config.toml", gcs.uri("log?retry_limit_seconds=0.01")
+    command = [sys.executable, "-m", "tpuinput", *arguments, f"--out={tmp_path}/out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "Trying again" in process.stderr.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(100) == 130
+            assert process.stderr.read().count("Trying again") < 2
+        finally:
+            process.kill()
+
+
+def test_a_prepared_config_on_raw_files_says_which_config_to_use(cli, tmp_path):
+    one_feature(tmp_path)
+    job = tmp_path / "config.toml", written(tmp_path, "x\n1\n")
+    assert cli("prepare", *job, f"--out={tmp_path}/ready").code == 0
+    assert "with the first config" in cli("profile", tmp_path / "ready/config.toml", job[1]).err

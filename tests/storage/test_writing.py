@@ -123,6 +123,22 @@ def test_no_file_is_replaced_until_all_are_stored(bucket):
     assert bucket.objects() == dict.fromkeys(old, b"new")
 
 
+def test_a_failure_among_several_files_names_those_that_were_replaced(gcs):
+    gcs.fail(403, "rewriteTo/.*/o/two")
+    with pytest.raises(SpecError, match=f'two cannot be written, though "{gcs.shown("one")}" had'):
+        documents.write_together({gcs.uri(name): b"new" for name in ("one", "two")})
+    assert gcs.objects() == {"one": b"new"}
+
+
+def test_a_folder_is_refused_for_an_object_of_its_name_or_no_right_to_delete(bucket):
+    bucket.put({"file": ""})
+    with pytest.raises(SpecError, match="it is a file"):
+        drafts.check_writable_in(Place.of(bucket.uri("file")))
+    bucket.fail(403, "^DELETE")
+    with pytest.raises(SpecError, match=r"without the right to delete .*\.draft"):
+        drafts.check_writable_in(Place.of(bucket.uri("run")))
+
+
 def drafted(target, files):
     with drafts.drafted_folder(target, "last") as draft:
         for name, content in files.items():

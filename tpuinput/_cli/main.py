@@ -14,9 +14,11 @@ from absl import flags
 from tpuinput import __version__
 from tpuinput._cli.output import WIDTH
 from tpuinput._console import UsageError, tell
+from tpuinput._launch.credentials import hidden
 from tpuinput._launch.host import LaunchError
 from tpuinput._spec.checks import suggest
 from tpuinput._spec.errors import Error
+from tpuinput._storage import retries
 from tpuinput._train.stopping import StoppedError
 
 _COMMANDS = {
@@ -37,13 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.stdout = os.fdopen(1, "w")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), retries.ended_by_ctrl_c():
             warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             code = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return code
     except (Error, UsageError, LaunchError) as error:
-        tell(f"error: {error}")
+        tell(f"error: {hidden(str(error))}")  # It may quote a URI that was put in the wrong place.
         return 1 if isinstance(error, Error) else error.status
     except StoppedError as stopped:
         tell(str(stopped))

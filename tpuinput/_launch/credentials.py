@@ -1,4 +1,4 @@
-"""Keeps credentials out of what a launch prints."""
+"""Keeps credentials out of what a command prints."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,8 @@ from tpuinput._storage.places import Place
 
 _URI = re.compile(r"""\b[a-z][a-z0-9]+:/[^\s"']*""", re.IGNORECASE)
 _SECRET_NAME = re.compile(
-    r"(^|[_-])(secret|token|passw(or)?d|(access|api|account|private)_?key|sig(nature)?)($|[_-])",
+    r"secret|passw(or)?d"
+    r"|(token|(access|api|account|private)_?key|(^|[_-])(pass|sig(nature)?))($|[_-])",
     re.IGNORECASE,
 )
 _USE_SECRET = (

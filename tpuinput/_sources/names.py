@@ -72,6 +72,8 @@ def find_columns(
             others = len(lacking(file, config, names) - {wanted, *optional})
             empty = f'If its cells are all empty here, set optional = ["{wanted}"] under [data].'
             empty *= wanted not in (*config.data.labels, config.data.sample_weight)
+            if config.prepared_from:
+                hint = "This config is for prepared data. Read raw files with the first config."
             raise BatchError(
                 f'{file.name} has no column "{wanted}", for {user}'
                 f"{f', and lacks {others} more' if others else ''}. "

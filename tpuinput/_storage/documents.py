@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
+from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage import drafts, objects
 from tpuinput._storage.encodings import HEAD_BYTES, encoding_of, first_bad_line, in_utf8
@@ -112,10 +113,13 @@ def write_together(contents: Mapping[_Path, bytes | memoryview]) -> None:
             waiting |= {} if first is target else {place: (first, target)}
             with objects.naming(place, " cannot be written"):
                 objects.put(first, content)
+        done: list[str] = []
         for place, (draft, target) in list(waiting.items()):
-            with objects.naming(place, " cannot be written"):
+            after = f", though {quoted(done)} had been" if done else ""
+            with objects.naming(place, f" cannot be written{after}"):
                 objects.move(draft, target)
             del waiting[place]
+            done.append(str(place))
     finally:
         for draft, _ in waiting.values():
             with suppress(OSError):

@@ -32,11 +32,15 @@ def check_writable(target: Place, name: Place | None = None) -> None:
         # Beside its name and within any rights to its prefix.
         trial = objects.draft_beside(target if "/" in target.rest else target / "_")
         objects.put(trial, b"")
+    with objects.naming(name or target, f"{_UNWRITABLE} without the right to delete {trial}"):
         objects.remove(trial)
 
 
 def check_writable_in(folder: Place) -> None:
     """Refuses a folder, old or new, in which no file can be made."""
+    with objects.naming(folder, _UNWRITABLE):
+        if objects.is_file(folder):
+            raise NotADirectoryError("it is a file, and no folder")
     check_writable(folder / "_", name=folder)
 
 

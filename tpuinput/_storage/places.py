@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pyarrow import fs
 
 PathLike = str | os.PathLike[str]
+BUCKET_SCHEMES = ("gs", "gcs", "s3")
 # pathlib makes "gs:/" of "gs://". A secret of S3 may have slashes in it, and no bucket's name has a
 # colon. A "?" starts Arrow's options if a "=" follows, and is otherwise part of the name.
 _URI = re.compile(
@@ -95,12 +96,19 @@ class Place:
             return os.path.abspath(os.path.expanduser(self.rest))
         return f"{self._opened()[1]}/{self.rest.partition('/')[2]}".rstrip("/") or "/"
 
+    def check_spelling(self) -> None:
+        """Refuses a bucket's URI that can name nothing. It makes no request."""
+        if self.scheme in BUCKET_SCHEMES and not self.rest.partition("/")[0]:
+            raise SpecError(f"{self} names no bucket. Write {self.scheme}://BUCKET/NAME.")
+        if self.scheme in BUCKET_SCHEMES and "//" in self.rest:
+            single = replace(self, rest=re.sub("/+", "/", self.rest))
+            raise SpecError(f"{self} has a doubled slash. Write {single}.")
+
     def _opened(self) -> "tuple[fs.FileSystem, str]":
         if self.is_local:
             return _system_at("file:///")
+        self.check_spelling()
         authority, options = self.rest.partition("/")[0], self.options
-        if not authority and self.scheme in ("gs", "gcs", "s3"):
-            raise SpecError(f"{self} names no bucket. Write {self.scheme}://BUCKET/NAME.")
         if self.scheme in ("gs", "gcs") and "retry_limit_seconds=" not in options:
             options += f"{'&' if options else '?'}retry_limit_seconds={retries.CLIENT_SECONDS}"
         user = self.user and f"{quote(self.user[:-1], safe='%:')}@"

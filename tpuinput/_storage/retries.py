@@ -2,8 +2,11 @@
 
 import logging
 import re
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 WAITS = (0.1, 0.5, 2.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # Seconds between the tries of one request.
@@ -25,6 +28,7 @@ _ASIDES = re.compile(
 )
 _T = TypeVar("_T")
 _log = logging.getLogger("tpuinput")
+_interrupted = threading.Event()
 
 
 class StoreFailure(OSError):
@@ -53,11 +57,31 @@ def retried(action: Callable[[], _T], name: object, *, once: bool = False) -> _T
             is_refused = isinstance(error, PermissionError) or _REFUSED.search(cause)
             if is_refused and tries >= _TRIES_IF_REFUSED:
                 raise PermissionError(cause) from None
-            if (once and not is_refused) or tries > len(WAITS) or now - failures[0] > _PATIENCE:
+            is_late = tries > len(WAITS) or now - failures[0] > _PATIENCE or _interrupted.is_set()
+            if is_late or (once and not is_refused):
                 raise StoreFailure(f"{cause} ({tries} tries in {spent:.0f} s)") from None
             if spent > _QUIET:
                 _log.warning("%s: %s. Trying again.", name, cause)
-            time.sleep(WAITS[tries - 1])
+            _interrupted.wait(WAITS[tries - 1])
+
+
+@contextmanager
+def ended_by_ctrl_c() -> Iterator[None]:
+    """For a command: after Ctrl-C no thread tries again, since Python's exit waits for them all."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second one ends the process at once.
+        _interrupted.set()
+        raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if is_main and signal.getsignal(signal.SIGINT) is interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def cause_of(error: Exception) -> str:

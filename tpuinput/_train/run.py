@@ -60,7 +60,10 @@ class _TrainingRun:
             raise SpecError(f'"{folder}" holds no checkpoint to evaluate.')
         warm = bool(options.warm_start and not found)
         if options.warm_start and warm and not (found := backend.newest(options.warm_start)):
-            raise SpecError(f'"{shown(options.warm_start)}" holds no checkpoint to start from.')
+            raise SpecError(
+                f'"{shown(options.warm_start)}" holds no checkpoint to start from. Give the '
+                "--model_dir of the earlier run."
+            )
         if found:
             job = compatibility.adopted(backend.job, found.record)
             (compatibility.check_warm_start if warm else compatibility.check_resuming)(found, job)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from tpuinput import Error, ShapeError, SpecError
 from tpuinput._console import UsageError
 from tpuinput._spec.checks import quoted, suggest
+from tpuinput._storage.places import Place
 
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|tpuinput/_train|lib/python[\d.]+)/")
 
@@ -27,6 +28,8 @@ class ModelLocation(NamedTuple):
 
 def locate(flag: str) -> ModelLocation:
     """Finds the module and runs none of it. A folder may stand before it, and .py after it."""
+    if not Place.of(flag).is_local:
+        raise UsageError("--model is code, which is never run from a URI. Copy it to a folder.")
     place, _, name = flag.rpartition(":")
     folder, slash, module = place.rpartition("/")
     if module.endswith(".py") and "." in (module := module.removesuffix(".py")):

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from tpuinput import SpecError
 from tpuinput._console import UsageError
 from tpuinput._launch import sources
-from tpuinput._storage.places import Place
+from tpuinput._storage.places import BUCKET_SCHEMES, Place
 from tpuinput._train import user_model
 from tpuinput._train.job.job import Job
 from tpuinput._train.job.options import TrainOptions
@@ -38,9 +38,10 @@ class PodFiles:
             self.claims[folder] = claim
 
     def can_see(self, place: str) -> bool:
-        found = Place.of(place)
+        (found := Place.of(place)).check_spelling()
         path = os.path.normpath(found.rest)
-        return not found.is_local or any(_is_below(path, folder) for folder in self.claims)
+        is_mounted = found.is_local and any(_is_below(path, folder) for folder in self.claims)
+        return is_mounted or found.scheme in (*BUCKET_SCHEMES, "abfs", "abfss", "hdfs")
 
     def check(self, options: TrainOptions, data: Sequence[str]) -> None:
         """Refuses data that the pods cannot read, and checkpoints that would end with them."""
@@ -48,7 +49,9 @@ class PodFiles:
         if not options.model_dir:
             raise UsageError(f"--jobset needs a --model_dir, where a new pod resumes from. {how}")
         if not self.can_see(options.model_dir):
-            raise SpecError(f'--model_dir="{options.model_dir}" would not outlive a pod. {how}')
+            is_local = Place.of(options.model_dir).is_local
+            fault = "would not outlive a pod" if is_local else "is in no store that a pod reaches"
+            raise SpecError(f'--model_dir="{options.model_dir}" {fault}. {how}')
         for place in [*data, *options.eval_files, *filter(None, [options.warm_start])]:
             if not self.can_see(place):
                 raise SpecError(f'The pods cannot see "{place}". Copy it to where they can. {how}')

@@ -145,6 +145,8 @@ def _variables(name: str, hosts: int, options: JobSetOptions) -> list[Manifest]:
         ours = {key: {"value": value} for key, value in values.items()}
         ours["JAX_PROCESS_ID"] = {"valueFrom": {"fieldRef": {"fieldPath": _INDEX}}}
     given = {key: {"value": _unexpanded(value)} for key, value in pairs(options.env).items()}
+    for key in sorted(given.keys() & {"JAX_NUM_PROCESSES", "JAX_PROCESS_ID"}):
+        raise UsageError(f"The JobSet sets {key} for each pod. Leave --env={key} out.")
     return [{"name": key, **value} for key, value in (ours | given).items()]
 
 
