@@ -31,7 +31,8 @@ def test_the_job_arrives_with_its_arguments_unchanged(job_files, tmp_path):
     batches = tpuinput.read(config, job_files[1], per_host_batch_size=plan.per_host_batch_size)
     tpuinput.save_limits(tpuinput.fit_limits(plan, batches), tmp_path / "my limits.json")
     arguments = ["--tpu=v5p-16", "--limits", "my limits.json", "--project=p", "--internal_ip"]
-    arguments += [f"--model_dir={ODD}", "--eval_files=x,y", f"--eval_files={ODD}", "--noeval_only"]
+    run = ODD.replace("\\", "")  # A TensorFlow pod could not resume there.
+    arguments += [f"--model_dir={run}", "--eval_files=x,y", f"--eval_files={ODD}", "--noeval_only"]
     arguments += ["--hidden_units=8,4", f"--env=NOTE={ODD}", "--", config, ODD, "-data-*"]
 
     with Cloud(tmp_path, 2) as cloud:
@@ -49,7 +50,7 @@ def test_the_job_arrives_with_its_arguments_unchanged(job_files, tmp_path):
         "tpu_name": f"grpc://{servers[0]},grpc://{servers[1]}",
         "files": [ODD, "-data-*"],
         "eval_files": ["x,y", ODD],
-        "model_dir": ODD,
+        "model_dir": run,
         "hidden_units": ["8", "4"],
         "limits": ["tpuinput-job/my limits.json"],
     }

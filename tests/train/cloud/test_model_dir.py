@@ -255,8 +255,16 @@ def test_the_requests_of_one_save(run, gcs):
     assert requests <= 2 * files + 35
 
 
-def test_a_tensorflow_pod_is_refused_a_folder_that_its_hosts_cannot_reach(job_files):
+def test_a_tensorflow_pod_is_refused_a_folder_that_its_hosts_cannot_reach(
+    job_files, tmp_path, monkeypatch
+):
     flags = job_files[0], "rows.tfrecord", "--strategy=tpu", "--tpu=v5p-16", "--tpu_name=pod"
     loaded_job(*flags, "--model_dir=gs://b/run")
     with pytest.raises(SpecError, match=r'cannot reach "s3://b/run"\. Use a gs://'):
         loaded_job(*flags, "--model_dir=s3://key:secret@b/run?region=x")
+    for folder in ("run[1]", "a\\b"):
+        with pytest.raises(SpecError, match="cannot reach"):
+            loaded_job(*flags, f"--model_dir=gs://b/{folder}")
+    (here := tmp_path / "launched[here]").mkdir()
+    monkeypatch.chdir(here)
+    loaded_job(*flags, "--model_dir=run")

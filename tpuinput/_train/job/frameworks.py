@@ -56,10 +56,9 @@ def direct_path(place: Place) -> str | None:
     return place.real if is_plain else None
 
 
-def tensorflow_read_path(place: Place) -> str | None:
-    """Is `direct_path` for a restore, in which TensorFlow takes the path for a pattern."""
-    path = direct_path(place)
-    return None if re.search(r"[\[\\]", path or "") else path
+def matches_itself(path: str) -> bool:
+    """TensorFlow restores only from such a path, since it takes each for a pattern."""
+    return "[" not in path and "\\" not in path
 
 
 def prepare_framework(name: str, *, with_tpu: bool, remedy: str = "") -> None:

@@ -12,7 +12,7 @@ from tpuinput._console import UsageError, tell
 from tpuinput._storage.places import Place, shown
 from tpuinput._train import user_model
 from tpuinput._train.holdout import Holdout
-from tpuinput._train.job.frameworks import JAX_CLUSTER, tensorflow_read_path
+from tpuinput._train.job.frameworks import JAX_CLUSTER, direct_path, matches_itself
 from tpuinput._train.job.job import Job, changed_features, with_data
 from tpuinput._train.job.options import TrainOptions
 
@@ -89,7 +89,7 @@ def _check_pod(job: Job) -> None:
             "--format=tfrecord --out=DIR`."
         )
     for folder in map(Place.of, filter(None, (options.model_dir, options.warm_start))):
-        if not tensorflow_read_path(folder):
+        if not (direct_path(folder) and matches_itself(folder.rest)):
             raise SpecError(
                 f'{pod}, which save and restore without Python and so cannot reach "{folder}". '
                 "Use a gs:// URI with no credentials, options, [ or \\ in it."

@@ -14,7 +14,7 @@ from tpuinput._storage.places import Place
 from tpuinput._train.checkpoint import copies
 from tpuinput._train.checkpoint import record as records
 from tpuinput._train.checkpoint.record import KEPT, FoundCheckpoint, RunRecord
-from tpuinput._train.job.frameworks import direct_path, tensorflow_read_path
+from tpuinput._train.job.frameworks import direct_path, matches_itself
 from tpuinput._train.tf.model import ModelPart
 
 _RECORD_KEY = "record/.ATTRIBUTES/VARIABLE_VALUE"
@@ -120,7 +120,8 @@ class TfCheckpoints:
 
     def _read(self, prefix: Place, names: list[str]) -> RunRecord:
         """TensorFlow reports a store's failure as it does damage, so our own copy decides."""
-        if path := tensorflow_read_path(prefix):
+        path = direct_path(prefix) or ""
+        if is_direct := bool(path) and matches_itself(path):
             try:
                 return _read_whole(path)
             except records.DamageError:
@@ -131,7 +132,7 @@ class TfCheckpoints:
         with contextlib.ExitStack() as removal:
             removal.push(copy)
             record = _read_whole(os.path.join(copy.name, prefix.name))
-            if not path:
+            if not is_direct:
                 self._copies[str(prefix)] = copy
                 removal.pop_all()
         return record
