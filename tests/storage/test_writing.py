@@ -112,6 +112,20 @@ def test_an_interrupt_never_publishes_an_empty_file(bucket):
     assert bucket.objects()["a"] in (b"old", b"new")
 
 
+def test_a_second_ctrl_c_still_lets_a_command_clean_up(monkeypatch):
+    monkeypatch.setattr(retries, "_interrupted", threading.Event())
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with retries.ended_by_ctrl_c():
+            for _ in range(2):
+                assert callable(signal.getsignal(signal.SIGINT))
+                with pytest.raises(KeyboardInterrupt):
+                    signal.raise_signal(signal.SIGINT)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def test_no_file_is_replaced_until_all_are_stored(bucket):
     bucket.put(old := {"one/a": b"1", "two/b": b"2"})
     bucket.fail(403, "^PUT .*two/")

@@ -70,7 +70,6 @@ def ended_by_ctrl_c() -> Iterator[None]:
     """For a command: after Ctrl-C no thread tries again, since Python's exit waits for them all."""
 
     def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second one ends the process at once.
         _interrupted.set()
         raise KeyboardInterrupt
 
