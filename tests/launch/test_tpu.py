@@ -170,7 +170,9 @@ def test_a_config_its_vocabulary_and_limits_in_a_bucket_are_not_copied(gcs, tmp_
     gcs.upload(tmp_path)
     with Cloud(tmp_path, 1) as cloud:
         arguments = [gcs.uri("job.toml"), "s3://me:hush@b/x", f"--limits={gcs.uri('limits.json')}"]
+        dry = cloud.launch("--dry_run", *arguments)
         result = cloud.launch(*arguments)
+    assert "s3://b/x" in dry.stdout and "hush" not in dry.stdout + dry.stderr
     assert result.returncode == 0, result.stderr
     assert os.listdir(cloud.hosts[0] / "tpuinput-job") == [".tpuinput"]
     seen = cloud.seen("train")

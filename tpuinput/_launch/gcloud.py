@@ -78,8 +78,8 @@ class TpuVm(NamedTuple):
 
 
 def shown(command: Command) -> str:
-    """Returns one line that Bash reads as this command, with no control character in it."""
-    return " ".join(map(_quoted, command))
+    """Returns one line that Bash reads as this command, with no control character or credential."""
+    return " ".join(_quoted(credentials.hidden(word)) for word in command)
 
 
 def _quoted(word: str) -> str:
@@ -103,7 +103,7 @@ def run(
     """
     if shutil.which("gcloud") is None:
         raise Error("gcloud is not on PATH. Install the Google Cloud CLI.")
-    tell(f"+ {shown(list(map(credentials.hidden, command)))}")
+    tell(f"+ {shown(command)}")
     process = subprocess.Popen(command, stdout=subprocess.PIPE if capture else None)
     try:
         output = process.communicate()[0]
