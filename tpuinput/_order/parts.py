@@ -21,7 +21,7 @@ from tpuinput._order.workers import thread_pool
 from tpuinput._sources.arrow import ArrowSource
 from tpuinput._sources.blocks import SEEK_POINT_ROWS
 
-IN_BUCKET, ON_DISK = 1, 2
+IN_BUCKET, ON_DISK = 1, 2  # For `PartLayout.old_cuts`. States store these numbers.
 _FEW_PLACES = shuffle.LANES // 2
 
 
