@@ -27,6 +27,8 @@ _SECTIONS = flags.DEFINE_list("sections", list(SECTIONS), f"Which of {', '.join(
 _SECONDS = flags.DEFINE_float("seconds", 4, "The least time to spend on each line.")
 flags.register_validator("sections", set(SECTIONS).issuperset, f"Choose among {SECTIONS}.")
 
+Makers = Mapping[str, Callable[[], Workload]]
+
 ROOT = Path(__file__).parent.parent
 THREADS = usable_cpus()
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -50,7 +52,7 @@ def packing(workload: Workload, threads: int = THREADS) -> Callable[[], object]:
     return partial(tpuinput.pack, workload.plan, workload.batch, num_threads=threads)
 
 
-def against_peer(makers: Mapping[str, Callable[[], Workload]]) -> None:
+def against_peer(makers: Makers, outside_mean: Makers) -> None:
     from peers import packer  # Loads JAX, which must find the settings above.
 
     from tpuinput.jax import to_input
@@ -58,9 +60,8 @@ def against_peer(makers: Mapping[str, Callable[[], Workload]]) -> None:
     header(
         "Workload", "Ids", "Peer ms", "`pack` ms", "Times as fast", "Drop-in ms", "Times as fast"
     )
-    ratios = []
-    for name, make in makers.items():
-        workload = make()
+
+    def compare(name: str, workload: Workload) -> tuple[float, float]:
         ours, (peer, drop_in) = packing(workload), packer.calls(workload)
         expected, _ = peer()
         for found in (to_input(ours(), has_leading_dimension=True), drop_in()[0]):
@@ -68,18 +69,16 @@ def against_peer(makers: Mapping[str, Callable[[], Workload]]) -> None:
         # Each of ours follows a call of the peer, so neither finds the cache warmed by the other.
         calls = {"peer": peer, "pack": ours, "peer again": peer, "drop-in": drop_in}
         ms = interleaved(calls, _SECONDS.value)
-        ratios.append((ms["peer"] / ms["pack"], ms["peer again"] / ms["drop-in"]))
-        row(
-            name,
-            f"{workload.num_ids:,}",
-            ms["peer"],
-            ms["pack"],
-            ratios[-1][0],
-            ms["drop-in"],
-            ratios[-1][1],
-        )
+        ratio, drop_in_ratio = ms["peer"] / ms["pack"], ms["peer again"] / ms["drop-in"]
+        ids = f"{workload.num_ids:,}"
+        row(name, ids, ms["peer"], ms["pack"], ratio, ms["drop-in"], drop_in_ratio)
+        return ratio, drop_in_ratio
+
+    ratios = [compare(name, make()) for name, make in makers.items()]
     means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
     row("geometric mean", "", "", "", means[0], "", means[1])
+    for name, make in outside_mean.items():
+        compare(name, make())
 
 
 def floor(workload: Workload) -> Callable[[], object]:
@@ -111,7 +110,9 @@ def detail() -> None:
         "Peak MB",
         "Of input + output",
     )
-    for name, make in (workloads.MAIN | {"one task": workloads.one_task}).items():
+    makers = workloads.MAIN | workloads.BESIDE_MAIN | {"one task": workloads.one_task}
+    makers["ragged sequences"] = partial(workloads.sequences, full=False)
+    for name, make in makers.items():
         workload = make()
         ids = np.concatenate([getattr(x, "values", x).ravel() for x in workload.batch.values()])
         calls = {"floor": floor(workload), "sort": partial(np.sort, ids)}
@@ -190,9 +191,9 @@ def main(argv: Sequence[str]) -> None:
         f"{THREADS} threads, {KernelCaller.path.name} path"
     )
     run = {
-        "main": partial(against_peer, workloads.MAIN),
+        "main": partial(against_peer, workloads.MAIN, workloads.BESIDE_MAIN),
         "detail": detail,
-        "varied": partial(against_peer, workloads.VARIED),
+        "varied": partial(against_peer, workloads.VARIED, {}),
         "scaling": scaling,
         "tensorflow": tensorflow,
     }

@@ -17,6 +17,7 @@ MLPERF_ROWS = (
 )
 MLPERF_WIDTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 # fmt: on
+SEQUENCE_ROWS = (10_000_000, 100_000, 1000)  # Such as a history's items, brands and categories.
 ONE_HOST = Topology(1, 4, 4)
 ZIPF_EXPONENT = 1.05
 _SCATTER = 2654435761  # A prime larger than any table, so multiplying by it permutes the rows.
@@ -103,6 +104,20 @@ def ragged(rows: int = 4096, rows_apart: bool = False) -> Workload:
     return Workload(Plan(features, ONE_HOST, global_batch_size=rows), batch, rows_apart)
 
 
+def sequences(rows: int = 1024, length: int = 4096, *, full: bool = True) -> Workload:
+    """Three features whose every position is a sample. Unless `full`, rows have any length."""
+    rng = np.random.default_rng(0)
+    features, batch = {}, {}
+    for k, size in enumerate(SEQUENCE_ROWS):
+        table = TableSpec(f"t{k}", size, 128, "sum")
+        features[f"f{k}"] = FeatureSpec(table, sequence=True, max_length=length)
+        lengths = np.full(rows, length) if full else rng.integers(length + 1, size=rows)
+        ids = zipf(rng, size, lengths.sum()).astype(np.int32)
+        offsets = np.cumsum([0, *lengths])
+        batch[f"f{k}"] = ids.reshape(rows, length) if full else IdBatch(ids, offsets)
+    return Workload(Plan(features, ONE_HOST, global_batch_size=rows), batch)
+
+
 MAIN: dict[str, Callable[[], Workload]] = {
     "multihot": dense,
     "onehot": lambda: dense(widths=[1] * 26),
@@ -111,6 +126,9 @@ MAIN: dict[str, Callable[[], Workload]] = {
     "stacked": lambda: dense(dim=8, stacking="auto"),
     "small": lambda: dense(MLPERF_ROWS[:4], [4] * 4, rows=512),
 }
+
+# In the same table as the six above, but outside their geometric mean.
+BESIDE_MAIN: dict[str, Callable[[], Workload]] = {"sequences": sequences}
 
 # Each changes one thing about one of the six above, to show that the speed is not tuned to them.
 VARIED: dict[str, Callable[[], Workload]] = {

@@ -17,15 +17,17 @@ def calls(workload: Workload) -> tuple[Callable[[], Any], Callable[[], Any]]:
 
     The peer gets fitted limits and its fastest input: int32 matrices with no weights array. It
     takes ragged ids with weights only as arrays of rows, which are made here, outside the timing.
+    A sequence is one row for each position, with one id.
     """
+    plan, topology = workload.plan, workload.plan.topology
     ids, weights = {}, {}
     for path, rows in workload.batch.items():
         if isinstance(rows, tpuinput.IdBatch):
             ids[path] = _object_rows(rows.values, rows.offsets, workload.rows_apart)
             weights[path] = _object_rows(rows.weights, rows.offsets, workload.rows_apart)
         else:
-            ids[path] = rows.astype(np.int32, copy=False)
-    plan, topology = workload.plan, workload.plan.topology
+            width = 1 if plan.features[path].sequence else rows.shape[1]
+            ids[path] = rows.astype(np.int32, copy=False).reshape(-1, width)
     specs = tpuinput.jax.to_feature_specs(plan)
     peer, drop_in = (
         partial(
