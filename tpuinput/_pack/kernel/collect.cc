@@ -32,6 +32,25 @@ inline bool RowEnd(const Input& input, const Slice& slice, uint64_t row, uint64_
   return begin <= end && end <= slice.end;
 }
 
+bool IsNarrow(IdType type) { return type == IdType::kInt32 || type == IdType::kUint32; }
+
+KeyRule KeyRuleOf(const Group& group, const Feature& feature) {
+  const bool pads =
+      feature.padding == Padding::kNonNegative && feature.padding_id < feature.vocabulary_size;
+  return {group.format, feature.rotation, feature.row_offset - group.row_offset,
+          feature.vocabulary_size, pads ? static_cast<uint32_t>(feature.padding_id) : ~0u};
+}
+
+// Guesses from a few ids whether they are inside the table, and differ. The latter matters only
+// where they are enough to be counted.
+template <typename Id>
+bool LookUsual(const void* given, uint32_t count, uint32_t vocabulary_size) {
+  const Id* const ids = static_cast<const Id*>(given);
+  if (count == 0) return true;
+  const bool equal = count >= 512 && ids[0] == ids[count / 2] && ids[0] == ids[count - 1];
+  return ids[0] < vocabulary_size && !equal;
+}
+
 }  // namespace
 
 GainRule GainRuleOf(const Stack& stack, const Request& request) {
@@ -55,8 +74,10 @@ GainRule GainRuleOf(const Stack& stack, const Request& request) {
 }
 
 inline float Collector::Scale(Combiner combiner, uint32_t at, uint32_t length) const {
-  if (gains_.weighted) return DivisorOf(combiner, scratch_.weights + at, length);
-  return ScaleOf(combiner, length);
+  if (!gains_.weighted || combiner == Combiner::kSum) return ScaleOf(combiner, length);
+  float* const weights = scratch_.weights + at;
+  return combiner == Combiner::kMean ? DivisorOf<Combiner::kMean>(weights, length)
+                                     : DivisorOf<Combiner::kSqrtn>(weights, length);
 }
 
 inline void Collector::AddSamples(const Feature& feature, uint32_t row, uint32_t at,
@@ -74,50 +95,87 @@ inline void Collector::AddSamples(const Feature& feature, uint32_t row, uint32_t
   }
 }
 
-// The usual case, in vector loops: every id is kept as it is. Adds nothing if one is not.
+void Collector::PairUp(uint32_t size) {
+  loops_.pair_up(samples_ + count_, scratch_.weights + count_, size, scratch_.pairs + count_);
+}
+
+bool Collector::AddWholeSequences(const Feature& feature, const Input& input, const Slice& slice) {
+  const uint32_t size = slice.end - slice.begin;
+  if (input.weights != nullptr) {
+    std::copy_n(input.weights + slice.begin, size, scratch_.weights + count_);
+    if (!AreFinite(scratch_.weights + count_, size)) return false;
+  } else if (gains_.weighted) {
+    std::fill_n(scratch_.weights + count_, size, 1.0f);
+  }
+  uint64_t begin = slice.begin, end;
+  for (uint32_t row = 0; row < slice.rows; ++row, begin = end) {
+    if (!RowEnd(input, slice, row, begin, end) || end - begin > feature.max_length) return false;
+    AddSamples(feature, row, count_ + (begin - slice.begin), end - begin);
+  }
+  if (gains_.weighted) PairUp(size);
+  return begin == slice.end;
+}
+
+// Sets the scales, and the samples or the pairs, of rows that keep all their ids. Returns false if
+// one cannot. Without `needs_samples`, rows of one width may be left with none.
+bool Collector::AddWholeRows(const Feature& feature, const Input& input, const Slice& slice,
+                             bool needs_samples) {
+  if (feature.sequence) {
+    const bool full = input.offsets == nullptr && input.width == feature.max_length;
+    return (full && !needs_samples && !gains_.weighted && !gains_.per_sample) ||
+           AddWholeSequences(feature, input, slice);
+  }
+  const Rows rows = {input.offsets != nullptr ? input.offsets + slice.first_row : nullptr,
+                     input.width,
+                     slice.begin,
+                     slice.end,
+                     static_cast<uint32_t>(slice.rows),
+                     feature.max_length != 0 ? feature.max_length : kInt32Max,
+                     feature.sample_offset,
+                     feature.combiner,
+                     gains_.per_sample ? scratch_.scales + feature.sample_offset : nullptr};
+  if (!gains_.weighted)
+    return loops_.number_rows(rows, needs_samples ? samples_ + count_ : nullptr);
+  const float* const weights = input.weights != nullptr ? input.weights + slice.begin : nullptr;
+  return loops_.pair_rows(rows, weights, scratch_.pairs + count_);
+}
+
+bool Collector::AddUnread(const Group& group, const Feature& feature, const Input& input,
+                          const Slice& slice, Source& source) {
+  const bool narrow = IsNarrow(input.type);
+  const void* const ids = static_cast<const char*>(input.ids) + slice.begin * (narrow ? 4 : 8);
+  const uint32_t size = slice.end - slice.begin;
+  if (feature.padding != Padding::kNone || HasMaskedRow(slice) ||
+      !(narrow ? LookUsual<uint32_t> : LookUsual<uint64_t>)(ids, size, feature.vocabulary_size)) {
+    return false;
+  }
+  source = {ids, narrow, size, KeyRuleOf(group, feature), nullptr, feature.sample_offset, 1};
+  if (gains_.weighted) {
+    source.first_low = count_;
+  } else if (input.offsets != nullptr || (feature.sequence && input.width != feature.max_length)) {
+    source.lows = samples_ + count_;
+  } else if (!feature.sequence && size != 0) {
+    source.width = input.width;
+  }
+  if (!AddWholeRows(feature, input, slice, source.lows != nullptr)) return false;
+  count_ += size;
+  return true;
+}
+
+// In vector loops, where every id is kept as it is. Adds nothing if one is not.
 bool Collector::AddIfClean(const KeyRule& rule, const Feature& feature, const Input& input,
                            const Slice& slice) {
   if (HasMaskedRow(slice)) return false;
   const uint32_t size = slice.end - slice.begin;
   uint32_t* keys = keys_ + count_;
-  const bool narrow = input.type == IdType::kInt32 || input.type == IdType::kUint32;
   // A negative id read as unsigned is past every table's end.
-  if (narrow ? !loops_.keys_from_32(static_cast<const uint32_t*>(input.ids) + slice.begin, size,
-                                    rule, keys)
-             : !loops_.keys_from_64(static_cast<const uint64_t*>(input.ids) + slice.begin, size,
-                                    rule, keys)) {
-    return false;
-  }
-  if (input.weights != nullptr) {
-    if (!loops_.copy_weights(input.weights + slice.begin, size, scratch_.weights + count_))
-      return false;
-  } else if (gains_.weighted) {
-    std::fill_n(scratch_.weights + count_, size, 1.0f);
-  }
-
-  const uint32_t max_length = feature.max_length != 0 ? feature.max_length : kInt32Max;
-  if (!feature.sequence) {
-    const Rows rows = {input.offsets != nullptr ? input.offsets + slice.first_row : nullptr,
-                       input.width,
-                       slice.begin,
-                       slice.end,
-                       static_cast<uint32_t>(slice.rows),
-                       max_length,
-                       feature.sample_offset,
-                       feature.combiner,
-                       samples_ + count_,
-                       gains_.weighted ? scratch_.weights + count_ : nullptr,
-
-                       gains_.per_sample ? scratch_.scales + feature.sample_offset : nullptr};
-    if (!loops_.number_rows(rows)) return false;
-  } else {
-    uint64_t begin = slice.begin, end;
-    for (uint32_t row = 0; row < slice.rows; ++row, begin = end) {
-      if (!RowEnd(input, slice, row, begin, end) || end - begin > max_length) return false;
-      AddSamples(feature, row, count_ + (begin - slice.begin), end - begin);
-    }
-    if (begin != slice.end) return false;
-  }
+  const bool clean =
+      IsNarrow(input.type)
+          ? loops_.keys_from_32(static_cast<const uint32_t*>(input.ids) + slice.begin, size, rule,
+                                keys)
+          : loops_.keys_from_64(static_cast<const uint64_t*>(input.ids) + slice.begin, size, rule,
+                                keys);
+  if (!clean || !AddWholeRows(feature, input, slice, true)) return false;
   count_ += size;
   return true;
 }
@@ -204,17 +262,14 @@ bool Collector::HasMaskedRow(const Slice& slice) const {
 Status Collector::AddKeys(const KeyRule& rule, const uint32_t* kept, uint32_t size) {
   // Its verdict is of no use here: a remainder may equal the padding id, and is still an id.
   loops_.keys_from_32(kept, size, rule, keys_ + count_);
+  if (gains_.weighted) PairUp(size);
   count_ += size;
   return Status::kOk;
 }
 
 Status Collector::Add(const Group& group, const Feature& feature, const Input& input,
                       const Slice& slice) {
-  const bool pads =
-      feature.padding == Padding::kNonNegative && feature.padding_id < feature.vocabulary_size;
-  const KeyRule rule = {group.format, feature.rotation, feature.row_offset - group.row_offset,
-                        feature.vocabulary_size,
-                        pads ? static_cast<uint32_t>(feature.padding_id) : ~0u};
+  const KeyRule rule = KeyRuleOf(group, feature);
   if (AddIfClean(rule, feature, input, slice)) return Status::kOk;
   switch (input.type) {
     case IdType::kInt32:

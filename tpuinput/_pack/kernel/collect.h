@@ -1,4 +1,4 @@
-// A task's first stage: reads one SparseCore's rows of each feature, cleans them, and makes keys.
+// A task's first stage: reads one SparseCore's rows of each feature, and cleans them if need be.
 #pragma once
 
 #include <cstdint>
@@ -36,8 +36,12 @@ class Collector {
         keys_(to.keys),
         samples_(to.samples) {}
 
-  // Appends to the keys, the samples and the scratch's weights, and sets the slice's scales.
+  // Appends to the keys, and to the samples or the scratch's pairs, and sets the slice's scales.
   Status Add(const Group& group, const Feature& feature, const Input& input, const Slice& slice);
+  // The usual case, which makes no keys: the sort is to read and check the ids in `source`. Returns
+  // false if the slice is likely to need cleaning, or to hold a single id.
+  bool AddUnread(const Group& group, const Feature& feature, const Input& input, const Slice& slice,
+                 Source& source);
 
   uint32_t count() const { return count_; }
 
@@ -47,6 +51,10 @@ class Collector {
   template <typename Id>
   Status AddCleaned(const KeyRule& rule, const Feature& feature, const Input& input,
                     const Slice& slice);
+  bool AddWholeRows(const Feature& feature, const Input& input, const Slice& slice,
+                    bool needs_samples);
+  bool AddWholeSequences(const Feature& feature, const Input& input, const Slice& slice);
+  void PairUp(uint32_t size);
   Status AddKeys(const KeyRule& rule, const uint32_t* kept, uint32_t size);
   float Scale(Combiner combiner, uint32_t at, uint32_t length) const;
   bool HasMaskedRow(const Slice& slice) const;

@@ -4,8 +4,6 @@
 #include <map>
 #include <numeric>
 
-#include "loops.h"
-
 namespace tpuinput {
 namespace {
 
@@ -61,28 +59,41 @@ std::vector<Group> ChooseGroups(const Stack& stack, const Group& whole, uint64_t
   return groups;
 }
 
-uint32_t JoinGroups(const std::vector<Group>& groups, const KeyFormat& format, const Entries& from,
-                    const Run* group_runs, uint32_t* cursors, const Entries& to, Run* runs) {
+uint32_t ListPieces(size_t num_groups, uint32_t num_shards, const Run* group_runs,
+                    uint32_t* cursors, Piece* pieces, Run* runs) {
   uint32_t num_runs = 0, size = 0;
-  for (uint32_t owner = 0; owner < 1u << format.shard_bits; ++owner) {
+  for (uint32_t owner = 0; owner < num_shards; ++owner) {
     Run joined = {owner, size, 0, 0};
-    for (size_t g = 0; g < groups.size(); ++g) {
+    for (uint32_t g = 0; g < num_groups; ++g) {
       uint32_t& next = cursors[2 * g];
       if (next == cursors[2 * g + 1] || group_runs[next].owner != owner) continue;
       const Run run = group_runs[next++];
-      const Entries source = from.From(run.begin), target = to.From(size);
-      const uint32_t change = (owner << format.local_bits) + groups[g].row_offset -
-                              (owner << groups[g].format.local_bits);
-      std::transform(source.keys, source.keys + run.size, target.keys,
-                     [=](uint32_t key) { return key + change; });
-      std::copy_n(source.samples, run.size, target.samples);
-      std::copy_n(source.gains, run.size, target.gains);
-      if (to.counts != nullptr) std::copy_n(source.counts, run.size, target.counts);
+      *pieces++ = {g, run.begin, run.size};
       size += run.size, joined.size += run.size, joined.unique += run.unique;
     }
     if (joined.size != 0) runs[num_runs++] = joined;
   }
   return num_runs;
+}
+
+void JoinPieces(const Partitions& from, uint32_t local_bits, const Entries& to) {
+  const Piece* pieces = from.pieces;
+  for (const Run* run = from.runs; run != from.runs + from.num_runs; ++run) {
+    for (uint32_t done = 0; done < run->size;) {
+      const Piece piece = NextPiece(*run, pieces);
+      const EntryFormat format = from.formats[piece.group];
+      const Entries source = from.entries.From(piece.begin), target = to.From(run->begin + done);
+      const uint32_t* const samples = format.packed ? source.keys : source.samples;
+      const uint32_t first_key = (run->owner << local_bits) + format.first_row;
+      for (size_t i = 0; i < piece.size; ++i) {
+        target.keys[i] = (source.keys[i] >> format.row_shift & format.row_mask) + first_key;
+        target.samples[i] = (samples[i] & format.sample_mask) + format.first_sample;
+      }
+      std::copy_n(source.gains, piece.size, target.gains);
+      if (to.counts != nullptr) std::copy_n(source.counts, piece.size, target.counts);
+      done += piece.size;
+    }
+  }
 }
 
 }  // namespace tpuinput

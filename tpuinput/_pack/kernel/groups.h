@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "loops.h"
 #include "pack.h"
 #include "scratch.h"
 
@@ -24,9 +25,12 @@ Group WholeStack(const Stack& stack, uint32_t num_shards);
 // One group a table by rising rows where that pays, or else `whole` alone.
 std::vector<Group> ChooseGroups(const Stack& stack, const Group& whole, uint64_t ids_per_task);
 
-// Joins the groups' entries into one order in the stack's format, and returns the number of its
-// runs. Group g has the runs from cursors[2 * g] to cursors[2 * g + 1].
-uint32_t JoinGroups(const std::vector<Group>& groups, const KeyFormat& format, const Entries& from,
-                    const Run* group_runs, uint32_t* cursors, const Entries& to, Run* runs);
+// Lists the groups' runs as pieces, by owner and then by group, and makes a run of each owner's.
+// Returns the number of those. Group g has the runs from cursors[2 * g] to cursors[2 * g + 1].
+uint32_t ListPieces(size_t num_groups, uint32_t num_shards, const Run* group_runs,
+                    uint32_t* cursors, Piece* pieces, Run* runs);
+
+// Copies the partitions to where their runs say, as plain entries with keys of `local_bits`.
+void JoinPieces(const Partitions& from, uint32_t local_bits, const Entries& to);
 
 }  // namespace tpuinput

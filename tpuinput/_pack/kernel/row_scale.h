@@ -3,14 +3,24 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "loops.h"
 #include "pack.h"
 
 namespace tpuinput {
+
+template <typename T, size_t kCount>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
+};
+
+template <size_t kCount, typename T = uint32_t>
+using Vector = typename VectorOf<T, kCount>::Type;
 
 inline constexpr uint32_t kExponent = 0x7F800000;  // All set in a float that is not finite.
 
@@ -24,52 +34,79 @@ TPUINPUT_INLINE bool AreFinite(const float* values, uint64_t count) {
   return bad == 0;
 }
 
-// In double, so that no finite float32 weights overflow or vanish. The last block is read whole and
-// masked, as a loop over the leftovers would mispredict on every row.
-template <bool kSquares>
-TPUINPUT_INLINE double TotalOf(const float* weights, uint32_t length) {
-  using Floats = float __attribute__((vector_size(16)));
-  using Ints = int32_t __attribute__((vector_size(16)));
-  using Doubles = double __attribute__((vector_size(32)));
-  static constexpr int32_t kLive[64] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1,
-                                        -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1,
-                                        -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
-  Doubles sums[2] = {};
-  int64_t left = length;
-  do {
-    const int32_t* live = kLive + 32 - std::min<int64_t>(left, 32);
-#pragma GCC unroll 8
-    for (int32_t lane = 0; lane < 32; lane += 4, weights += 4) {
-      Ints bits, mask;
-      std::memcpy(&bits, weights, sizeof bits);
-      std::memcpy(&mask, live + lane, sizeof mask);
-      const Floats kept = Floats(bits & mask);
-      const Doubles terms = {kept[0], kept[1], kept[2], kept[3]};
-      sums[lane / 4 % 2] += kSquares ? terms * terms : terms;
+// Adds up a row's weights for its divisor. In double, so that no finite float32 weights overflow or
+// vanish. There are always 8 sums, so the order is the same for any `kWidth` of them in a vector.
+template <Combiner kCombiner, size_t kWidth>
+class RowTotal {
+ public:
+  // Adds the first `count` of a block, or all. The rest is read too and masked, as a loop over the
+  // leftovers would mispredict on every row.
+  template <size_t kBlock>
+  TPUINPUT_INLINE void Add(const float* block, size_t count) {
+    static constexpr std::array<uint32_t, 2 * kBlock> kMasks = Masks<kBlock>();
+    const uint32_t* const live = kMasks.data() + kBlock - std::min(count, kBlock);
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kBlock; i += kWidth) {
+      AddVector(block + i, live + i, sums_[i % 8 / kWidth], std::make_index_sequence<kWidth>());
     }
-  } while ((left -= 32) > 0);
-  sums[0] += sums[1];
-  return (sums[0][0] + sums[0][2]) + (sums[0][1] + sums[0][3]);
-}
+  }
+
+  TPUINPUT_INLINE double Divisor() const {
+    const Vector<4, double> four = Vector<4, double>{Sum(0), Sum(1), Sum(2), Sum(3)} +
+                                   Vector<4, double>{Sum(4), Sum(5), Sum(6), Sum(7)};
+    const auto two = Vector<2, double>{four[0], four[1]} + Vector<2, double>{four[2], four[3]};
+    return kCombiner == Combiner::kSqrtn ? std::sqrt(two[0] + two[1]) : two[0] + two[1];
+  }
+
+ private:
+  using Doubles = Vector<kWidth, double>;
+
+  template <size_t kBlock>
+  static constexpr std::array<uint32_t, 2 * kBlock> Masks() {
+    std::array<uint32_t, 2 * kBlock> masks{};
+    for (size_t i = 0; i < kBlock; ++i) masks[i] = ~0u;
+    return masks;
+  }
+
+  template <size_t... kLane>
+  static TPUINPUT_INLINE void AddVector(const float* weights, const uint32_t* live, Doubles& sums,
+                                        std::index_sequence<kLane...>) {
+    Vector<kWidth> bits, mask;
+    std::memcpy(&bits, weights, sizeof bits);
+    std::memcpy(&mask, live, sizeof mask);
+    const auto kept = Vector<kWidth, float>(bits & mask);
+    const Doubles terms = {kept[kLane]...};
+    sums += kCombiner == Combiner::kSqrtn ? terms * terms : terms;
+  }
+
+  TPUINPUT_INLINE double Sum(size_t i) const { return sums_[i / kWidth][i % kWidth]; }
+
+  Doubles sums_[8 / kWidth] = {};
+};
 
 TPUINPUT_INLINE double ScaleOf(Combiner combiner, uint64_t length) {
   if (combiner == Combiner::kSum || length <= 1) return 1;
   return 1 / (combiner == Combiner::kMean ? length : std::sqrt(length));
 }
 
-// The weights must lie in scratch memory, which may be read past their end. Where the total is 0,
-// or near an end of float32, they are changed to their gains and the divisor is 1.
-TPUINPUT_INLINE float DivisorOf(Combiner combiner, float* weights, size_t length) {
-  if (combiner == Combiner::kSum) return 1;
-  const double exact = combiner == Combiner::kMean ? TotalOf<false>(weights, length)
-                                                   : std::sqrt(TotalOf<true>(weights, length));
+// Where the divisor is 0, or near an end of float32, the weights are changed to their gains and it
+// becomes 1. They lie `kStride` floats apart.
+template <size_t kStride>
+TPUINPUT_INLINE float FloatDivisor(double exact, float* weights, size_t length) {
   if (std::fabs(exact) < 1e18 && std::fabs(exact) > 1e-18) return exact;
-  if (exact == 0) {
-    std::fill_n(weights, length, 0);
-  } else {
-    for (size_t i = 0; i < length; ++i) weights[i] /= exact;
+  for (size_t i = 0; i < length * kStride; i += kStride) {
+    weights[i] = exact == 0 ? 0 : weights[i] / exact;
   }
   return 1;
+}
+
+// The weights must lie in scratch memory, which may be read past their end.
+template <Combiner kCombiner>
+TPUINPUT_INLINE float DivisorOf(float* weights, size_t length) {
+  constexpr size_t kBlock = 16;
+  RowTotal<kCombiner, 4> total;
+  for (size_t i = 0; i < length; i += kBlock) total.template Add<kBlock>(weights + i, length - i);
+  return FloatDivisor<1>(total.Divisor(), weights, length);
 }
 
 }  // namespace tpuinput

@@ -9,8 +9,8 @@ namespace {
 // Every part reads all of its SparseCore's ids, and only the sort and the writing are shared out.
 // So a task is cut only where threads would stand idle, and more parts than this would gain little.
 constexpr uint64_t kMostParts = 16;
-// A core's SparseCores are one turn if a thread would still get this many such turns. They then
-// need not wait for each other.
+// A core's SparseCores are one turn if a thread would still get this many such turns from what is
+// left. They then need not wait for each other, and the last turns are short.
 constexpr uint64_t kTurnsPerThread = 8;
 
 }  // namespace
@@ -34,12 +34,14 @@ Schedule ScheduleOf(const Setup& setup, const Request& request, const std::vecto
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(),
             [&](uint32_t a, uint32_t b) { return work[a].ids > work[b].ids; });
+  uint64_t left = ids;
   for (const uint32_t stack : order) {
-    const bool small = work[stack].ids / setup.cores * kTurnsPerThread <= share;
+    const bool small = work[stack].ids / setup.cores * kTurnsPerThread * num_threads <= left;
     const uint32_t step = small ? setup.sparsecores_per_core : 1;
     for (uint32_t first = 0; first < schedule.parts[stack] * sparsecores; first += step) {
       schedule.turns.push_back({stack, first, first + step});
     }
+    left -= work[stack].ids;
   }
   return schedule;
 }

@@ -26,9 +26,10 @@ constexpr size_t kNumCounters = 1 << kMaxDigitBits;
 }  // namespace
 
 size_t ScratchSize::Bytes() const {
-  return 11 * Span<uint32_t>(ids) + Span<float>(weighted_ids) + 2 * Span<double>(weighted_ids) +
-         Span<float>(scales) + 2 * Span<Run>(runs) + Span<uint32_t>(kNumCounters) +
-         Span<uint32_t>(2 * groups);
+  return 3 * Span<uint32_t>(ids) + 8 * Span<uint32_t>(kEntriesLead + ids) +
+         Span<float>(weighted_ids) + Span<Weighted>(weighted_ids) + Span<float>(scales) +
+         2 * Span<Run>(runs) + Span<uint32_t>(kNumCounters) + Span<uint32_t>(2 * groups) +
+         Span<Piece>(runs) + Span<EntryFormat>(groups) + Span<Source>(features);
 }
 
 template <typename T>
@@ -44,19 +45,22 @@ Scratch::Scratch(const ScratchSize& size) : block_(size.Bytes()) {
   runs = Carve<Run>(size.runs);
   group_runs = Carve<Run>(size.runs);
   group_cursors = Carve<uint32_t>(2 * size.groups);
+  pieces = Carve<Piece>(size.runs);
+  formats = Carve<EntryFormat>(size.groups);
+  sources = Carve<Source>(size.features);
   counters = Carve<uint32_t>(kNumCounters);
   weights = Carve<float>(size.weighted_ids);
   pairs = Carve<Weighted>(size.weighted_ids);
-  totals = Carve<double>(size.weighted_ids);
   scales = Carve<float>(size.scales);
   for (uint32_t*& array : spare) array = Carve<uint32_t>(size.ids);
+  const auto column = [&] { return Carve<uint32_t>(kEntriesLead + size.ids) + kEntriesLead; };
   for (Entries* copy : {&entries, &other_entries}) {
-    copy->keys = Carve<uint32_t>(size.ids);
-    copy->samples = Carve<uint32_t>(size.ids);
-    copy->gains = Carve<float>(size.ids);
+    copy->keys = column();
+    copy->gains = reinterpret_cast<float*>(column());
+    copy->samples = column();
   }
-  entries.counts = Carve<uint32_t>(size.ids);
-  other_entries.counts = Carve<uint32_t>(size.ids);
+  entries.counts = column();
+  other_entries.counts = column();
 }
 
 Scratch::~Scratch() { ASAN_UNPOISON_MEMORY_REGION(block_.data(), used_); }

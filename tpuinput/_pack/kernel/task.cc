@@ -1,49 +1,74 @@
 #include "task.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace tpuinput {
 
-Sorting Task::SortingOf(const Group& group, const Entries& at, uint32_t count) const {
+Sorting Task::SortingOf(const Group& group, const Slice* slices, uint32_t count) const {
+  const Feature& first = work_.stack->features[group.features.front()];
+  const Feature& last = work_.stack->features[group.features.back()];
+  const uint32_t last_samples =
+      slices[group.features.back()].rows * (last.sequence ? last.max_length : 1);
   const GainRule& gains = work_.gains;
-  Sorting sorting = {count, group.format.key_bits, 0, 1, nullptr};
+  Sorting sorting;
+  sorting.count = count;
+  sorting.key_bits = group.format.key_bits;
+  sorting.local_bits = group.format.local_bits;
+  sorting.first_entry = num_entries_;
+  sorting.first_sample = first.sample_offset;
+  sorting.low_bits = BitWidth(last.sample_offset + last_samples - 1 - first.sample_offset);
   if (gains.weighted) {
-    loops_.pair_up(at.samples, scratch_.weights, count, scratch_.pairs);
     sorting.pairs = scratch_.pairs;
-  } else if (!gains.per_sample) {
-    sorting.scale = gains.scale;
+    sorting.low_bits = std::max(sorting.low_bits, BitWidth(std::max(count, 1u) - 1));
+  } else {
+    sorting.first_low = first.sample_offset;
+    if (!gains.per_sample) sorting.scale = gains.scale;
   }
-  if (owners_.end - owners_.first < setup_.num_shards) {
-    const uint32_t last = (owners_.end << group.format.local_bits) - 1;
-    sorting.first_key = owners_.first << group.format.local_bits;
-    sorting.key_bits = std::min(sorting.key_bits, BitWidth(last - sorting.first_key));
-    sorting.count = loops_.keep_keys(at.keys, at.samples, count, sorting.first_key, last);
-  }
+  if (gains.per_sample) sorting.scales = scratch_.scales;
   return sorting;
 }
 
-// Appends the group's entries, with keys in its own format.
-Status Task::AddGroup(const Group& group, uint32_t sparsecore, Stats& stats) {
-  const std::vector<Feature>& features = work_.stack->features;
-  const Slice* slices = &work_.slices[sparsecore * features.size()];
-  const GainRule& gains = work_.gains;
+// Lets the sort read the ids where they are. Returns false, with nothing done, if it cannot.
+bool Task::SortUnread(const Group& group, const Slice* slices, Run* runs, Stats& stats,
+                      Sorted& sorted) {
+  if (owners_.end - owners_.first < setup_.num_shards) return false;
   const Entries at = entries_.From(num_entries_);
-  Collector collector(loops_, scratch_, gains, request_.mask, stats, at);
+  Collector collector(loops_, scratch_, work_.gains, request_.mask, stats, at);
+  Source* source = scratch_.sources;
   for (const uint32_t place : group.features) {
-    const Feature& feature = features[place];
+    const Feature& feature = work_.stack->features[place];
+    const Input& input = request_.inputs[feature.input];
+    if (!collector.AddUnread(group, feature, input, slices[place], *source++)) return false;
+  }
+  Sorting sorting = SortingOf(group, slices, collector.count());
+  if (!FitsOnePass(sorting)) return false;
+  sorting.sources = scratch_.sources;
+  sorting.num_sources = group.features.size();
+  sorted = loops_.sort_and_merge(sorting, scratch_, at, runs);
+  return sorted.clean;
+}
+
+Status Task::SortCleaned(const Group& group, const Slice* slices, Run* runs, Stats& stats,
+                         Sorted& sorted) {
+  const Entries at = entries_.From(num_entries_);
+  Collector collector(loops_, scratch_, work_.gains, request_.mask, stats, at);
+  for (const uint32_t place : group.features) {
+    const Feature& feature = work_.stack->features[place];
     const Status status =
         collector.Add(group, feature, request_.inputs[feature.input], slices[place]);
     if (status != Status::kOk) return status;
   }
-  num_entries_ += loops_.sort_and_merge(SortingOf(group, at, collector.count()), scratch_, at);
+  Sorting sorting = SortingOf(group, slices, collector.count());
+  if (work_.gains.weighted) std::iota(at.samples, at.samples + sorting.count, 0u);
+  if (owners_.end - owners_.first < setup_.num_shards) {
+    const uint32_t last = (owners_.end << group.format.local_bits) - 1;
+    sorting.first_key = owners_.first << group.format.local_bits;
+    sorting.key_bits = std::min(sorting.key_bits, BitWidth(last - sorting.first_key));
+    sorting.count = loops_.keep_keys(at.keys, at.samples, sorting.count, sorting.first_key, last);
+  }
+  sorted = loops_.sort_and_merge(sorting, scratch_, at, runs);
   return Status::kOk;
-}
-
-uint32_t Task::FindRuns(uint32_t begin, uint32_t end, uint32_t local_bits, Run* runs) const {
-  const uint32_t count =
-      loops_.find_runs(entries_.keys + begin, end - begin, local_bits, scratch_, runs);
-  for (uint32_t i = 0; begin != 0 && i < count; ++i) runs[i].begin += begin;
-  return count;
 }
 
 Entries Task::OtherEntries() const {
@@ -56,27 +81,30 @@ Entries Task::OtherEntries() const {
 Status Task::Build(uint32_t sparsecore, Stats& stats) {
   entries_ = scratch_.entries;
   if (!setup_.drop) entries_.counts = nullptr;
+  const Slice* const slices = &work_.slices[sparsecore * work_.stack->features.size()];
   const size_t num_groups = work_.groups.size();
   Run* const runs = num_groups > 1 ? scratch_.group_runs : scratch_.runs;
   uint32_t num_runs = 0;
+  bool finite = true;
   for (size_t g = 0; g < num_groups; ++g) {
     const Group& group = work_.groups[g];
-    const uint32_t begin = num_entries_;
-    if (const Status status = AddGroup(group, sparsecore, stats); status != Status::kOk) {
-      return status;
+    Sorted sorted;
+    if (!SortUnread(group, slices, runs + num_runs, stats, sorted)) {
+      const Status status = SortCleaned(group, slices, runs + num_runs, stats, sorted);
+      if (status != Status::kOk) return status;
     }
+    finite &= sorted.finite;
+    num_entries_ += sorted.entries;
+    scratch_.formats[g] = sorted.format;
+    scratch_.formats[g].first_row = group.row_offset;
     scratch_.group_cursors[2 * g] = num_runs;
-    num_runs += FindRuns(begin, num_entries_, group.format.local_bits, runs + num_runs);
-    scratch_.group_cursors[2 * g + 1] = num_runs;
+    scratch_.group_cursors[2 * g + 1] = num_runs += sorted.runs;
   }
-  const GainRule& gains = work_.gains;
-  if (gains.per_sample) loops_.scale_gains(entries_, num_entries_, scratch_.scales, gains.weighted);
-  if (gains.weighted && !loops_.all_finite(entries_.gains, num_entries_)) return Status::kBadGain;
+  if (!finite) return Status::kBadGain;
   if (num_groups > 1) {
-    const Entries joined = OtherEntries();
-    num_runs = JoinGroups(work_.groups, work_.format, entries_, runs, scratch_.group_cursors,
-                          joined, scratch_.runs);
-    entries_ = joined;
+    num_runs = ListPieces(num_groups, setup_.num_shards, runs, scratch_.group_cursors,
+                          scratch_.pieces, scratch_.runs);
+    pieces_ = scratch_.pieces;
   }
   first_run_[0] = 0;
   first_run_[1] = num_runs;
@@ -84,7 +112,26 @@ Status Task::Build(uint32_t sparsecore, Stats& stats) {
   return Status::kOk;
 }
 
+Partitions Task::PartitionsOf(uint32_t minibatch) const {
+  const Run* const runs = scratch_.runs + first_run_[minibatch];
+  const uint32_t count = first_run_[minibatch + 1] - first_run_[minibatch];
+  const uint32_t size =
+      count == 0 ? 0 : runs[count - 1].begin + runs[count - 1].size - runs[0].begin;
+  return {entries_, size, scratch_.formats, pieces_, runs, count};
+}
+
+// All that overflow.h does needs the entries plain, and in the order of the buffers.
+void Task::MakeEntriesPlain() {
+  if (pieces_ == nullptr && !scratch_.formats[0].packed) return;
+  const Entries joined = OtherEntries();
+  JoinPieces(PartitionsOf(0), work_.format.local_bits, joined);
+  entries_ = joined;
+  pieces_ = nullptr;
+  scratch_.formats[0] = PlainFormat(work_.format.local_bits);
+}
+
 void Task::SplitIntoMinibatches() {
+  MakeEntriesPlain();
   const uint32_t local_bits = work_.format.local_bits;
   const Entries grouped = OtherEntries();
   const auto ends = GroupByMinibatch(entries_, num_entries_, local_bits, request_.cuts, grouped);
@@ -92,7 +139,8 @@ void Task::SplitIntoMinibatches() {
   num_minibatches_ = NumMinibatches(request_.cuts);
   for (uint32_t i = 0, begin = 0; i < num_minibatches_; begin = ends[i++]) {
     Run* const runs = scratch_.runs + first_run_[i];
-    first_run_[i + 1] = first_run_[i] + FindRuns(begin, ends[i], local_bits, runs);
+    first_run_[i + 1] =
+        first_run_[i] + loops_.find_runs(entries_.keys, begin, ends[i], local_bits, scratch_, runs);
   }
 }
 
@@ -122,8 +170,9 @@ uint64_t Task::Fit(Stats& stats, MinibatchEnds& max_ends) {
   stats.max_ids = largest.size;
   stats.max_unique_ids = largest.unique;
   stats.max_padded_total = padded;
-  if (!Overflows(largest, stack)) return padded;
+  if (!Overflows(largest, stack) || !(request_.find_max_ends || setup_.drop)) return padded;
 
+  MakeEntriesPlain();
   for (Run* run = begin; run != end; ++run) {
     if (!Overflows(*run, stack)) continue;
     if (request_.find_max_ends)
@@ -140,9 +189,7 @@ uint64_t Task::Fit(Stats& stats, MinibatchEnds& max_ends) {
 uint32_t Task::Write(Destination to, uint32_t position, Stats& stats) const {
   const uint64_t room = to.capacity - position;
   for (uint32_t minibatch = 0; minibatch < num_minibatches_; ++minibatch) {
-    const uint32_t first = first_run_[minibatch];
-    position = loops_.write(entries_, scratch_.runs + first, first_run_[minibatch + 1] - first,
-                            work_.format.local_bits, scratch_, to, position);
+    position = loops_.write(PartitionsOf(minibatch), scratch_, to, position);
     to.row_pointers += to.end_pointer;  // A task of several minibatches has all the owners.
   }
   if (position == to.capacity) {

@@ -49,10 +49,14 @@ class Task {
   uint32_t Write(Destination to, uint32_t position, Stats& stats) const;
 
  private:
-  Status AddGroup(const Group& group, uint32_t sparsecore, Stats& stats);
-  Sorting SortingOf(const Group& group, const Entries& at, uint32_t count) const;
-  uint32_t FindRuns(uint32_t begin, uint32_t end, uint32_t local_bits, Run* runs) const;
+  // `slices` are the SparseCore's, by feature.
+  Sorting SortingOf(const Group& group, const Slice* slices, uint32_t count) const;
+  bool SortUnread(const Group& group, const Slice* slices, Run* runs, Stats& stats, Sorted& sorted);
+  Status SortCleaned(const Group& group, const Slice* slices, Run* runs, Stats& stats,
+                     Sorted& sorted);
+  Partitions PartitionsOf(uint32_t minibatch) const;
   Entries OtherEntries() const;
+  void MakeEntriesPlain();
   void SplitIntoMinibatches();
 
   const Setup& setup_;
@@ -64,6 +68,7 @@ class Task {
 
   Entries entries_{};
   uint32_t num_entries_ = 0;
+  const Piece* pieces_ = nullptr;  // While the entries lie group by group.
   uint32_t num_minibatches_ = 1;
   std::array<uint32_t, kNumBuckets + 1> first_run_;  // Of each minibatch, then the total.
 };

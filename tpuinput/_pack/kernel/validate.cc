@@ -89,6 +89,7 @@ Status Prepare(const Setup& setup, const Request& request, const Stack& stack, S
   }
   work.groups = ChooseGroups(stack, whole, work.ids / sparsecores);
   scratch.groups = std::max(scratch.groups, work.groups.size());
+  scratch.features = std::max(scratch.features, stack.features.size());
   const uint64_t partitions =
       setup.num_shards * std::max<uint64_t>(NumMinibatches(request.cuts), work.groups.size());
   scratch.ids = std::max<size_t>(scratch.ids, most_ids);

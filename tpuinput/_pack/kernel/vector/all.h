@@ -12,15 +12,16 @@
 // clang-format off
 #include "lanes.h"
 #include "keys.h"
+#include "rows.h"
 #include "scatter.h"
+#include "items.h"
 #include "network.h"
 #include "weigh.h"
+#include "runs.h"
 #include "merge.h"
 #include "sort.h"
-#include "runs.h"
 #include "write.h"
 // clang-format on
 
-constexpr Loops kLoops = {
-    MakeKeys<uint32_t>, MakeKeys<uint64_t>, AllFinite,  CopyWeights, NumberRows, PairUp,
-    KeepKeys,           SortAndMerge,       ScaleGains, FindRuns,    Write,      FillGap};
+constexpr Loops kLoops = {MakeKeys<uint32_t>, MakeKeys<uint64_t>, NumberRows, PairRows, PairUp,
+                          KeepKeys,           SortAndMerge,       FindRuns,   Write,    FillGap};

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #include "../loops.h"
@@ -22,15 +24,3 @@
   TPUINPUT_PRAGMA(GCC push_options) TPUINPUT_PRAGMA(GCC target(names))
 #define TPUINPUT_END_TARGET TPUINPUT_PRAGMA(GCC pop_options)
 #endif
-
-namespace tpuinput {
-
-template <typename T, size_t kCount>
-struct VectorOf {
-  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
-};
-
-template <size_t kCount, typename T = uint32_t>
-using Vector = typename VectorOf<T, kCount>::Type;
-
-}  // namespace tpuinput

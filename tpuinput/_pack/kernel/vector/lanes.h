@@ -81,6 +81,22 @@ TPUINPUT_INLINE V Blend(V a, V b) {
   return Mix<kFromB, 0, 0>(a, b, EachLane<V>());
 }
 
+// Lane i of the result is lane kFirst + i * kStride, of `a` and then `b`.
+template <size_t kFirst, size_t kStride, size_t... kLane>
+TPUINPUT_INLINE Lanes Strided(Lanes a, Lanes b, std::index_sequence<kLane...>) {
+  return Shuffled<(kFirst + kLane * kStride)...>(a, b);
+}
+
+template <size_t kFirst>
+TPUINPUT_INLINE Lanes EveryOther(Lanes a, Lanes b) {
+  return Strided<kFirst, 2>(a, b, EachLane<Lanes>());
+}
+
+// The last lane of `before`, and then all but the last of `lanes`.
+TPUINPUT_INLINE Lanes Preceded(Lanes before, Lanes lanes) {
+  return Strided<kLanes - 1, 1>(before, lanes, EachLane<Lanes>());
+}
+
 template <typename V>
 TPUINPUT_INLINE V Min(V a, V b) {
   return a < b ? a : b;

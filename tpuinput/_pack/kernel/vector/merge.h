@@ -1,77 +1,105 @@
-// From sorted items to entries. See all.h.
+// From sorted items to entries and their runs. See all.h.
+
+// The items may lie in the entries' own array, if they are at least this far ahead.
+constexpr size_t kMergeGap = 16;
 
 class Merger {
  public:
-  Merger(const Sorting& sorting, const ItemFormat& format, const Scratch& scratch,
-         const Entries& entries)
-      : sorting_(sorting), format_(format), scratch_(scratch), entries_(entries) {}
+  // With `packed`, an entry keeps its item, which must then hold all of its local row.
+  Merger(const Sorting& sorting, bool packed, const Scratch& scratch, const Entries& entries,
+         Run* runs)
+      : sorting_(sorting), packed_(packed), scratch_(scratch), entries_(entries), runs_(runs) {}
 
-  uint32_t size() const { return size_; }
+  // Where the next entry will be.
+  Entries Free() const { return entries_.From(size_); }
+
+  Sorted Result() const {
+    const EntryFormat format = packed_ ? PackedFormat() : PlainFormat(sorting_.local_bits);
+    return {true, finite_, size_, num_runs_, format};
+  }
 
   // Appends the entries of items that hold all of their keys' ids. The keys count from `first_key`.
   void Add(uint32_t* items, size_t count, uint32_t first_key) {
-    if (sorting_.pairs == nullptr) return Merge<false>(items, count, first_key);
-    Weigh(sorting_.pairs, format_, scratch_, items, count);
-    Merge<true>(items, count, first_key);
+    if (count == 0) return;
+    const Entries to = Free();
+    const bool weighted = sorting_.pairs != nullptr;
+    if (weighted) Weigh(sorting_, scratch_, items, count);
+    const size_t size = weighted ? Merge<true>(items, count) : Merge<false>(items, count);
+    if (sorting_.scales != nullptr) ScaleGains(sorting_, to.keys, size, to.gains);
+    if (weighted) finite_ &= AreFinite(to.gains, size);
+    AddRuns(to.keys, size, first_key);
+    if (!packed_) Unpack(to, size, first_key);
+    size_ += size;
   }
 
  private:
-  static constexpr size_t kBlock = 1024;
+  EntryFormat PackedFormat() const {
+    const uint32_t low_bits = sorting_.low_bits, row_mask = (1u << sorting_.local_bits) - 1;
+    return {true, low_bits, row_mask, 0, (1u << low_bits) - 1, sorting_.first_sample};
+  }
 
+  // Keeps the last of each run of equal items, and returns their number.
   template <bool kWeighted>
-  __attribute__((noinline)) void Merge(const uint32_t* items, size_t count, uint32_t first_key) {
-    const Entries to = entries_;
-    const Lanes low_mask = All((1u << format_.low_bits) - 1);
-    const uint32_t low_bits = format_.low_bits, first_sample = format_.first_sample;
-    const uint32_t* const item_gains = scratch_.spare[2];
+  __attribute__((noinline)) size_t Merge(const uint32_t* items, size_t count) {
+    const Entries to = Free();
+    const uint32_t* const weights = scratch_.spare[2];
     const float scale = sorting_.scale;
-    const auto put = [&](size_t at, Lanes item, Lanes counts) __attribute__((always_inline)) {
-      Store(to.keys + at, (item >> low_bits) + first_key);
-      Store(to.samples + at, (item & low_mask) + first_sample);
-      if (to.counts != nullptr) Store(to.counts + at, counts);
-      using Floats = Vector<kLanes, float>;
-      if constexpr (!kWeighted) {
-        Store(to.gains + at, __builtin_convertvector(SignedOf<Lanes>(counts), Floats) * scale);
+    size_t i = 0, size = 0;
+    uint32_t pending = 0;  // The items before `i` that are in no entry yet.
+    const auto keep = [&](uint32_t bits) TPUINPUT_INLINE_LAMBDA {
+      const Lanes kept = Compressed(Load(items + i), bits);
+      if constexpr (kWeighted) Store(to.gains + size, Compressed(Load(weights + i), bits));
+      if (!kWeighted || to.counts != nullptr) {
+        const Lanes lasts = PlacesOf(bits);
+        const Lanes counts = lasts - Preceded(All(~pending), lasts);
+        pending = (bits == 0 ? pending : 0) + kLanes - (31 - __builtin_clz(2 * bits + 1));
+        if (to.counts != nullptr) Store(to.counts + size, counts);
+        using Floats = Vector<kLanes, float>;
+        if constexpr (!kWeighted) {
+          Store(to.gains + size, __builtin_convertvector(SignedOf<Lanes>(counts), Floats) * scale);
+        }
       }
+      Store(to.keys + size, kept);
+      size += CountBits(bits), i += kLanes;
     };
-    const auto repeats = [&](size_t i) __attribute__((always_inline)) {
+    const auto repeats = [&]() TPUINPUT_INLINE_LAMBDA {
       return EqualBits(Load(items + i), Load(items + i + 1));
     };
     // Often no two are equal.
-    size_t i = 0, size = size_;
-    for (; !kWeighted && i < count && repeats(i) == 0; i += kLanes)
-      put(size + i, Load(items + i), All(1));
-    size += std::min(i, count);
-
-    // The last of each run of equal items, and where that run ends.
-    alignas(64) uint32_t lasts[kBlock + kLanes], room[kBlock + 2 * kLanes];
-    uint32_t* const ends = room + kLanes;
-    ends[-1] = i;
-    while (i < count) {
-      size_t found = 0;
-      Lanes end = All(i + 1);
-      const auto keep = [&](uint32_t bits) __attribute__((always_inline)) {
-        if constexpr (kWeighted)
-          Store(to.gains + size + found, Compressed(Load(item_gains + i), bits));
-        Store(lasts + found, Compressed(Load(items + i), bits));
-        Store(ends + found, PlacesOf(bits) + end);
-        found += CountBits(bits), end += uint32_t{kLanes}, i += kLanes;
-      };
-      const size_t block_end = i + kBlock, stop = std::min(count, block_end + 1);
-      while (i + kLanes < stop) keep(repeats(i) ^ kEveryLane);
-      if (i < block_end) keep(FirstBits(count - i) & ~(repeats(i) & FirstBits(count - i - 1)));
-      for (size_t j = 0; j < found; j += kLanes) {
-        put(size + j, Load(lasts + j), Load(ends + j) - Load(ends + j - 1));
-      }
-      ends[-1] = ends[ptrdiff_t(found) - 1];
-      size += found;
+    for (; !kWeighted && i + kLanes < count && repeats() == 0; i += kLanes, size += kLanes) {
+      Store(to.keys + size, Load(items + i));
+      Store(to.gains + size, All(Load<uint32_t>(&scale)));
+      if (to.counts != nullptr) Store(to.counts + size, All(1));
     }
-    size_ = size;
+    while (i + kLanes < count) keep(repeats() ^ kEveryLane);
+    keep(FirstBits(count - i) & ~(repeats() & FirstBits(count - i - 1)));
+    return size;
+  }
+
+  void AddRuns(const uint32_t* items, size_t count, uint32_t first_key) {
+    // The first new run may continue the last old one, and then takes its place.
+    const RunKeys keys = {items, sorting_.low_bits, first_key, sorting_.local_bits};
+    const bool continues = num_runs_ != 0 && runs_[num_runs_ - 1].owner == keys.OwnerAt(0);
+    Run* const first = runs_ + (num_runs_ -= continues);
+    const Run before = continues ? *first : Run{};
+    num_runs_ += FindRunsOf(keys, count, sorting_.first_entry + size_, scratch_, first);
+    first->begin -= before.size, first->size += before.size, first->unique += before.unique;
+  }
+
+  void Unpack(const Entries to, size_t count, uint32_t first_key) const {
+    const EntryFormat format = PackedFormat();
+    for (size_t i = 0; i < count; i += kLanes) {
+      const Lanes item = Load(to.keys + i);
+      Store(to.keys + i, (item >> format.row_shift) + first_key);
+      Store(to.samples + i, (item & format.sample_mask) + format.first_sample);
+    }
   }
 
   const Sorting& sorting_;
-  const ItemFormat format_;
+  const bool packed_;
   const Scratch& scratch_;
   const Entries entries_;
-  uint32_t size_ = 0;
+  Run* const runs_;
+  uint32_t size_ = 0, num_runs_ = 0;
+  bool finite_ = true;
 };

@@ -23,68 +23,28 @@ TPUINPUT_INLINE void ExclusiveScan(uint32_t* counts, size_t size) {
   }
 }
 
-// Calls `work(digit, i)` for 8 digits from `first` on. They are read as two words, since loads are
-// what the counting pass runs short of.
+// Calls `work(digit, i)` for 8 digits from `first` on. They are read in pairs: singly, the CPU runs
+// short of loads, and in fours, of instructions.
 template <typename Work>
 TPUINPUT_INLINE void ForEightDigits(const uint16_t* digits, size_t first, Work work) {
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-  const uint64_t words[] = {Load<uint64_t>(digits + first), Load<uint64_t>(digits + first + 4)};
-#pragma GCC unroll 8
-  for (size_t i = 0; i < 8; ++i) work(uint16_t(words[i / 4] >> 16 * (i % 4)), i);
-}
-
-// How keys and lows become items, and what orders them.
-struct Packing {
-  uint32_t low_bits, first_low;
-  uint32_t shift, digit_bits;
-};
-
-// Writes each id's digit, and sets `starts[d]` to how many are less than d. With `kPack`, it also
-// turns the lows into items. The vectors' work hides behind that of the counters.
-template <bool kPack>
-__attribute__((noinline)) void CountDigits(const uint32_t* keys, uint32_t* lows, size_t count,
-                                           const Packing how, uint16_t* digits, uint32_t* starts) {
-  const size_t size = size_t{1} << how.digit_bits;
-  for (size_t i = 0; i < size; i += kLanes) Store(starts + i, Lanes{});
-  constexpr size_t kPair = 2 * kLanes, kLag = 2 * kPair;  // So that the digits have been stored.
-  const Lanes after[] = {Load(lows + count), Load(lows + count + kLanes)};
-  size_t counted = 0;
-  for (size_t i = 0; i < count; i += kPair) {
-    const Lanes loaded[] = {Load(keys + i), Load(keys + i + kLanes)};
-    const uint32_t mask = size - 1;
-    Store(digits + i, Narrowed(loaded[0] >> how.shift & mask, loaded[1] >> how.shift & mask));
-    for (size_t j = 0; kPack && j < 2; ++j) {
-      uint32_t* const low = lows + i + j * kLanes;
-      Store(low, loaded[j] << how.low_bits | (Load(low) - how.first_low));
-    }
-    if (i < kLag) continue;
+  uint32_t pairs[4];
 #pragma GCC unroll 4
-    for (size_t j = 0; j < kPair; j += 8, counted += 8) {
-      ForEightDigits(digits, counted, [=](size_t digit, size_t) { ++starts[digit]; });
-    }
-  }
-  for (; counted < count; ++counted) ++starts[digits[counted]];
-  Store(lows + count, after[0]), Store(lows + count + kLanes, after[1]);
-  ExclusiveScan(starts, size);
+  for (size_t i = 0; i < 4; ++i) pairs[i] = Load<uint32_t>(digits + first + 2 * i);
+#pragma GCC unroll 8
+  for (size_t i = 0; i < 8; ++i) work(i % 2 ? pairs[i / 2] >> 16 : uint16_t(pairs[i / 2]), i);
 }
 
 // Moves each value to the next place for its digit. Taking eight places before storing to any lets
 // the counters' loads run ahead; one at a time, the CPU waits to see if a store hit them.
-// Fetching each bucket's next line early saves a sixth of a task that outgrows the cache.
 __attribute__((noinline)) void Scatter(const uint16_t* digits, const uint32_t* values, size_t count,
                                        uint32_t* next, uint32_t* to) {
   size_t i = 0;
   for (; i + 8 <= count; i += 8) {
     uint32_t places[8];
-    ForEightDigits(digits, i, [&](size_t digit, size_t j) {
-      places[j] = next[digit]++;
-      __builtin_prefetch(to + places[j] + 8, 1);
-    });
-#pragma GCC unroll 4
-    for (size_t j = 0; j < 8; j += 2) {
-      const auto pair = Load<uint64_t>(values + i + j);
-      to[places[j]] = pair, to[places[j + 1]] = pair >> 32;
-    }
+    ForEightDigits(digits, i, [&](size_t digit, size_t j) { places[j] = next[digit]++; });
+#pragma GCC unroll 8
+    for (size_t j = 0; j < 8; ++j) to[places[j]] = values[i + j];
   }
   for (; i < count; ++i) to[next[digits[i]]++] = values[i];
 }

@@ -4,61 +4,48 @@
 // the other bits, so it fits one lane together with its sample. The pass is stable, so a small
 // table is already sorted. Otherwise neighbouring buckets go through a network, as many as fit it
 // at a time. A bucket that is too large mostly holds one common id, whose items are in order as
-// they stand.
+// they stand. A few ids whose items lose no bits skip the pass.
 
 // The sorted items wait for the merge until there are this many, which the first-level cache holds.
 constexpr size_t kMergeAfter = 1024;
 constexpr uint32_t kMostSplits = 40;
+// Up to this many items, merging networks' results is quicker than the pass. Narrow vectors gain
+// nothing from it.
+constexpr size_t kMostMerged = (kLanes > 4 ? 4 : 1) * kMostNetwork;
+// So few keys would make each count wait for the last. They are split instead.
+constexpr uint32_t kFewKeyBits = 2;
 
 class Sorter {
  public:
-  Sorter(const Sorting& sorting, const ItemFormat& format, const Scratch& scratch,
-         const Entries& entries)
-      : merger_(sorting, format, scratch, entries),
+  Sorter(const Sorting& sorting, const Scratch& scratch, Merger& merger)
+      : merger_(merger),
         scratch_(scratch),
-        low_bits_(format.low_bits),
-        first_low_(format.first_low) {}
+        low_bits_(sorting.low_bits),
+        first_low_(sorting.first_low) {}
 
-  uint32_t Run(uint32_t* keys, uint32_t* lows, size_t count, uint32_t key_bits,
-               uint32_t first_key) {
-    if (AreEqual(keys, count)) {
-      for (size_t i = 0; i < count; i += kLanes)
-        Store(scratch_.spare[0] + i, Load(lows + i) - first_low_);
-      merger_.Add(scratch_.spare[0], count, first_key + keys[0]);
-    } else if (key_bits + low_bits_ > 32 + kMaxDigitBits) {
-      SortWide(keys, lows, count, key_bits, first_key);
-    } else {
-      Sort(keys, lows, count, key_bits, first_key);
+  // Returns false, with no entry made, if an id is outside its table.
+  bool Sort(const Source* sources, size_t num_sources, size_t count, uint32_t key_bits,
+            uint32_t first_key) {
+    const uint32_t kept_bits = std::min(key_bits, 32 - low_bits_);
+    const uint32_t digit_bits = DigitBits(count, key_bits, kept_bits),
+                   shift = key_bits - digit_bits;
+    // The items borrow the entries' arrays, so that a large task takes less of the cache.
+    const Entries free = merger_.Free();
+    uint32_t *const items = reinterpret_cast<uint32_t*>(free.gains), *const sorted =
+                                                                         scratch_.spare[1];
+    if (!MakeItems(sources, num_sources, {low_bits_, first_low_, shift, digit_bits}, items,
+                   Digits(), scratch_.counters)) {
+      return false;
     }
-    return merger_.size();
-  }
-
- private:
-  // A constant feature would be the slowest for the counters.
-  static bool AreEqual(const uint32_t* keys, size_t count) {
-    for (size_t i = 0; i < count; i += kLanes) {
-      if (~EqualBits(Load(keys + i), All(keys[0])) & FirstBits(count - i)) return false;
+    if (digit_bits != 0) {
+      uint32_t* const buckets = free.keys + kMergeGap;
+      Scatter(Digits(), items, count, scratch_.counters, buckets);
+      SortBuckets(buckets, count, kept_bits, shift, first_key);
+      return true;
     }
+    key_bits <= kFewKeyBits ? SortBucket(items, count, sorted) : SortMany(items, count, sorted);
+    merger_.Add(sorted, count, first_key);
     return true;
-  }
-
-  // Turns the lows into items.
-  void Pack(const uint32_t* keys, uint32_t* lows, size_t count) const {
-    const uint32_t low_bits = low_bits_, first_low = first_low_;
-    const Lanes after = Load(lows + count);
-    for (size_t i = 0; i < count; i += kLanes) {
-      Store(lows + i, Load(keys + i) << low_bits | (Load(lows + i) - first_low));
-    }
-    Store(lows + count, after);
-  }
-
-  template <bool kPack>
-  const uint16_t* DigitsOf(const uint32_t* keys, uint32_t* lows, size_t count, uint32_t shift,
-                           uint32_t bits) const {
-    auto* const digits = reinterpret_cast<uint16_t*>(scratch_.spare[1]);
-    CountDigits<kPack>(keys, lows, count, {low_bits_, first_low_, shift, bits}, digits,
-                       scratch_.counters);
-    return digits;
   }
 
   // For keys and samples that are too wide even after the pass. It sorts by the top bits first.
@@ -68,10 +55,11 @@ class Sorter {
     const uint32_t rest = 32 - low_bits_, bits = (key_bits - rest + kPasses - 1) / kPasses;
     uint32_t *to_keys = scratch_.other_entries.keys, *to_lows = scratch_.other_entries.samples;
     for (uint32_t pass = 0; pass < kPasses; ++pass) {
-      const uint32_t shift = rest + pass * bits;
+      const Source source = SourceOfKeys(keys, lows, count);
       for (const auto& [from, to] : {std::pair{lows, to_lows}, std::pair{keys, to_keys}}) {
-        Scatter(DigitsOf<false>(keys, lows, count, shift, bits), from, count, scratch_.counters,
-                to);
+        // Only the digits are wanted.
+        MakeItems(&source, 1, {0, 0, rest + pass * bits, bits}, to, Digits(), scratch_.counters);
+        Scatter(Digits(), from, count, scratch_.counters, to);
       }
       std::swap(keys, to_keys), std::swap(lows, to_lows);
     }
@@ -79,24 +67,18 @@ class Sorter {
     for (size_t begin = 0, end = 0; begin < count; begin = end) {
       const uint32_t top = keys[begin] >> rest << rest;
       for (; end < count && (keys[end] ^ top) >> rest == 0; ++end) keys[end] -= top;
-      Sort(keys + begin, lows + begin, end - begin, rest, first_key + top);
+      const Source source = SourceOfKeys(keys + begin, lows + begin, end - begin);
+      Sort(&source, 1, source.count, rest, first_key + top);
     }
   }
 
-  void Sort(const uint32_t* keys, uint32_t* lows, size_t count, uint32_t key_bits,
-            uint32_t first_key) {
-    const uint32_t kept_bits = std::min(key_bits, 32 - low_bits_);
-    uint32_t *const items = scratch_.spare[0], *const sorted = scratch_.spare[1];
-    const uint32_t digit_bits = std::max(DigitBits(count, key_bits), key_bits - kept_bits);
-    if (digit_bits == 0) {
-      Pack(keys, lows, count);
-      SortBucket(lows, count, sorted);
-      return merger_.Add(sorted, count, first_key);
-    }
-    const uint32_t shift = key_bits - digit_bits;
-    Scatter(DigitsOf<true>(keys, lows, count, shift, digit_bits), lows, count, scratch_.counters,
-            items);
+ private:
+  uint16_t* Digits() const { return reinterpret_cast<uint16_t*>(scratch_.spare[1]); }
 
+  // Sorts what the pass has scattered, and merges it.
+  void SortBuckets(uint32_t* items, size_t count, uint32_t kept_bits, uint32_t shift,
+                   uint32_t first_key) {
+    uint32_t* const sorted = scratch_.spare[1];
     // The items of one segment agree in the bits that they have lost.
     const size_t buckets = size_t{1} << (kept_bits - shift);
     const uint32_t* ends = scratch_.counters;
@@ -123,11 +105,14 @@ class Sorter {
 
   // Enough buckets that about eight fill a network, or one for each key if that is not many more.
   // On Zen 3 and 4, the time hardly moves when any of these numbers is halved or doubled.
-  static uint32_t DigitBits(size_t count, uint32_t key_bits) {
-    // A few keys would make each count wait for the last.
-    if (count <= 2 * kMostNetwork || key_bits <= 2) return 0;
+  static uint32_t DigitBits(size_t count, uint32_t key_bits, uint32_t kept_bits) {
+    const uint32_t lost_bits = key_bits - kept_bits;
+    if (count <= (lost_bits == 0 ? kMostMerged : 2 * kMostNetwork) || key_bits <= kFewKeyBits) {
+      return lost_bits;
+    }
     if (key_bits <= std::min(BitWidth(count - 1) + 1, 12u)) return key_bits;
-    return std::min({BitWidth((count - 1) / (kMostNetwork / 8)), 11u, key_bits});
+    return std::max(lost_bits,
+                    std::min({BitWidth((count - 1) / (kMostNetwork / 8)), 11u, key_bits}));
   }
 
   // Sorts items whose equal keys are in order already, by splitting them around one key at a time.
@@ -183,7 +168,7 @@ class Sorter {
     const Lanes pivot = All(MiddlingKey(items, count)), after = Load(items + count);
     uint32_t* const greaters = scratch_.spare[2];
     uint32_t *less = items, *equal = equals, *greater = greaters;
-    const auto sort_out = [&](size_t i, uint32_t live) __attribute__((always_inline)) {
+    const auto sort_out = [&](size_t i, uint32_t live) TPUINPUT_INLINE_LAMBDA {
       const Lanes loaded = Load(items + i);
       const uint32_t below = GreaterBits(pivot, loaded >> low_bits) & live;
       const uint32_t above = GreaterBits(loaded >> low_bits, pivot) & live;
@@ -200,20 +185,40 @@ class Sorter {
     return {less - items, equal - equals};
   }
 
-  Merger merger_;
+  Merger& merger_;
   const Scratch& scratch_;
   const uint32_t low_bits_, first_low_;
 };
 
-uint32_t SortAndMerge(const Sorting& sorting, const Scratch& scratch, const Entries& entries) {
-  if (sorting.count == 0) return 0;
-  const uint32_t first = entries.samples[0], last = entries.samples[sorting.count - 1];
-  ItemFormat format = {BitWidth(last - first), first, first};
-  if (sorting.pairs != nullptr) {
-    format.first_sample = sorting.pairs[first].sample;
-    format.low_bits =
-        std::max(format.low_bits, BitWidth(sorting.pairs[last].sample - format.first_sample));
+// A constant feature would be the slowest for the counters.
+bool AreEqual(const uint32_t* keys, size_t count) {
+  for (size_t i = 0; i < count; i += kLanes) {
+    if (~EqualBits(Load(keys + i), All(keys[0])) & FirstBits(count - i)) return false;
   }
-  return Sorter(sorting, format, scratch, entries)
-      .Run(entries.keys, entries.samples, sorting.count, sorting.key_bits, sorting.first_key);
+  return true;
+}
+
+Sorted SortAndMerge(const Sorting& sorting, const Scratch& scratch, const Entries& entries,
+                    Run* runs) {
+  const uint32_t count = sorting.count, key_bits = sorting.key_bits, first_key = sorting.first_key;
+  const bool equal = count == 0 || (sorting.sources == nullptr && AreEqual(entries.keys, count));
+  const bool packed = !equal && sorting.local_bits + sorting.low_bits <= 32;
+  Merger merger(sorting, packed, scratch, entries, runs);
+  Sorter sorter(sorting, scratch, merger);
+  if (equal) {
+    uint32_t* const items = entries.samples;
+    for (size_t i = 0; sorting.first_low != 0 && i < count; i += kLanes) {
+      Store(items + i, Load(items + i) - sorting.first_low);
+    }
+    if (count != 0) merger.Add(items, count, first_key + entries.keys[0]);
+  } else if (sorting.sources != nullptr) {
+    if (!sorter.Sort(sorting.sources, sorting.num_sources, count, key_bits, first_key))
+      return {false};
+  } else if (FitsOnePass(sorting)) {
+    const Source source = SourceOfKeys(entries.keys, entries.samples, count);
+    sorter.Sort(&source, 1, count, key_bits, first_key);
+  } else {
+    sorter.SortWide(entries.keys, entries.samples, count, key_bits, first_key);
+  }
+  return merger.Result();
 }

@@ -4,137 +4,189 @@
 constexpr size_t kStep = std::min<size_t>(kLanes, kAlignment);
 using Step = Vector<kStep>;
 
+// Entries as the buffers hold them.
+struct Decoded {
+  Step rows, samples, gains;
+};
+
+TPUINPUT_INLINE Decoded Gap(const Destination& to) {
+  return {All<Step>(kGapId), All<Step>(kGapId), All<Step>(Load<uint32_t>(&to.gap_gain))};
+}
+
+// The first `count` lanes of `a`, and the rest of `b`.
+TPUINPUT_INLINE Decoded Spliced(const Decoded& a, int32_t count, const Decoded& b) {
+  const auto first = SignedOf<Step>(Iota<Step>()) < count;
+  return {first ? a.rows : b.rows, first ? a.samples : b.samples, first ? a.gains : b.gains};
+}
+
+class Decoder {
+ public:
+  TPUINPUT_INLINE Decoder(const Entries& entries, const EntryFormat& format)
+      : keys_(entries.keys),
+        samples_(format.packed ? entries.keys : entries.samples),
+        gains_(entries.gains),
+        format_(format) {}
+
+  TPUINPUT_INLINE Decoded At(ptrdiff_t i) const {
+    return {(Load<Step>(keys_ + i) >> format_.row_shift & format_.row_mask) + format_.first_row,
+            (Load<Step>(samples_ + i) & format_.sample_mask) + format_.first_sample,
+            Load<Step>(gains_ + i)};
+  }
+
+ private:
+  const uint32_t *const keys_, *const samples_;
+  const float* const gains_;
+  const EntryFormat format_;
+};
+
 template <bool kStream>
 TPUINPUT_INLINE void Put(void* to, Step lanes) {
   kStream ? Stream(to, lanes) : Store(to, lanes);
+}
+
+// Streaming is a third faster with whole lines of each array in turn.
+constexpr size_t kBurst = 32;
+
+// Writes `step(i)` for each of `kSteps`, from `position` on.
+template <bool kStream, size_t kSteps, typename Steps>
+TPUINPUT_INLINE void PutSteps(const Destination& to, size_t position, Steps step) {
+  Decoded steps[kSteps];
+#pragma GCC unroll 16
+  for (size_t i = 0; i < kSteps; ++i) steps[i] = step(i);
+  const auto put = [&](auto* array, Step Decoded::* field) TPUINPUT_INLINE_LAMBDA {
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kSteps; ++i) Put<kStream>(array + position + i * kStep, steps[i].*field);
+  };
+  put(to.embedding_ids, &Decoded::rows);
+  put(to.sample_ids, &Decoded::samples);
+  put(to.gains, &Decoded::gains);
 }
 
 // Fills pointers `from` to `to` at least, and none from `limit` on.
 TPUINPUT_INLINE void FillPointers(int32_t* pointers, size_t from, size_t to, size_t limit,
                                   uint32_t value) {
   do {
-    if (from + kLanes > limit) {
+    if (from + kStep > limit) {
       for (; from < to; ++from) pointers[from] = value;
       return;
     }
-    Store(pointers + from, All(value));
-    from += kLanes;
+    Store(pointers + from, All<Step>(value));
+    from += kStep;
   } while (from < to);
 }
 
-// The buffers as blocks of 8 entries: where each comes from, and what was left of its run there.
-// Listing them first spares the writing a mispredicted branch for every run.
-struct Blocks {
-  uint32_t *starts, *lefts;
-  size_t count;
-};
-
-// Writes the pointers too.
-TPUINPUT_INLINE Blocks ListBlocks(const Run* runs, uint32_t num_runs, const Destination to,
-                                  uint32_t position, const Scratch& scratch) {
-  Blocks blocks = {scratch.spare[0], scratch.spare[1], 0};
+// Writes the pointers, and calls `work(run, size)` for each run of which `size` entries fit.
+template <typename Work>
+TPUINPUT_INLINE void PlaceRuns(const Partitions& from, const Destination& to, uint32_t position,
+                               Work work) {
   size_t pointer = to.first_pointer;
-  for (const Run* next = runs; next != runs + num_runs && position < to.capacity;) {
+  const bool has_gaps = from.num_runs != to.end_pointer - to.first_pointer;
+  const Run* const end = from.runs + from.num_runs;
+  for (const Run* next = from.runs; next != end && position < to.capacity;) {
     const Run run = *next++;
-    const uint32_t size = std::min(run.size, to.capacity - position),
-                   count = Padded(size) / kAlignment;
-    FillPointers(to.row_pointers, pointer, run.owner, to.end_pointer, position);
+    const uint32_t size = std::min(run.size, to.capacity - position);
+    if (has_gaps) FillPointers(to.row_pointers, pointer, run.owner, to.end_pointer, position);
     to.row_pointers[run.owner] = position + size;
     pointer = run.owner + 1;
-    Lanes done = Iota() * kAlignment;
-    size_t i = 0;
-    do {
-      Store(blocks.starts + blocks.count + i, run.begin + done);
-      Store(blocks.lefts + blocks.count + i, size - done);
-      done += uint32_t{kLanes * kAlignment};
-    } while ((i += kLanes) < count);
-    blocks.count += count, position += count * kAlignment;
+    work(run, size);
+    position += Padded(size);
   }
   FillPointers(to.row_pointers, pointer, to.end_pointer, to.end_pointer, position);
-  return blocks;
 }
 
-TPUINPUT_INLINE Step GapGains(const Destination& to) {
-  return All<Step>(Load<uint32_t>(&to.gap_gain));
-}
+// First lists the buffers' blocks of 8 entries, which spares a mispredicted branch for every run.
+template <bool kStream>
+__attribute__((noinline)) uint32_t WriteShortRuns(const Partitions& from, const Scratch& scratch,
+                                                  const Destination& given, size_t position) {
+  const Destination to = given;
+  // Each block's first entry, and how many of its entries belong to a gap.
+  uint32_t* const starts = scratch.spare[0];
+  auto* const gaps = reinterpret_cast<uint8_t*>(scratch.spare[1]);
+  std::memset(gaps, 0, from.num_runs + from.num_entries / kAlignment);
+  size_t blocks = 0;
+  PlaceRuns(from, to, position, [&](const Run& run, uint32_t size) TPUINPUT_INLINE_LAMBDA {
+    const size_t end = blocks + Padded(size) / kAlignment;
+    Lanes start = Iota() * kAlignment + run.begin;
+    do {
+      Store(starts + blocks, start);
+      start += uint32_t{kLanes * kAlignment};
+    } while ((blocks += kLanes) < end);
+    gaps[(blocks = end) - 1] = -size % kAlignment;
+  });
 
-// Streaming is a third faster with whole lines of each array in turn, so kCount blocks go together.
-template <bool kStream, size_t kCount>
-TPUINPUT_INLINE void PutBlocks(const Entries& entries, const Blocks& blocks, size_t first,
-                               uint32_t local_mask, const Destination& to, size_t position) {
-  constexpr size_t kSteps = kCount * kAlignment / kStep;
-  size_t from[kSteps];
-  SignedOf<Step> live[kSteps];
-#pragma GCC unroll 8
-  for (size_t i = 0; i < kSteps; ++i) {
+  const Decoder decoder(from.entries, from.formats[0]);
+  const Decoded gap = Gap(to);
+  size_t first = 0;
+  const auto step = [&](size_t i) TPUINPUT_INLINE_LAMBDA {
     const size_t block = first + i * kStep / kAlignment, lane = i * kStep % kAlignment;
-    from[i] = blocks.starts[block] + lane;
-    live[i] = SignedOf<Step>(Iota<Step>() + uint32_t(lane)) < int32_t(blocks.lefts[block]);
-  }
-  const auto put = [&](void* array, const void* values, uint32_t mask,
-                       Step gap) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (size_t i = 0; i < kSteps; ++i) {
-      const Step loaded = Load<Step>(static_cast<const uint32_t*>(values) + from[i]) & mask;
-      Put<kStream>(static_cast<uint32_t*>(array) + position + i * kStep, live[i] ? loaded : gap);
-    }
+    return Spliced(decoder.At(starts[block] + lane), kAlignment - lane - gaps[block], gap);
   };
-  put(to.embedding_ids, entries.keys, local_mask, All<Step>(kGapId));
-  put(to.sample_ids, entries.samples, ~0u, All<Step>(kGapId));
-  put(to.gains, entries.gains, ~0u, GapGains(to));
-}
-
-// The inside of a long run needs no masks.
-constexpr size_t kLongRun = 256, kBurst = 64;
-
-template <bool kStream>
-TPUINPUT_INLINE void PutBurst(void* to, const void* from, uint32_t mask) {
-#pragma GCC unroll 16
-  for (size_t i = 0; i < kBurst; i += kStep) {
-    Put<kStream>(static_cast<uint32_t*>(to) + i,
-                 Load<Step>(static_cast<const uint32_t*>(from) + i) & mask);
+  for (; first + kBurst / kAlignment <= blocks; first += kBurst / kAlignment, position += kBurst) {
+    PutSteps<kStream, kBurst / kStep>(to, position, step);
   }
-}
-
-template <bool kStream>
-__attribute__((noinline)) uint32_t WriteBlocks(const Entries entries, const Blocks blocks,
-                                               uint32_t local_mask, const Destination to,
-                                               size_t position) {
-  constexpr size_t kTogether = 4;
-  size_t i = 0;
-  for (; i + kTogether <= blocks.count; i += kTogether, position += kTogether * kAlignment) {
-    if (blocks.lefts[i] >= kLongRun) {
-      for (size_t left = blocks.lefts[i], from = blocks.starts[i]; left >= 2 * kBurst;
-           left -= kBurst, from += kBurst, position += kBurst, i += kBurst / kAlignment) {
-        PutBurst<kStream>(to.embedding_ids + position, entries.keys + from, local_mask);
-        PutBurst<kStream>(to.sample_ids + position, entries.samples + from, ~0u);
-        PutBurst<kStream>(to.gains + position, entries.gains + from, ~0u);
-      }
-    }
-    PutBlocks<kStream, kTogether>(entries, blocks, i, local_mask, to, position);
-  }
-  for (; i < blocks.count; ++i, position += kAlignment) {
-    PutBlocks<kStream, 1>(entries, blocks, i, local_mask, to, position);
+  for (; first < blocks; ++first, position += kAlignment) {
+    PutSteps<kStream, kAlignment / kStep>(to, position, step);
   }
   return position;
 }
 
-uint32_t Write(const Entries& entries, const Run* runs, uint32_t num_runs, uint32_t local_bits,
-               const Scratch& scratch, const Destination& to, uint32_t position) {
-  const Blocks blocks = ListBlocks(runs, num_runs, to, position, scratch);
-  const auto write = to.stream ? WriteBlocks<true> : WriteBlocks<false>;
-  return write(entries, blocks, (1u << local_bits) - 1, to, position);
+// Writes whole steps only. What a piece leaves over waits for the next piece, or for the gap.
+template <bool kStream>
+__attribute__((noinline)) uint32_t WriteLongRuns(const Partitions& from, const Scratch&,
+                                                 const Destination& given, size_t position) {
+  const Destination to = given;
+  const Piece* pieces = from.pieces;
+  const auto put = [&](const Decoded& step) TPUINPUT_INLINE_LAMBDA {
+    PutSteps<kStream, 1>(to, position, [&](size_t) TPUINPUT_INLINE_LAMBDA { return step; });
+    position += kStep;
+  };
+  PlaceRuns(from, to, position, [&](const Run& run, uint32_t size) TPUINPUT_INLINE_LAMBDA {
+    Decoded waiting = {};
+    size_t left = 0;  // The lanes of `waiting` that count, between pieces.
+    while (size != 0) {
+      const Piece piece = NextPiece(run, pieces);
+      const Decoder decoder(from.entries, from.formats[piece.group]);
+      const uint32_t taken = std::min(piece.size, size);
+      ptrdiff_t next = ptrdiff_t{piece.begin} - ptrdiff_t(left);
+      waiting = Spliced(waiting, left, decoder.At(next));
+      size -= taken, left += taken;
+      if (left < kStep) continue;
+      put(waiting);
+      next += kStep, left -= kStep;
+      const auto step = [&](size_t i)
+                            TPUINPUT_INLINE_LAMBDA { return decoder.At(next + i * kStep); };
+      for (; left >= kBurst; left -= kBurst, next += kBurst, position += kBurst) {
+        PutSteps<kStream, kBurst / kStep>(to, position, step);
+      }
+      for (; left >= kStep; left -= kStep, next += kStep) put(step(0));
+      waiting = step(0);
+    }
+    for (; left != 0 || position % kAlignment != 0; left = 0) put(Spliced(waiting, left, Gap(to)));
+  });
+  return position;
+}
+
+// From this mean size on, the runs' branches cost less than listing their blocks.
+constexpr uint64_t kLeastLongRun = 256;
+
+uint32_t Write(const Partitions& from, const Scratch& scratch, const Destination& to,
+               uint32_t position) {
+  if (from.pieces != nullptr || from.num_entries >= kLeastLongRun * from.num_runs) {
+    return (to.stream ? WriteLongRuns<true> : WriteLongRuns<false>)(from, scratch, to, position);
+  }
+  return (to.stream ? WriteShortRuns<true> : WriteShortRuns<false>)(from, scratch, to, position);
 }
 
 void FillGap(const Destination& given, uint32_t position) {
   const Destination to = given;
-  const auto fill = [&](void* array, Step value) __attribute__((always_inline)) {
+  const auto fill = [&](void* array, Step value) TPUINPUT_INLINE_LAMBDA {
     for (size_t i = position; i < to.capacity; i += kStep) {
       void* const place = static_cast<uint32_t*>(array) + i;
       to.stream ? Put<true>(place, value) : Put<false>(place, value);
     }
   };
-  fill(to.embedding_ids, All<Step>(kGapId));
-  fill(to.sample_ids, All<Step>(kGapId));
-  fill(to.gains, GapGains(to));
+  const Decoded gap = Gap(to);
+  fill(to.embedding_ids, gap.rows);
+  fill(to.sample_ids, gap.samples);
+  fill(to.gains, gap.gains);
 }
