@@ -30,24 +30,15 @@ class Quotients {
   uint32_t width_, step_, rest_;
 };
 
-// An id that passes 32 bits becomes one that is past every table's end.
-TPUINPUT_INLINE Lanes LoadIds(const uint64_t* ids) {
-  const Lanes a = Load(ids), b = Load(ids + kLanes / 2);
-  return EveryOther<0>(a, b) | Lanes(EveryOther<1>(a, b) != 0);
-}
-
-TPUINPUT_INLINE Lanes LoadIds(const uint32_t* ids) { return Load(ids); }
-
 // With `kCount` it also writes each id's digit, and adds it to `counts`. The vectors' work, and the
 // wait for the ids, then hide behind the counters'. Returns false if an id is outside its table.
 template <typename Id, bool kCount>
 __attribute__((noinline)) bool MakeItemsFrom(const Source& given, const Packing& packing,
                                              uint32_t* items, uint16_t* digits, uint32_t* counts) {
   constexpr size_t kPair = 2 * kLanes, kLag = 2 * kPair;  // So that the digits have been stored.
+  constexpr size_t kChunk = 128;
   const Source source = given;
   const Packing how = packing;
-  const KeyRule& rule = source.rule;
-  const uint32_t owner_mask = (1u << rule.format.shard_bits) - 1;
   const uint32_t digit_mask = (1u << how.digit_bits) - 1;
   Quotients quotients(source.first_low - how.first_low, source.width);
   size_t counted = 0;
@@ -66,8 +57,7 @@ __attribute__((noinline)) bool MakeItemsFrom(const Source& given, const Packing&
 #pragma GCC unroll 2
       for (size_t j = 0; j < 2; ++j, i += kLanes, ids += kLanes) {
         const Lanes id = LoadIds(ids);
-        const Lanes key = ((id + rule.rotation) & owner_mask) << rule.format.local_bits |
-                          ((id >> rule.format.shard_bits) + rule.row_offset);
+        const Lanes key = KeysOf(id, source.rule);
         const Lanes low = source.lows ? Load(source.lows + i) - how.first_low : quotients.Next();
         Store(items + i, key << how.low_bits | low);
         found[j] = key >> how.shift & digit_mask;
@@ -81,7 +71,7 @@ __attribute__((noinline)) bool MakeItemsFrom(const Source& given, const Packing&
         ForEightDigits(digits, counted, [=](size_t digit, size_t) { ++counts[digit]; });
       }
     }
-    if (EqualBits(Max(most, All(rule.limit)), most) != 0) return false;
+    if (!AreBelow(most, source.rule.limit)) return false;
   }
   for (; kCount && counted < source.count; ++counted) ++counts[digits[counted]];
   return true;

@@ -27,12 +27,11 @@ class Sorter {
   bool Sort(const Source* sources, size_t num_sources, size_t count, uint32_t key_bits,
             uint32_t first_key) {
     const uint32_t kept_bits = std::min(key_bits, 32 - low_bits_);
-    const uint32_t digit_bits = DigitBits(count, key_bits, kept_bits),
-                   shift = key_bits - digit_bits;
+    const uint32_t digit_bits = DigitBits(count, key_bits, kept_bits);
+    const uint32_t shift = key_bits - digit_bits;
     // The items borrow the entries' arrays, so that a large task takes less of the cache.
     const Entries free = merger_.Free();
-    uint32_t *const items = reinterpret_cast<uint32_t*>(free.gains), *const sorted =
-                                                                         scratch_.spare[1];
+    auto* const items = reinterpret_cast<uint32_t*>(free.gains);
     if (!MakeItems(sources, num_sources, {low_bits_, first_low_, shift, digit_bits}, items,
                    Digits(), scratch_.counters)) {
       return false;
@@ -43,6 +42,7 @@ class Sorter {
       SortBuckets(buckets, count, kept_bits, shift, first_key);
       return true;
     }
+    uint32_t* const sorted = scratch_.spare[1];
     key_bits <= kFewKeyBits ? SortBucket(items, count, sorted) : SortMany(items, count, sorted);
     merger_.Add(sorted, count, first_key);
     return true;
