@@ -25,8 +25,11 @@ class Merger {
     const bool weighted = sorting_.pairs != nullptr;
     if (weighted) Weigh(sorting_, scratch_, items, count);
     const size_t size = weighted ? Merge<true>(items, count) : Merge<false>(items, count);
-    if (sorting_.scales != nullptr) ScaleGains(sorting_, to.keys, size, to.gains);
-    if (weighted) finite_ &= AreFinite(to.gains, size);
+    if (sorting_.scales != nullptr) {
+      finite_ &= ScaleGains(sorting_, to.keys, size, to.gains);
+    } else if (weighted) {
+      finite_ &= AreFinite(to.gains, size);
+    }
     AddRuns(to.keys, size, first_key);
     if (!packed_) Unpack(to, size, first_key);
     size_ += size;
@@ -42,13 +45,17 @@ class Merger {
   template <bool kWeighted>
   __attribute__((noinline)) size_t Merge(const uint32_t* items, size_t count) {
     const Entries to = Free();
-    const uint32_t* const weights = scratch_.spare[2];
+    const auto* const weights = reinterpret_cast<float*>(scratch_.spare[2]);
+    uint32_t* const merged = scratch_.spare[0];  // The items that are not kept.
     const float scale = sorting_.scale;
     size_t i = 0, size = 0;
     uint32_t pending = 0;  // The items before `i` that are in no entry yet.
     const auto keep = [&](uint32_t bits) TPUINPUT_INLINE_LAMBDA {
       const Lanes kept = Compressed(Load(items + i), bits);
-      if constexpr (kWeighted) Store(to.gains + size, Compressed(Load(weights + i), bits));
+      if constexpr (kWeighted) {
+        Store(to.gains + size, Compressed(Load(weights + i), bits));
+        Store(merged + (i - size), PlacesOf(bits ^ kEveryLane) + uint32_t(i));
+      }
       if (!kWeighted || to.counts != nullptr) {
         const Lanes lasts = PlacesOf(bits);
         const Lanes counts = lasts - Preceded(All(~pending), lasts);
@@ -73,6 +80,7 @@ class Merger {
     }
     while (i + kLanes < count) keep(repeats() ^ kEveryLane);
     keep(FirstBits(count - i) & ~(repeats() & FirstBits(count - i - 1)));
+    if constexpr (kWeighted) AddRepeats(merged, count - size, weights, to.gains);
     return size;
   }
 

@@ -1,34 +1,20 @@
 // Carries weights and scales past the sort, which moves only positions or samples. See all.h.
 
-// Lists the items that repeat the one before them, and returns the list's end.
-uint32_t* FindRepeats(const uint32_t* items, size_t count, uint32_t* repeats) {
-  constexpr size_t kTogether = 4;  // So that the loads need not wait to see where a store goes.
-  uint32_t* end = repeats;
-  Lanes place = All(1);
-  for (size_t i = 1; i < count;) {
-    uint32_t found[kTogether];
-    for (uint32_t& bits : found)
-      bits = EqualBits(Load(items + i), Load(items + i - 1)), i += kLanes;
-    for (const uint32_t bits : found)
-      end = AppendPlaces(end, place, bits), place += uint32_t{kLanes};
-  }
-  while (end != repeats && end[-1] >= count) --end;
-  return end;
-}
-
-// Gives each item that repeats the one before it the weight of all up to it, summed in double.
-void AddRepeats(const uint32_t* repeats, const uint32_t* end, float* weights) {
+// Gives each entry of several items their total weight, summed in double. `repeats` lists the items
+// that the next one repeats.
+__attribute__((noinline)) void AddRepeats(const uint32_t* repeats, size_t count,
+                                          const float* weights, float* gains) {
   // The total stays in a vector, so that neither a branch nor memory lies between two additions.
   using Masks = Vector<2, int64_t>;
   using Doubles = Vector<2, double>;
   static constexpr Masks kChoices[] = {{0, 0}, {-1, -1}};
   Doubles total = {};
-  for (size_t next = 0; repeats != end; next = *repeats++ + 1) {
-    const size_t i = *repeats, starts = i != next;
-    const Doubles first = {weights[i - starts]};
-    total = Doubles((Masks(first) & kChoices[starts]) | (Masks(total) & ~kChoices[starts]));
-    total += Doubles{weights[i]};
-    weights[i] = total[0];
+  for (size_t done = 0, last_entry = SIZE_MAX; done < count; ++done) {
+    const size_t i = repeats[done], entry = i - done;
+    const Masks starts = kChoices[entry != std::exchange(last_entry, entry)];
+    total = Doubles((Masks(Doubles{weights[i]}) & starts) | (Masks(total) & ~starts));
+    total += Doubles{weights[i + 1]};
+    gains[entry] = total[0];
   }
 }
 
@@ -57,21 +43,25 @@ __attribute__((noinline)) void Weigh(const Sorting& sorting, const Scratch& scra
     Store(weights + i, EveryOther<1>(a, b));
   }
   Store(items + count, after);
-  uint32_t* const repeats = scratch.other_entries.counts;
-  AddRepeats(repeats, FindRepeats(items, count, repeats), weights);
 }
 
-// Multiplies each gain by its sample's scale, or with weights divides it.
-__attribute__((noinline)) void ScaleGains(const Sorting& sorting, uint32_t* items, size_t count,
+// Multiplies each gain by its sample's scale, or with weights divides it. Returns whether all are
+// then finite.
+__attribute__((noinline)) bool ScaleGains(const Sorting& sorting, uint32_t* items, size_t count,
                                           float* gains) {
   const float* const scales = sorting.scales + sorting.first_sample;
   const uint32_t low_mask = (1u << sorting.low_bits) - 1;
   const bool divide = sorting.pairs != nullptr;
   constexpr size_t kWidth = std::min(kLanes, size_t{8});
-  Store(items + count, All(items[0]));  // So that the last lanes have a scale.
+  // The lanes past the end get a sample that has a scale, and a gain that stays finite.
+  Store(items + count, All(items[0])), Store(gains + count, Lanes{});
+  Vector<kWidth> most = {};
   for (size_t i = 0; i < count; i += kWidth) {
     const auto by = Gather<float>(scales, items + i, low_mask, std::make_index_sequence<kWidth>());
     const auto loaded = Load<Vector<kWidth, float>>(gains + i);
-    Store(gains + i, divide ? loaded / by : loaded * by);
+    const auto scaled = Vector<kWidth>(divide ? loaded / by : loaded * by);
+    Store(gains + i, scaled);
+    most = Max(most, scaled & kExponent);
   }
+  return AreFinite(reinterpret_cast<const float*>(&most), kWidth);
 }
