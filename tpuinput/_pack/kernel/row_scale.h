@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -43,11 +42,10 @@ class RowTotal {
   // leftovers would mispredict on every row.
   template <size_t kBlock>
   TPUINPUT_INLINE void Add(const float* block, size_t count) {
-    static constexpr std::array<uint32_t, 2 * kBlock> kMasks = Masks<kBlock>();
-    const uint32_t* const live = kMasks.data() + kBlock - std::min(count, kBlock);
+    const int32_t live = std::min(count, kBlock);
 #pragma GCC unroll 16
     for (size_t i = 0; i < kBlock; i += kWidth) {
-      AddVector(block + i, live + i, sums_[i % 8 / kWidth], std::make_index_sequence<kWidth>());
+      AddVector(block, i, live, sums_[i % 8 / kWidth], std::make_index_sequence<kWidth>());
     }
   }
 
@@ -61,20 +59,13 @@ class RowTotal {
  private:
   using Doubles = Vector<kWidth, double>;
 
-  template <size_t kBlock>
-  static constexpr std::array<uint32_t, 2 * kBlock> Masks() {
-    std::array<uint32_t, 2 * kBlock> masks{};
-    for (size_t i = 0; i < kBlock; ++i) masks[i] = ~0u;
-    return masks;
-  }
-
   template <size_t... kLane>
-  static TPUINPUT_INLINE void AddVector(const float* weights, const uint32_t* live, Doubles& sums,
-                                        std::index_sequence<kLane...>) {
-    Vector<kWidth> bits, mask;
-    std::memcpy(&bits, weights, sizeof bits);
-    std::memcpy(&mask, live, sizeof mask);
-    const auto kept = Vector<kWidth, float>(bits & mask);
+  static TPUINPUT_INLINE void AddVector(const float* block, int32_t first, int32_t live,
+                                        Doubles& sums, std::index_sequence<kLane...>) {
+    using Ints = Vector<kWidth, int32_t>;
+    Ints bits;
+    std::memcpy(&bits, block + first, sizeof bits);
+    const auto kept = Vector<kWidth, float>(bits & (Ints{kLane...} + first < live));
     const Doubles terms = {kept[kLane]...};
     sums += kCombiner == Combiner::kSqrtn ? terms * terms : terms;
   }

@@ -7,7 +7,7 @@
 // they stand. A few ids whose items lose no bits skip the pass.
 
 // The sorted items wait for the merge until there are this many, which the first-level cache holds.
-constexpr size_t kMergeAfter = 1024;
+constexpr size_t kMergeAfter = 2048;
 constexpr uint32_t kMostSplits = 40;
 // Up to this many items, merging networks' results is quicker than the pass. Narrow vectors gain
 // nothing from it.
