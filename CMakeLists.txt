@@ -14,7 +14,7 @@ add_subdirectory(tpuinput/_parse/cells)
 add_subdirectory(tpuinput/_batch/rows)
 add_subdirectory(tpuinput/_pack/kernel)
 add_subdirectory(tpuinput/tf/_sparsecore/op)
-add_subdirectory(tpuinput/_analysis/window)
+add_subdirectory(tpuinput/_analysis/counters)
 add_subdirectory(tpuinput/_analysis/offline/native)
 
 # `tpuinput launch --install` builds tpuinput again on each host, from these and the package.

@@ -22,7 +22,7 @@ from tests.analysis.simulation import (
     synthetic_log,
 )
 from tests.samples import CONFIGS, one_feature, written
-from tpuinput._analysis import _window, run_needs
+from tpuinput._analysis import run_needs
 from tpuinput._analysis.tails import Tail, growth_of
 
 MOVIELENS = tpuinput.load_config(CONFIGS / "movielens.toml")
@@ -37,30 +37,10 @@ def test_the_simulation_counts_as_pack_does(tmp_path):
             assert needs[name][step].tolist() == list(dataclasses.astuple(stats)[:3])
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_window_counts_every_run_of_rows(seed):
-    random = np.random.default_rng(seed)
-    owners, size, sequence = 2 ** (seed % 4), 1 + 3 * seed, seed % 2 == 1
-    rows = [random.integers(12, size=random.integers(50 if row % 9 else 400)) for row in range(60)]
-    window, offsets = _window.Window(owners, size), np.cumsum([0, *map(len, rows)])
-    window.add([(np.concatenate(rows).astype(np.int32), offsets, 0, 0, sequence)], 0, 60)
-    entries = [row if sequence else np.unique(row) for row in rows]
-    spans = [np.concatenate(entries[start : start + size]) for start in range(60)]
-
-    def fullest(arrays):
-        return max(np.bincount(ids % owners, minlength=1).max() for ids in arrays)
-
-    expected = fullest(spans), fullest(map(np.unique, spans)), max(map(len, spans))
-    assert window.peaks() == (*expected, fullest(entries), max(map(len, entries)))
-    histogram = window.take_histogram()[:, -1]
-    total = sum(count * _window.largest_in(number) for number, count in enumerate(histogram))
-    assert sum(map(len, entries)) <= total <= 1.07 * sum(map(len, entries))
-
-
 @pytest.mark.parametrize(("rows", "share"), [(64, 1 / 16), (4, 0.3), (4096, 0.01)])
 def test_the_bound_is_just_above_the_exact_binomial_tail(rows, share):
-    tail = Tail()
-    tail.add(growth_of(np.array([[share * 1000]]), np.ones(1), 1000), rows)
+    tail, one = Tail(), np.ones(1)
+    tail.add(growth_of(np.array([[[share * 1000]]]), one, 1000 * one), rows, one)
 
     def chance_above(load):
         log = math.lgamma

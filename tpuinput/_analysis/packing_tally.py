@@ -3,52 +3,64 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Self
+from functools import cached_property
+from itertools import compress
+from typing import Any, Self
 
 import numpy as np
 
-from tpuinput._analysis.pools import ALL_ROWS, Pools, join, take
+from tpuinput._analysis.pools import ALL_ROWS, Pools, as_rows, joined, take
 from tpuinput._analysis.run_needs import StackScan
-from tpuinput._batch import runs
-from tpuinput._batch.id_batch import Array, IdBatch
+from tpuinput._batch.id_batch import Array, IdBatch, uniform, width_of
 from tpuinput._batch.split import pad
+from tpuinput._pack.engine import Engine
 from tpuinput._pack.fit import fitted_limits, peak
-from tpuinput._pack.pack import engine_of, measure
-from tpuinput._pack.results import Packed, Stats, loads_of
+from tpuinput._pack.results import Stats, loads_of
 from tpuinput._plan.limits import Coverage, Limits
 from tpuinput._plan.plan import FittedLimits, Plan, view_of
-from tpuinput._spec.errors import CapacityError
 from tpuinput._spec.topology import num_sparsecores
 
 HOLD_OUT_EVERY = 5
 _TIMELINE_POINTS = 512
 _SHUFFLED_BATCHES = 32  # At most, that are measured to be shown.
-_WORKING_HEADROOM = 0.25  # Keeps the limits that `profile` packs with from being refitted often.
+_WORKING_HEADROOM = 0.25  # Keeps the buffers from being checked again for each new peak.
+_IDS_PER_THREAD = 2**18  # With fewer, waking a thread is a large share of the work.
 
 
 class PackingTally:
-    """Packs each batch of clean ids, and keeps each stack's needs. `each` is a pool's `map`."""
+    """Measures each batch of clean ids as packing does, and keeps each stack's needs.
+
+    Args:
+        threads: The most threads to use. With more than 1, `each` is the `map` of their pool.
+    """
 
     def __init__(
-        self, plan: Plan, headroom: float, each: Callable[..., Iterable[None]] = map, seed: int = 0
+        self,
+        plan: Plan,
+        headroom: float,
+        *,
+        seed: int = 0,
+        threads: int = 1,
+        each: Callable[..., Iterable[None]] = map,
     ) -> None:
-        self._plan, self._headroom, self._each = plan, headroom, each
+        self._plan, self._headroom, self._threads = plan, headroom, threads
+        self._each = each if threads > 1 else map
         view = view_of(plan)
         # A clean id that equals the padding id got there by wrapping, and stays.
         specs = (dataclasses.replace(spec, padding_id=None) for spec in view.specs)
         features = view.structure.unflatten(specs)
         self._working = dataclasses.replace(plan, features=features, on_overflow="error", limits={})
+        self._checked: dict[str, Limits] = {}  # Limits whose buffers are known to be possible.
         self._pools = Pools(plan, seed)
         # The first and the last rows seen, as many as a SparseCore's share of a batch.
         self._head: list[IdBatch] = []
         self._tail: list[IdBatch] = []
         self._scans = {name: StackScan(plan, stack) for name, stack in plan.stacks.items()}
-        # After `finish`: what each stack needs in file order and under a shuffle, for the run; and
-        # each stack's fullest partition in some batches drawn from all the rows.
+        # After `finish`: rows drawn from all the data, and what each stack needs for the run, in
+        # file order and under a shuffle.
+        self._drawn: list[IdBatch] = []
         self.in_order: dict[str, Stats] = {}
         self.shuffled: dict[str, Stats] = {}
-        self.shuffled_batches: list[dict[str, Stats]] = []
         self.batches = 0
         self.needs = {name: Stats(0, 0, 0) for name in plan.stacks}
         self.loads = np.zeros((len(plan.stacks), num_sparsecores(plan.topology)), np.int64)
@@ -63,13 +75,15 @@ class PackingTally:
     def add(self, ids: list[IdBatch]) -> None:
         """Takes the next batch, which is short only if it is the last."""
         samples = list(self._pools.add(ids))
-        list(self._each(lambda scan: scan.add(ids, samples), self._scans.values()))
+        self._for_each_scan(ids, lambda scan: scan.add(ids, samples))
         self._keep_edges(ids)
         size = self._plan.per_host_batch_size
         padded, mask = (ids, None) if len(ids[0]) == size else pad(ids, size)
-        packed = self._pack(padded, mask)
+        threads = max(1, min(sum(map(_count_ids, ids)) // _IDS_PER_THREAD, self._threads))
+        packed = self._measurer.pack(padded, mask, num_threads=threads, with_loads=True)
         stats = {name: packed.stats[name] for name in self.needs}
         self.needs = _peaks(self.needs, stats)
+        self._check_buffers(stats)
         by_core = loads_of(packed).entries.reshape(len(self.loads), -1, self.loads.shape[1])
         self.loads += by_core.sum(axis=1)
         self._extend_timeline(np.array([s.max_ids_per_partition for s in stats.values()]))
@@ -85,7 +99,7 @@ class PackingTally:
 
     def merge(self, later: Self) -> None:
         """Takes in the tally of the rows that follow. No batch can be added afterwards."""
-        seam = join([self._tail, later._head])
+        seam = joined([self._tail, later._head])
         for name, scan in self._scans.items():
             scan.merge(later._scans[name], seam)
         self._tail = later._tail
@@ -101,33 +115,55 @@ class PackingTally:
 
     def _keep_edges(self, ids: list[IdBatch]) -> None:
         share = self._plan.global_batch_size // num_sparsecores(self._plan.topology)
-        self._head = self._head or [runs.cut(one, 0, min(share, len(one))) for one in ids]
+        self._head = self._head or as_rows(ids).view(0, share).ids
         if self._tail and len(ids[0]) < share:
-            ids = join([self._tail, ids])
-        self._tail = [runs.cut(one, max(len(one) - share, 0), len(one)) for one in ids]
+            ids = joined([self._tail, ids])
+        self._tail = as_rows(ids).view(max(len(ids[0]) - share, 0), len(ids[0])).ids
 
     def finish(self, steps: int) -> None:
         """Works out the needs of a run of so many steps."""
-        plan, ids = self._plan, self._pools.of_all_rows()
-        list(self._each(lambda scan: scan.add_sample(ALL_ROWS, ids), self._scans.values()))
+        ids = self._drawn = self._pools.of_all_rows()
+        self._for_each_scan(ids, lambda scan: scan.add_sample(ALL_ROWS, ids))
         for name, scan in self._scans.items():
             in_order, self.shuffled[name] = scan.needs(steps)
             self.in_order[name] = peak(in_order, self.needs[name])
-        random, size = np.random.default_rng(0), plan.per_host_batch_size
-        for _ in range(min(_SHUFFLED_BATCHES, 1 + self.batches // 4)):
-            rows = random.permutation(len(ids[0]))[:size]
-            batch = view_of(plan).structure.unflatten(take(ids, rows))
-            self.shuffled_batches.append(measure(self._working, batch))
 
-    def _pack(self, ids: list[IdBatch], mask: Array | None) -> Packed:
-        if self._working.limits:
-            with suppress(CapacityError):
-                return engine_of(self._working).pack(ids, mask, with_loads=True)
-        batch = view_of(self._plan).structure.unflatten(ids)
-        needs = _peaks(self.needs, measure(self._working, batch, mask))
-        limits = _fit(self._working, needs, _WORKING_HEADROOM)
-        self._working = dataclasses.replace(self._working, limits=limits)
-        return engine_of(self._working).pack(ids, mask, with_loads=True)
+    @cached_property
+    def shuffled_batches(self) -> list[dict[str, Stats]]:
+        """After `finish`, the needs of some batches drawn from all the rows, for a chart."""
+        random, size = np.random.default_rng(0), self._plan.per_host_batch_size
+        count = min(_SHUFFLED_BATCHES, 1 + self.batches // 4)
+        draws = (random.permutation(len(self._drawn[0]))[:size] for _ in range(count))
+        return [self._measurer.pack(take([self._drawn], rows)).stats for rows in draws]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not isinstance(value, Engine)}
+
+    @cached_property
+    def _measurer(self) -> Engine:
+        """Checks, sorts and merges a batch as packing does, but writes no buffers."""
+        return Engine(self._plan.topology, [*self._working.stacks.values()], None)
+
+    def _check_buffers(self, stats: dict[str, Stats]) -> None:
+        """Raises what packing would, if a batch needs buffers that cannot be had."""
+        if self._checked and all(_excess(stats[name], self._checked[name]) <= 1 for name in stats):
+            return
+        plan, self._checked = self._plan, _fit(self._working, self.needs, _WORKING_HEADROOM)
+        stacks = [*plan.stacks.values()]
+        # With no ids and lazy tails, the buffers are allocated but hardly written.
+        engine = Engine(plan.topology, stacks, self._checked, layout=plan.layout, lazy_tail_bytes=0)
+        empty = uniform(np.zeros(0, np.int32), plan.per_host_batch_size, 0)
+        engine.pack([empty] * len(view_of(plan).specs), num_threads=1)
+
+    def _for_each_scan(self, ids: list[IdBatch], work: Callable[[StackScan], None]) -> None:
+        """Gives the large stacks to the pool, and does the others meanwhile."""
+        scans, sizes = self._scans.values(), list(map(_count_ids, ids))
+        is_large = [sum(sizes[m.index] for m in one.members) >= _IDS_PER_THREAD for one in scans]
+        started = self._each(work, compress(scans, is_large))
+        for scan, large in zip(scans, is_large, strict=True):
+            if not large:
+                work(scan)
+        list(started)
 
     def _extend_timeline(self, fullest: Array) -> None:
         if self.batches % self.batches_per_point:
@@ -163,6 +199,10 @@ class PackingTally:
             "overflowing_batches_by_stack": dict(Counter(name for one in over for name in one)),
             "worst_need_over_limit": max(excesses, default=None),
         }
+
+
+def _count_ids(ids: IdBatch) -> int:
+    return len(ids.values) if width_of(ids) >= 0 else int(ids.offsets[-1] - ids.offsets[0])
 
 
 def _peaks(a: dict[str, Stats], b: dict[str, Stats]) -> dict[str, Stats]:

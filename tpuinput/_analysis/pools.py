@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, IdBatch
-from tpuinput._parse.rows import RowGatherer, Rows
+from tpuinput._parse.rows import RowGatherer, Rows, join
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.topology import num_sparsecores
@@ -17,6 +16,7 @@ ALL_ROWS = -1  # The scale of the last pool.
 _FAN = 4  # Each scale of pools is this many times the one before.
 # The rows drawn from a pool, and from all the data. A noisier mean would only raise the bound.
 _DRAWN_ROWS, _KEPT_ROWS = 1024, 8192
+_MOST_SURPLUS = 3  # Times the rows to keep, that may be held before the rest are dropped.
 
 Sample = tuple[int, list[IdBatch]]  # A scale, and rows in random order.
 
@@ -36,23 +36,23 @@ class Pools:
         self._waiting: dict[int, list[list[IdBatch]]] = {}  # Parts of each scale's next pool.
         self._kept: list[list[IdBatch]] = []  # The rows with the lowest keys, in parts.
         self._keys, self._highest = np.zeros(0), 1.0
+        self._lower_at = self._most_kept  # The count of keys at which `_highest` is next lowered.
 
     def add(self, ids: list[IdBatch]) -> Iterator[Sample]:
         """Takes a batch, and yields a sample of each pool that it completes."""
         keys = self._random.random(len(ids[0]))
         if len(low := np.flatnonzero(keys < self._highest)):
-            self._kept.append(take(ids, low))
-            self._keys = np.append(self._keys, keys[low])
-            if len(self._keys) > 2 * self._most_kept or len(self._kept) > 64:
-                self._prune()
+            self._keep(ids, low, keys[low])
+        parts = [ids]
         for scale in itertools.count() if len(keys) == self._size else ():
-            drawn = take(ids, self._random.choice(len(ids[0]), self._drawn, replace=False))
+            count = sum(len(part[0]) for part in parts)
+            drawn = take(parts, self._random.choice(count, self._drawn, replace=False))
             yield scale, drawn
-            parts = self._waiting.setdefault(scale, [])
-            parts.append([runs.cut(one, 0, -(-self._drawn // _FAN)) for one in drawn])
-            if len(parts) < _FAN:
+            waiting = self._waiting.setdefault(scale, [])
+            waiting.append(as_rows(drawn).view(0, -(-self._drawn // _FAN)).ids)
+            if len(waiting) < _FAN:
                 return
-            ids = join(self._waiting.pop(scale))
+            parts = self._waiting.pop(scale)
 
     def merge(self, other: Self) -> None:
         """Takes in another pass's sample of all its rows."""
@@ -60,25 +60,49 @@ class Pools:
         self._keys = np.append(self._keys, other._keys)
         self._prune()
 
+    def __getstate__(self) -> dict[str, Any]:
+        if len(self._keys) > self._most_kept:
+            self._prune()
+        return vars(self)
+
     def of_all_rows(self) -> list[IdBatch]:
         """Returns a whole number of batches. If the rows are fewer, some come twice."""
-        self._prune()
-        count = len(self._keys)
+        lowest = self._lowest()
+        count = len(lowest)
         turns = [self._random.permutation(count) for _ in range(-(-self._most_kept // count))]
-        return take(self._kept[0], np.concatenate(turns)[: self._most_kept])
+        return take(self._kept, lowest[np.concatenate(turns)[: self._most_kept]])
+
+    def _keep(self, ids: list[IdBatch], rows: Array, keys: Array) -> None:
+        self._kept.append(ids if len(rows) == len(ids[0]) else take([ids], rows))
+        self._keys = np.append(self._keys, keys)
+        # The threshold falls well before the rows are pruned, so few are copied only to be dropped.
+        if len(self._keys) >= self._lower_at:
+            self._lower_at = len(self._keys) + self._most_kept // 4
+            self._highest = np.partition(self._keys, self._most_kept - 1)[self._most_kept - 1]
+        if len(self._keys) > _MOST_SURPLUS * self._most_kept or len(self._kept) > 64:
+            self._prune()
+
+    def _lowest(self) -> Array:
+        """Returns the places of the rows to keep, in order."""
+        count = min(self._most_kept, len(self._keys))
+        return np.sort(np.argpartition(self._keys, count - 1)[:count])
 
     def _prune(self) -> None:
-        lowest = np.sort(np.argsort(self._keys)[: self._most_kept])
-        self._kept, self._keys = [take(join(self._kept), lowest)], self._keys[lowest]
-        if len(lowest) == self._most_kept:
-            self._highest = float(self._keys.max())
+        lowest = self._lowest()
+        self._kept, self._keys = [take(self._kept, lowest)], self._keys[lowest]
+        self._lower_at = self._most_kept
 
 
-def take(ids: list[IdBatch], rows: Array) -> list[IdBatch]:
-    count = len(ids[0])
-    gatherer = RowGatherer([(Rows(ids, np.zeros((count, 0), np.float32)), 0, count)])
+def as_rows(ids: list[IdBatch]) -> Rows:
+    return Rows(ids, np.zeros((len(ids[0]), 0), np.float32))
+
+
+def take(parts: Sequence[list[IdBatch]], rows: Array) -> list[IdBatch]:
+    """Returns a copy of the rows at these places among those of all the parts."""
+    gatherer = RowGatherer([(as_rows(ids), 0, len(ids[0])) for ids in parts])
     return gatherer.gather(rows, wide=False).ids
 
 
-def join(parts: Sequence[Sequence[IdBatch]]) -> list[IdBatch]:
-    return [runs.join(column) for column in zip(*parts, strict=True)]
+def joined(parts: Sequence[list[IdBatch]]) -> list[IdBatch]:
+    """Returns the rows of all the parts. A single part is not copied."""
+    return parts[0] if len(parts) == 1 else join(list(map(as_rows, parts)), wide=False).ids

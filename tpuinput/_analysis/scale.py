@@ -8,6 +8,19 @@ from tpuinput._config.model import Config, dense_widths
 
 # Above ordinary counts and prices, and below a Unix time or a date written as 20240131.
 _TOO_LARGE = 1e7
+_FOLDED_ROWS = 64
+
+
+def largest_magnitudes(numbers: np.ndarray) -> np.ndarray:
+    """Returns the largest magnitude in each column of `[rows, n]`, or 0 if there are no rows."""
+    # NumPy takes a step for each row, so many short rows are first folded into one.
+    rows, width = numbers.shape
+    folds = rows // _FOLDED_ROWS
+    folded = numbers[: folds * _FOLDED_ROWS].reshape(folds, _FOLDED_ROWS * width)
+    ends = np.stack([folded.min(axis=0, initial=0), folded.max(axis=0, initial=0)])
+    rest = np.concatenate([ends.reshape(2 * _FOLDED_ROWS, width), numbers[folds * _FOLDED_ROWS :]])
+    largest: np.ndarray = np.abs(rest).max(axis=0)
+    return largest
 
 
 def scale_advice(config: Config, widths: Sequence[int], largest: np.ndarray) -> list[str]:

@@ -13,11 +13,13 @@ import numpy as np
 from tpuinput._analysis import unknown
 from tpuinput._analysis.advice import advise, worth_replicating
 from tpuinput._analysis.packing_tally import PackingTally
+from tpuinput._analysis.pools import as_rows, joined
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
 from tpuinput._analysis.runners.runner import Runner
-from tpuinput._analysis.scale import scale_advice
+from tpuinput._analysis.scale import largest_magnitudes, scale_advice
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
+from tpuinput._batch.id_batch import IdBatch
 from tpuinput._config.model import Config, dense_widths, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.epoch import MAX_BATCH_SIZE
@@ -27,7 +29,7 @@ from tpuinput._pack.results import Stats
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
-from tpuinput._parse.rows import Rows, regroup
+from tpuinput._parse.rows import Rows
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._sources.blocks import Block
@@ -80,16 +82,16 @@ class _Tallies:
                 ids = [tally.add(chunk, raw) for tally, raw in pairs]
                 if any(tally.examples for tally in self.features.values()):
                     self.packing = None  # No limits can come of this run, but counting goes on.
-                dense = np.abs(rows.numbers[:, : len(self.largest_dense)])
-                self.largest_dense = np.maximum(self.largest_dense, dense.max(axis=0, initial=0))
+                dense = largest_magnitudes(rows.numbers)[: len(self.largest_dense)]
+                self.largest_dense = np.maximum(self.largest_dense, dense)
                 show_progress(self.rows)
                 if self.packing:  # In a run, a skipped row keeps its place in its batch.
                     places = np.flatnonzero(~rows.skipped)
-                    yield Rows(ids, good.numbers[:, :0]).among(places, rows.bad)
+                    yield as_rows(ids).among(places, rows.bad)
 
-        for part in regroup(clean_rows(), self._batch_size):
+        for batch in _batches(clean_rows(), self._batch_size):
             if self.packing:
-                self.packing.add(part.ids)
+                self.packing.add(batch)
         return self
 
     def merge(self, later: Self) -> Self:
@@ -103,6 +105,22 @@ class _Tallies:
         else:
             self.packing = None
         return self
+
+
+def _batches(parts: Iterable[Rows], size: int) -> Iterator[list[IdBatch]]:
+    """Yields the ids of `size` rows at a time. Unlike `regroup`, it copies only across a border."""
+    held: list[list[IdBatch]] = []
+    room = size
+    for part in parts:
+        at = 0
+        while at < len(part):
+            held.append((view := part.view(at, at + room)).ids)
+            at, room = at + room, room - len(view)
+            if not room:
+                yield joined(held)
+                held, room = [], size
+    if held:
+        yield joined(held)
 
 
 def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
@@ -141,11 +159,14 @@ def survey(
     def count_all() -> int:
         return min(corpus.count_all(), sample or sys.maxsize)
 
-    with thread_pool(corpus.num_threads) as pool, thread_pool(corpus.num_threads) as parsers:
+    threads = max(corpus.num_threads // 2, 1)  # The parsers need the other CPUs.
+    with thread_pool(threads) as pool, thread_pool(corpus.num_threads) as parsers:
         if runner is None:
             blocks = (one for run in _runs(corpus, sample, size) for one in corpus.blocks(*run))
             chunks = map_ahead(parsers, partial(_parsed, config), blocks, corpus.num_threads + 1)
-            packing = PackingTally(plan, headroom, pool.map) if packs else None
+            packing = (
+                PackingTally(plan, headroom, threads=threads, each=pool.map) if packs else None
+            )
             found = _Tallies(config, plan, packing).add(chunks, count_all, show_progress)
         else:
             total = count_rows(corpus, runner)

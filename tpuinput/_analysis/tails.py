@@ -24,12 +24,13 @@ class Tail:
     logs: Array = field(default_factory=lambda: np.full(len(GRID), -np.inf))
     pools: float = 0
 
-    def add(self, growth: Array, rows: int, weight: float = 1) -> None:
-        """Adds a pool, from `[t, owner]`: the mean of `exp(t x) - 1` over its rows."""
-        logs = rows * np.log1p(growth)
+    def add(self, growth: Array, rows: int, weights: Array) -> None:
+        """Adds pools, from `[t, pool, owner]`: the mean of `exp(t x) - 1` over a pool's rows."""
+        logs = (rows * np.log1p(growth) + np.log(weights)[:, None]).reshape(len(GRID), -1)
         top = logs.max(axis=1)
-        total = top + np.log(np.exp(logs - top[:, None]).sum(axis=1))
-        self.merge(Tail(total + math.log(weight), weight))
+        # A term that would underflow is slow to compute, and too small to change the sum.
+        terms = np.exp(np.maximum(logs - top[:, None], -_LARGEST_EXPONENT))
+        self.merge(Tail(top + np.log(terms.sum(axis=1)), float(weights.sum())))
 
     def merge(self, other: "Tail") -> None:
         self.logs, self.pools = np.logaddexp(self.logs, other.logs), self.pools + other.pools
@@ -42,11 +43,14 @@ class Tail:
         return float(passed.min())
 
 
-def growth_of(histogram: Array, sizes: Array, rows: int) -> Array:
-    """Returns `[t, owner]`, from `[bin, owner]`: how many of a pool's `rows` gave `sizes[bin]`."""
+def growth_of(histograms: Array, sizes: Array, rows: Array) -> Array:
+    """Returns `[t, pool, owner]`.
+
+    `histograms` is `[bin, pool, owner]`: how many of a pool's `rows` gave the owner `sizes[bin]`.
+    """
     terms = np.expm1(np.minimum(GRID[:, None] * sizes, _LARGEST_EXPONENT))
     # Not a matrix product: BLAS would start threads that spin beside the reader's.
-    growth: Array = np.einsum("tb,bo->to", terms, histogram / rows)
+    growth: Array = np.einsum("tb,bpo->tpo", terms, histograms / rows[:, None])
     return growth
 
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+from bisect import bisect_right
 from collections import Counter
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
+import tpuinput._analysis._counters as _counters
 from tpuinput._analysis.words import count_of
 from tpuinput._batch.cleaning import clean, first_fault
-from tpuinput._batch.id_batch import Array, IdBatch, width_of
+from tpuinput._batch.id_batch import Array, IdBatch, held_by, holding, trimmed
 from tpuinput._config.model import FeatureSource
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._parse.chunks import Chunk
@@ -24,8 +26,48 @@ from tpuinput._spec.specs import FeatureSpec
 _LENGTH_BINS = ("0", "1", "2-3", "4-7", "8-15", "16-31", "32-63", "64-127", "128+")
 _BIN_STARTS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 MOST_REPLICATED_BYTES = 32 * 2**20  # A core. Each step sums the copies' gradients over all cores.
-_SAMPLED_IDS, _COUNTED_IDS, _COMMON_IDS_KEPT = 256, 2, 64
+_COMMON_IDS_KEPT = 64
 _ODD_ROWS, _WORDS_SHOWN = 2048, 8
+
+
+class _Summary(NamedTuple):
+    """Some rows of int32 ids, and what one pass over them finds."""
+
+    ids: IdBatch
+    rows_by_length: dict[int, int]
+    least: int
+    most: int
+    # An id that matters is among the commonest of a sample of nearly every chunk.
+    common: list[tuple[int, int]]  # Those ids, each with its count in all these rows.
+
+
+def _summary_of(ids: IdBatch) -> _Summary:
+    """The values must fit int32."""
+    values, weights, offsets, width, rows = held_by(trimmed(ids))
+    values = np.require(values, np.int32, ("C", "A"))
+    if width >= 0 or offsets is None:
+        by_length = {width: rows} if rows else {}
+    else:
+        offsets = np.require(offsets, np.int64, ("C", "A"))
+        counts = np.bincount(np.diff(offsets))
+        lengths = np.flatnonzero(counts)
+        by_length = dict(zip(lengths.tolist(), counts[lengths].tolist(), strict=True))
+    ids = holding((values, weights, offsets, width, rows))
+    return _Summary(ids, by_length, *_counters.summarize(values))
+
+
+def _summary_if_clean(spec: FeatureSpec, raw: IdBatch) -> _Summary | None:
+    """Returns None unless it is cheap to see that cleaning would change nothing."""
+    values, size = raw.values, spec.table.vocabulary_size
+    if raw.weights is not None or spec.padding_id is not None:
+        return None
+    if values.dtype != np.int32 and not (
+        values.dtype == np.int64 and values.view(np.uint64).max(initial=0) < size
+    ):
+        return None
+    found = _summary_of(raw)
+    too_long = spec.max_length and max(found.rows_by_length, default=0) > spec.max_length
+    return None if too_long or found.least < 0 or found.most >= size else found
 
 
 class FeatureTally:
@@ -43,6 +85,7 @@ class FeatureTally:
             on_invalid=spec.on_invalid.replace("error", "drop"),
             truncate=spec.truncate.replace("error", "keep_first" if spec.max_length else "error"),
         )
+        self._uncut = dataclasses.replace(spec, max_length=None, sequence=False, truncate="error")
         self.counts: Counter[str] = Counter()  # Of ids by kind, such as "unknown".
         self._least: dict[str, int] = {}
         self.most: dict[str, int] = {}
@@ -54,51 +97,55 @@ class FeatureTally:
     def add(self, chunk: Chunk, raw: IdBatch) -> IdBatch:
         """Returns the ids after cleaning, with none that is refused."""
         path, spec = self._source.path, self._source.spec
-        ids, invalid, truncated, _ = clean(path, self._lenient, raw)
+        invalid = truncated = 0
+        if not (summary := _summary_if_clean(spec, raw)):
+            cleaned, invalid, truncated, _ = clean(path, self._lenient, raw)
+            summary = _summary_of(cleaned)
+        ids = summary.ids
+        self._count(summary)
         unreadable, example = chunk.unreadable.get(path, (0, ""))
-        self.counts.update(invalid=invalid, truncated=truncated, unreadable=unreadable)
-        self.counts["ids"] += len(ids.values)
-        for name in self._source.columns if self._source.reads_words else ():
-            with contextlib.suppress(Fault):  # Parsing has dealt with it.
-                self._look_at(words_in(chunk.columns[name][:_ODD_ROWS], chunk.data, self._source))
-        self._odd_words = Counter(dict(self._odd_words.most_common(_COMMON_IDS_KEPT)))
+        if invalid or truncated or unreadable:
+            self.counts.update(invalid=invalid, truncated=truncated, unreadable=unreadable)
+        if self._source.reads_words:
+            for name in self._source.columns:
+                with contextlib.suppress(Fault):  # Parsing has dealt with it.
+                    cells = chunk.columns[name][:_ODD_ROWS]
+                    self._look_at(words_in(cells, chunk.data, self._source))
+            self._odd_words = Counter(dict(self._odd_words.most_common(_COMMON_IDS_KEPT)))
         if vocabulary := self.vocabulary:
             buckets = vocabulary.oov_buckets
             known = int(np.count_nonzero(ids.values >= buckets))
             self.counts.update(known=known, unknown=len(ids.values) - known if buckets else invalid)
             self.counts["line 1"] += int(np.count_nonzero(ids.values == buckets))
-        if (width := width_of(ids)) < 0:
-            by_length = np.bincount(np.diff(ids.offsets))
-        else:
-            by_length = np.bincount([width]) * len(ids)
-        lengths = np.flatnonzero(by_length)
-        bins = np.searchsorted(_BIN_STARTS, lengths, side="right") - 1
-        np.add.at(self._lengths, bins, by_length[lengths])
-        self._widen("length", lengths)
-        self._widen("id", ids.values)
-        # An id that matters is among the commonest of a sample of nearly every chunk.
-        sample = ids.values[:: len(ids.values) // _SAMPLED_IDS | 1]
-        values, counts = np.unique(sample, return_counts=True)
-        for value in values[np.argsort(-counts, kind="stable")[:_COUNTED_IDS]].tolist():
-            self._common[value] += int(np.count_nonzero(ids.values == value))
-        if len(self._common) > 2 * _COMMON_IDS_KEPT:
-            self._common = Counter(dict(self._common.most_common(_COMMON_IDS_KEPT)))
-        if shards := len(self.loads):
-            self.loads += np.bincount(ids.values & shards - 1, minlength=shards)
 
         if unreadable:
             self.examples.setdefault("unreadable", example)
-        uncut = dataclasses.replace(spec, max_length=None, sequence=False, truncate="error")
         if invalid and spec.on_invalid == "error":
             padding = spec.padding_id
             self._widen("raw", raw.values if padding is None else raw.values[raw.values != padding])
-            self._note("invalid", chunk, raw, uncut)
+            self._note("invalid", chunk, raw, self._uncut)
         if truncated and spec.truncate == "error":
-            uncut = dataclasses.replace(uncut, on_invalid=self._lenient.on_invalid)
+            uncut = dataclasses.replace(self._uncut, on_invalid=self._lenient.on_invalid)
             self._widen("raw length", np.diff(clean(path, uncut, raw).ids.offsets))
             strict_length = dataclasses.replace(spec, on_invalid=uncut.on_invalid)
             self._note("truncated", chunk, raw, strict_length)
         return ids
+
+    def _count(self, summary: _Summary) -> None:
+        values = summary.ids.values
+        self.counts["ids"] += len(values)
+        for length, rows in summary.rows_by_length.items():
+            self._lengths[bisect_right(_BIN_STARTS, length) - 1] += rows
+        if lengths := summary.rows_by_length:
+            self._widen_to("length", min(lengths), max(lengths))
+        if len(values):
+            self._widen_to("id", summary.least, summary.most)
+        for value, count in summary.common:
+            self._common[value] += count
+        if len(self._common) > 2 * _COMMON_IDS_KEPT:
+            self._common = Counter(dict(self._common.most_common(_COMMON_IDS_KEPT)))
+        if len(self.loads):
+            _counters.add_owner_loads(values, self.loads)
 
     def _look_at(self, words: Words) -> None:
         """Counts the words that look like a null, or have spaces at an end."""
@@ -122,14 +169,16 @@ class FeatureTally:
         self.words = self.words or later.words
         self._lengths += later._lengths
         for key, least in later._least.items():
-            self._widen(key, np.array([least, later.most[key]], object))
+            self._widen_to(key, least, later.most[key])
         self.examples = later.examples | self.examples
 
     def _widen(self, key: str, values: Array) -> None:
         if len(values):
-            least, most = int(values.min()), int(values.max())
-            self._least[key] = min(least, self._least.get(key, least))
-            self.most[key] = max(most, self.most.get(key, most))
+            self._widen_to(key, int(values.min()), int(values.max()))
+
+    def _widen_to(self, key: str, least: int, most: int) -> None:
+        self._least[key] = min(least, self._least.get(key, least))
+        self.most[key] = max(most, self.most.get(key, most))
 
     def _note(self, kind: str, chunk: Chunk, raw: IdBatch, spec: FeatureSpec) -> None:
         if kind not in self.examples:
