@@ -49,12 +49,13 @@ def data_dir():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes small files span many blocks, as large ones do."""
-    from tpuinput._sources import blocks, parquet
+    from tpuinput._sources import blocks
+    from tpuinput._sources.parquet import source
 
     monkeypatch.setattr(blocks, "PIECE_BYTES", 37)
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 5)
     monkeypatch.setattr(blocks, "SEEK_POINT_ROWS", 2)
-    monkeypatch.setattr(parquet, "_WHOLE_GROUP_BYTES", 100)
+    monkeypatch.setattr(source, "_WHOLE_GROUP_BYTES", 100)
 
 
 @pytest.fixture(scope="session")

@@ -179,9 +179,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   Require(FindRecords(text, 99).offsets.back() <= static_cast<int64_t>(text.size()));
   const size_t cut = input[0] % (text.size() + 1);
   Require(Crc32c(text.substr(cut), Crc32c(text.substr(0, cut), 0)) == Crc32c(text, 0));
-  FindIntegers(text, {1, 0x101});
-  Require(SnappyHead(text, input[0]).size() <= input[0]);
-  Require(CountZeroLevels(text, 1 + input[0] % 8, input[1]) <= input[1]);
+  tpuinput::parquet::ThriftIntegers found;
+  FindIntegers(text, {1, 0x101}, found);
+  Require(tpuinput::parquet::SnappyHead(text, input[0]).size() <= input[0]);
+  Require(tpuinput::parquet::CountZeroLevels(text, 1 + input[0] % 8, input[1]) <= input[1]);
 
   std::vector<char> data;
   std::vector<int64_t> offsets{0};

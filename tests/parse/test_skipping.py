@@ -12,6 +12,7 @@ import pytest
 
 from tests.samples import config_of, written
 from tpuinput import BatchError
+from tpuinput._batch.id_batch import trimmed
 from tpuinput._order.corpus import Corpus
 from tpuinput._parse.bad_rows import parse_block
 from tpuinput._sources.memory import column_of
@@ -71,7 +72,7 @@ def files_of(folder, format, choose):
 
 
 def plain(rows):
-    ids = rows.trimmed().ids[0]
+    ids = trimmed(rows.ids[0])
     return ids.tolist(), ids.weights is None or ids.weights.tolist(), rows.numbers.tolist()
 
 

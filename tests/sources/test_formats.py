@@ -148,7 +148,7 @@ def test_text_that_starts_as_zlib_does_is_text(tmp_path):
 
 def test_parquet_blocks_are_bounded_in_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 2**18)
-    monkeypatch.setattr("tpuinput._sources.parquet._WHOLE_GROUP_BYTES", 2**20)
+    monkeypatch.setattr("tpuinput._sources.parquet.source._WHOLE_GROUP_BYTES", 2**20)
     ids = pa.ListArray.from_arrays(np.arange(401, dtype=np.int32) * 3000, np.zeros(1_200_000, int))
     for column in (ids, ["a" * 24_000] * 400):  # Both are stored in next to no bytes.
         parquet.write_table(pa.table({"x": column}), tmp_path / "p")

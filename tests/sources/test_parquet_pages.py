@@ -15,8 +15,9 @@ from pyarrow import fs, parquet
 from tests.samples import config_of, ids_in, one_feature
 from tpuinput import BatchError, read
 from tpuinput._order.corpus import Corpus
-from tpuinput._sources import _decoders, blocks, pages
+from tpuinput._sources import blocks
 from tpuinput._sources.formats import open_source
+from tpuinput._sources.parquet import _pages, native_decoding, pages
 
 CODECS = ["none", "snappy", "gzip", "zstd", "brotli", "lz4"]
 SMALL_PAGES = {"data_page_size": 200, "write_batch_size": 16}
@@ -30,7 +31,8 @@ def blocks_of_50(monkeypatch):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The rows that each column is asked for, in the calls that skip pages."""
+    """The rows that each column is asked for, in Arrow's calls that skip pages."""
+    monkeypatch.setattr(native_decoding, "_kind_of", lambda *_: None)
     counts, take = {}, pages.ColumnRun.take
 
     def counting(run, rows):
@@ -214,7 +216,7 @@ def test_a_name_with_a_dot_is_no_field_of_a_struct(tmp_path, decoded):
 @pytest.mark.filterwarnings("ignore:shuffle=True can draw")
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_resumed_reader_goes_on_inside_a_row_group(tmp_path, monkeypatch, decoded, shuffle):
-    monkeypatch.setattr("tpuinput._sources.parquet._WHOLE_GROUP_BYTES", 100)
+    monkeypatch.setattr("tpuinput._sources.parquet.source._WHOLE_GROUP_BYTES", 100)
     parquet.write_table(long_table(), path := tmp_path / "p", row_group_size=1000, **SMALL_PAGES)
     options = {"per_host_batch_size": 20, "shuffle": shuffle, "shuffle_buffer_size": 40}
     unbroken, resumed = (read(one_feature(tmp_path, size=2000), path, **options) for _ in range(2))
@@ -269,7 +271,7 @@ def test_a_flipped_bit_gives_no_rows_that_decoding_from_the_start_does_not(
         (path := tmp_path / f"{trial}.parquet").write_bytes(damaged)
         if (found := outcome(path)) not in (expected, "refused"):
             with monkeypatch.context() as patch:
-                patch.setattr("tpuinput._sources.parquet.ParquetSource._from_page", lambda *_: [])
+                patch.setattr("tpuinput._sources.parquet.footer.ParquetFooter.entries", lambda *_: [])
                 assert found == outcome(path), at
         outcomes.add(found == "refused")
     assert outcomes == {False, True}
@@ -325,13 +327,13 @@ def test_the_head_of_snappy_is_what_snappy_gives():
     for content in (b"", bytes(999), rng.randbytes(70_000), b"".join(rng.choices(words, k=2000))):
         stored = pa.compress(content, "snappy", asbytes=True)
         for size in (0, 1, 4, 61, 998, 69_000, 10**6):
-            assert _decoders.snappy_head(stored, size) == content[:size]
-            assert content.startswith(_decoders.snappy_head(stored[:size], 10**6))
+            assert _pages.snappy_head(stored, size) == content[:size]
+            assert content.startswith(_pages.snappy_head(stored[:size], 10**6))
 
 
 def test_levels_are_counted_as_the_format_defines():
     # The specification's example packs 0 to 7 in 3 bits each. Then come 300 zeros, and 2 fives.
     levels = bytes([3, 0b10001000, 0b11000110, 0b11111010, 0xD8, 4, 0, 4, 5])
-    counts = [_decoders.count_zero_levels(levels, 3, n) for n in (0, 1, 8, 9, 308, 310, 311)]
+    counts = [_pages.count_zero_levels(levels, 3, n) for n in (0, 1, 8, 9, 308, 310, 311)]
     assert counts == [0, 1, 1, 2, 301, 301, -1]
-    assert _decoders.count_zero_levels(levels[:3], 3, 8) == -1
+    assert _pages.count_zero_levels(levels[:3], 3, 8) == -1

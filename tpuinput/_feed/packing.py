@@ -56,13 +56,13 @@ class Packer:
                 batch = rows.batch(step.config, self._size)
                 batch["mask"] = self._chosen(batch)
                 return Prepared(batch, step.size - len(errors), errors)
-            rows, mask = rows.padded(self._size)
-            batch = {**rows.numbers_by_key(step.config), "mask": mask}
+            rows, real = rows.padded(self._size)
+            batch, mask = {**rows.numbers_by_key(step.config), "mask": real}, None
             if self._where:
-                batch["mask"] = self._chosen(rows.batch(step.config, self._size) | batch)
+                batch["mask"] = mask = self._chosen(rows.batch(step.config, self._size) | batch)
         try:
             with self.span("tpuinput.pack"):  # Padding and bad rows are empty already.
-                draft = self._engine.begin(rows.ids, batch["mask"] if self._where else None, 1)
+                draft = self._engine.begin(rows.lazy_ids, mask, 1)
         except BatchError:
             step.check()
             raise

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter, gt, truediv
 
 from tpuinput._pack.results import Packed
 from tpuinput._plan.limits import buffer_size
@@ -12,6 +14,8 @@ from tpuinput._spec.rules import REFIT
 
 # Limits from `profile` have a tenth of headroom, which data like the profiled does not use.
 _CLOSE = 0.92
+_dropped = attrgetter("dropped_ids")
+_needs = attrgetter("max_ids_per_partition", "max_unique_ids_per_partition", "buffer_size_per_core")
 
 
 @dataclass(frozen=True)
@@ -54,28 +58,32 @@ class FeedStats:
 
 
 class StatsRecorder:
+    """It runs on the consumer's thread, so it leaves all that it can for `stats` to work out."""
+
     def __init__(self, plan: Plan) -> None:
-        self.stats = FeedStats()
-        self._first_asked: float | None = None
-        self._limits = plan.limits if plan.topology.sparsecores_per_core else {}
-        self._buffer_sizes = {
-            name: buffer_size(name, limits, plan.topology, plan.layout)
-            for name, limits in self._limits.items()
-        }
+        self._plan = plan
+        # The steps, the rows, when the first batch was asked for, when the last came, the time
+        # waited, the ids dropped; then the tables' names, and the peak of each one's three needs.
+        self._totals = 0, 0, 0.0, 0.0, 0.0, 0, list[str](), list[int]()
 
     def add(self, rows: int, packed: Packed | None, asked: float, given: float) -> None:
-        before, self._first_asked = self.stats, self._first_asked or asked
-        peaks, dropped = dict(before.peak_use), before.dropped_ids
-        for name, needs in packed.stats.items() if packed else ():
-            dropped += needs.dropped_ids
-            if limits := self._limits.get(name):  # A replicated table has none.
-                peaks[name] = max(
-                    peaks.get(name, 0.0),
-                    needs.max_ids_per_partition / limits.max_ids_per_partition,
-                    needs.max_unique_ids_per_partition / limits.max_unique_ids_per_partition,
-                    needs.buffer_size_per_core / self._buffer_sizes[name],
-                )
-        waited = before.seconds_waited + given - asked
-        self.stats = FeedStats(
-            before.steps + 1, before.rows + rows, given - self._first_asked, waited, dropped, peaks
-        )
+        steps, total, first, _, waited, dropped, names, peaks = self._totals
+        if packed:
+            stats = packed.stats.values()
+            dropped += sum(map(_dropped, stats))
+            needs = list(chain.from_iterable(map(_needs, stats)))
+            if any(map(gt, needs, peaks)) or not steps:
+                names, peaks = list(packed.stats), list(map(max, needs, peaks or needs))
+        waited += given - asked
+        self._totals = steps + 1, total + rows, first or asked, given, waited, dropped, names, peaks
+
+    @property
+    def stats(self) -> FeedStats:
+        steps, rows, first, last, waited, dropped, names, peaks = self._totals
+        plan, use = self._plan, {}
+        for place, name in enumerate(names):
+            if limits := plan.limits.get(name):  # A replicated table has none.
+                size = buffer_size(name, limits, plan.topology, plan.layout)
+                most = limits.max_ids_per_partition, limits.max_unique_ids_per_partition, size
+                use[name] = max(map(truediv, peaks[3 * place : 3 * place + 3], most))
+        return FeedStats(steps, rows, last - first, waited, dropped, use)

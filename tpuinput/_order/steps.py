@@ -5,7 +5,7 @@ One thread decides which rows a step has, and any thread may put them together.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +17,11 @@ from tpuinput._order.corpus import Corpus
 from tpuinput._order.parts import Run
 from tpuinput._order.workers import ahead
 from tpuinput._parse.bad_rows import parse_block
-from tpuinput._parse.rows import RowGatherer, Rows, join, no_rows
+from tpuinput._parse.rows import Rows, gathering, join, no_rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import Error
 
-_FEW_IDS = 2  # The mean length of a feature's rows, by a window's first block.
 _Gather = Callable[[int, int], Rows]  # From a start and a stop in the order of a window.
 
 
@@ -38,7 +37,7 @@ class BlockSlice(NamedTuple):
 class ShuffleWindow(NamedTuple):
     """Rows that are shuffled together."""
 
-    order: Future[Array]
+    order: Callable[[], Array]
     gather: Future[_Gather | None]  # From `_gather_of`.
 
 
@@ -78,12 +77,12 @@ class Step(NamedTuple):
             return gather(start, start + size)
         if not window and _are_sound(pieces):
             parts = [piece.parsed.result().view(piece.start, piece.stop) for piece in pieces]
-            return join(parts, wide=self.wide)
+            return join(parts, wide=self.wide) if self.wide or parts[1:] else parts[0]
         return self._one_by_one(segment, again=False)
 
     def _one_by_one(self, segment: Segment, *, again: bool) -> Rows:
         pieces, size, window, start = segment
-        picks = (window.order.result() if window else np.arange(size))[start : start + size]
+        picks = (window.order() if window else np.arange(size))[start : start + size]
         rising = np.sort(picks)
         firsts = offsets_of([piece.stop - piece.start for piece in pieces])
         by_piece = np.split(rising, np.searchsorted(rising, firsts[1:-1]))
@@ -99,18 +98,13 @@ def _are_sound(pieces: Sequence[BlockSlice]) -> bool:
     return not any(piece.parsed.exception() for piece in pieces)
 
 
-def _gather_of(pieces: Sequence[BlockSlice], ordering: Future[Array], wide: bool) -> _Gather | None:
+def _gather_of(pieces: Sequence[BlockSlice], order: Callable[[], Array], wide: bool) -> _Gather | None:
     """Returns None for a window that has a bad row."""
-    if not _are_sound(pieces):
+    try:
+        parts = [(parsed.result(), start, stop) for _, parsed, start, stop in pieces]
+    except Exception:
         return None
-    order = ordering.result()
-    gatherer = RowGatherer([(piece.parsed.result(), piece.start, piece.stop) for piece in pieces])
-    first = pieces[0].parsed.result()
-    if sum(len(ids.values) for ids in first.ids) > _FEW_IDS * len(first) * len(first.ids):
-        return lambda start, stop: gatherer.gather(order[start:stop], wide=wide)
-    # Short rows share their cache lines, which each step would fetch again.
-    whole = gatherer.gather(order, wide=wide)
-    return lambda start, stop: whole.view(start, stop).trimmed()
+    return gathering(parts, order(), wide=wide)
 
 
 def _picked(config: Config, piece: BlockSlice, rows: Array, again: bool) -> Rows:
@@ -122,7 +116,7 @@ def _picked(config: Config, piece: BlockSlice, rows: Array, again: bool) -> Rows
     if isinstance(error, Error) and error.row is not None and error.row in numbers:
         raise error  # Its advice has seen the whole block.
     starts_file = block.starts_file and rows[0] == 0
-    part = block._replace(numbers=numbers, load=partial(block.load, rows), starts_file=starts_file)
+    part = Block(block.file, block.unit, numbers, partial(block.load, rows), starts_file)
     return parse_block(config, part)
 
 
@@ -233,7 +227,7 @@ class StepReader:
     ) -> Iterator[Segment]:
         """Shuffles a window's rows, and yields the run's. `order_of` takes their number."""
         rows = sum(piece.stop - piece.start for piece in pieces)
-        order = self._pool.submit(order_of, rows)
+        order = cache(partial(order_of, rows))
         window = ShuffleWindow(order, self._pool.submit(_gather_of, pieces, order, self._wide))
         first = number * run.part.layout.window
         start, stop = max(run.start - first, 0), min(run.stop - first, rows)

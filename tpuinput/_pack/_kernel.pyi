@@ -3,8 +3,9 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from tpuinput._batch.id_batch import Held
-from tpuinput._pack.results import Buffers
+from tpuinput._batch._rows import ColumnTable
+from tpuinput._batch.id_batch import Array, Held
+from tpuinput._pack.results import Buffers, Stats
 
 ALIGNMENT: int
 NUM_BUCKETS: int
@@ -66,13 +67,16 @@ class Setup:
         padding_id: int,
         /,
     ) -> None: ...
-    def takes(self, inputs: list[Held], /) -> bool: ...
+    def takes(self, inputs: list[Held] | ColumnTable, /) -> bool: ...
     def buffers_in(
         self, block: NDArray[np.int32], names: list[str], kind: type[Buffers], /
     ) -> dict[str, Buffers]: ...
+    def stats_of(
+        self, whole: Array, final: Array, names: list[str], kind: type[Stats], /
+    ) -> dict[str, Stats]: ...
     def run(
         self,
-        inputs: list[Held],
+        inputs: list[Held] | ColumnTable,
         mask: NDArray[np.bool_] | None,
         output: NDArray[np.int32] | None,
         fill_tails: bool,
@@ -83,7 +87,7 @@ class Setup:
         memory_limit: int,
         path: Path,
     ) -> tuple[
-        Status | None, int, list[tuple[int, ...]], bool, bytes, tuple[NDArray[np.int32], ...] | None
+        Status | None, int, Array, bool, bytes, tuple[NDArray[np.int32], ...] | None
     ]: ...
 
 def fewest_cuts(max_ends: bytes, /) -> int: ...

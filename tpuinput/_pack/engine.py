@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tpuinput._batch.id_batch import Array, Held, IdBatch
+from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._batch.ids import read_mask
 from tpuinput._pack.kernel_caller import Counts, KernelCaller, KernelInput, Outcome
 from tpuinput._pack.machine import MAX_THREADS
@@ -119,7 +119,7 @@ class Engine:
         mask = None if mask is None else np.ascontiguousarray(read_mask(mask, rows))
         if num_threads is not None:
             num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
-        fill = not self._is_mostly_tail(inputs)
+        fill = not self._is_mostly_tail(ids)
         block = None if self.limits is None else caller.allocate(not fill)
         given = KernelInput(ids, inputs, mask, num_threads or 0, block, fill)
         outcome = caller.run(given, with_loads=with_loads, find_max_ends=self.split)
@@ -145,39 +145,28 @@ class Engine:
                 raise
             all_reduce_split(agree)
         buffers = {} if given.block is None else caller.buffers(given.block)
-        stats = self._stats(whole.counts, counts) | drops
+        stats = caller.stats(whole.counts, counts)
+        stats |= drops
         return Packed(buffers, stats, cuts.bit_count() + 1, whole.loads, caller.stacks, dense)
 
-    def _is_mostly_tail(self, inputs: list[Held]) -> bool:
+    def _is_mostly_tail(self, batches: Sequence[IdBatch]) -> bool:
         surplus = 4 * self._caller.words - self.lazy_tail_bytes
         if surplus <= 0:
             return False
         topology = self.topology
         partitions = num_sparsecores(topology) * topology.sparsecores_per_core
         partitions *= topology.cores_per_host
-        sizes = [len(ids) for ids, *_ in inputs]
+        sizes = [len(batches[member.index].values) for member in self._caller.members]
         if surplus <= 4 * 12 * sum(sizes):
             return False
         entries = sum(size + (ALIGNMENT - 1) * min(size, partitions) for size in sizes)
         # A fresh page costs about four times as much as filling one that is reused.
         return surplus > 4 * (12 * entries + 4 * partitions * len(self.stacks))
 
-    def _stats(
-        self, whole: Sequence[tuple[int, ...]], final: Sequence[tuple[int, ...]]
-    ) -> dict[str, Stats]:
-        per_core = self.topology.sparsecores_per_core
-        stats = {}
-        for name, (ids, unique, *_), counts in zip(self._caller.names, whole, final, strict=True):
-            _, _, padded, invalid, truncated, over_limits, over_buffer, _, _ = counts
-            over = over_limits + over_buffer
-            dropped = invalid + truncated + over
-            stats[name] = Stats(ids, unique, padded * per_core, dropped, invalid, truncated, over)
-        return stats
-
-    def _check_fit(self, counts: Sequence[tuple[int, ...]], num_minibatches: int) -> None:
+    def _check_fit(self, counts: Array, num_minibatches: int) -> None:
         found = (
             self._problem(name, Counts(*of_stack), num_minibatches)
-            for name, of_stack in zip(self._caller.names, counts, strict=True)
+            for name, of_stack in zip(self._caller.names, counts.tolist(), strict=True)
         )
         problems = list(filter(None, found))
         if not problems:

@@ -1,22 +1,26 @@
 """The Python side of the kernel: feeds it arrays, and words its refusals."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.forms import Leaf, checked
 from tpuinput._batch.id_batch import Array, Held, IdBatch, held_by
+from tpuinput._batch.table_ids import TableIds
 from tpuinput._pack import _kernel
 from tpuinput._pack.machine import memory_limit
-from tpuinput._pack.results import Buffers, Loads
+from tpuinput._pack.results import Buffers, Loads, Stats
 from tpuinput._plan.stack import Stack, in_leaf_order, members_of
 from tpuinput._spec import rules
 from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.errors import BatchError, CapacityError, ShapeError
 from tpuinput._spec.rules import Terms
 from tpuinput._spec.specs import FeatureSpec
+
+if TYPE_CHECKING:
+    from tpuinput._batch._rows import ColumnTable
 
 _FLOAT32 = np.dtype(np.float32)
 _ID_TYPES = frozenset(map(np.dtype, (np.int32, np.uint32, np.int64, np.uint64)))
@@ -38,7 +42,7 @@ class Counts(NamedTuple):
 
 class KernelInput(NamedTuple):
     batches: Sequence[IdBatch]  # By leaf.
-    arrays: list[Held]  # By member, as the kernel reads them.
+    arrays: "list[Held] | ColumnTable"  # By member, as the kernel reads them.
     mask: Array | None
     num_threads: int  # For 0 the kernel counts the CPUs.
     block: Array | None  # From `allocate`, or None only to measure.
@@ -48,7 +52,7 @@ class KernelInput(NamedTuple):
 class Outcome(NamedTuple):
     """What one run of the kernel found."""
 
-    counts: list[tuple[int, ...]]  # The fields of `Counts`, for each stack.
+    counts: Array  # A row for each stack, with the fields of `Counts`.
     fits: bool  # Whether all are within their limits.
     max_ends: bytes  # For each bucket, the latest end of a minibatch that starts there.
     loads: Loads | None
@@ -69,6 +73,7 @@ class KernelCaller:
         self.members = in_leaf_order(stacks)
         self._setup, self.sizes, self._terms = setup, sizes, terms
         self.names, self._leaves = list(sizes), [member.index for member in self.members]
+        self._skips_leaves = self._leaves != list(range(len(self._leaves)))
         self.words = self._setup.place_buffers()
 
     def allocate(self, zeroed: bool) -> Array:
@@ -89,8 +94,16 @@ class KernelCaller:
     def buffers(self, block: Array) -> dict[str, Buffers]:
         return self._setup.buffers_in(block, self.names, Buffers)
 
-    def inputs(self, batches: Sequence[IdBatch]) -> list[Held]:
+    def stats(self, whole: Array, final: Array) -> dict[str, Stats]:
+        """Takes the counts of the step as one minibatch, and as it was packed."""
+        return self._setup.stats_of(whole, final, self.names, Stats)
+
+    def inputs(self, batches: Sequence[IdBatch]) -> "list[Held] | ColumnTable":
         """Returns each feature's arrays as the kernel reads them, copying only those it cannot."""
+        if type(batches) is TableIds:
+            table = batches.table.select(self._leaves) if self._skips_leaves else batches.table
+            if self._setup.takes(table):
+                return table
         inputs = list(map(held_by, map(batches.__getitem__, self._leaves)))
         if self._setup.takes(inputs):
             return inputs

@@ -7,6 +7,7 @@ from typing import Any
 from tpuinput._config.model import Config, Data
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
+from tpuinput._parse.plain.parser import plain_rows
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import BatchError
@@ -23,7 +24,9 @@ def parse_block(config: Config, block: Block, *, check_ids: bool = True) -> Rows
     Without `check_ids`, and unless rows are skipped, the kernel is left to find the ids that only
     cleaning refuses.
     """
-    return rows_of(Chunk(config, block), check_ids=check_ids or config.data.skips_bad_rows)
+    check_ids = check_ids or config.data.skips_bad_rows
+    rows = plain_rows(config, block, check_ids=check_ids)
+    return rows_of(Chunk(config, block), check_ids=check_ids) if rows is None else rows
 
 
 def most_bad_rows(data: Data, rows: int) -> int:

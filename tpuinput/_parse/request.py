@@ -8,7 +8,7 @@ from typing import Any
 from tpuinput._config import model
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of, with_widths_of
-from tpuinput._parse.rows import widened
+from tpuinput._parse.rows import Rows, widened
 from tpuinput._sources import memory
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.names import Fields, lacking
@@ -48,7 +48,7 @@ class RequestParser:
         except BatchError:  # Most dense columns hold one number, so we look for vectors last.
             config = chunk.config = with_widths_of(chunk)
             rows = rows_of(chunk)
-        return replace(rows, ids=list(map(widened, rows.ids))).batch(config, size)
+        return Rows(list(map(widened, rows.ids)), rows.numbers, rows.kept).batch(config, size)
 
     def _config_for(self, names: tuple[Hashable, ...]) -> tuple[model.Config, tuple[str, ...]]:
         """Returns the config less what only training needs, and its columns if all are there."""

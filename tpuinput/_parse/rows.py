@@ -1,40 +1,69 @@
 """Parsed rows, cut, joined and reordered into batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tpuinput._batch import _rows, id_batch, runs
-from tpuinput._batch.id_batch import Array, Held, IdBatch, offsets_of, ragged, uniform, width_of
+from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform, width_of
 from tpuinput._batch.split import pad
+from tpuinput._batch.table_ids import TableIds
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
 from tpuinput._spec.errors import BatchError
 
-_GATHERED_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
+_SIGNED_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 
-@dataclass(frozen=True)
 class Rows:
-    ids: list[IdBatch]  # For each feature, in leaf order.
-    numbers: Array  # [rows, n], contiguous: dense values, labels, the sample weight, the split.
-    kept: tuple[Array, ...] = ()
-    # The error of each skipped row, and None for each other. With none skipped it may be None.
-    bad: Array | None = None
+    """Parsed rows, which never change.
+
+    Args:
+        ids: Those of each feature, in leaf order.
+        numbers: `[rows, n]`, contiguous: dense values, labels, the sample weight, the split.
+        kept: The columns under `keep`.
+        bad: The error of each skipped row, and None for each other. With none skipped, or None.
+    """
+
+    def __init__(
+        self,
+        ids: Sequence[IdBatch],
+        numbers: Array,
+        kept: tuple[Array, ...] = (),
+        bad: Array | None = None,
+    ) -> None:
+        self.lazy_ids, self.numbers, self.kept, self.bad = ids, numbers, kept, bad
+
+    @cached_property
+    def ids(self) -> list[IdBatch]:
+        """Pass `lazy_ids` to the kernel instead, since making these takes time for each feature."""
+        return list(self.lazy_ids)
+
+    @staticmethod
+    def of(table: _rows.ColumnTable, kept: tuple[Array, ...] = (), bad: Array | None = None) -> "Rows":
+        """Takes a table whose last column has the numbers."""
+        last = table.num_columns - 1
+        numbers, _, _, width, size = table.column(last)
+        rows = Rows(TableIds(table, last), numbers.reshape(size, width), kept, bad)
+        rows.table = table
+        return rows
+
+    @cached_property
+    def table(self) -> _rows.ColumnTable | None:
+        """The ids and then the numbers, or None if some ids are Python's integers or unaligned."""
+        numbers = uniform(self.numbers.ravel(), *self.numbers.shape)
+        return _rows.table_of(list(map(id_batch.held_by, [*self.ids, numbers])))
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def view(self, start: int, stop: int) -> "Rows":
-        stop = min(stop, len(self))
-        ids, part = [_cut(ids, start, stop) for ids in self.ids], slice(start, stop)
-        return self._with(ids, part)
-
-    def trimmed(self) -> "Rows":
-        return Rows(list(map(id_batch.trimmed, self.ids)), self.numbers, self.kept, self.bad)
+        part = slice(start, stop := min(stop, len(self)))
+        if self.table:
+            return Rows.of(self.table.view(start, stop), *self._others(part))
+        ids = [runs.cut(ids, start, stop) for ids in self.ids]
+        return Rows(ids, self.numbers[part], *self._others(part))
 
     @cached_property
     def skipped(self) -> Array:
@@ -60,23 +89,12 @@ class Rows:
         """Returns the rows that are not skipped."""
         return self if self.bad is None else self.reordered(np.flatnonzero(~self.skipped))
 
-    @cached_property
-    def held(self) -> tuple[Held, ...]:
-        """The columns as `_rows.gather` takes them, with the numbers last."""
-        numbers = uniform(self.numbers.ravel(), *self.numbers.shape)
-        return tuple(map(id_batch.held_by, [*self.ids, numbers]))
-
-    @cached_property
-    def past_int64(self) -> list[int]:
-        """The features whose ids `_rows.gather` cannot take."""
-        return [n for n, ids in enumerate(self.ids) if ids.values.dtype not in _GATHERED_TYPES]
-
     def reordered(self, order: Array) -> "Rows":
-        return self._with([runs.take(ids, order) for ids in self.ids], order)
+        ids = [runs.take(ids, order) for ids in self.ids]
+        return Rows(ids, self.numbers[order], *self._others(order))
 
-    def _with(self, ids: list[IdBatch], picks: Array | slice) -> "Rows":
-        bad = None if self.bad is None else self.bad[picks]
-        return Rows(ids, self.numbers[picks], tuple(column[picks] for column in self.kept), bad)
+    def _others(self, picks: Array | slice) -> tuple[tuple[Array, ...], Array | None]:
+        return _picked(self.kept, self.bad, picks)
 
     def padded(self, size: int) -> tuple["Rows", Array]:
         """Returns the mask too, which is False for padding and for skipped rows."""
@@ -110,6 +128,9 @@ class Rows:
         return found
 
 
+RowRun = tuple[Rows, int, int]  # With a start and a stop.
+
+
 def no_rows(config: Config) -> Rows:
     none = np.zeros(0, np.int64)
     ids = [
@@ -140,63 +161,52 @@ def regroup(parts: Iterable[Rows], size: int) -> Iterator[Rows]:
 
 def join(parts: Sequence[Rows], *, wide: bool) -> Rows:
     """Returns a copy of the parts' rows. With `wide`, int32 ids become int64."""
-    columns = zip(*(part.ids for part in parts), strict=True)
-    ids = [_joined(column, wide) for column in columns]
-    others = tuple(map(_joined_kept, zip(*(part.kept for part in parts), strict=True)))
-    bad = _joined_errors([(part, 0, len(part)) for part in parts])
-    return Rows(ids, np.concatenate([part.numbers for part in parts]), others, bad)
+    whole = [(part, 0, len(part)) for part in parts]
+    if (pieces := _pieces_of(whole)) and (table := _rows.concatenate(pieces, wide)):
+        return Rows.of(table, *_joined_others(whole))
+    ids = map(runs.join, zip(*(part.ids for part in parts), strict=True))
+    numbers = np.concatenate([part.numbers for part in parts])
+    return Rows(list(map(widened, ids) if wide else ids), numbers, *_joined_others(whole))
 
 
-class RowGatherer:
-    """Gathers rows from several runs, each given with its start and stop, in one copy."""
+def gathering(parts: Sequence[RowRun], order: Array, *, wide: bool) -> Callable[[int, int], Rows]:
+    """Returns a function from a start and a stop in `order` to those rows, among all the parts'.
 
-    def __init__(self, parts: Sequence[tuple[Rows, int, int]]) -> None:
-        self._parts = parts
-        runs_of_picks = [np.arange(a, b) + (part << 32) for part, (_, a, b) in enumerate(parts)]
-        self._picks = np.concatenate(runs_of_picks)
-        self._held = [rows.held for rows, _, _ in parts]
-        others = ([column[a:b] for column in rows.kept] for rows, a, b in parts)
-        self._kept = list(map(_joined_kept, zip(*others, strict=True)))
-        self._bad = _joined_errors(parts)
-        # Ids past int64 may stand beside negative ones, so such a feature needs one type for all.
-        self._joined = {
-            number: runs.join([_cut(rows.ids[number], a, b) for rows, a, b in parts])
-            for number in sorted({number for rows, _, _ in parts for number in rows.past_int64})
-        }
-        if self._joined:
-            self._held = [
-                tuple(one for number, one in enumerate(held) if number not in self._joined)
-                for held in self._held
-            ]
+    Threads may share it. With `wide`, int32 ids become int64.
+    """
+    if (pieces := _pieces_of(parts)) and (rows := _rows.reorder(pieces, order, wide)):
+        others = _joined_others(parts)
+        return lambda a, b: Rows.of(rows.take(a, b), *_picked(*others, order[a:b]))
+    whole = join([part.view(start, stop) for part, start, stop in parts], wide=wide)
+    return lambda start, stop: whole.reordered(order[start:stop])
 
-    def gather(self, positions: Array, *, wide: bool) -> Rows:
-        """Returns the rows at these places among all. With `wide`, int32 ids become int64."""
-        # Arrow's pool hands the same memory out again, which spares the faults of fresh pages.
-        columns = _rows.gather(self._held, self._picks.take(positions), wide, pa.allocate_buffer)
-        if columns is None:  # Some array is not aligned.
-            views = [rows.view(start, stop) for rows, start, stop in self._parts]
-            return join(views, wide=wide).reordered(positions)
-        *ids, numbers = map(id_batch.holding, columns)
-        for number, whole in self._joined.items():
-            picked = runs.take(whole, positions)
-            ids.insert(number, widened(picked) if wide else picked)
-        others = tuple(column[positions] for column in self._kept)
-        bad = None if self._bad is None else self._bad[positions]
-        return Rows(ids, numbers.values.reshape(len(positions), width_of(numbers)), others, bad)
+
+def _pieces_of(parts: Sequence[RowRun]) -> "_rows.Pieces":
+    """Returns none if a part has no table."""
+    pieces = [(table, start, stop) for rows, start, stop in parts if (table := rows.table)]
+    return tuple(pieces) if len(pieces) == len(parts) else ()
+
+
+def _picked(
+    kept: tuple[Array, ...], bad: Array | None, picks: Array | slice
+) -> tuple[tuple[Array, ...], Array | None]:
+    return kept and tuple(column[picks] for column in kept), None if bad is None else bad[picks]
+
+
+def _joined_others(parts: Sequence[RowRun]) -> tuple[tuple[Array, ...], Array | None]:
+    """Returns the kept columns, and the errors."""
+    kept = ([column[a:b] for column in rows.kept] for rows, a, b in parts)
+    joined = tuple(map(_joined_kept, zip(*kept, strict=True))) if parts[0][0].kept else ()
+    if all(rows.bad is None for rows, _, _ in parts):
+        return joined, None
+    errors = [np.full(b - a, None) if x.bad is None else x.bad[a:b] for x, a, b in parts]
+    return joined, np.concatenate(errors)
 
 
 def _joined_kept(parts: Sequence[Array]) -> Array:
     """Files may differ in a column's type, and a common one could round its values."""
     is_mixed = len({part.dtype for part in parts}) > 1
     return np.concatenate(parts, dtype=object if is_mixed else None)
-
-
-def _joined_errors(parts: Sequence[tuple[Rows, int, int]]) -> Array | None:
-    if all(rows.bad is None for rows, _, _ in parts):
-        return None
-    return np.concatenate(
-        [np.full(b - a, None) if x.bad is None else x.bad[a:b] for x, a, b in parts]
-    )
 
 
 def _filled(values: Array, places: Array | slice, size: int) -> Array:
@@ -212,30 +222,19 @@ def _spread(ids: IdBatch, is_good: Array, places: Array, size: int) -> IdBatch:
     lengths = np.diff(ids.offsets)
     keep = is_good if width == 1 else np.repeat(is_good, lengths)
     values, weights = ids.values[keep], None if ids.weights is None else ids.weights[keep]
-    if values.dtype not in _GATHERED_TYPES and values.max(initial=0) < 2**63:
+    if values.dtype not in _SIGNED_TYPES and values.max(initial=0) < 2**63:
         values = values.astype(np.int64)  # Only a bad row had an id past int64.
     return ragged(values, offsets_of(_filled(lengths * is_good, places, size)), weights)
-
-
-def _cut(ids: IdBatch, start: int, stop: int) -> IdBatch:
-    width = width_of(ids)
-    if width < 0 or ids.weights is not None:
-        return runs.cut(ids, start, stop)
-    return uniform(ids.values[start * width : stop * width], stop - start, width)
-
-
-def _joined(parts: Sequence[IdBatch], wide: bool) -> IdBatch:
-    width, dtype = width_of(parts[0]), parts[0].values.dtype
-    differ = any(width_of(one) != width or one.values.dtype != dtype for one in parts)
-    if width < 0 or differ or dtype not in _GATHERED_TYPES or parts[0].weights is not None:
-        return widened(runs.join(parts)) if wide else runs.join(parts)
-    dtype = np.dtype(np.int64) if wide and dtype == np.int32 else dtype
-    size = sum(len(one.values) for one in parts)
-    values = np.frombuffer(pa.allocate_buffer(size * dtype.itemsize), dtype)
-    np.concatenate([one.values for one in parts], out=values)
-    return uniform(values, sum(map(len, parts)), width)
 
 
 def widened(ids: IdBatch) -> IdBatch:
     is_narrow = ids.values.dtype == np.int32
     return id_batch.with_values(ids, ids.values.astype(np.int64)) if is_narrow else ids
+
+
+class RowGatherer:
+    def __init__(self, parts: Sequence[RowRun]) -> None:
+        self._parts = parts
+
+    def gather(self, positions: Array, *, wide: bool) -> Rows:
+        return gathering(self._parts, positions, wide=wide)(0, len(positions))

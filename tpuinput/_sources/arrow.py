@@ -9,7 +9,7 @@ import struct
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
@@ -28,7 +28,7 @@ from tpuinput._sources.ipc.slicing import (
     WholeParts,
     stored_fields,
 )
-from tpuinput._sources.layouts import Columns, unwrapped
+from tpuinput._sources.layouts import Columns, PlacedBatch, unwrapped
 from tpuinput._sources.names import Fields
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage.files import File, cached_by_file
@@ -195,8 +195,7 @@ class ArrowSource:
                 points = np.array([[row, number, row]]) if is_kept else NO_SEEK_POINTS
                 for first in range(max(start, row), min(stop, row + rows), size):
                     last = min(first + size, stop, row + rows)
-                    load = partial(self._load, cache(partial(cut, first - row, last - row)), first)
-                    yield Block(self._file, "row", range(first + 1, last + 1), load, False, points)
+                    yield self._block(first, last, partial(cut, first - row, last - row), points)
                 number += 1
                 if (row := row + rows) >= stop:
                     return
@@ -291,7 +290,7 @@ class ArrowSource:
         with self._open(download) as stored:
             slicer = self._slicer(stored, batch, held)
             columns = [slicer.column(field, start, stop) for field in self._needed]
-        return pa.RecordBatch.from_arrays(columns, self._names)
+        return pa.RecordBatch.from_arrays(columns, list(self._names))
 
     def _read_whole(
         self, message: IpcMessage, download: Download | None, start: int, stop: int
@@ -304,8 +303,8 @@ class ArrowSource:
         return _rows_between(batch, start, stop)
 
     @cached_property
-    def _names(self) -> list[str]:
-        return [self._schema.field(place).name for place in self._fields[1]]
+    def _names(self) -> tuple[str, ...]:
+        return tuple(self._schema.field(place).name for place in self._fields[1])
 
     def _reader(self, stored: pa.NativeFile, places: list[int]) -> _IpcReader:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=places)
@@ -328,13 +327,27 @@ class ArrowSource:
             batch.validate()
             yield batch
 
-    def _load(
-        self, read: Callable[[], pa.RecordBatch], first: int, rows: Array | None = None
-    ) -> Columns:
-        with self._file.reading():
-            batch = read()
-            batch.validate(full=True)  # Nothing else has looked at the offsets.
-            return self._fields[0].pick(batch, first, rows)
+    def _block(
+        self, first: int, last: int, read: Callable[[], pa.RecordBatch], seek_points: Array
+    ) -> Block:
+        fields, held = self._fields[0], []
+
+        def valid() -> pa.RecordBatch:
+            if not held:
+                with self._file.reading():
+                    (batch := read()).validate(full=True)  # Nothing else has seen the offsets.
+                held.append(batch)
+            return held[0]
+
+        def load(rows: Array | None = None) -> Columns:
+            with self._file.reading():
+                return fields.pick(valid(), first, rows)
+
+        def load_batch() -> PlacedBatch | None:
+            return fields.placed(valid(), self._names)
+
+        numbers = range(first + 1, last + 1)
+        return Block(self._file, "row", numbers, load, False, seek_points, load_batch)
 
 
 def _rows_of(file: File, batch: StoredBatch) -> int:

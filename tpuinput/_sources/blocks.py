@@ -8,7 +8,7 @@ import numpy as np
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, ragged
 from tpuinput._sources import _decoders
-from tpuinput._sources.layouts import Columns
+from tpuinput._sources.layouts import Columns, PlacedBatch
 from tpuinput._storage.files import File
 
 PIECE_BYTES = 3 * 2**20  # Read at a time. A block is about as large.
@@ -41,6 +41,8 @@ class Block(NamedTuple):
     load: Callable[..., Columns]
     starts_file: bool = False
     seek_points: Array = NO_SEEK_POINTS  # Some among its rows, for a reader that has no index.
+    # Gives the same columns as one record batch, if they are stored so.
+    load_batch: Callable[[], PlacedBatch | None] | None = None
 
 
 class Source(Protocol):

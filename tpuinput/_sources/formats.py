@@ -3,12 +3,10 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
 
-from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config
 from tpuinput._sources.arrow import ArrowSource, is_arrow
-from tpuinput._sources.blocks import Block, Index, Source
+from tpuinput._sources.blocks import Source
 from tpuinput._sources.checksums import verify_reads
 from tpuinput._sources.memory import HeldTable, TableSource
 from tpuinput._sources.names import lacking
@@ -77,10 +75,10 @@ def open_source(file: File, config: Config) -> Source:
     is_parquet = head.startswith(b"PAR1\x15") or name.endswith(".parquet")
     if is_parquet or (head.startswith(b"PAR1") and file.sample(4, file.size - 4) == b"PAR1"):
         _refuse_compression(file, "Parquet", compression)
-        from tpuinput._sources.parquet import ParquetSource  # Slow to import.
+        from tpuinput._sources.parquet.source import ParquetSource  # Slow to import.
 
         verify_reads(file)
-        return _CheckedSource(file, ParquetSource(file, config))
+        return ParquetSource(file, config)
     if name.endswith(".arrow") and not is_arrow(head):
         verify_reads(file)
         file.sample(1)  # A shard whose first bytes are damaged is refused as that.
@@ -107,29 +105,6 @@ def open_source(file: File, config: Config) -> Source:
 
         return JsonSource(text)
     return TextSource(text)
-
-
-class _CheckedSource:
-    """For a source that yields blocks while its file is open: the file is checked before each."""
-
-    def __init__(self, file: File, source: Source) -> None:
-        self._file, self._source = file, source
-
-    def index(self, most_seek_points: int) -> Index:
-        return self._source.index(most_seek_points)
-
-    @property
-    def row_bytes(self) -> int:
-        return self._source.row_bytes
-
-    def prefetch(self, start: int, stop: int, seek_points: Array) -> object:
-        return self._source.prefetch(start, stop, seek_points)
-
-    def blocks(self, start: int, stop: int, seek_points: Array, *, small: bool) -> Iterator[Block]:
-        with self._file.reading():
-            for block in self._source.blocks(start, stop, seek_points, small=small):
-                self._file.check()
-                yield block
 
 
 def _refuse_compression(file: File, kind: str, compression: str | None) -> None:

@@ -16,6 +16,8 @@ from tpuinput._spec.rules import Fault
 
 ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
 Columns: TypeAlias = dict[str, ArrowColumn]  # By the config's names.
+# What has `__arrow_c_array__`, and the place in it of each of the config's `needed_columns`.
+PlacedBatch: TypeAlias = tuple[object, Sequence[int]]
 # The names of a list's items in a record, which has nothing but lists. There one value is a cell.
 RECORD_VALUE, RECORD_STEP = "record value", "record step"
 _WIDE = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}

@@ -113,4 +113,6 @@ class TableSource:
         for first in range(start, stop := min(stop, rows), size):
             part = table[first : min(first + size, stop)]
             load = partial(self._fields.pick, part, first)
-            yield Block(self._file, "row", range(first + 1, first + len(part) + 1), load)
+            numbers = range(first + 1, first + len(part) + 1)
+            load_batch = partial(self._fields.placed_table, part)
+            yield Block(self._file, "row", numbers, load, load_batch=load_batch)

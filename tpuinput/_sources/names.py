@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, needed_columns, position_in
-from tpuinput._sources.layouts import ArrowColumn, Columns, list_offsets, plain, taken, unwrapped
+from tpuinput._sources.layouts import ArrowColumn, Columns, PlacedBatch, list_offsets, plain, taken, unwrapped
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.nest import MAX_DEPTH
@@ -119,6 +119,22 @@ class Fields:
         self._paths = {name: path for name, path in found.items() if path not in ranges}
         # With no column to read, nothing would count the rows.
         self.tops = {path[0] for path in self._paths.values()} or set(schema.names[:1])
+        needed = [self._paths.get(name, ()) for name in needed_columns(config)]
+        self._needed_tops = [path[0] for path in needed] if {*map(len, needed)} == {1} else []
+        self._places: dict[tuple[str, ...], list[int]] = {}
+
+    def placed(self, batch: object, names: tuple[str, ...]) -> PlacedBatch | None:
+        """Takes a record batch with these columns. Returns None if the config needs others."""
+        if not self._needed_tops:
+            return None
+        if (places := self._places.get(names)) is None:
+            found = {name: place for place, name in enumerate(names)}
+            places = self._places[names] = [found[name] for name in self._needed_tops]
+        return batch, places
+
+    def placed_table(self, table: pa.Table) -> PlacedBatch | None:
+        batches = table.to_batches() if self._needed_tops else []
+        return self.placed(batches[0], tuple(table.column_names)) if len(batches) == 1 else None
 
     def pick(self, table: ArrowTable, first_row: int, rows: Array | None = None) -> Columns:
         """Returns these rows, or all, of a table that starts at `first_row` of its file."""

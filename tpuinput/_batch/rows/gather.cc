@@ -43,14 +43,6 @@ const char* OffsetAt(const Part& part, int64_t row) {
   return part.offsets ? reinterpret_cast<const char*>(part.offsets + row) : nullptr;
 }
 
-void CopyRow(const char* from, int64_t from_size, int64_t count, int64_t to_size, char* to) {
-  if (from_size == to_size) {
-    std::memcpy(to, from, count * to_size);
-  } else {
-    std::copy_n(reinterpret_cast<const int32_t*>(from), count, reinterpret_cast<int64_t*>(to));
-  }
-}
-
 // Rows of `kHalf` to twice `kHalf` bytes, as two moves that may overlap.
 template <int kHalf>
 void CopyShortRows(const char* const* bases, Picks picks, int64_t bytes, char* out) {

@@ -2,7 +2,9 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 namespace tpuinput::rows {
@@ -13,7 +15,7 @@ inline int64_t RowOf(int64_t pick) { return pick & 0xffffffff; }
 
 // The rows of one part that the picks lie among.
 struct RowRange {
-  int64_t start = INT64_MAX, stop = 0;
+  int64_t start, stop;
 };
 
 struct Picks {
@@ -29,6 +31,14 @@ struct Part {
   const int64_t* offsets;  // Null if all rows have `width`.
   int64_t width;
 };
+
+inline void CopyRow(const char* from, int64_t from_size, int64_t count, int64_t to_size, char* to) {
+  if (from_size == to_size) {
+    std::memcpy(to, from, count * to_size);
+  } else {
+    std::copy_n(reinterpret_cast<const int32_t*>(from), count, reinterpret_cast<int64_t*>(to));
+  }
+}
 
 // Writes the offsets of the picked rows, and where each starts in its part.
 void Measure(const std::vector<Part>& parts, Picks picks, int64_t* offsets, int64_t* starts);

@@ -12,5 +12,5 @@ target_include_directories(kernel PUBLIC .)
 target_link_libraries(kernel PUBLIC Threads::Threads)
 
 nanobind_add_module(_kernel NOMINSIZE python/arrays.cc python/binding.cc)
-target_link_libraries(_kernel PRIVATE kernel Python::NumPy)
+target_link_libraries(_kernel PRIVATE tables Python::NumPy)
 install(TARGETS _kernel LIBRARY DESTINATION tpuinput/_pack)

@@ -15,6 +15,7 @@ namespace {
 
 constexpr size_t kSmallestBlock = 64 << 10;
 constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kFewBytes = 64 << 20;
 
 struct Spare {
   char* data;
@@ -23,7 +24,8 @@ struct Spare {
 
 struct Cache {
   // Room for each thread's working memory, and for the results a prefetch queue lets go of.
-  const size_t max_blocks = std::thread::hardware_concurrency() + 8;
+  const size_t max_large = std::thread::hardware_concurrency() + 8;
+  const size_t max_blocks = max_large + 256;  // A batch that is read has one for each column.
   const size_t max_bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) / 16 * getpagesize();
   std::mutex mutex;
   std::vector<Spare> spares;  // Oldest first.
@@ -85,7 +87,8 @@ Block::~Block() {
   std::lock_guard<std::mutex> lock(cache->mutex);
   cache->spares.push_back({data_, capacity_});
   cache->bytes += capacity_;
-  while (cache->spares.size() > cache->max_blocks || cache->bytes > cache->max_bytes) {
+  while (cache->spares.size() > (cache->bytes > kFewBytes ? cache->max_large : cache->max_blocks) ||
+         cache->bytes > cache->max_bytes) {
     const Spare oldest = cache->spares.front();
     munmap(oldest.data, oldest.capacity);
     cache->bytes -= oldest.capacity;

@@ -1,12 +1,9 @@
 #include "binding.h"
 
-#include <nanobind/stl/tuple.h>
-
 #include <algorithm>
 #include <set>
 
 #include "examples.h"
-#include "pages.h"
 #include "records.h"
 #include "rows.h"
 #include "split.h"
@@ -25,8 +22,6 @@ std::pair<nb::object, T*> Allocated(const nb::callable& allocate, size_t count) 
   PyBuffer_Release(&view);
   return {buffer, items};
 }
-
-std::string_view ViewOf(const nb::bytes& data) { return {data.c_str(), data.size()}; }
 
 }  // namespace
 
@@ -116,22 +111,5 @@ NB_MODULE(_decoders, m) {
                                     ToNumpy(column.integers), ToNumpy(column.floats), bytes));
     }
     return nb::make_tuple(columns, others, examples.bad_record, examples.bad_column);
-  });
-
-  // It keeps the GIL: a page's header takes less time than getting that back.
-  m.def("find_integers", [](const nb::bytes& data, const std::vector<uint64_t>& paths) {
-    ThriftIntegers found = FindIntegers(ViewOf(data), paths);
-    return std::make_tuple(found.size, std::move(found.values));
-  });
-
-  m.def("snappy_head", [](const nb::bytes& data, size_t size) {
-    const std::string_view stored = ViewOf(data);
-    return ToBytes(WithoutGil([&] { return SnappyHead(stored, size); }));
-  });
-
-  m.def("count_zero_levels", [](const nb::bytes& data, int width, int32_t count) {
-    if (width < 1 || width > 8) throw nb::value_error("A level has 1 to 8 bits.");
-    const std::string_view levels = ViewOf(data);
-    return WithoutGil([&] { return CountZeroLevels(levels, width, count); });
   });
 }

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "block.h"
+#include "table.h"
 #include "validate.h"
 
 namespace tpuinput::python {
@@ -56,6 +57,24 @@ bool ReadInput(nb::handle batch, Input& input) {
   return true;
 }
 
+bool ReadColumn(const rows::Table& table, size_t place, Input& input) {
+  const rows::TableColumn& column = table.columns[place];
+  const IdType type = column.item == rows::Item::kInt32   ? IdType::kInt32
+                      : column.item == rows::Item::kInt64 ? IdType::kInt64
+                                                          : IdType::kUint64;
+  input = {column.values,  type, uint64_t(column.size), column.weights,
+           column.offsets, uint64_t(table.rows), column.offsets ? 0 : uint64_t(column.width)};
+  return column.item != rows::Item::kFloat32;
+}
+
+constexpr uint64_t kNumCounts = sizeof(Stats) / sizeof(uint64_t);
+
+const Stats* CountsIn(nb::handle counts, size_t stacks) {
+  Require(PyArray_Check(counts.ptr()) && PyArray_ISCARRAY_RO(AsArray(counts)) &&
+          size_t(PyArray_NBYTES(AsArray(counts))) == stacks * sizeof(Stats));
+  return static_cast<const Stats*>(PyArray_DATA(AsArray(counts)));
+}
+
 // With no `data`, the array has memory of its own.
 nb::object NewArray(int type, std::initializer_list<uint64_t> sizes, void* data = nullptr,
                     nb::handle owner = {}) {
@@ -75,13 +94,16 @@ void ImportNumPy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
-bool ReadInputs(const Setup& setup, const nb::list& batches, Request& request) {
-  request.inputs.resize(batches.size());
+bool ReadInputs(const Setup& setup, nb::handle batches, Request& request) {
+  const auto* table = PyList_Check(batches.ptr()) ? nullptr : &nb::cast<const rows::Table&>(batches);
+  request.inputs.resize(table ? table->columns.size() : PyList_GET_SIZE(batches.ptr()));
   for (const Stack& stack : setup.stacks) {
     for (const Feature& feature : stack.features) {
       Require(feature.input < request.inputs.size());
       Input& input = request.inputs[feature.input];
-      if (!ReadInput(batches[feature.input], input) || input.rows != feature.rows) return false;
+      const bool is_plain = table ? ReadColumn(*table, feature.input, input)
+                                  : ReadInput(PyList_GET_ITEM(batches.ptr(), feature.input), input);
+      if (!is_plain || input.rows != feature.rows) return false;
     }
   }
   return true;
@@ -118,6 +140,44 @@ nb::tuple NewLoads(const Setup& setup, Loads& loads) {
                         zeros(loads.max_unique_ids, setup.num_shards),
                         zeros(loads.entries, setup.num_shards),
                         zeros(loads.padded_totals, setup.sparsecores_per_core));
+}
+
+nb::object NewCounts(const std::vector<Stats>& stats) {
+  const nb::object counts = NewArray(NPY_UINT64, {stats.size(), kNumCounts});
+  std::copy(stats.begin(), stats.end(), static_cast<Stats*>(PyArray_DATA(AsArray(counts))));
+  return counts;
+}
+
+nb::dict StatsOf(const Setup& setup, nb::handle whole, nb::handle final, const nb::list& names,
+                 nb::handle type) {
+  static const auto kSlots = [] {
+    std::vector<PyObject*> slots;
+    for (const char* name :
+         {"max_ids_per_partition", "max_unique_ids_per_partition", "buffer_size_per_core",
+          "dropped_ids", "invalid_ids", "truncated_ids", "overflow_ids"}) {
+      slots.push_back(PyUnicode_InternFromString(name));
+    }
+    return slots;
+  }();
+  Require(PyType_Check(type.ptr()));
+  const Stats *needs = CountsIn(whole, names.size()), *packed = CountsIn(final, names.size());
+  nb::dict stats;
+  for (const nb::handle name : names) {
+    const uint64_t over = packed->over_limits + packed->over_buffer;
+    const uint64_t fields[] = {needs->max_ids,
+                               needs->max_unique_ids,
+                               packed->max_padded_total * setup.sparsecores_per_core,
+                               packed->invalid_ids + packed->truncated_ids + over,
+                               packed->invalid_ids,
+                               packed->truncated_ids,
+                               over};
+    const auto one = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
+    if (!one) throw nb::python_error();
+    for (size_t i = 0; i < std::size(fields); ++i) nb::setattr(one, kSlots[i], nb::int_(fields[i]));
+    stats[name] = one;
+    ++needs, ++packed;
+  }
+  return stats;
 }
 
 nb::dict BuffersIn(const Setup& setup, nb::handle block, const nb::list& names, nb::handle type) {

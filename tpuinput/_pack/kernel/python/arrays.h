@@ -14,9 +14,9 @@ namespace nb = nanobind;
 
 void ImportNumPy();
 
-// Returns false unless each is a batch as `id_batch.py` holds it, with its feature's rows, and in
-// arrays that the kernel can read as they are.
-bool ReadInputs(const Setup& setup, const nb::list& batches, Request& request);
+// Takes a table, or a list of batches as `id_batch.py` holds them. Returns false unless each has its
+// feature's rows, in arrays that the kernel can read as they are.
+bool ReadInputs(const Setup& setup, nb::handle batches, Request& request);
 // Either may be None.
 void ReadMaskAndOutput(nb::handle mask, nb::handle output, Request& request);
 
@@ -24,6 +24,12 @@ void ReadMaskAndOutput(nb::handle mask, nb::handle output, Request& request);
 nb::object NewBlock(uint64_t words, bool zeroed);
 // Returns the four arrays, and points `loads` at them.
 nb::tuple NewLoads(const Setup& setup, Loads& loads);
+// Returns a row for each stack, with the fields of its Stats.
+nb::object NewCounts(const std::vector<Stats>& stats);
+// Returns a dict by name of each stack's `type` of `results.py`, given the counts of the step as one
+// minibatch and as it was packed.
+nb::dict StatsOf(const Setup& setup, nb::handle whole, nb::handle final, const nb::list& names,
+                 nb::handle type);
 // Returns a dict by name of each stack's four views of the block, in a named tuple of that type.
 nb::dict BuffersIn(const Setup& setup, nb::handle block, const nb::list& names, nb::handle type);
 

@@ -20,12 +20,12 @@ void Require(bool condition) {
   if (!condition) throw nb::type_error("The kernel was given arrays that do not fit each other.");
 }
 
-bool Takes(const Setup& setup, const nb::list& inputs) {
+bool Takes(const Setup& setup, nb::handle inputs) {
   Request request;
   return python::ReadInputs(setup, inputs, request);
 }
 
-nb::tuple Run(const Setup& setup, const nb::list& inputs, nb::handle mask, nb::handle output,
+nb::tuple Run(const Setup& setup, nb::handle inputs, nb::handle mask, nb::handle output,
               bool fill_tails, bool with_loads, uint64_t cuts, bool find_max_ends,
               uint32_t num_threads, uint64_t memory_limit, Path path) {
   Request request;
@@ -47,18 +47,14 @@ nb::tuple Run(const Setup& setup, const nb::list& inputs, nb::handle mask, nb::h
     nb::gil_scoped_release release;
     result = Pack(setup, request);
   }
-  nb::list stats;
   bool fits = true;
   for (size_t i = 0; i < result.stats.size(); ++i) {
     const Stats& s = result.stats[i];
     fits &= s.max_ids <= setup.stacks[i].max_ids &&
             s.max_unique_ids <= setup.stacks[i].max_unique_ids && s.over_buffer == 0;
-    stats.append(nb::make_tuple(s.max_ids, s.max_unique_ids, s.max_padded_total, s.invalid_ids,
-                                s.truncated_ids, s.over_limits, s.over_buffer, s.bucket_ids,
-                                s.bucket_unique_ids));
   }
   return nb::make_tuple(result.status == Status::kOk ? nb::none() : nb::cast(result.status),
-                        result.stack, stats, fits,
+                        result.stack, python::NewCounts(result.stats), fits,
                         nb::bytes(result.max_ends.data(), result.max_ends.size()), load_arrays);
 }
 
@@ -142,6 +138,7 @@ NB_MODULE(_kernel, module) {
       .def("to_numbers", ToNumbers)
       .def("takes", Takes)
       .def("buffers_in", python::BuffersIn)
+      .def("stats_of", python::StatsOf)
       .def("run", Run, "inputs"_a, "mask"_a.none(), "output"_a.none(), "fill_tails"_a,
            "with_loads"_a, "cuts"_a, "find_reach"_a, "num_threads"_a, "memory_limit"_a, "path"_a);
   module.def("fewest_cuts", Cuts);

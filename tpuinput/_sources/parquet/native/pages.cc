@@ -3,45 +3,10 @@
 #include <algorithm>
 #include <array>
 
-namespace tpuinput::cells {
+#include "cursor.h"
+
+namespace tpuinput::parquet {
 namespace {
-
-// Takes from the front of some bytes. Past their end it gives zeros, and is no longer `ok`.
-struct Cursor {
-  std::string_view rest;
-  bool ok = true;
-
-  std::string_view Bytes(uint64_t size) {
-    ok &= size <= rest.size();
-    const std::string_view bytes = rest.substr(0, size);
-    rest.remove_prefix(bytes.size());
-    return bytes;
-  }
-
-  uint64_t LittleEndian(int size) {
-    uint64_t value = 0, shift = 0;
-    for (uint8_t byte : Bytes(size)) value |= uint64_t{byte} << 8 * shift++;
-    return value;
-  }
-
-  uint8_t Byte() { return static_cast<uint8_t>(LittleEndian(1)); }
-
-  uint64_t Varint() {
-    uint64_t value = 0;
-    for (int shift = 0; shift < 64; shift += 7) {
-      const uint64_t byte = Byte();
-      value |= (byte & 127) << shift;
-      if (byte < 128) return value;
-    }
-    ok = false;
-    return 0;
-  }
-
-  int64_t Zigzag() {
-    const uint64_t value = Varint();
-    return static_cast<int64_t>(value >> 1 ^ -(value & 1));
-  }
-};
 
 // Parquet uses no sets or maps.
 enum ThriftType { kTrue = 1, kFalse, kI8, kI16, kI32, kI64, kDouble, kBinary, kList, kStruct = 12 };
@@ -52,14 +17,17 @@ struct ThriftReader {
   const std::vector<uint64_t>& paths;
   std::vector<std::vector<int64_t>>& values;
 
+  void Note(uint64_t path, int64_t value) {
+    const size_t place = std::find(paths.begin(), paths.end(), path) - paths.begin();
+    if (place < paths.size()) values[place].push_back(value);
+  }
+
   void Read(int type, uint64_t path, int depth) {
     in.ok &= depth < kMostDepth;
     if (type == kTrue || type == kFalse || type == kI8 || type == kDouble) {
       in.Bytes(type == kDouble ? 8 : 1);
     } else if (type == kI16 || type == kI32 || type == kI64) {
-      const int64_t value = in.Zigzag();
-      const size_t place = std::find(paths.begin(), paths.end(), path) - paths.begin();
-      if (place < paths.size()) values[place].push_back(value);
+      Note(path, in.Zigzag());
     } else if (type == kBinary) {
       in.Bytes(in.Varint());
     } else if (type == kList) {
@@ -70,8 +38,12 @@ struct ThriftReader {
       uint64_t id = 0;
       for (uint8_t head = in.Byte(); in.ok && head; head = in.Byte()) {
         id = head >> 4 ? id + (head >> 4) : in.Zigzag();
-        if ((head & 15) == kTrue || (head & 15) == kFalse) continue;  // The type is the value.
-        Read(head & 15, path << 8 | std::min<uint64_t>(id, 255), depth + 1);
+        const uint64_t inner = path << 8 | std::min<uint64_t>(id, 255);
+        if ((head & 15) == kTrue || (head & 15) == kFalse) {  // The type is the value.
+          Note(inner, (head & 15) == kTrue);
+        } else {
+          Read(head & 15, inner, depth + 1);
+        }
       }
     } else {
       in.ok = false;
@@ -99,13 +71,12 @@ int64_t CountPackedZeros(std::string_view bytes, int width, int64_t count) {
 
 }  // namespace
 
-ThriftIntegers FindIntegers(std::string_view data, const std::vector<uint64_t>& paths) {
-  ThriftIntegers found;
+void FindIntegers(std::string_view data, const std::vector<uint64_t>& paths, ThriftIntegers& found) {
   found.values.resize(paths.size());
+  for (auto& values : found.values) values.clear();
   ThriftReader reader{{data}, paths, found.values};
   reader.Read(kStruct, 0, 0);
-  if (reader.in.ok) found.size = static_cast<int64_t>(data.size() - reader.in.rest.size());
-  return found;
+  found.size = reader.in.ok ? static_cast<int64_t>(data.size() - reader.in.rest.size()) : -1;
 }
 
 std::string SnappyHead(std::string_view data, size_t size) {
@@ -149,4 +120,4 @@ int64_t CountZeroLevels(std::string_view levels, int width, int64_t count) {
   return in.ok ? zeros : -1;
 }
 
-}  // namespace tpuinput::cells
+}  // namespace tpuinput::parquet

@@ -19,7 +19,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._sources import _decoders
+from tpuinput._sources.parquet import _pages
 from tpuinput._spec.errors import Error
 from tpuinput._storage.files import RangedFile
 
@@ -28,7 +28,8 @@ from tpuinput._storage.files import RangedFile
 # of values, and the encoding or the size of the repetition levels.
 _HEADER = [0x01, 0x02, 0x03, 0x04, 0x0501, 0x0504, 0x0801, 0x0806]
 _INDEX_PLACES = [0x040104, 0x040105]  # FileMetaData: each chunk's offset index, and its size.
-_CHUNK_PLACES = [0x04010307, 0x04010309, 0x0401030B]  # Each chunk's size, data and dictionary.
+# Each chunk's size, data, dictionary, codec and number of values.
+_CHUNK_PLACES = [0x04010307, 0x04010309, 0x0401030B, 0x04010304, 0x04010305]
 _INDEX = [0x0101, 0x0102, 0x0103]  # OffsetIndex: each page's offset, size and first row.
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2, _RLE = 0, 2, 3, 3
 _USUAL_HEADER_BYTES, _MOST_HEADER_BYTES = 2**8, 2**15  # Statistics make the difference.
@@ -162,7 +163,7 @@ class ChunkPages:
         _require(values == self._values > 0)
 
     def _header(self, at: int) -> _PageHeader:
-        size, fields = _decoders.find_integers(self._bytes.read(at, _USUAL_HEADER_BYTES), _HEADER)
+        size, fields = _pages.find_integers(self._bytes.read(at, _USUAL_HEADER_BYTES), _HEADER)
         if size < 0:
             size, fields = _integers(self._bytes.read(at, _MOST_HEADER_BYTES), _HEADER)
         (kind,), (decompressed,), (stored,), checksum = fields[:4]
@@ -186,9 +187,9 @@ class ChunkPages:
             size = int.from_bytes(content.read(4), "little")
             _require(page.levels == _RLE and size < page.decompressed_size)
             levels = content.read(size)
-        rows = _decoders.count_zero_levels(levels, self._width, page.values)
+        rows = _pages.count_zero_levels(levels, self._width, page.values)
         _require(rows >= 0)
-        return rows, _decoders.count_zero_levels(levels, self._width, 1) == 1
+        return rows, _pages.count_zero_levels(levels, self._width, 1) == 1
 
     def _content(self, page: _PageHeader) -> pa.NativeFile:
         """Opens a page of version 1, at least as far as its levels, which follow their size."""
@@ -203,23 +204,24 @@ class ChunkPages:
     def _head(self, page: _PageHeader, size: int) -> bytes:
         # Snappy adds a sixth at worst, and a few bytes.
         stored = self._bytes.read(page.body, min(2 * size + 64, page.stop - page.body))
-        return _decoders.snappy_head(stored, size) if self._codec == "SNAPPY" else stored
+        return _pages.snappy_head(stored, size) if self._codec == "SNAPPY" else stored
 
 
-def chunk_ranges(footer: parquet.FileMetaData) -> Array:
-    """Returns about where each chunk starts and stops: `[groups, leaves, 2]`, or zeros if in doubt.
+def chunk_places(footer: parquet.FileMetaData) -> Array:
+    """Returns each chunk's start, stop, codec and values: `[groups, leaves, 4]`, or zeros in doubt.
 
     It reads the footer's bytes, since Arrow aborts if it is asked about a damaged chunk.
     """
-    found = np.zeros((footer.num_row_groups * footer.num_columns, 2), np.int64)
+    found = np.zeros((footer.num_row_groups * footer.num_columns, 4), np.int64)
     with ending_at_doubt():
-        sizes, starts, words = (np.array(x, np.int64) for x in _in_footer(footer, _CHUNK_PLACES))
+        numbers = (np.array(x, np.int64) for x in _in_footer(footer, _CHUNK_PLACES))
+        sizes, starts, words, codecs, values = numbers
         _require(len(sizes) == len(starts) == len(found))
         order = np.argsort(starts)  # Only some have a dictionary. It lies just before their data.
         words = np.sort(words[(words > 0) & (words < starts.max(initial=0))])
         starts[order[np.searchsorted(starts[order], words)]] = words
-        found = np.stack([starts, starts + sizes], axis=1)
-    return found.reshape(footer.num_row_groups, footer.num_columns, 2)
+        found = np.stack([starts, starts + sizes, codecs, values], axis=1)
+    return found.reshape(footer.num_row_groups, footer.num_columns, 4)
 
 
 def _in_footer(footer: parquet.FileMetaData, paths: list[int]) -> list[list[int]]:
@@ -328,7 +330,7 @@ def _merged(kind: pa.DataType, parts: Sequence[pa.Array]) -> pa.Array:
 
 
 def _integers(data: bytes, paths: list[int]) -> tuple[int, list[list[int]]]:
-    size, values = _decoders.find_integers(data, paths)
+    size, values = _pages.find_integers(data, paths)
     _require(size > 0)
     return size, values
 

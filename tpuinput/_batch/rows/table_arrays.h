@@ -1,0 +1,17 @@
+// A table from NumPy's arrays, and its columns as such. Neither copies.
+#pragma once
+
+#include <optional>
+
+#include "reading.h"
+#include "table.h"
+
+namespace tpuinput::rows {
+
+// Takes batches as `id_batch.py` holds them. Gives nothing if an array is of another kind.
+std::optional<Table> TableOf(const nanobind::list& batches);
+
+// Returns a column as `id_batch.py` holds it.
+nanobind::tuple HeldColumn(const Table& table, size_t place);
+
+}  // namespace tpuinput::rows

@@ -1,0 +1,1 @@
+"""A short cut for blocks whose columns are all stored numbers."""

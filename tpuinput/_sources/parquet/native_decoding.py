@@ -1,0 +1,132 @@
+"""Decodes a row group's numbers, and lists of them, in one native call for all the columns.
+
+Beside Arrow's decoder it takes a third of the time, and it can hold to a budget of memory. At
+anything odd or damaged it gives up, and Arrow decodes the rows or words the fault.
+"""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet, types
+
+from tpuinput._sources.parquet import _pages, pages
+from tpuinput._sources.parquet.footer import GroupRun, ParquetFooter, is_at_hand
+from tpuinput._storage.files import File
+from tpuinput._storage.pins import LocalPin
+from tpuinput._storage.remote.ahead import MOST_HELD_BYTES
+
+_NARROW = (pa.int8(), pa.int16(), pa.uint8(), pa.uint16())  # They are stored as int32.
+# How each type is stored, and its letter in Arrow's C data interface.
+_FORMS = dict.fromkeys((*_NARROW, pa.int32()), ("INT32", "i")) | {
+    pa.uint32(): ("INT32", "I"),
+    pa.int64(): ("INT64", "l"),
+    pa.uint64(): ("INT64", "L"),
+    pa.float32(): ("FLOAT", "f"),
+    pa.float64(): ("DOUBLE", "g"),
+}
+_ZSTD, _STREAMED_CODECS = 6, {2: "gzip", 4: "brotli"}  # By their numbers in parquet.thrift.
+_SPARE_BYTES = 4096  # Between the columns, for them to be read as one range.
+
+
+class NumberLeaves:
+    """Those of a file's needed columns that the native decoder takes."""
+
+    def __init__(self, footer: ParquetFooter) -> None:
+        self.footer, self.leaves, kinds = footer, list[int](), []
+        self._narrow: dict[str, pa.DataType] = {}
+        fields = {field.name: field for field in footer.schema if field.name in footer.fields.tops}
+        for leaf in footer.leaves:
+            field = fields.get(footer.tops[leaf])
+            if field and (kind := _kind_of(field, footer.metadata.schema.column(leaf))):
+                self.leaves.append(leaf)
+                kinds.append(kind)
+                self._narrow |= {field.name: field.type} if field.type in _NARROW else {}
+        self.names = tuple(kind[0] for kind in kinds)
+        self.other_names = footer.fields.tops.difference(self.names)
+        self.columns = _pages.NumberColumns(kinds)
+        # The fields of `Chunk` in page_reader.h, with no page left out.
+        self.chunks = footer.chunk_places[:, self.leaves][:, :, [0, 0, 0, 1, 2, 3, 3]].copy("C")
+        self.chunks[:, :, -1] = 0
+
+    def held_bytes(self, group: int) -> int:
+        """Returns about what a decoder of a local file keeps of dictionaries and pages."""
+        reader = self.columns.open(self.chunks[group], self.footer.rows_in(group), 0)
+        return (reader and reader.measure(_path_of(self.footer.file))) or 0
+
+    def as_arrow(self, decoded: _pages.DecodedBatch) -> pa.RecordBatch:
+        batch = pa.record_batch(decoded)
+        for name, kind in self._narrow.items():
+            batch = batch.set_column(self.names.index(name), name, batch[name].cast(kind))
+        return batch
+
+
+def _kind_of(
+    field: pa.Field, leaf: parquet.ColumnSchema
+) -> tuple[str, str, bool, bool, bool] | None:
+    kind = field.type
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    item = kind.value_field if is_list else field
+    is_number = types.is_integer(item.type) or types.is_floating(item.type)
+    stored, letter = _FORMS.get(item.type, ("", "")) if is_number else ("", "")
+    levels = is_list, field.nullable + is_list * (1 + item.nullable)
+    if (leaf.max_repetition_level, leaf.max_definition_level) != levels or "\0" in field.name:
+        return None
+    fits = leaf.physical_type == stored
+    return (field.name, letter, is_list, field.nullable, item.nullable) if fits else None
+
+
+class NativeDecoder:
+    """Gives the rows from the group's row `start` on."""
+
+    def __init__(
+        self,
+        numbers: NumberLeaves,
+        run: GroupRun,
+        start: int,
+    ) -> None:
+        footer, group, download = numbers.footer, run.group, run.download
+        chunks, gaps = numbers.chunks[group], []
+        self._file, self._rows, self._run = footer.file, footer.rows_in(group), run
+        if start > run.step:  # With fewer before it, a row is in the first two steps.
+            with pages.ending_at_doubt():
+                if found := footer.entries(group, download, start, numbers.leaves):
+                    chunks, gaps = chunks.copy(), [gap for _, gap in found]
+                    chunks[:, :4], chunks[:, -1] = gaps, [row for row, _ in found]
+        self._chunks, self._download = chunks, footer.streamed(group, download, gaps)
+        self._reader = numbers.columns.open(chunks, self._rows, start)
+
+    def take(self, rows: int) -> _pages.DecodedBatch | None:
+        """Call it within `File.reading`. After a None or an error, it is of no more use."""
+        if self._reader is None:
+            return None
+        settings = _decompressed, rows, self._run.most_held, 0 if self._run.use_threads else 1
+        if not self._file.is_remote and not self._file.verified:
+            return self._reader.read(_path_of(self._file), *settings)
+        with self._file.open(self._download) as stream:
+            first, last = int(self._chunks[:, 0].min()), int(self._chunks[:, 3].max())
+            stored = int(np.sum(self._chunks[:, 3] - self._chunks[:, 0]))
+            is_one_range = last - first <= min(stored + _SPARE_BYTES, MOST_HELD_BYTES)
+            if last > self._file.size:
+                return None
+            if rows == self._rows and is_one_range and is_at_hand(self._download):
+                stream.seek(first)
+                return self._reader.read((first, stream.read_buffer(last - first)), *settings)
+            return self._reader.read(stream.read_at, *settings)
+
+
+def _path_of(file: File) -> bytes:
+    assert isinstance(file.pin, LocalPin)
+    return os.fsencode(file.pin.path)
+
+
+def _decompressed(codec: int, stored: memoryview, size: int) -> pa.Buffer | bytes:
+    """Gives other than `size` bytes if it cannot."""
+    with suppress(OSError, pa.ArrowException):
+        if codec == _ZSTD:
+            return pa.decompress(stored, size, "zstd")
+        if codec in _STREAMED_CODECS:
+            stream = pa.CompressedInputStream(pa.py_buffer(stored), _STREAMED_CODECS[codec])
+            return stream.read_buffer(size + 1)
+    return b""
