@@ -1,14 +1,13 @@
 """Times files to shuffled SparseCore buffers, beside the fastest pipeline joined by hand.
 
-    python benchmarks/feed.py [--jobs "one-hot Parquet"] [--memory_rows 1048576,10485760]
+    python benchmarks/feed.py [--jobs "one-hot Parquet"] [--sections local,wide,bucket]
 
 A run is one whole epoch, from opening the file to the last batch. The peer is in `peers/`.
-A second table shows what pinning and checksums cost. The last three are for an emulated bucket, and
-`--only_bucket` runs those alone.
 """
 
 import multiprocessing
 import os
+import shutil
 import statistics
 import tempfile
 import threading
@@ -21,23 +20,24 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pyarrow as pa
 from absl import app, flags
+from host import gil, wide
 from remote import bucket
 from synthetic import feed_data
 from timing import status_bytes
 
 import tpuinput
-from tpuinput._sources import checksums
 from tpuinput._storage.files import File
 
+SECTIONS = ("local", "wide", "bucket")
 _JOBS = flags.DEFINE_list("jobs", list(feed_data.JOBS), "The jobs to time.")
 _ROWS = flags.DEFINE_integer("rows", 2**21, "The rows to time.", lower_bound=1)
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Interleaved runs of each side.", lower_bound=1)
 _MEMORY_ROWS = flags.DEFINE_list(
     "memory_rows", [], "Lengths to measure memory at, for each job. 10 million rows take 9 GB."
 )
-_ONLY_BUCKET = flags.DEFINE_bool("only_bucket", False, "Time only reading from a bucket.")
+_SECTIONS = flags.DEFINE_list("sections", list(SECTIONS), f"Which of {', '.join(SECTIONS)} to run.")
+_FEATURES = flags.DEFINE_list("features", ["26", "100", "500"], "The widths of the wide section.")
 _BUCKET_JOBS = flags.DEFINE_multi_enum(
     "bucket_job", None, list(bucket.JOBS), "A job to time from a bucket. By default all."
 )
@@ -46,6 +46,7 @@ _SMALL_FILES = flags.DEFINE_integer(
     "small_files", 10_000, "The files to open in a bucket, or 0.", lower_bound=0
 )
 flags.register_validator("jobs", lambda names: set(names) <= set(feed_data.JOBS), "No such job.")
+flags.register_validator("sections", set(SECTIONS).issuperset, f"Choose among {SECTIONS}.")
 
 
 def planned(config, path):
@@ -112,33 +113,18 @@ def floors(job, config, path, plan):
     return f"{decoding * size / feed_data.GROUP_ROWS:.1f}", f"{packing:.1f}"
 
 
-def unpinned(job, config, path, plan):
-    """Is `feed` with no check of the file, and with an Arrow file mapped, as the peer has it."""
-    with pa.memory_map(str(path)) as mapped:
-        whole = mapped.read_buffer()
-
-    def opened(*_):
-        return pa.BufferReader(whole) if job.format == "arrow" else pa.OSFile(str(path))
-
-    with mock.patch.multiple(File, check=lambda _: None, open_stored=opened):
-        yield from tpuinput.feed(config, path, plan)
-
-
 def costs(job, config, path, plan):
     """Returns the second table's cells for `feed`.
 
     The peer does not run in between, since whatever follows it must fault its memory in again.
     """
-    sides = [partial(unpinned, job, config, path, plan), partial(tpuinput.feed, config, path, plan)]
-    if copy := feed_data.write_with_checksums(job, path):
-        sides.append(partial(tpuinput.feed, config, copy, plan))
+    copy = feed_data.write_with_checksums(job, path)
+    sides = [partial(tpuinput.feed, config, one, plan) for one in filter(None, [path, copy])]
     runs = [[timed(side)[1] for side in sides] for _ in range(_REPEATS.value + 1)][1:]
-    bare, pinned, *verified = map(statistics.median, zip(*runs, strict=True))
-    cells = [f"{bare:.1f}", f"{pinned:.1f}", f"{spent_in(File, '_change', sides[1]):.2f}", "", ""]
+    plain, *verified = (f"{statistics.median(one):.1f}" for one in zip(*runs, strict=True))
     if copy:
-        cells[3:] = f"{verified[0]:.1f}", f"{spent_in(checksums, '_checksums', sides[2]):.2f}"
         copy.unlink()
-    return " | ".join(cells)
+    return f"{plain} | {spent_in(File, '_change', sides[0]):.2f} | {''.join(verified)}"
 
 
 def spent_in(owner, name, batches):
@@ -157,26 +143,35 @@ def spent_in(owner, name, batches):
 
 
 def show_speed(name, job, folder):
-    """Returns the job's row of the second table."""
+    """Returns the job's row of the second table. An Arrow job is also timed as `prepare` writes it."""
     from peers import feeding
 
     config, path = feed_data.write(job, folder, int(_ROWS.value * job.share))
     plan = planned(config, path)
     check_equal(job, config, path, plan)
-    sides = (lambda: feeding.batches(job, path, plan), lambda: tpuinput.feed(config, path, plan))
-    runs = [[timed(side) for side in sides] for _ in range(_REPEATS.value)]
-    (peer_wall, peer_cpu), (wall, cpu) = (
-        map(statistics.median, zip(*own, strict=True)) for own in zip(*runs, strict=True)
-    )
-    serial = [leader_share(config, path, plan, shuffle) for shuffle in (True, False)]
-    print(
-        f"| {name} | {peer_cpu:.1f} | {cpu:.1f} | {peer_cpu / cpu:.2f} | {peer_wall:.1f} | "
-        f"{wall:.1f} | {peer_wall / wall:.2f} | {serial[0]:.1%} | {serial[1]:.1%} | "
-        f"{' | '.join(floors(job, config, path, plan))} |",
-        flush=True,
-    )
-    row = f"| {name} | {peer_cpu:.1f} | {costs(job, config, path, plan)} |"
+    ours = {name: (config, path, plan)}
+    if job.format == "arrow":
+        tpuinput.prepare(config, path, out := folder / "prepared")
+        prepared = tpuinput.load_config(out / "config.toml").plan(limits=plan.limits)
+        ours[f"{name}, prepared"] = out / "config.toml", out / "data", prepared
+    peer = partial(feeding.batches, job, path, plan)
+    for label, arguments in ours.items():
+        epoch = partial(tpuinput.feed, *arguments)
+        runs = [[timed(side) for side in (peer, epoch)] for _ in range(_REPEATS.value)]
+        (peer_wall, peer_cpu), (wall, cpu) = (
+            map(statistics.median, zip(*own, strict=True)) for own in zip(*runs, strict=True)
+        )
+        shares = [leader_share(*arguments, shuffle) for shuffle in (True, False)]
+        shares = " | ".join(f"{x:.1%}" if x else "" for x in (*shares, gil.share(epoch, folder)))
+        print(
+            f"| {label} | {peer_cpu:.1f} | {cpu:.1f} | {peer_cpu / cpu:.2f} | {peer_wall:.1f} | "
+            f"{wall:.1f} | {peer_wall / wall:.2f} | {shares} | "
+            f"{' | '.join(floors(job, config, path, plan))} |",
+            flush=True,
+        )
+    row = f"| {name} | {costs(job, config, path, plan)} |"
     path.unlink()
+    shutil.rmtree(folder / "prepared", ignore_errors=True)
     return row
 
 
@@ -197,15 +192,14 @@ def show_memory(name, job, folder, rows):
 def show_local(jobs, folder):
     print(
         "\n| Job | Peer, CPU-ms | `feed`, CPU-ms | Times as fast | Peer, ms | `feed`, ms | "
-        "Times as fast | Serial | Serial, unshuffled | Decoding alone | `pack` alone |\n"
-        f"|---{'|--:' * 10}|"
+        "Times as fast | Serial | Serial, unshuffled | GIL | Arrow's decoding | `pack` alone |\n"
+        f"|---{'|--:' * 11}|"
     )
     rows = [show_speed(name, job, folder) for name, job in jobs.items()]
     print(
         "\nCPU-ms of a batch\n",
-        "| Job | Peer | `feed`, not pinned | `feed` | In checks of the file | "
-        "With the checksums of `prepare` | In computing them |",
-        f"|---{'|--:' * 6}|",
+        "| Job | `feed` | In checks of the file | With the checksums of `prepare` |",
+        f"|---{'|--:' * 3}|",
         *rows,
         sep="\n",
     )
@@ -222,8 +216,12 @@ def main(_):
                     show_memory(name, job, Path(folder), rows)
             return
         print(f"For one batch of 16,384 rows, on {os.cpu_count()} CPUs")
-        if not _ONLY_BUCKET.value:
+        if "local" in _SECTIONS.value:
             show_local(jobs, Path(folder))
+        if "wide" in _SECTIONS.value:
+            wide.show(Path(folder), planned, list(map(int, _FEATURES.value)), _ROWS.value)
+        if "bucket" not in _SECTIONS.value:
+            return
         settings = bucket.Settings(
             _BUCKET_JOBS.value or list(bucket.JOBS),
             _ROWS.value,

@@ -39,7 +39,7 @@ JOBS = {
 }
 
 
-def write(job: Job, folder: Path, rows: int) -> tuple[Path, Path]:
+def write(job: Job, folder: Path, rows: int, group_rows: int = GROUP_ROWS) -> tuple[Path, Path]:
     """Returns the paths of a config, and of a file of at least so many rows."""
     batched = job.format == "batched"
     parse = "int64_bytes" if batched else "int"
@@ -53,9 +53,12 @@ def write(job: Job, folder: Path, rows: int) -> tuple[Path, Path]:
         lines.append(f"features.{name} = {{ table = '{name}', parse = '{parse}' }}")
     config, path = folder / "config.toml", folder / f"rows.{job.format}"
     config.write_text("\n".join(lines))
-    rng, count = np.random.default_rng(0), -(-rows // GROUP_ROWS)
-    distinct = _group(job, rng, 1 if job.format in _RECORDS else _DISTINCT_GROUPS)
-    groups = distinct.to_batches(GROUP_ROWS)
+    rng, count = np.random.default_rng(0), -(-rows // group_rows)
+    distinct_rows = max(
+        GROUP_ROWS * (1 if job.format in _RECORDS else _DISTINCT_GROUPS), group_rows
+    )
+    distinct = _table(job, rng, distinct_rows)
+    groups = distinct.to_batches(group_rows)
     if job.format in _RECORDS:
         write_records(path, _RECORDS[job.format](groups[0]), count)
         return config, path
@@ -89,8 +92,7 @@ _WRITERS: dict[str, Callable] = {
 }
 
 
-def _group(job: Job, rng: np.random.Generator, count: int) -> pa.Table:
-    rows = count * GROUP_ROWS
+def _table(job: Job, rng: np.random.Generator, rows: int) -> pa.Table:
     columns = {"y": rng.integers(2, size=rows).astype(np.float32)}
     columns |= {name: rng.lognormal(2, 1.5, rows).astype(int).astype(np.float32) for name in DENSE}
     for name, size, width in zip(job.names, job.sizes, job.widths, strict=True):

@@ -13,7 +13,7 @@ from tpuinput._order.workers import THREAD_PREFIX, on_our_thread, thread_pool
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_SubmitAll = Callable[[Executor], Iterator[Future[_T]]]
+_SubmitAll = Callable[[Executor], Iterator[Future[list[_T | Exception]]]]
 
 
 class Background(Generic[_T]):
@@ -21,18 +21,20 @@ class Background(Generic[_T]):
 
     Args:
         owner: The threads stop when it is dropped, or when the program exits.
-        submit_all: Given the pool, it yields each task's future in order.
+        submit_all: Given the pool, it yields each task's future in order. A task gives several
+            results, of which any may be an error.
         num_threads: The pool's threads.
-        depth: The results that may wait, or be in the making.
+        depth: The tasks whose results may wait, or be in the making.
     """
 
     def __init__(
         self, owner: object, submit_all: _SubmitAll[_T], num_threads: int, depth: int
     ) -> None:
         # These queues take no lock that a garbage collection, which may call `stop`, could hold.
-        self._results: SimpleQueue[Future[_T] | None] = SimpleQueue()
+        self._results: SimpleQueue[Future[list[_T | Exception]] | None] = SimpleQueue()
         self._permits: SimpleQueue[None] = SimpleQueue()
-        self._next: list[Future[_T] | None] = []
+        self._next: list[Future[list[_T | Exception]] | None] = []
+        self._ready: list[_T | Exception] = []  # What is left of its results, last first.
         self._stopped, self._process = False, os.getpid()
         for _ in range(depth):
             self._permits.put(None)
@@ -44,14 +46,22 @@ class Background(Generic[_T]):
 
     def peek(self) -> _T | None:
         """Waits for the next result, or raises its error. None is the end."""
-        if not self._next:
-            self._next.append(self._results.get())
-        return None if self._next[0] is None else self._next[0].result()
+        if not self._ready:
+            if not self._next:
+                self._next.append(self._results.get())
+            if self._next[0] is None:
+                return None
+            self._ready = self._next[0].result()[::-1]
+            self._next.clear()
+        if isinstance(result := self._ready[-1], Exception):
+            raise result
+        return result
 
     def advance(self) -> None:
         """Lets go of the result that `peek` gave."""
-        self._next.clear()
-        self._permits.put(None)
+        self._ready.pop()
+        if not self._ready:
+            self._permits.put(None)
 
     def _stop(self) -> None:
         """Drops the tasks that have not begun, and waits for the threads to end."""
@@ -67,7 +77,7 @@ class Background(Generic[_T]):
                 while self._may_go_on() and (future := next(futures, None)):
                     self._results.put(future)
             except BaseException as error:  # The consumer must hear of it, whatever it is.
-                failed: Future[_T] = Future()
+                failed: Future[list[_T | Exception]] = Future()
                 failed.set_exception(error)
                 self._results.put(failed)
             self._results.put(None)

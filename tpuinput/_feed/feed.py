@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError, Executor, Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpuinput._config.loading import as_config
@@ -14,7 +15,7 @@ from tpuinput._config.model import Config, check_plan_of
 from tpuinput._feed.background import Background, InSpan
 from tpuinput._feed.packing import Packer, Prepared, TraceSpan, Where
 from tpuinput._feed.stats import FeedStats, StatsRecorder
-from tpuinput._order.workers import after_fork
+from tpuinput._order.workers import after_fork, in_growing_lists
 from tpuinput._pack.minibatches import Agree
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import whole_number
@@ -25,11 +26,11 @@ if TYPE_CHECKING:  # Arrow comes with these modules, and `import tpuinput` must 
     from pyarrow import fs
 
     from tpuinput._order.epoch import Epoch
-    from tpuinput._order.steps import Step
+    from tpuinput._order.steps.segments import Step
 
 STATE_VERSION = 1  # The reader's state in it has a version of its own.
 _MAX_EPOCHS = 2**53
-_SPARE_STEPS = 2  # Ready beyond one for each thread.
+_SPARE_TASKS = 2  # Ready beyond one for each thread.
 
 
 def feed(
@@ -250,7 +251,7 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
             # The threads must not refer to the feed, or dropping it would not end them.
             steps = partial(_submit_steps, self._epochs, self._packer, self._position)
             threads = self._first.corpus.num_threads
-            running = self._running = Background(self, steps, threads, threads + _SPARE_STEPS)
+            running = self._running = Background(self, steps, threads, threads + _SPARE_TASKS)
         return running
 
     def _stop(self) -> None:
@@ -274,14 +275,25 @@ def _closed() -> SpecError:
 
 def _submit_steps(
     epochs: int, packer: Packer, start: _Position, pool: Executor
-) -> Iterator[Future[_Result]]:
-    def prepare(position: _Position, step: "Step") -> _Result:
-        return position, packer.prepare(step)
-
+) -> Iterator[Future[list[_Result | Exception]]]:
     reading = InSpan(pool, partial(packer.span, "tpuinput.read"))
     number, epoch, first = start
+    most = packer.steps_in_a_task(epoch.corpus.config)
     while number < epochs:
         steps = epoch.steps_from(first, reading, for_kernel=packer.packs)
-        for taken, step in enumerate(steps, first + 1):
-            yield pool.submit(prepare, _Position(number, epoch, taken), step)
+        positions = map(partial(_Position, number, epoch), count(first + 1))
+        for some in in_growing_lists(zip(positions, steps, strict=False), most):
+            yield pool.submit(_prepare, packer, some)
         number, epoch, first = number + 1, epoch.whole().numbered(number + 1), 0
+
+
+def _prepare(packer: Packer, steps: list[tuple[_Position, "Step"]]) -> list[_Result | Exception]:
+    """An error takes the place of its own step, and of no other."""
+    try:
+        prepared = packer.prepare([step for _, step in steps])
+    except Exception as error:
+        if not steps[1:]:
+            return [error]
+    else:
+        return [(position, one) for (position, _), one in zip(steps, prepared, strict=True)]
+    return [result for one in steps for result in _prepare(packer, [one])]

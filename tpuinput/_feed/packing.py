@@ -1,7 +1,7 @@
 """Makes one step's batch from its rows. All that a feed packs, it packs here."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,15 +9,18 @@ from numpy.typing import ArrayLike
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._batch.ids import read_mask
+from tpuinput._config.model import Config, dense_widths
 from tpuinput._pack.engine import Draft
 from tpuinput._pack.minibatches import Agree
 from tpuinput._pack.pack import engine_of
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import BatchError, SpecError, within
 
-if TYPE_CHECKING:  # Arrow comes with this module, and `import tpuinput` must not load it.
-    from tpuinput._order.steps import Step
+if TYPE_CHECKING:  # Arrow comes with these modules, and `import tpuinput` must not load it.
+    from tpuinput._order.steps.segments import Step
+    from tpuinput._parse.rows import Rows
 
+TASK_BYTES, _MOST_STEPS = 2**26, 8
 TraceSpan = Callable[[str], AbstractContextManager[object]]
 Where = Callable[[dict[str, Any]], ArrayLike]
 
@@ -48,33 +51,50 @@ class Packer:
         """Whether the ids go to the kernel, which refuses bad ones itself."""
         return self._engine is not None
 
-    def prepare(self, step: "Step") -> Prepared:
+    def steps_in_a_task(self, config: Config) -> int:
+        """Python runs several times as fast on what it has just done, so small steps go together."""
+        if self._engine is None:
+            return 1
+        size = self._engine.buffer_bytes + 4 * self._size * sum(dense_widths(config))
+        return min(2 ** max(TASK_BYTES // size, 1).bit_length() // 2, _MOST_STEPS)
+
+    def prepare(self, steps: Sequence["Step"]) -> list[Prepared]:
         """Does all that needs no other host, on this one thread."""
         with self.span("tpuinput.gather"):
-            errors = (rows := step.rows()).errors()
-            if self._engine is None:
-                batch = rows.batch(step.config, self._size)
-                batch["mask"] = self._chosen(batch)
-                return Prepared(batch, step.size - len(errors), errors)
-            rows, real = rows.padded(self._size)
-            batch, mask = {**rows.numbers_by_key(step.config), "mask": real}, None
-            if self._where:
-                batch["mask"] = mask = self._chosen(rows.batch(step.config, self._size) | batch)
+            gathered = list(map(self._gathered, steps, [step.rows() for step in steps]))
+        if self._engine is None:
+            return [prepared for prepared, _ in gathered]
         try:
             with self.span("tpuinput.pack"):  # Padding and bad rows are empty already.
-                draft = self._engine.begin(rows.lazy_ids, mask, 1)
+                masks = (one.batch["mask"] if self._where else None for one, _ in gathered)
+                ids = (rows.lazy_ids for _, rows in gathered)
+                drafts = self._engine.begin(list(zip(ids, masks, strict=True)), 1)
         except BatchError:
-            step.check()
+            for step in steps:
+                step.check()
             raise
-        prepared = Prepared(batch, step.size - len(errors), errors, draft)
-        return prepared if self._agree else self.finish(prepared, num_threads=1)
+        begun = (Prepared(*one[:3], x) for (one, _), x in zip(gathered, drafts, strict=True))
+        return list(begun) if self._agree else [self.finish(one, num_threads=1) for one in begun]
+
+    def _gathered(self, step: "Step", rows: "Rows") -> tuple[Prepared, "Rows"]:
+        errors, config = rows.errors(), step.config
+        count = len(rows) - len(errors)
+        if self._engine is None:
+            batch = rows.batch(config, self._size)
+            batch["mask"] = self._chosen(batch)
+        else:
+            rows, mask = rows.padded(self._size)
+            batch = {**rows.numbers_by_key(config), "mask": mask}
+            if self._where:
+                batch["mask"] = self._chosen(rows.batch(config, self._size) | batch)
+        return Prepared(batch, count, errors), rows
 
     def finish(self, prepared: Prepared, num_threads: int) -> Prepared:
         """All-reduces the minibatch split, so all hosts must call it in step order."""
         if self._engine is None or prepared.draft is None:
             return prepared
         packed = self._engine.finish(prepared.draft, self._agree, num_threads)
-        return prepared._replace(batch={"packed": packed, **prepared.batch}, draft=None)
+        return Prepared({"packed": packed, **prepared.batch}, prepared.rows, prepared.errors)
 
     def _chosen(self, batch: dict[str, Any]) -> Array:
         mask: Array = batch["mask"]

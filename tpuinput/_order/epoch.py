@@ -19,7 +19,8 @@ from tpuinput._order.periods import columns_in
 from tpuinput._order.schedule import Schedule
 from tpuinput._order.sharing import JointCounting
 from tpuinput._order.state import stored
-from tpuinput._order.steps import Step, StepReader
+from tpuinput._order.steps.lanes import StepReader
+from tpuinput._order.steps.segments import Step
 from tpuinput._order.workers import map_ahead, thread_pool
 from tpuinput._pack.minibatches import Agree
 from tpuinput._spec.checks import one_of, round_up, whole_number

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpuinput._batch import _rows
 from tpuinput._batch.id_batch import Array
 from tpuinput._spec.checks import round_up
 
@@ -132,12 +133,24 @@ def mixed(rows: Any, bits: Any, number: Any, salt: Any, arange: Any = np.arange)
     Each round maps the numbers below a power of two onto themselves, which is several times as fast
     as a sort. It uses operators alone and stays below 2^63, so that TensorFlow can run it too.
     """
-    order, key, mask = arange(2**bits), (number + salt) & _LOW, 2**bits - 1
-    for factor in _FACTORS:
-        key = _scrambled(key ^ salt ^ factor)
+    order, mask = arange(2**bits), 2**bits - 1
+    for factor, key in _rounds(number, salt):
         order = (order * factor + key) & mask
         order ^= order // 2 ** (bits // 2)
     return order[order < rows]
+
+
+def natively_mixed(rows: int, bits: int, number: int, salt: int) -> Array:
+    """Is `mixed`, in one call that releases the GIL."""
+    _rows.mix(_rounds(number, salt), bits, order := np.empty(rows, np.int64))
+    return order
+
+
+def _rounds(number: Any, salt: Any) -> list[tuple[int, Any]]:
+    key, rounds = (number + salt) & _LOW, []
+    for factor in _FACTORS:
+        rounds.append((factor, key := _scrambled(key ^ salt ^ factor)))
+    return rounds
 
 
 def _scrambled(x: Any) -> Any:

@@ -50,6 +50,21 @@ def ahead(items: Iterator[_T], count: int) -> Iterator[_T]:
         yield waiting.popleft()
 
 
+def in_growing_lists(items: Iterator[_T], most: int) -> Iterator[list[_T]]:
+    """Yields 1, 1, 2, 4 and so on up to `most` at a time. An error keeps its place in the order."""
+    held, done = list[_T](), 0
+    try:
+        for item in items:
+            held.append(item)
+            if len(held) >= min(done, most):
+                some, held, done = held, [], done + len(held)
+                yield some
+    except Exception:
+        yield from filter(None, [held])
+        raise
+    yield from filter(None, [held])
+
+
 def map_ahead(
     pool: Executor, function: Callable[[_T], _R], items: Iterable[_T], count: int
 ) -> Iterator[_R]:

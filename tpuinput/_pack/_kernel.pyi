@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from tpuinput._batch._rows import ColumnTable
 from tpuinput._batch.id_batch import Array, Held
+from tpuinput._pack.kernel_caller import KernelInput
 from tpuinput._pack.results import Buffers, Stats
 
 ALIGNMENT: int
@@ -76,18 +77,15 @@ class Setup:
     ) -> dict[str, Stats]: ...
     def run(
         self,
-        inputs: list[Held] | ColumnTable,
-        mask: NDArray[np.bool_] | None,
-        output: NDArray[np.int32] | None,
-        fill_tails: bool,
+        steps: list[KernelInput],
         with_loads: bool,
         cuts: int,
-        find_reach: bool,
-        num_threads: int,
+        find_max_ends: bool,
         memory_limit: int,
         path: Path,
-    ) -> tuple[
-        Status | None, int, Array, bool, bytes, tuple[NDArray[np.int32], ...] | None
+        /,
+    ) -> list[
+        tuple[Status | None, int, Array, bool, bytes, tuple[NDArray[np.int32], ...] | None]
     ]: ...
 
 def fewest_cuts(max_ends: bytes, /) -> int: ...

@@ -91,11 +91,16 @@ class Engine:
         self.check_agree(agree)
         try:
             ids = batches() if callable(batches) else batches
-            draft = self.begin(ids, mask, num_threads, with_loads=with_loads)
+            (draft,) = self.begin([(ids, mask)], num_threads, with_loads=with_loads)
         except Exception as error:
             all_reduce_failure(agree if self.split else None, error)
             raise
         return self.finish(draft, agree)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Those of one step."""
+        return 4 * self._caller.words
 
     def check_agree(self, agree: Agree | None) -> None:
         if self.split and agree is None and self.topology.num_hosts > 1:
@@ -107,26 +112,33 @@ class Engine:
 
     def begin(
         self,
-        ids: Sequence[IdBatch],
-        mask: ArrayLike | None,
+        steps: Sequence[tuple[Sequence[IdBatch], ArrayLike | None]],
         num_threads: int | None,
         *,
         with_loads: bool = False,
-    ) -> Draft:
-        """Does the part of `pack` that needs no other host, which is all unless it must split."""
-        caller = self._caller
-        inputs, rows = caller.inputs(ids), caller.members[0].per_host_batch_size
-        mask = None if mask is None else np.ascontiguousarray(read_mask(mask, rows))
+    ) -> list[Draft]:
+        """Does the part of `pack` that needs no other host, which is all unless it must split.
+
+        It takes the ids and the mask of several steps, and releases the GIL once for all.
+        """
+        caller, inputs, drafts = self._caller, [], []
+        rows = caller.members[0].per_host_batch_size
         if num_threads is not None:
             num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
-        fill = not self._is_mostly_tail(ids)
-        block = None if self.limits is None else caller.allocate(not fill)
-        given = KernelInput(ids, inputs, mask, num_threads or 0, block, fill)
-        outcome = caller.run(given, with_loads=with_loads, find_max_ends=self.split)
-        if not outcome.fits and block is not None and not self.drop:
-            self._check_fit(outcome.counts, 1)
-        dense, drops = dense_ids(self.replicated, ids, mask, rows) if self.replicated else ({}, {})
-        return Draft(given, outcome, dense, drops)
+        for ids, mask in steps:
+            arrays, fill = caller.inputs(ids), not self._is_mostly_tail(ids)
+            mask = None if mask is None else np.ascontiguousarray(read_mask(mask, rows))
+            block = None if self.limits is None else caller.allocate(not fill)
+            inputs.append(KernelInput(ids, arrays, mask, num_threads or 0, block, fill))
+        outcomes = caller.run(inputs, with_loads=with_loads, find_max_ends=self.split)
+        for given, outcome in zip(inputs, outcomes, strict=True):
+            if not outcome.fits and given.block is not None and not self.drop:
+                self._check_fit(outcome.counts, 1)
+            drafts.append(Draft(given, outcome, {}, {}))
+            if self.replicated:
+                dense = dense_ids(self.replicated, given.batches, given.mask, rows)
+                drafts[-1] = Draft(given, outcome, *dense)
+        return drafts
 
     def finish(self, draft: Draft, agree: Agree | None, num_threads: int | None = None) -> Packed:
         """Does the rest. All hosts must finish their steps in the same order."""
@@ -137,7 +149,7 @@ class Engine:
                 ids, inputs, mask, threads, block, fill = given
                 block = block if fill else caller.allocate(True)
                 given = KernelInput(ids, inputs, mask, num_threads or threads, block, fill)
-                counts = caller.run(given, cuts=cuts).counts
+                counts = caller.run([given], cuts=cuts)[0].counts
                 if not self.drop:
                     self._check_fit(counts, cuts.bit_count() + 1)
             except Exception as error:
@@ -150,7 +162,7 @@ class Engine:
         return Packed(buffers, stats, cuts.bit_count() + 1, whole.loads, caller.stacks, dense)
 
     def _is_mostly_tail(self, batches: Sequence[IdBatch]) -> bool:
-        surplus = 4 * self._caller.words - self.lazy_tail_bytes
+        surplus = self.buffer_bytes - self.lazy_tail_bytes
         if surplus <= 0:
             return False
         topology = self.topology

@@ -41,6 +41,8 @@ class Counts(NamedTuple):
 
 
 class KernelInput(NamedTuple):
+    """One step. The binding reads these fields by their places."""
+
     batches: Sequence[IdBatch]  # By leaf.
     arrays: "list[Held] | ColumnTable"  # By member, as the kernel reads them.
     mask: Array | None
@@ -127,34 +129,28 @@ class KernelCaller:
 
     def run(
         self,
-        given: KernelInput,
+        steps: list[KernelInput],
         *,
         with_loads: bool = False,
         cuts: int = 0,
         find_max_ends: bool = False,
-    ) -> Outcome:
-        """Packs into the given block, or only measures."""
+    ) -> list[Outcome]:
+        """Packs each step into its block, or only measures it."""
         try:
-            status, stack, counts, fits, max_ends, loads = self._setup.run(
-                given.arrays,
-                given.mask,
-                given.block,
-                given.fill_tails,
-                with_loads,
-                cuts,
-                find_max_ends,
-                given.num_threads,
-                memory_limit(),
-                self.path,
+            results = self._setup.run(
+                steps, with_loads, cuts, find_max_ends, memory_limit(), self.path
             )
         except MemoryError:
             raise CapacityError(
                 "There is not enough memory to sort this batch. Use a smaller batch, fewer ids a "
                 "row, or fewer threads."
             ) from None
-        if status is not None:
-            self._explain(status, self.stacks[stack], given)
-        return Outcome(counts, fits, max_ends, Loads(*loads) if loads else None)
+        outcomes = []
+        for given, (status, stack, counts, fits, ends, loads) in zip(steps, results, strict=True):
+            if status is not None:
+                self._explain(status, self.stacks[stack], given)
+            outcomes.append(Outcome(counts, fits, ends, Loads(*loads) if loads else None))
+        return outcomes
 
     def _explain(self, status: _kernel.Status, stack: Stack, given: KernelInput) -> NoReturn:
         batches = given.batches

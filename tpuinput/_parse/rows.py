@@ -41,7 +41,9 @@ class Rows:
         return list(self.lazy_ids)
 
     @staticmethod
-    def of(table: _rows.ColumnTable, kept: tuple[Array, ...] = (), bad: Array | None = None) -> "Rows":
+    def of(
+        table: _rows.ColumnTable, kept: tuple[Array, ...] = (), bad: Array | None = None
+    ) -> "Rows":
         """Takes a table whose last column has the numbers."""
         last = table.num_columns - 1
         numbers, _, _, width, size = table.column(last)
@@ -99,7 +101,7 @@ class Rows:
     def padded(self, size: int) -> tuple["Rows", Array]:
         """Returns the mask too, which is False for padding and for skipped rows."""
         if len(self) == size:
-            return self, ~self.skipped
+            return self, np.ones(size, bool) if self.bad is None else ~self.skipped
         (ids, numbers), mask = pad((self.ids, self.numbers), size)
         real = slice(len(self))
         bad = None if self.bad is None else _filled(self.bad, real, size)

@@ -1,11 +1,12 @@
 """The decoders in decoders/. Their headers give the rules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TypeAlias
 
 import pyarrow as pa
 
+from tpuinput._batch._rows import NumberBatch
 from tpuinput._batch.id_batch import Array
 
 _Allocate: TypeAlias = Callable[[int], pa.Buffer]
@@ -26,6 +27,24 @@ class RecordFault(Enum):
 
 class Dialect:
     def __init__(self, delimiter: str, num_cells: int, /, *flags_and_limit: int) -> None: ...
+
+class SlicedFields:
+    def __init__(self, forms: list[tuple[str, str, str, int, int, bool]], /) -> None: ...
+    def read(
+        self,
+        path: bytes,
+        checksums: Array,
+        covered: int,
+        chunk_bytes: int,
+        nodes: Sequence[int],
+        buffers: Sequence[int],
+        rows: int,
+        body: int,
+        end: int,
+        start: int,
+        stop: int,
+        /,
+    ) -> NumberBatch | None: ...
 
 def find_rows(
     text: Array, at_end: bool, dialect: Dialect, max_rows: int, tidy: bool, /

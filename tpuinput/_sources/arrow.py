@@ -16,11 +16,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from tpuinput._batch._rows import NumberBatch
 from tpuinput._batch.id_batch import Array, offsets_of, row_of
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
 from tpuinput._sources.ipc.messages import IpcMessage, Outline, StoredBatch
+from tpuinput._sources.ipc.numbers import NumberSlicer
 from tpuinput._sources.ipc.slicing import (
     BatchSlicer,
     Reading,
@@ -36,8 +38,9 @@ from tpuinput._storage.remote import ahead
 from tpuinput._storage.remote.downloads import MOST_PIECE_BYTES, Download, Ranges
 
 _IpcReader: TypeAlias = pa.RecordBatchStreamReader | pa.RecordBatchFileReader
-# A record batch's rows, its bytes, and a function from a start and a stop to those rows.
-_Part: TypeAlias = tuple[int, int, Callable[[int, int], pa.RecordBatch]]
+_Batch: TypeAlias = pa.RecordBatch | NumberBatch
+# A record batch's rows, those of a block, and a function from a start and a stop to those rows.
+_Part: TypeAlias = tuple[int, int, Callable[[int, int], _Batch]]
 # Times the usual size, since each block costs time in Python. A decoded batch is held whole anyway.
 _PLAIN_BLOCKS, _DECODED_BLOCKS = 2, 4
 _SMALL_BATCH_BYTES = 2**21  # Reading all of such a batch is faster than finding its parts.
@@ -119,10 +122,10 @@ class ArrowSource:
         if self._is_stream or not self._file.is_remote:
             (_, number, row), _ = blocks.seek_points_around(seek_points, start, stop)
             download = self._file.download_from(0, None)
-            yield from self._blocks(_BatchRows(number, row, start, stop), download, held)
+            yield from self._blocks(_BatchRows(number, row, start, stop), download, held, small)
             return
         for rows, download in ahead.in_turn(self._downloads(start, stop), is_one_of_many=small):
-            yield from self._blocks(rows, download, held)
+            yield from self._blocks(rows, download, held, small)
 
     def _downloads(self, start: int, stop: int) -> ahead.Groups[_BatchRows]:
         return ahead.grouped(self._file.remote, self._wanted(start, stop), may_stream=False)
@@ -176,25 +179,28 @@ class ArrowSource:
             yield part._replace(start=start, stop=stop), ranges
 
     def _blocks(
-        self, wanted: _BatchRows, download: Download | None, held: dict[Hashable, object]
+        self,
+        wanted: _BatchRows,
+        download: Download | None,
+        held: dict[Hashable, object],
+        small: bool,
     ) -> Iterator[Block]:
         """The rows may go on into later record batches."""
         number, row, start, stop = wanted
         with self._open(download) as stored:
             listed = self._outline.listed_rows
             if self._is_plain:
-                parts = self._plain_parts(stored, number, download, held)
+                parts = self._plain_parts(stored, number, download, held, small)
             else:
                 parts = self._decoded_parts(stored, number)
-            for rows, size, cut in parts:
+            for rows, step, cut in parts:
                 self._file.check()
                 if listed and listed[number] != rows:
                     raise self._file.damaged("its footer has other rows than its record batches")
-                size = blocks.block_rows(rows, size)
                 is_kept = -row % blocks.RESUME_ROWS < rows
                 points = np.array([[row, number, row]]) if is_kept else NO_SEEK_POINTS
-                for first in range(max(start, row), min(stop, row + rows), size):
-                    last = min(first + size, stop, row + rows)
+                for first in range(max(start, row), min(stop, row + rows), step):
+                    last = min(first + step, stop, row + rows)
                     yield self._block(first, last, partial(cut, first - row, last - row), points)
                 number += 1
                 if (row := row + rows) >= stop:
@@ -206,28 +212,27 @@ class ArrowSource:
         first: int,
         download: Download | None,
         held: dict[Hashable, object],
+        small: bool,
     ) -> Iterator[_Part]:
         for batch in self._outline.batches(stored, first):
-            size = batch.message.end - batch.message.start
+            rows, size = _rows_of(self._file, batch), batch.message.end - batch.message.start
+            read = partial(self._read, batch, download, held)
             if size <= _SMALL_BATCH_BYTES and not batch.dictionaries:
-                yield (
-                    _rows_of(self._file, batch),
-                    size,
-                    partial(self._read_whole, batch.message, download),
-                )
+                whole = partial(self._read_whole, batch.message, download)
+                yield rows, blocks.block_rows(rows, size), whole
+            elif small and self._numbers and not any(batch.table.integers(1, 2)[1::2]):  # No nulls.
+                if not self._needs_most_columns:
+                    size = self._slicer(stored, batch, held).bytes_of(self._needed)
+                yield rows, blocks.native_block_rows(rows, size), read
             else:
                 size = self._slicer(stored, batch, held).bytes_of(self._needed, dictionaries=False)
-                yield (
-                    _rows_of(self._file, batch),
-                    size // _PLAIN_BLOCKS,
-                    partial(self._read, batch, download, held),
-                )
+                yield rows, blocks.block_rows(rows, size // _PLAIN_BLOCKS), read
             self._file.bytes_read = batch.message.end
 
     def _decoded_parts(self, stored: pa.NativeFile, first: int) -> Iterator[_Part]:
         for batch in self._decoded_batches(stored, first):
             size = batch.get_total_buffer_size() // _DECODED_BLOCKS
-            yield len(batch), size, partial(_rows_between, batch)
+            yield len(batch), blocks.block_rows(len(batch), size), partial(_rows_between, batch)
             self._file.bytes_read = stored.tell()
 
     @contextmanager
@@ -284,7 +289,9 @@ class ArrowSource:
         held: dict[Hashable, object],
         start: int,
         stop: int,
-    ) -> pa.RecordBatch:
+    ) -> _Batch:
+        if self._numbers and (numbers := self._numbers.read(batch, start, stop)):
+            return numbers
         if stop - start == batch.rows and not batch.dictionaries and self._needs_most_columns:
             return self._read_whole(batch.message, download, start, stop)
         with self._open(download) as stored:
@@ -301,6 +308,10 @@ class ArrowSource:
             batch = pa.ipc.read_record_batch(whole, self._schema).select(self._fields[1])
             batch.validate()
         return _rows_between(batch, start, stop)
+
+    @cached_property
+    def _numbers(self) -> NumberSlicer | None:
+        return NumberSlicer.of(self._file, self._names, self._needed)
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
@@ -328,20 +339,21 @@ class ArrowSource:
             yield batch
 
     def _block(
-        self, first: int, last: int, read: Callable[[], pa.RecordBatch], seek_points: Array
+        self, first: int, last: int, read: Callable[[], _Batch], seek_points: Array
     ) -> Block:
         fields, held = self._fields[0], []
 
-        def valid() -> pa.RecordBatch:
+        def valid() -> _Batch:
             if not held:
                 with self._file.reading():
-                    (batch := read()).validate(full=True)  # Nothing else has seen the offsets.
+                    if isinstance(batch := read(), pa.RecordBatch):
+                        batch.validate(full=True)  # Nothing else has seen the offsets.
                 held.append(batch)
             return held[0]
 
         def load(rows: Array | None = None) -> Columns:
             with self._file.reading():
-                return fields.pick(valid(), first, rows)
+                return fields.pick(pa.record_batch(valid()), first, rows)
 
         def load_batch() -> PlacedBatch | None:
             return fields.placed(valid(), self._names)

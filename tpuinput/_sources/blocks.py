@@ -124,6 +124,11 @@ def block_rows(rows: int, size: int) -> int:
     return max(-(-rows // count), 1)
 
 
+def native_block_rows(rows: int, size: int) -> int:
+    """Is `block_rows` for one of a shuffle's runs, where a block costs next to no time in Python."""
+    return block_rows(rows, size * 2 if size > BLOCK_BYTES else size)
+
+
 def index_at(rows: int, entries: Array) -> Index:
     """Returns the index of a file whose seek points are just these row numbers."""
     return Index(rows, np.pad(entries[:, None], ((0, 0), (0, 2))))

@@ -72,6 +72,12 @@ def verify_reads(file: File) -> None:
         file.verified = _verified
 
 
+def stored_checksums(file: File) -> tuple[Array, int, int]:
+    """Returns the checksums, the bytes that they cover, and those of each. There may be none."""
+    covered, table = (file.verified and _table_of(file)) or (0, np.zeros(0, np.uint32))
+    return table, covered, _CHUNK_BYTES
+
+
 def _verified(file: File, stream: pa.NativeFile) -> pa.NativeFile:
     found = _table_of(file)
     assert found

@@ -23,6 +23,9 @@ RECORD_VALUE, RECORD_STEP = "record value", "record step"
 _WIDE = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _LARGE_TEXT = {pa.large_string().id, pa.large_binary().id}
 TEXT_TYPES = {*_WIDE, *_LARGE_TEXT, pa.string().id, pa.binary().id, pa.binary(1).id}
+_NUMBERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "f4", "f8")
+# By a type's id, its letter in Arrow's C data interface.
+NUMBER_FORMATS = dict(zip((pa.type_for_alias(x).id for x in _NUMBERS), "cCsSiIlLfg", strict=True))
 _TYPES = {str: pa.large_string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 _MOST_TEXT = 2**28
 _LISTS = {list, tuple, np.ndarray}

@@ -13,7 +13,15 @@ import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Config, needed_columns, position_in
-from tpuinput._sources.layouts import ArrowColumn, Columns, PlacedBatch, list_offsets, plain, taken, unwrapped
+from tpuinput._sources.layouts import (
+    ArrowColumn,
+    Columns,
+    PlacedBatch,
+    list_offsets,
+    plain,
+    taken,
+    unwrapped,
+)
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.nest import MAX_DEPTH

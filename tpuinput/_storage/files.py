@@ -53,7 +53,9 @@ class File:
         self.pin = self.pin or pins.pin_of(self.system, self.path, self.size, self.modified_ns)
 
     def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "_remote"}
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_remote", "local_path")
+        }
 
     @cached_property
     def partitions(self) -> dict[str, str | None]:
@@ -69,6 +71,12 @@ class File:
     @property
     def is_remote(self) -> bool:
         return isinstance(self.pin, pins.RemotePin)
+
+    @cached_property
+    def local_path(self) -> bytes:
+        """For native code to open a file that is not remote. Call `check` after it has read."""
+        assert isinstance(self.pin, pins.LocalPin)
+        return os.fsencode(self.pin.path)
 
     @property
     def remote(self) -> RemoteObject:

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -10,6 +11,7 @@
 #include <memory>
 #include <vector>
 
+#include "number_batch.h"
 #include "reading.h"
 #include "reordering.h"
 #include "table_arrays.h"
@@ -70,11 +72,32 @@ std::unique_ptr<Reordering> Reordered(
   return std::make_unique<Reordering>(pieces, std::move(*columns), order.data(), order.size(), wide);
 }
 
+void MixInto(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits,
+             nb::ndarray<int64_t, nb::ndim<1>, nb::c_contig> order) {
+  if (bits < 8 || bits > 32 || order.size() > uint64_t{1} << bits) {
+    throw nb::value_error("The rows do not fit the bits.");
+  }
+  nb::gil_scoped_release released;
+  Mix(rounds, bits, order.size(), order.data());
+}
+
 Table Take(const Reordering& rows, int64_t start, int64_t stop) {
   CheckRange(start, stop, rows.size());
   std::optional<nb::gil_scoped_release> released;
   if (rows.copies()) released.emplace();  // Getting the GIL back takes longer than making views.
   return rows.Take(start, stop);
+}
+
+template <typename Struct>
+nb::capsule NewCapsule(const char* name) {
+  return {new Struct{}, name, [](void* one) noexcept { Dispose(static_cast<Struct*>(one)); }};
+}
+
+nb::tuple Capsules(const SharedBatch& batch, nb::handle /* requested_schema */) {
+  const auto schema = NewCapsule<ArrowSchema>("arrow_schema");
+  const auto array = NewCapsule<ArrowArray>("arrow_array");
+  Export(batch, *static_cast<ArrowSchema*>(schema.data()), *static_cast<ArrowArray*>(array.data()));
+  return nb::make_tuple(schema, array);
 }
 
 }  // namespace
@@ -84,6 +107,8 @@ NB_MODULE(_rows, module) {
   nb::set_leak_warnings(false);
   module.def("join", Join);
   module.def("read_dense", ReadDense);
+  nb::class_<SharedBatch>(module, "NumberBatch")
+      .def("__arrow_c_array__", Capsules, nb::arg("requested_schema").none() = nb::none());
   nb::class_<Table>(module, "ColumnTable")
       .def_ro("rows", &Table::rows)
       .def_prop_ro("num_columns", [](const Table& table) { return table.columns.size(); })
@@ -91,6 +116,7 @@ NB_MODULE(_rows, module) {
       .def("view", View)
       .def("select", Select);
   nb::class_<Reordering>(module, "Reordering").def("take", Take);
+  module.def("mix", MixInto);
   module.def("table_of", TableOf);
   module.def("concatenate", Joined);
   module.def("reorder", Reordered, nb::keep_alive<0, 1>());

@@ -1,6 +1,7 @@
 #include "reordering.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 namespace tpuinput::rows {
@@ -123,6 +124,27 @@ Table Concatenate(const std::vector<Piece>& pieces, const std::vector<JoinedColu
     table.columns.push_back(made.column);
   }
   return table;
+}
+
+void Mix(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits, int64_t rows, int64_t* order) {
+  constexpr uint32_t kRun = 256;
+  const uint64_t size = uint64_t{1} << bits;
+  const uint32_t mask = size - 1;
+  int64_t count = 0;
+  for (uint64_t first = 0; first < size; first += kRun) {
+    uint32_t numbers[kRun];
+    std::iota(numbers, numbers + kRun, uint32_t(first));
+    for (const auto& [factor, key] : rounds) {
+      for (uint32_t& number : numbers) {
+        number = (number * factor + key) & mask;
+        number ^= number >> bits / 2;
+      }
+    }
+    for (const uint32_t number : numbers) {
+      if (count == rows) return;
+      order[count] = number, count += number < rows;
+    }
+  }
 }
 
 Reordering::Reordering(const std::vector<Piece>& pieces, std::vector<JoinedColumn> columns,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "gather.h"
@@ -29,6 +30,9 @@ std::optional<std::vector<JoinedColumn>> JoinColumns(const std::vector<Piece>& p
 
 Table Concatenate(const std::vector<Piece>& pieces, const std::vector<JoinedColumn>& columns,
                   bool wide);
+
+// The rounds of `mixed` in `shuffle.py`, each a factor and a key. It writes `rows` numbers.
+void Mix(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits, int64_t rows, int64_t* order);
 
 // The pieces must outlive it. Threads may share it.
 class Reordering {

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <new>
 #include <thread>
@@ -22,14 +23,22 @@ struct Spare {
   size_t capacity;
 };
 
+// It keeps up to as many bytes as are in use, so a reader that frees many blocks at once gets them
+// back. When the work ends, it lets go of all but a few.
 struct Cache {
   // Room for each thread's working memory, and for the results a prefetch queue lets go of.
-  const size_t max_large = std::thread::hardware_concurrency() + 8;
-  const size_t max_blocks = max_large + 256;  // A batch that is read has one for each column.
+  const size_t few_blocks = std::thread::hardware_concurrency() + 8;
+  const size_t max_blocks = few_blocks + 512;
   const size_t max_bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) / 16 * getpagesize();
   std::mutex mutex;
   std::vector<Spare> spares;  // Oldest first.
   size_t bytes = 0;
+  std::atomic<size_t> bytes_in_use{0};
+
+  bool IsOverfull() const {
+    return spares.size() > max_blocks || bytes > max_bytes ||
+           (spares.size() > few_blocks && bytes > std::max(kFewBytes, bytes_in_use.load()));
+  }
 };
 
 // Made when the library loads, so that no fork can catch it half made. Never destroyed, because
@@ -63,6 +72,15 @@ Spare TakeSpare(size_t capacity) {
   return {nullptr, capacity};
 }
 
+char* Fresh(size_t capacity, [[maybe_unused]] bool zeroed) {
+  void* fresh = mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (fresh == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  if (capacity >= kHugePage) madvise(fresh, capacity, zeroed ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+#endif
+  return static_cast<char*>(fresh);
+}
+
 }  // namespace
 
 Block::Block(size_t bytes, bool zeroed) : reusable_(!zeroed) {
@@ -70,16 +88,12 @@ Block::Block(size_t bytes, bool zeroed) : reusable_(!zeroed) {
   const Spare spare = zeroed ? Spare{nullptr, SizeClass(bytes)} : TakeSpare(SizeClass(bytes));
   data_ = spare.data;
   capacity_ = spare.capacity;
-  if (data_ != nullptr) return;
-  void* fresh = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-  if (fresh == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  if (capacity_ >= kHugePage) madvise(fresh, capacity_, zeroed ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
-#endif
-  data_ = static_cast<char*>(fresh);
+  if (data_ == nullptr) data_ = Fresh(capacity_, zeroed);
+  if (reusable_) cache->bytes_in_use += capacity_;
 }
 
 Block::~Block() {
+  if (reusable_) cache->bytes_in_use -= capacity_;
   if (!reusable_ || capacity_ > cache->max_bytes) {
     munmap(data_, capacity_);
     return;
@@ -87,8 +101,7 @@ Block::~Block() {
   std::lock_guard<std::mutex> lock(cache->mutex);
   cache->spares.push_back({data_, capacity_});
   cache->bytes += capacity_;
-  while (cache->spares.size() > (cache->bytes > kFewBytes ? cache->max_large : cache->max_blocks) ||
-         cache->bytes > cache->max_bytes) {
+  while (cache->IsOverfull()) {
     const Spare oldest = cache->spares.front();
     munmap(oldest.data, oldest.capacity);
     cache->bytes -= oldest.capacity;

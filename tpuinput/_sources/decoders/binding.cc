@@ -1,11 +1,15 @@
 #include "binding.h"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+
 #include <algorithm>
 #include <set>
 
 #include "examples.h"
 #include "records.h"
 #include "rows.h"
+#include "slices.h"
 #include "split.h"
 
 using namespace tpuinput::cells;
@@ -23,9 +27,40 @@ std::pair<nb::object, T*> Allocated(const nb::callable& allocate, size_t count) 
   return {buffer, items};
 }
 
+using FieldForm = std::tuple<std::string, std::string, std::string, size_t, size_t, bool>;
+
+void MakeFields(SlicedFields* sliced, const std::vector<FieldForm>& forms) {
+  auto fields = std::make_shared<std::vector<tpuinput::rows::NumberField>>();
+  std::vector<FieldPlace> places;
+  for (const auto& [name, format, lists, node, buffer, has_short_offsets] : forms) {
+    fields->push_back({name, format, lists});
+    places.push_back({node, buffer, has_short_offsets});
+    if (!fields->back().item_size() || !(lists.empty() || lists == "+L" || lists.find("+w:") == 0)) {
+      throw nb::value_error("That is no column of numbers.");
+    }
+  }
+  new (sliced) SlicedFields{fields, places};
+}
+
+auto ReadFields(const SlicedFields& sliced, const nb::bytes& path, Input<uint32_t> table,
+                int64_t covered, int64_t chunk_bytes, std::vector<int64_t> nodes,
+                std::vector<int64_t> buffers, int64_t rows, int64_t body, int64_t end, int64_t start,
+                int64_t stop) {
+  if (chunk_bytes < 8 || chunk_bytes % 8 || covered < 0 || covered > int64_t(table.size()) * chunk_bytes) {
+    throw nb::value_error("The checksums do not cover so many bytes.");
+  }
+  const StoredBatch stored{std::move(nodes), std::move(buffers), rows, body, end};
+  const char* const name = path.c_str();
+  return WithoutGil([&] {
+    return ReadSlice(name, {table.data(), covered, chunk_bytes}, sliced, stored, start, stop);
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_decoders, m) {
+  nb::set_leak_warnings(false);
+  nb::class_<SlicedFields>(m, "SlicedFields").def("__init__", MakeFields).def("read", ReadFields);
   nb::enum_<RowFault>(m, "RowFault")
       .value("NONE", RowFault::kNone)
       .value("CELL_COUNT", RowFault::kCellCount)

@@ -5,13 +5,11 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
+from tpuinput._batch._rows import NumberBatch
 from tpuinput._batch.id_batch import Array
 
 # A path; or a place in the file, and the bytes from there on; or a stream's `read_at`.
 Stored: TypeAlias = bytes | tuple[int, pa.Buffer] | Callable[[int, int], bytes]
-
-class DecodedBatch:
-    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
 
 class GroupReader:
     def measure(self, stored: Stored, /) -> int | None: ...
@@ -23,7 +21,7 @@ class GroupReader:
         most_held: int,
         num_threads: int,
         /,
-    ) -> DecodedBatch | None: ...
+    ) -> NumberBatch | None: ...
 
 class NumberColumns:
     def __init__(self, kinds: list[tuple[str, str, bool, bool, bool]], /) -> None: ...

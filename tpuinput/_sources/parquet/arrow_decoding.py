@@ -47,7 +47,9 @@ def _tables(footer: ParquetFooter, run: GroupRun, keys: Set[str], start: int) ->
         raise footer.file.damaged(f"row group {group} ends at row {first + row}, not {end}")
 
 
-def _from_page(footer: ParquetFooter, run: GroupRun, keys: Set[str], start: int) -> Iterator[pa.Table]:
+def _from_page(
+    footer: ParquetFooter, run: GroupRun, keys: Set[str], start: int
+) -> Iterator[pa.Table]:
     """Skips the pages before `start`. At any doubt it ends early."""
     group, download, stop, step, *_ = run
     # The name of another leaf may only start like one of ours.

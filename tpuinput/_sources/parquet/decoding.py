@@ -5,10 +5,10 @@ from collections import deque
 
 import pyarrow as pa
 
+from tpuinput._batch._rows import NumberBatch
 from tpuinput._batch.id_batch import Array
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.layouts import Columns, PlacedBatch
-from tpuinput._sources.parquet._pages import DecodedBatch
 from tpuinput._sources.parquet.arrow_decoding import ArrowDecoder
 from tpuinput._sources.parquet.footer import GroupRun, is_at_hand
 from tpuinput._sources.parquet.native_decoding import NativeDecoder, NumberLeaves
@@ -20,7 +20,7 @@ class GroupDecoder:
     def __init__(self, numbers: NumberLeaves, run: GroupRun) -> None:
         self.numbers, self._run, self._lock = numbers, run, threading.Lock()
         # A start and a stop in the group, and the list that takes those rows.
-        self._waiting = deque[tuple[int, int, list[DecodedBatch | pa.Table]]]()
+        self._waiting = deque[tuple[int, int, list[NumberBatch | pa.Table]]]()
         # Two readers of one stream would drop each other's pieces.
         is_shareable = not numbers.other_names or is_at_hand(run.download)
         self._uses_native = bool(numbers.names) and is_shareable
@@ -29,25 +29,25 @@ class GroupDecoder:
 
     def block(self, start: int, stop: int) -> Block:
         """Returns the next rows, which count from the group's first."""
-        footer, result = self.numbers.footer, list[DecodedBatch | pa.Table]()
+        footer, result = self.numbers.footer, list[NumberBatch | pa.Table]()
         first, fields = footer.firsts[self._run.group] + start, footer.fields
         self._waiting.append((start, stop, result))
 
         def load(rows: Array | None = None) -> Columns:
-            if isinstance(decoded := self._filled(result), DecodedBatch):
+            if isinstance(decoded := self._filled(result), NumberBatch):
                 with footer.file.reading():
                     decoded = self.numbers.as_arrow(decoded)
             return fields.pick(decoded, first, rows)
 
         def load_batch() -> PlacedBatch | None:
-            if isinstance(decoded := self._filled(result), DecodedBatch):
+            if isinstance(decoded := self._filled(result), NumberBatch):
                 return fields.placed(decoded, self.numbers.names)
             return fields.placed_table(decoded)
 
         numbers = range(first + 1, first + stop - start + 1)
         return Block(footer.file, "row", numbers, load, load_batch=load_batch)
 
-    def _filled(self, result: list[DecodedBatch | pa.Table]) -> DecodedBatch | pa.Table:
+    def _filled(self, result: list[NumberBatch | pa.Table]) -> NumberBatch | pa.Table:
         while not result:
             with self._lock:
                 if result:
@@ -63,7 +63,7 @@ class GroupDecoder:
                     raise
         return result[0]
 
-    def _take(self, start: int, rows: int) -> DecodedBatch | pa.Table:
+    def _take(self, start: int, rows: int) -> NumberBatch | pa.Table:
         numbers, decoded = self.numbers, None
         if self._uses_native:
             self._native = self._native or NativeDecoder(numbers, self._run, start)

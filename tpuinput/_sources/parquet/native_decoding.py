@@ -4,28 +4,21 @@ Beside Arrow's decoder it takes a third of the time, and it can hold to a budget
 anything odd or damaged it gives up, and Arrow decodes the rows or words the fault.
 """
 
-import os
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet, types
 
+from tpuinput._batch._rows import NumberBatch
+from tpuinput._sources.layouts import NUMBER_FORMATS
 from tpuinput._sources.parquet import _pages, pages
 from tpuinput._sources.parquet.footer import GroupRun, ParquetFooter, is_at_hand
-from tpuinput._storage.files import File
-from tpuinput._storage.pins import LocalPin
 from tpuinput._storage.remote.ahead import MOST_HELD_BYTES
 
-_NARROW = (pa.int8(), pa.int16(), pa.uint8(), pa.uint16())  # They are stored as int32.
-# How each type is stored, and its letter in Arrow's C data interface.
-_FORMS = dict.fromkeys((*_NARROW, pa.int32()), ("INT32", "i")) | {
-    pa.uint32(): ("INT32", "I"),
-    pa.int64(): ("INT64", "l"),
-    pa.uint64(): ("INT64", "L"),
-    pa.float32(): ("FLOAT", "f"),
-    pa.float64(): ("DOUBLE", "g"),
-}
+_NARROW = (pa.int8(), pa.int16(), pa.uint8(), pa.uint16())  # They are decoded as int32.
+# How numbers are stored, by their letters in Arrow's C data interface.
+_STORED = {"i": "INT32", "I": "INT32", "l": "INT64", "L": "INT64", "f": "FLOAT", "g": "DOUBLE"}
 _ZSTD, _STREAMED_CODECS = 6, {2: "gzip", 4: "brotli"}  # By their numbers in parquet.thrift.
 _SPARE_BYTES = 4096  # Between the columns, for them to be read as one range.
 
@@ -53,9 +46,9 @@ class NumberLeaves:
     def held_bytes(self, group: int) -> int:
         """Returns about what a decoder of a local file keeps of dictionaries and pages."""
         reader = self.columns.open(self.chunks[group], self.footer.rows_in(group), 0)
-        return (reader and reader.measure(_path_of(self.footer.file))) or 0
+        return (reader and reader.measure(self.footer.file.local_path)) or 0
 
-    def as_arrow(self, decoded: _pages.DecodedBatch) -> pa.RecordBatch:
+    def as_arrow(self, decoded: NumberBatch) -> pa.RecordBatch:
         batch = pa.record_batch(decoded)
         for name, kind in self._narrow.items():
             batch = batch.set_column(self.names.index(name), name, batch[name].cast(kind))
@@ -68,12 +61,11 @@ def _kind_of(
     kind = field.type
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     item = kind.value_field if is_list else field
-    is_number = types.is_integer(item.type) or types.is_floating(item.type)
-    stored, letter = _FORMS.get(item.type, ("", "")) if is_number else ("", "")
+    letter = "i" if item.type in _NARROW else NUMBER_FORMATS.get(item.type.id, "")
     levels = is_list, field.nullable + is_list * (1 + item.nullable)
     if (leaf.max_repetition_level, leaf.max_definition_level) != levels or "\0" in field.name:
         return None
-    fits = leaf.physical_type == stored
+    fits = leaf.physical_type == _STORED.get(letter)
     return (field.name, letter, is_list, field.nullable, item.nullable) if fits else None
 
 
@@ -97,13 +89,13 @@ class NativeDecoder:
         self._chunks, self._download = chunks, footer.streamed(group, download, gaps)
         self._reader = numbers.columns.open(chunks, self._rows, start)
 
-    def take(self, rows: int) -> _pages.DecodedBatch | None:
+    def take(self, rows: int) -> NumberBatch | None:
         """Call it within `File.reading`. After a None or an error, it is of no more use."""
         if self._reader is None:
             return None
         settings = _decompressed, rows, self._run.most_held, 0 if self._run.use_threads else 1
         if not self._file.is_remote and not self._file.verified:
-            return self._reader.read(_path_of(self._file), *settings)
+            return self._reader.read(self._file.local_path, *settings)
         with self._file.open(self._download) as stream:
             first, last = int(self._chunks[:, 0].min()), int(self._chunks[:, 3].max())
             stored = int(np.sum(self._chunks[:, 3] - self._chunks[:, 0]))
@@ -114,11 +106,6 @@ class NativeDecoder:
                 stream.seek(first)
                 return self._reader.read((first, stream.read_buffer(last - first)), *settings)
             return self._reader.read(stream.read_at, *settings)
-
-
-def _path_of(file: File) -> bytes:
-    assert isinstance(file.pin, LocalPin)
-    return os.fsencode(file.pin.path)
 
 
 def _decompressed(codec: int, stored: memoryview, size: int) -> pa.Buffer | bytes:

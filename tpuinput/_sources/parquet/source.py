@@ -122,7 +122,7 @@ class ParquetSource:
             return GroupRun(group, download, stop, rows, most_held, False)
         step = blocks.block_rows(rows, size)
         if small and step < rows and not self._file.is_remote and not self._numbers.other_names:
-            held = self._numbers.held_bytes(group)
+            step, held = blocks.native_block_rows(rows, size), self._numbers.held_bytes(group)
             most_held = _LANE_BYTES
             if held + size * step // rows > _LANE_BYTES:  # Then larger blocks are the better use.
                 count = -(-size // max(_LANE_BYTES, held // _MOST_READS))
@@ -145,7 +145,9 @@ class ParquetSource:
             )
         if rows < _FEW_ROWS and self._footer.has_lists:
             with self._footer.open() as reader:
-                most = max((one.num_values for one in self._footer.chunks(reader, group)), default=0)
+                most = max(
+                    (one.num_values for one in self._footer.chunks(reader, group)), default=0
+                )
             if most > rows * blocks.MAX_LIST_VALUES:
                 raise BatchError(f"{place}: {blocks.too_many_values(most // rows)}")
 

@@ -11,7 +11,6 @@
 #include "pack.h"
 
 namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace tpuinput {
 namespace {
@@ -25,28 +24,7 @@ bool Takes(const Setup& setup, nb::handle inputs) {
   return python::ReadInputs(setup, inputs, request);
 }
 
-nb::tuple Run(const Setup& setup, nb::handle inputs, nb::handle mask, nb::handle output,
-              bool fill_tails, bool with_loads, uint64_t cuts, bool find_max_ends,
-              uint32_t num_threads, uint64_t memory_limit, Path path) {
-  Request request;
-  Require(python::ReadInputs(setup, inputs, request));
-  python::ReadMaskAndOutput(mask, output, request);
-  Loads loads;
-  const nb::object load_arrays =
-      with_loads ? nb::object(python::NewLoads(setup, loads)) : nb::none();
-  if (with_loads) request.loads = &loads;
-  request.fill_tails = fill_tails;
-  request.cuts = cuts;
-  request.find_max_ends = find_max_ends;
-  request.num_threads = num_threads;
-  request.memory_limit = memory_limit;
-  request.path = path;
-
-  Result result;
-  {
-    nb::gil_scoped_release release;
-    result = Pack(setup, request);
-  }
+nb::tuple Outcome(const Setup& setup, const Result& result, nb::handle loads) {
   bool fits = true;
   for (size_t i = 0; i < result.stats.size(); ++i) {
     const Stats& s = result.stats[i];
@@ -55,7 +33,38 @@ nb::tuple Run(const Setup& setup, nb::handle inputs, nb::handle mask, nb::handle
   }
   return nb::make_tuple(result.status == Status::kOk ? nb::none() : nb::cast(result.status),
                         result.stack, python::NewCounts(result.stats), fits,
-                        nb::bytes(result.max_ends.data(), result.max_ends.size()), load_arrays);
+                        nb::bytes(result.max_ends.data(), result.max_ends.size()), loads);
+}
+
+// Each step is a `KernelInput` of `kernel_caller.py`. The GIL is released once for all of them.
+nb::list Run(const Setup& setup, const nb::list& steps, bool with_loads, uint64_t cuts,
+             bool find_max_ends, uint64_t memory_limit, Path path) {
+  std::vector<Request> requests(steps.size());
+  std::vector<Loads> loads(steps.size());
+  std::vector<nb::object> load_arrays(steps.size(), nb::none());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const auto step = nb::cast<nb::tuple>(steps[i]);
+    Request& request = requests[i];
+    Require(step.size() == 6 && python::ReadInputs(setup, step[1], request));
+    python::ReadMaskAndOutput(step[2], step[4], request);
+    if (with_loads) load_arrays[i] = python::NewLoads(setup, loads[i]), request.loads = &loads[i];
+    request.num_threads = nb::cast<uint32_t>(step[3]);
+    request.fill_tails = nb::cast<bool>(step[5]);
+    request.cuts = cuts;
+    request.find_max_ends = find_max_ends;
+    request.memory_limit = memory_limit;
+    request.path = path;
+  }
+  std::vector<Result> results;
+  {
+    nb::gil_scoped_release release;
+    for (const Request& request : requests) results.push_back(Pack(setup, request));
+  }
+  nb::list outcomes;
+  for (size_t i = 0; i < results.size(); ++i) {
+    outcomes.append(Outcome(setup, results[i], load_arrays[i]));
+  }
+  return outcomes;
 }
 
 void AddStack(Setup& setup, uint32_t max_ids, uint32_t max_unique_ids, uint32_t buffer_size) {
@@ -139,8 +148,7 @@ NB_MODULE(_kernel, module) {
       .def("takes", Takes)
       .def("buffers_in", python::BuffersIn)
       .def("stats_of", python::StatsOf)
-      .def("run", Run, "inputs"_a, "mask"_a.none(), "output"_a.none(), "fill_tails"_a,
-           "with_loads"_a, "cuts"_a, "find_reach"_a, "num_threads"_a, "memory_limit"_a, "path"_a);
+      .def("run", Run);
   module.def("fewest_cuts", Cuts);
   module.def("allocate", python::NewBlock);
   module.def("widest_path", WidestPath);

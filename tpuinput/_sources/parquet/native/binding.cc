@@ -3,7 +3,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -106,44 +105,20 @@ auto Attempt(nb::handle source, nb::handle decompress, Work work) {
   return result;
 }
 
-struct Columns {
-  Kinds kinds;
-};
-
 GroupReader* OpenGroup(const Columns& columns,
                        nb::ndarray<const int64_t, nb::shape<-1, 7>, nb::c_contig> chunks,
                        int64_t rows, int64_t start) try {
   static_assert(sizeof(Chunk) == 7 * sizeof(int64_t));
   const auto* first = reinterpret_cast<const Chunk*>(chunks.data());
-  return new GroupReader(columns.kinds, {first, first + chunks.shape(0)}, rows, start);
+  return new GroupReader(columns, {first, first + chunks.shape(0)}, rows, start);
 } catch (const Doubt&) {
   return nullptr;
 }
-
-template <typename Struct>
-nb::capsule NewCapsule(const char* name) {
-  return {new Struct{}, name, [](void* one) noexcept { Dispose(static_cast<Struct*>(one)); }};
-}
-
-struct Batch {
-  std::shared_ptr<DecodedRows> decoded;
-};
 
 }  // namespace
 
 NB_MODULE(_pages, m) {
   nb::set_leak_warnings(false);
-  nb::class_<Batch>(m, "DecodedBatch")
-      .def("__arrow_c_array__",
-           [](const Batch& batch, nb::handle) {
-             const auto schema = NewCapsule<ArrowSchema>("arrow_schema");
-             const auto array = NewCapsule<ArrowArray>("arrow_array");
-             Export(batch.decoded, *static_cast<ArrowSchema*>(schema.data()),
-                    *static_cast<ArrowArray*>(array.data()));
-             return nb::make_tuple(schema, array);
-           },
-           nb::arg("requested_schema").none() = nb::none());
-
   nb::class_<GroupReader>(m, "GroupReader")
       .def("measure",
            [](GroupReader& reader, nb::handle source) {
@@ -152,7 +127,7 @@ NB_MODULE(_pages, m) {
       .def("read", [](GroupReader& reader, nb::handle source, nb::handle decompress, int64_t rows,
                       size_t most_held, uint32_t num_threads) {
         return Attempt(source, decompress, [&](Storage& from) {
-          return Batch{reader.Read(from, rows, most_held, num_threads)};
+          return reader.Read(from, rows, most_held, num_threads);
         });
       });
 
@@ -160,14 +135,16 @@ NB_MODULE(_pages, m) {
       .def("__init__",
            [](Columns* columns,
               const std::vector<std::tuple<std::string, std::string, bool, bool, bool>>& given) {
-             auto kinds = std::make_shared<std::vector<ColumnKind>>();
+             auto fields = std::make_shared<std::vector<NumberField>>();
+std::vector<ColumnKind> kinds;
              for (const auto& [name, format, is_list, is_nullable, has_nullable_items] : given) {
                if (format.size() != 1 || format.find_first_of("iIlLfg") != 0) {
                  throw nb::value_error("That is no number of Parquet's.");
                }
-               kinds->push_back({name, format, is_list, is_nullable, is_list && has_nullable_items});
+               fields->push_back({name, format, is_list ? "+L" : ""});
+kinds.push_back({fields->back().item_size(), is_list, is_nullable, is_list && has_nullable_items});
              }
-             new (columns) Columns{kinds};
+             new (columns) Columns{fields, kinds};
            })
       .def("open", OpenGroup);
 

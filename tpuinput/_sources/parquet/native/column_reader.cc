@@ -66,7 +66,7 @@ bool ColumnReader::HasLevelsLeft(Storage& storage) {
     const PageHeader header = pages_.Header(storage, next_page_);
     next_page_ = pages_.After(header.stop);
     if (header.kind == kDictionaryPage) {
-      Require(header.start == chunk_.start && header.size == header.values * int64_t(kind_.item_size()) &&
+      Require(header.start == chunk_.start && header.size == header.values * int64_t(kind_.item_size) &&
               (header.encoding == kPlain || header.encoding == kPlainDictionary));
       dictionary_ = pages_.Body(storage, dictionary_header_ = header);
       continue;
@@ -110,7 +110,7 @@ uint32_t ColumnReader::ValuesUpTo(uint32_t stop) const {
 }
 
 void ColumnReader::ReadValues(Storage& storage, size_t count, char* to) {
-  const size_t size = kind_.item_size(), first = values_used_;
+  const size_t size = kind_.item_size, first = values_used_;
   values_used_ += count;
   if (header_.encoding == kPlain) {
     Require(values_used_ * size <= values_.size());
@@ -133,11 +133,11 @@ void ColumnReader::ReadScalars(Storage& storage, int64_t rows, DecodedColumn* to
     Require(HasLevelsLeft(storage));
     const uint32_t size = std::min<int64_t>(rows - row, header_.values - level_);
     const uint32_t count = ValuesUpTo(level_ + size);
-    char* const out = to ? to->values.data + row * kind_.item_size() : nullptr;
+    char* const out = to ? to->values.data + row * kind_.item_size : nullptr;
     ReadValues(storage, count, out);
     if (to && count < size) {
       const uint8_t* const levels = definitions_.data() + level_;
-      kind_.item_size() == 4 ? Spread(reinterpret_cast<uint32_t*>(out), count, levels, size)
+      kind_.item_size == 4 ? Spread(reinterpret_cast<uint32_t*>(out), count, levels, size)
                              : Spread(reinterpret_cast<uint64_t*>(out), count, levels, size);
       for (uint32_t i = 0; i < size; ++i) SetValid(*to, rows, row + i, levels[i]);
     }
@@ -148,7 +148,7 @@ void ColumnReader::ReadScalars(Storage& storage, int64_t rows, DecodedColumn* to
 
 // A list may go on in the next page, so the last one ends only where another starts.
 void ColumnReader::ReadLists(Storage& storage, int64_t rows, DecodedColumn* to) {
-  const size_t item_size = kind_.item_size();
+  const size_t item_size = kind_.item_size;
   const uint8_t empty_level = kind_.is_nullable;
   int64_t row = 0, size = 0;
   int64_t* const offsets = to ? to->offsets.As<int64_t>() : nullptr;

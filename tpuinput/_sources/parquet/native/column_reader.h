@@ -3,28 +3,23 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 #include <vector>
 
-#include "memory.h"
+#include "number_batch.h"
 #include "page_reader.h"
 #include "runs.h"
 
 namespace tpuinput::parquet {
 
 struct ColumnKind {
-  std::string name, format;  // The format of the numbers, as Arrow's C interface spells it.
+  size_t item_size;  // 4 or 8.
   bool is_list, is_nullable, has_nullable_items;
 
-  size_t item_size() const { return format == "l" || format == "L" || format == "g" ? 8 : 4; }
   uint8_t full_level() const { return is_nullable + is_list + has_nullable_items; }
 };
 
-// Some rows in Arrow's layout. A list has offsets of 64 bits.
-struct DecodedColumn {
-  rows::Allocation values, offsets, validity;
-  int64_t size = 0, capacity = 0;  // Of the values.
-  int64_t nulls = 0;               // Among the rows. With none there is no `validity`.
+struct DecodedColumn : rows::NumberColumn {
+  int64_t capacity = 0;  // Of the values.
 };
 
 // All of it throws Doubt, as for a null in a list. It is of no use afterwards.
@@ -55,7 +50,7 @@ class ColumnReader {
   uint32_t ValuesUpTo(uint32_t stop) const;
   void ReadValues(Storage& storage, size_t count, char* to);
 
-  const ColumnKind& kind_;
+  const ColumnKind kind_;
   const Chunk chunk_;
   PageReader pages_;
   int64_t next_page_, levels_seen_ = 0;
