@@ -13,9 +13,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-import tpuinput
-from tests.samples import example, in_a_fork, on_hosts, one_feature, tfrecord, written
+from tests.samples import config_of, example, in_a_fork, on_hosts, one_feature, tfrecord, written
 from tpuinput import BatchError, CapacityError, Limits, SpecError, Topology, feed, pack, read
+from tpuinput._feed import packing
+from tpuinput._feed.packing import Packer
 
 pytestmark = pytest.mark.filterwarnings("ignore:shuffle=True can draw")
 ROWS = 300
@@ -227,14 +228,41 @@ def test_its_threads_end(config, path, end):
     assert not set(feed_threads()) - before
 
 
-def test_it_stays_a_few_steps_ahead(config, path, monkeypatch):
-    prepared, prepare = [], tpuinput._feed.packing.Packer.prepare
-    monkeypatch.setattr(
-        "tpuinput._feed.packing.Packer.prepare", lambda *a: prepared.append(1) or prepare(*a)
-    )
+@pytest.mark.parametrize(("task_bytes", "most"), [(2**26, 8), (60_000, 2), (1, 1)])
+def test_it_stays_a_few_tasks_ahead(config, path, monkeypatch, task_bytes, most):
+    sizes, prepare = [], Packer.prepare
+    monkeypatch.setattr(packing, "_TASK_BYTES", task_bytes)
+    monkeypatch.setattr(Packer, "prepare", lambda *a: sizes.append(len(a[1])) or prepare(*a))
     with feed(config, path, plan_of(config), epochs=None, num_threads=2) as batches:
-        for step, _ in enumerate(islice(batches, 45), 1):
-            assert len(prepared) <= step + 4
+        for step, _ in enumerate(islice(batches, 90), 1):
+            assert sum(sizes) <= step + 4 * most
+    assert sizes[0] == 1 and max(sizes) == most
+
+
+def test_no_python_is_run_for_each_feature(tmp_path):
+    def calls(features):
+        names = [f"x{number}" for number in range(features)]
+        lines = (
+            f"tables.{x} = {{ vocabulary_size = 99, dim = 8 }}\nfeatures.{x}.table = '{x}'"
+            for x in names
+        )
+        config = config_of(tmp_path, "\n".join(lines))
+        table = pa.table(dict.fromkeys(names, np.arange(3200) % 99))
+        parquet.write_table(table, path := tmp_path / f"{features}.parquet", row_group_size=32)
+        limits = dict.fromkeys(names, Limits(16, 16))
+        plan = config.plan(topology=Topology(1, 1, 2), global_batch_size=16, limits=limits)
+        events = []
+        threading.setprofile(lambda *_: events.append(1))
+        try:
+            with feed(config, path, plan, epochs=None, shuffle_buffer_size=64) as batches:
+                assert len(list(islice(batches, 100))) == 100
+                events.clear()
+                assert len(list(islice(batches, 1000))) == 1000
+        finally:
+            threading.setprofile(None)
+        return len(events)
+
+    assert calls(60) < 1.1 * calls(2)
 
 
 def test_threads_may_share_it_and_a_forked_child_goes_on(config, path):

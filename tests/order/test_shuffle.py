@@ -191,3 +191,9 @@ def test_a_version_2_state_resumes_in_its_order(tmp_path, config):
         read(config, path, **options).set_state(STATE_V2)
     with pytest.raises(SpecError, match="saved with shuffle=False"):
         reader.set_state(read(config, path, shuffle_buffer_size=2**16, **options).get_state())
+
+
+@given(st.integers(1, 70_000), st.integers(0, 2), st.integers(0, 2**40), st.integers(0, 2**32 - 1))
+def test_the_native_order_is_the_one_that_tensorflow_shares(rows, spare_bits, number, salt):
+    arguments = rows, shuffle.bits_for(rows) + spare_bits, number, salt
+    np.testing.assert_array_equal(shuffle.natively_mixed(*arguments), shuffle.mixed(*arguments))

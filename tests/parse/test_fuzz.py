@@ -16,6 +16,8 @@ from tpuinput import Error
 
 NAMES = ("_config/words", "_sources/decoders", "_parse/cells", "_analysis/offline/native")
 FOLDERS = [ROOT / "tpuinput" / name for name in NAMES]
+PARQUET = ROOT / "tpuinput/_sources/parquet/native"
+APART = ("binding", "slices")  # The one needs Python, and the other a file.
 SEEDS = [
     b'a,b\r\n1,"x\n""y"\n\n,\n 2 , "z" \n',
     b"1::2\t3\n",
@@ -28,8 +30,9 @@ SEEDS = [
 
 
 def build(program, compiler, *options):
-    sources = [path for one in FOLDERS for path in one.glob("*.cc") if path.name != "binding.cc"]
-    sources += [ROOT / "tests/parse/fuzz.cc", *(f"-I{folder}" for folder in FOLDERS)]
+    sources = [path for one in FOLDERS for path in one.glob("*.cc") if path.stem not in APART]
+    sources += [ROOT / "tests/parse/fuzz.cc", PARQUET / "pages.cc"]
+    sources += [f"-I{folder}" for folder in (*FOLDERS, PARQUET)]
     command = [compiler, "-std=c++17", "-D_GLIBCXX_ASSERTIONS", *options, *sources, "-o", program]
     subprocess.run(command, check=True, timeout=600)
     return program

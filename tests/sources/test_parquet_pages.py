@@ -271,7 +271,9 @@ def test_a_flipped_bit_gives_no_rows_that_decoding_from_the_start_does_not(
         (path := tmp_path / f"{trial}.parquet").write_bytes(damaged)
         if (found := outcome(path)) not in (expected, "refused"):
             with monkeypatch.context() as patch:
-                patch.setattr("tpuinput._sources.parquet.footer.ParquetFooter.entries", lambda *_: [])
+                patch.setattr(
+                    "tpuinput._sources.parquet.footer.ParquetFooter.entries", lambda *_: []
+                )
                 assert found == outcome(path), at
         outcomes.add(found == "refused")
     assert outcomes == {False, True}

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # Arrow comes with these modules, and `import tpuinput` must 
     from tpuinput._order.steps.segments import Step
     from tpuinput._parse.rows import Rows
 
-TASK_BYTES, _MOST_STEPS = 2**26, 8
+_TASK_BYTES, _MOST_STEPS = 2**26, 8
 TraceSpan = Callable[[str], AbstractContextManager[object]]
 Where = Callable[[dict[str, Any]], ArrayLike]
 
@@ -52,11 +52,11 @@ class Packer:
         return self._engine is not None
 
     def steps_in_a_task(self, config: Config) -> int:
-        """Python runs several times as fast on what it has just done, so small steps go together."""
+        """Small steps go together, since Python is several times as fast while it is cached."""
         if self._engine is None:
             return 1
         size = self._engine.buffer_bytes + 4 * self._size * sum(dense_widths(config))
-        return min(2 ** max(TASK_BYTES // size, 1).bit_length() // 2, _MOST_STEPS)
+        return min(2 ** (max(_TASK_BYTES // size, 1).bit_length() - 1), _MOST_STEPS)
 
     def prepare(self, steps: Sequence["Step"]) -> list[Prepared]:
         """Does all that needs no other host, on this one thread."""

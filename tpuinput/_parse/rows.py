@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,8 @@ class Rows:
     def padded(self, size: int) -> tuple["Rows", Array]:
         """Returns the mask too, which is False for padding and for skipped rows."""
         if len(self) == size:
-            return self, np.ones(size, bool) if self.bad is None else ~self.skipped
+            every = np.frombuffer(bytearray(b"\1") * size, bool)  # np.ones would hand the GIL over.
+            return self, every if self.bad is None else ~self.skipped
         (ids, numbers), mask = pad((self.ids, self.numbers), size)
         real = slice(len(self))
         bad = None if self.bad is None else _filled(self.bad, real, size)
@@ -115,14 +117,16 @@ class Rows:
         return {"features": features, **rows.numbers_by_key(config), "mask": mask}
 
     def numbers_by_key(self, config: Config) -> dict[str, Any]:
-        data, first = config.data, sum(dense_widths(config))
-        labels = self.numbers[:, first : first + len(data.labels)].copy()
-        label = labels[:, 0] if isinstance(data.label, str) else labels if data.label else None
-        found: dict[str, Any] = {"dense": self.numbers[:, :first].copy(), "label": label}
+        data = config.data
+        widths = sum(dense_widths(config)), len(data.labels), bool(data.sample_weight)
+        cuts = [0, *accumulate(widths), self.numbers.shape[1]]
+        dense, labels, weight, split = _rows.split_columns(self.numbers, cuts)
+        label = labels.ravel() if isinstance(data.label, str) else labels if data.label else None
+        found: dict[str, Any] = {"dense": dense, "label": label}
         if data.sample_weight:
-            found["sample_weight"] = self.numbers[:, first + len(data.labels)].copy()
+            found["sample_weight"] = weight.ravel()
         if data.split_by:
-            found["split"] = self.numbers[:, -1].copy()
+            found["split"] = split.ravel()
         if data.keep:
             found["keep"] = dict(zip(data.keep, map(np.copy, self.kept), strict=True))
         if data.skips_bad_rows:

@@ -63,13 +63,15 @@ std::optional<Table> Joined(const nb::tuple& given, bool wide) {
   return columns ? std::optional(Concatenate(pieces, *columns, wide)) : std::nullopt;
 }
 
-std::unique_ptr<Reordering> Reordered(
-    const nb::tuple& given, nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig> order, bool wide) {
+std::unique_ptr<Reordering> Reordered(const nb::tuple& given,
+                                      nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig> order,
+                                      bool wide) {
   const std::vector<Piece> pieces = PiecesOf(given);
   nb::gil_scoped_release released;
   auto columns = JoinColumns(pieces, wide);
   if (!columns) return nullptr;
-  return std::make_unique<Reordering>(pieces, std::move(*columns), order.data(), order.size(), wide);
+  return std::make_unique<Reordering>(pieces, std::move(*columns), order.data(), order.size(),
+                                      wide);
 }
 
 void MixInto(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits,
@@ -117,6 +119,7 @@ NB_MODULE(_rows, module) {
       .def("select", Select);
   nb::class_<Reordering>(module, "Reordering").def("take", Take);
   module.def("mix", MixInto);
+  module.def("split_columns", SplitColumns);
   module.def("table_of", TableOf);
   module.def("concatenate", Joined);
   module.def("reorder", Reordered, nb::keep_alive<0, 1>());

@@ -48,7 +48,8 @@ void Export(const SharedBatch& shared, ArrowSchema& schema, ArrowArray& array) {
   const auto& batch = shared.batch;
   auto schemas = std::make_unique<Nodes<ArrowSchema>>(batch);
   auto arrays = std::make_unique<Nodes<ArrowArray>>(batch);
-  const auto describe = [&](ArrowSchema& one, const char* name, const char* format, size_t children) {
+  const auto describe = [&](ArrowSchema& one, const char* name, const char* format,
+                            size_t children) {
     schemas->Start(one, children);
     one.name = name, one.format = format, one.flags = kNullable;
   };
@@ -66,7 +67,8 @@ void Export(const SharedBatch& shared, ArrowSchema& schema, ArrowArray& array) {
     const bool is_list = !field.list_format.empty();
     const NumberColumn& column = batch->columns[c];
     const char* const format = field.format.c_str();
-    describe(*schema.children[c], field.name.c_str(), is_list ? field.list_format.c_str() : format, is_list);
+    describe(*schema.children[c], field.name.c_str(), is_list ? field.list_format.c_str() : format,
+             is_list);
     fill(*array.children[c], batch->rows, column.nulls, column.validity.data,
          (is_list ? column.offsets : column.values).data, is_list);
     if (!is_list) continue;

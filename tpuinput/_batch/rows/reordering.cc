@@ -35,7 +35,8 @@ std::optional<JoinedColumn> JoinColumn(const std::vector<Piece>& pieces, size_t 
   }
   for (size_t p = 0; joined.item == Item::kUint64 && p < pieces.size(); ++p) {
     const TableColumn& one = pieces[p].table->columns[place];
-    const auto has_negative = one.item == Item::kInt32 ? HasNegative<int32_t> : HasNegative<int64_t>;
+    const auto has_negative =
+        one.item == Item::kInt32 ? HasNegative<int32_t> : HasNegative<int64_t>;
     if (one.item != Item::kUint64 &&
         has_negative(one.values, one.Start(pieces[p].start), one.Start(pieces[p].stop))) {
       return {};
@@ -126,7 +127,8 @@ Table Concatenate(const std::vector<Piece>& pieces, const std::vector<JoinedColu
   return table;
 }
 
-void Mix(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits, int64_t rows, int64_t* order) {
+void Mix(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits, int64_t rows,
+         int64_t* order) {
   constexpr uint32_t kRun = 256;
   const uint64_t size = uint64_t{1} << bits;
   const uint32_t mask = size - 1;
@@ -182,7 +184,8 @@ Reordering::Reordering(const std::vector<Piece>& pieces, std::vector<JoinedColum
     const int64_t item_size = SizeOf(form.item);
     char* end = scratch.data;
     for (size_t p = 0; p < pieces.size(); ++p) {
-      end = Append(form.values[p], pieces[p].start, pieces[p].stop - pieces[p].start, item_size, end);
+      end =
+          Append(form.values[p], pieces[p].start, pieces[p].stop - pieces[p].start, item_size, end);
     }
     NewColumn made(form, size, arena);
     made.AddValues(form, size, arena);

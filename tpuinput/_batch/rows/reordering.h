@@ -32,7 +32,8 @@ Table Concatenate(const std::vector<Piece>& pieces, const std::vector<JoinedColu
                   bool wide);
 
 // The rounds of `mixed` in `shuffle.py`, each a factor and a key. It writes `rows` numbers.
-void Mix(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits, int64_t rows, int64_t* order);
+void Mix(const std::vector<std::pair<uint32_t, uint32_t>>& rounds, int bits, int64_t rows,
+         int64_t* order);
 
 // The pieces must outlive it. Threads may share it.
 class Reordering {

@@ -1,4 +1,5 @@
-// All the columns of some rows as one object, so that Python's work does not grow with their number.
+// All the columns of some rows as one object, so that Python's work does not grow with their
+// number.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,8 @@
 #include "table_arrays.h"
 
+#include <algorithm>
+#include <cstring>
+
 namespace nb = nanobind;
 
 namespace tpuinput::rows {
@@ -35,7 +38,8 @@ std::optional<TableColumn> ColumnOf(const nb::tuple& held, int64_t rows) {
     if (!offsets || PyArray_DIM(offsets, 0) != rows + 1) return {};
     column.offsets = static_cast<const int64_t*>(PyArray_DATA(offsets));
   }
-  if (nb::cast<int64_t>(held[4]) != rows || column.Start(0) < 0 || column.Start(rows) > column.size) {
+  if (nb::cast<int64_t>(held[4]) != rows || column.Start(0) < 0 ||
+      column.Start(rows) > column.size) {
     throw nb::value_error("The columns do not have the same rows.");
   }
   return column;
@@ -56,6 +60,21 @@ nb::object ArrayOver(const void* data, npy_intp size, int type, bool is_writable
   return array;
 }
 
+// A call of memcpy would take longer than a short row's moves, of which the last may overlap.
+void CopyStrided(const float* from, int64_t stride, int64_t rows, int64_t width, float* to) {
+  for (int64_t row = 0; width == 1 && row < rows; ++row) to[row] = from[row * stride];
+  for (int64_t row = 0; width > 1 && row < rows; ++row, from += stride, to += width) {
+    if (width < 4 || width > 16) {
+      std::copy_n(from, width, to);
+      continue;
+    }
+    for (const int64_t first : {0, 4, 8, 12}) {
+      const int64_t at = std::min(first, width - 4);
+      std::memcpy(to + at, from + at, 4 * sizeof(float));
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<Table> TableOf(const nb::list& batches) {
@@ -68,6 +87,34 @@ std::optional<Table> TableOf(const nb::list& batches) {
     table.columns.push_back(std::move(*column));
   }
   return table;
+}
+
+nb::list SplitColumns(nb::handle given, const std::vector<int64_t>& cuts) {
+  auto* matrix = reinterpret_cast<PyArrayObject*>(given.ptr());
+  if (!PyArray_Check(matrix) || PyArray_NDIM(matrix) != 2 || !PyArray_ISCARRAY_RO(matrix) ||
+      PyArray_TYPE(matrix) != NPY_FLOAT32 || cuts.empty() || cuts[0] < 0 ||
+      !std::is_sorted(cuts.begin(), cuts.end()) || cuts.back() > PyArray_DIM(matrix, 1)) {
+    throw nb::value_error("The cuts do not fit the matrix.");
+  }
+  const npy_intp rows = PyArray_DIM(matrix, 0), stride = PyArray_DIM(matrix, 1);
+  nb::list parts;
+  std::vector<float*> outputs;
+  for (size_t i = 0; i + 1 < cuts.size(); ++i) {
+    npy_intp shape[] = {rows, cuts[i + 1] - cuts[i]};
+    const nb::object part = nb::steal(PyArray_SimpleNew(2, shape, NPY_FLOAT32));
+    if (!part) throw nb::python_error();
+    outputs.push_back(
+        static_cast<float*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(part.ptr()))));
+    parts.append(part);
+  }
+  const auto* const from = static_cast<const float*>(PyArray_DATA(matrix));
+  {
+    nb::gil_scoped_release released;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      CopyStrided(from + cuts[i], stride, rows, cuts[i + 1] - cuts[i], outputs[i]);
+    }
+  }
+  return parts;
 }
 
 nb::tuple HeldColumn(const Table& table, size_t place) {

@@ -35,7 +35,8 @@ void MakeFields(SlicedFields* sliced, const std::vector<FieldForm>& forms) {
   for (const auto& [name, format, lists, node, buffer, has_short_offsets] : forms) {
     fields->push_back({name, format, lists});
     places.push_back({node, buffer, has_short_offsets});
-    if (!fields->back().item_size() || !(lists.empty() || lists == "+L" || lists.find("+w:") == 0)) {
+    if (!fields->back().item_size() ||
+        !(lists.empty() || lists == "+L" || lists.find("+w:") == 0)) {
       throw nb::value_error("That is no column of numbers.");
     }
   }
@@ -44,9 +45,10 @@ void MakeFields(SlicedFields* sliced, const std::vector<FieldForm>& forms) {
 
 auto ReadFields(const SlicedFields& sliced, const nb::bytes& path, Input<uint32_t> table,
                 int64_t covered, int64_t chunk_bytes, std::vector<int64_t> nodes,
-                std::vector<int64_t> buffers, int64_t rows, int64_t body, int64_t end, int64_t start,
-                int64_t stop) {
-  if (chunk_bytes < 8 || chunk_bytes % 8 || covered < 0 || covered > int64_t(table.size()) * chunk_bytes) {
+                std::vector<int64_t> buffers, int64_t rows, int64_t body, int64_t end,
+                int64_t start, int64_t stop) {
+  if (chunk_bytes < 8 || chunk_bytes % 8 || covered < 0 ||
+      covered > int64_t(table.size()) * chunk_bytes) {
     throw nb::value_error("The checksums do not cover so many bytes.");
   }
   const StoredBatch stored{std::move(nodes), std::move(buffers), rows, body, end};

@@ -28,7 +28,9 @@ struct Range {
 class SliceReader {
  public:
   SliceReader(const char* path, const FileChecksums& checksums, const StoredBatch& stored)
-      : file_(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)), checksums_(checksums), stored_(stored) {
+      : file_(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)),
+        checksums_(checksums),
+        stored_(stored) {
     Require(file_ >= 0);
   }
   ~SliceReader() { close(file_); }
@@ -43,7 +45,8 @@ class SliceReader {
     Require(2 * buffer + 1 < stored_.buffers.size());
     const int64_t offset = stored_.buffers[2 * buffer], size = stored_.buffers[2 * buffer + 1];
     Require(offset >= 0 && size >= 0 && size <= stored_.end - stored_.body - offset &&
-            (stored_.body + offset) % 8 == 0 && 0 <= start && start <= stop && stop <= size / item_size);
+            (stored_.body + offset) % 8 == 0 && 0 <= start && start <= stop &&
+            stop <= size / item_size);
     return {stored_.body + offset + start * item_size, (stop - start) * item_size};
   }
 
@@ -59,7 +62,8 @@ class SliceReader {
   Allocation Read(Range wanted, Arena& arena) const {
     const Range range = Widened(wanted);
     const Allocation memory = arena.Take(range.size);
-    const int64_t chunk = checksums_.chunk_bytes, most = checksums_.covered ? kPieceChunks * chunk : 1 << 30;
+    const int64_t chunk = checksums_.chunk_bytes,
+                  most = checksums_.covered ? kPieceChunks * chunk : 1 << 30;
     for (int64_t done = 0, size; done < range.size; done += size) {
       size = std::min(most, range.size - done);
       Require(pread(file_, memory.data + done, size, range.at + done) == size);
@@ -72,7 +76,8 @@ class SliceReader {
 
   // Writes offsets that start at 0, and returns the first and the last as they are stored.
   template <typename Offset>
-  std::pair<int64_t, int64_t> ReadOffsets(size_t buffer, int64_t start, int64_t stop, int64_t* to) const {
+  std::pair<int64_t, int64_t> ReadOffsets(size_t buffer, int64_t start, int64_t stop,
+                                          int64_t* to) const {
     Arena none(0);
     const Allocation memory = Read(Items(buffer, sizeof(Offset), start, stop + 1), none);
     const Offset* const offsets = memory.As<Offset>();
@@ -104,7 +109,9 @@ std::optional<SharedBatch> ReadSlice(const char* path, const FileChecksums& chec
   const std::vector<NumberField>& fields = *sliced.fields;
   NumberBatch batch{sliced.fields, {fields.size(), NumberColumn()}, stop - start};
   const size_t offset_bytes = 8 * (batch.rows + 1);
-  Arena offsets(WithSlack(offset_bytes) * std::count_if(fields.begin(), fields.end(), [](auto& field) { return field.list_format == "+L"; }));
+  Arena offsets(WithSlack(offset_bytes) *
+                std::count_if(fields.begin(), fields.end(),
+                              [](auto& field) { return field.list_format == "+L"; }));
   std::vector<Range> ranges;
   size_t bytes = 0;
   for (size_t c = 0; c < fields.size(); ++c) {
@@ -128,7 +135,8 @@ std::optional<SharedBatch> ReadSlice(const char* path, const FileChecksums& chec
     bytes += WithSlack(reader.Widened(ranges.back()).size);
   }
   Arena values(bytes);
-  for (size_t c = 0; c < fields.size(); ++c) batch.columns[c].values = reader.Read(ranges[c], values);
+  for (size_t c = 0; c < fields.size(); ++c)
+    batch.columns[c].values = reader.Read(ranges[c], values);
   return SharedBatch{std::make_shared<NumberBatch>(std::move(batch))};
 } catch (const Doubt&) {
   return {};

@@ -1,5 +1,6 @@
 """A Parquet file as blocks of rows."""
 
+import zlib
 from bisect import bisect
 from collections.abc import Iterator
 from functools import cached_property
@@ -23,7 +24,7 @@ from tpuinput._storage.remote import ahead, downloads
 from tpuinput._storage.remote.downloads import Download
 
 _WHOLE_GROUP_BYTES = 2**26  # A row group up to this size is one block, so many decode at once.
-_LANE_BYTES = 24 * 2**20  # For the block and the pages of each of a shuffle's runs.
+_LANE_BYTES = 20 * 2**20  # For the block and the pages of each of a shuffle's runs.
 _MOST_READS = 4  # A run takes more than that rather than read its pages more often than this.
 _NO_LIMIT = 2**62
 _SAMPLE_ROWS = 8
@@ -108,8 +109,10 @@ class ParquetSource:
             first, last = max(start - row, 0), min(stop, end) - row
             run = self._run(group, download, last, small)
             decoder = GroupDecoder(self._numbers, run)
+            # Runs that all took a large block at the same time would each hold two.
+            shift = 0 if run.most_held else zlib.crc32(b"%d" % group + self._file.local_path)
             while first < last:
-                cut = min(first - first % run.step + run.step, last)
+                cut = min(first + run.step - (first + shift) % run.step, last)
                 self._file.bytes_read = self._file.size * (row + cut) // self._firsts[-1]
                 yield decoder.block(first, cut)
                 first = cut

@@ -62,8 +62,13 @@ bool ReadColumn(const rows::Table& table, size_t place, Input& input) {
   const IdType type = column.item == rows::Item::kInt32   ? IdType::kInt32
                       : column.item == rows::Item::kInt64 ? IdType::kInt64
                                                           : IdType::kUint64;
-  input = {column.values,  type, uint64_t(column.size), column.weights,
-           column.offsets, uint64_t(table.rows), column.offsets ? 0 : uint64_t(column.width)};
+  input = {column.values,
+           type,
+           uint64_t(column.size),
+           column.weights,
+           column.offsets,
+           uint64_t(table.rows),
+           column.offsets ? 0 : uint64_t(column.width)};
   return column.item != rows::Item::kFloat32;
 }
 
@@ -95,7 +100,8 @@ void ImportNumPy() {
 }
 
 bool ReadInputs(const Setup& setup, nb::handle batches, Request& request) {
-  const auto* table = PyList_Check(batches.ptr()) ? nullptr : &nb::cast<const rows::Table&>(batches);
+  const auto* table =
+      PyList_Check(batches.ptr()) ? nullptr : &nb::cast<const rows::Table&>(batches);
   request.inputs.resize(table ? table->columns.size() : PyList_GET_SIZE(batches.ptr()));
   for (const Stack& stack : setup.stacks) {
     for (const Feature& feature : stack.features) {
@@ -174,6 +180,7 @@ nb::dict StatsOf(const Setup& setup, nb::handle whole, nb::handle final, const n
     const auto one = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
     if (!one) throw nb::python_error();
     for (size_t i = 0; i < std::size(fields); ++i) nb::setattr(one, kSlots[i], nb::int_(fields[i]));
+    PyObject_GC_UnTrack(one.ptr());
     stats[name] = one;
     ++needs, ++packed;
   }
@@ -200,6 +207,7 @@ nb::dict BuffersIn(const Setup& setup, nb::handle block, const nb::list& names, 
                        view(NPY_FLOAT32, stack.gains_at, stack.buffer_size)));
     const nb::object arrays = nb::steal(PyTuple_Type.tp_new(tuples, arguments.ptr(), nullptr));
     if (!arrays) throw nb::python_error();
+    PyObject_GC_UnTrack(arrays.ptr());  // It is in no cycle, and a batch may have hundreds.
     buffers[names[i]] = arrays;
   }
   return buffers;

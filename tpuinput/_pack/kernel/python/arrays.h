@@ -14,8 +14,8 @@ namespace nb = nanobind;
 
 void ImportNumPy();
 
-// Takes a table, or a list of batches as `id_batch.py` holds them. Returns false unless each has its
-// feature's rows, in arrays that the kernel can read as they are.
+// Takes a table, or a list of batches as `id_batch.py` holds them. Returns false unless each has
+// its feature's rows, in arrays that the kernel can read as they are.
 bool ReadInputs(const Setup& setup, nb::handle batches, Request& request);
 // Either may be None.
 void ReadMaskAndOutput(nb::handle mask, nb::handle output, Request& request);
@@ -26,8 +26,8 @@ nb::object NewBlock(uint64_t words, bool zeroed);
 nb::tuple NewLoads(const Setup& setup, Loads& loads);
 // Returns a row for each stack, with the fields of its Stats.
 nb::object NewCounts(const std::vector<Stats>& stats);
-// Returns a dict by name of each stack's `type` of `results.py`, given the counts of the step as one
-// minibatch and as it was packed.
+// Returns a dict by name of each stack's `type` of `results.py`, given the counts of the step as
+// one minibatch and as it was packed.
 nb::dict StatsOf(const Setup& setup, nb::handle whole, nb::handle final, const nb::list& names,
                  nb::handle type);
 // Returns a dict by name of each stack's four views of the block, in a named tuple of that type.

@@ -35,10 +35,11 @@ NB_MODULE(_plain, module) {
   nb::set_leak_warnings(false);
   nb::class_<Rules>(module, "PlainRules")
       .def(nb::init<>())
-      .def("add_ids",
-           [](Rules& rules, size_t column, uint64_t limit, std::optional<int64_t> padding,
-              int64_t max_length) { rules.ids.push_back({column, limit, padding, max_length}); },
-           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def(
+          "add_ids",
+          [](Rules& rules, size_t column, uint64_t limit, std::optional<int64_t> padding,
+             int64_t max_length) { rules.ids.push_back({column, limit, padding, max_length}); },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("add_numbers",
            [](Rules& rules, size_t column, int64_t width, bool required, float least, float most) {
              rules.numbers.push_back({column, width, required, least, most});

@@ -116,7 +116,8 @@ void Cut(const ArrowArray& lists, Cells& cells) {
 Cells CellsOf(const ArrowSchema& schema, const ArrowArray& array, int64_t rows) {
   const std::string_view format = FormatOf(schema);
   const bool is_fixed = format.substr(0, 3) == "+w:";
-  Require(array.length == rows && (format[0] != '+' || is_fixed || format == "+l" || format == "+L"));
+  Require(array.length == rows &&
+          (format[0] != '+' || is_fixed || format == "+l" || format == "+L"));
   if (format[0] != '+') {
     Require(array.n_buffers == 2);
     return {&schema, &array, 0, rows, 1, 1, {}, ValidityOf(array)};
@@ -161,7 +162,8 @@ bool AreAllowed(const TableColumn& column, uint64_t limit, std::optional<int64_t
   const T other = padding && *padding == T(*padding) ? *padding : 0;
   const Unsigned end = limit;
   uint32_t outside = 0;
-  for (int64_t i = 0; i < column.size; ++i) outside |= (Unsigned(ids[i]) >= end) & (ids[i] != other);
+  for (int64_t i = 0; i < column.size; ++i)
+    outside |= (Unsigned(ids[i]) >= end) & (ids[i] != other);
   return !outside;
 }
 
@@ -199,7 +201,8 @@ void PutNumbers(const NumberRule& rule, Items items, Bits valid, int64_t rows, i
   Require(fills || !valid.bytes);
   for (int64_t i = 0; i < size; ++i) scratch[i] = items[i];
   for (int64_t i = 0; valid.bytes && i < size; ++i) scratch[i] = valid[i] ? scratch[i] : 0;
-  for (int64_t i = 0; fills && i < size; ++i) scratch[i] = scratch[i] == scratch[i] ? scratch[i] : 0;
+  for (int64_t i = 0; fills && i < size; ++i)
+    scratch[i] = scratch[i] == scratch[i] ? scratch[i] : 0;
   uint32_t outside = 0;
   for (int64_t i = 0; i < size; ++i) outside |= !(scratch[i] >= least) | !(scratch[i] <= most);
   Require(!outside);
@@ -208,7 +211,8 @@ void PutNumbers(const NumberRule& rule, Items items, Bits valid, int64_t rows, i
     for (int64_t row = 0; row < rows; ++row) to[row * stride] = scratch[row];
     return;
   }
-  for (int64_t row = 0; row < rows; ++row) std::copy_n(scratch + row * width, width, to + row * stride);
+  for (int64_t row = 0; row < rows; ++row)
+    std::copy_n(scratch + row * width, width, to + row * stride);
 }
 
 TableColumn NumbersOf(const std::vector<NumberRule>& rules, const std::vector<Cells>& columns,

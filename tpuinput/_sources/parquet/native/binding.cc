@@ -136,13 +136,14 @@ NB_MODULE(_pages, m) {
            [](Columns* columns,
               const std::vector<std::tuple<std::string, std::string, bool, bool, bool>>& given) {
              auto fields = std::make_shared<std::vector<NumberField>>();
-std::vector<ColumnKind> kinds;
+             std::vector<ColumnKind> kinds;
              for (const auto& [name, format, is_list, is_nullable, has_nullable_items] : given) {
                if (format.size() != 1 || format.find_first_of("iIlLfg") != 0) {
                  throw nb::value_error("That is no number of Parquet's.");
                }
                fields->push_back({name, format, is_list ? "+L" : ""});
-kinds.push_back({fields->back().item_size(), is_list, is_nullable, is_list && has_nullable_items});
+               kinds.push_back({fields->back().item_size(), is_list, is_nullable,
+                                is_list && has_nullable_items});
              }
              new (columns) Columns{fields, kinds};
            })

@@ -66,7 +66,8 @@ bool ColumnReader::HasLevelsLeft(Storage& storage) {
     const PageHeader header = pages_.Header(storage, next_page_);
     next_page_ = pages_.After(header.stop);
     if (header.kind == kDictionaryPage) {
-      Require(header.start == chunk_.start && header.size == header.values * int64_t(kind_.item_size) &&
+      Require(header.start == chunk_.start &&
+              header.size == header.values * int64_t(kind_.item_size) &&
               (header.encoding == kPlain || header.encoding == kPlainDictionary));
       dictionary_ = pages_.Body(storage, dictionary_header_ = header);
       continue;
@@ -138,7 +139,7 @@ void ColumnReader::ReadScalars(Storage& storage, int64_t rows, DecodedColumn* to
     if (to && count < size) {
       const uint8_t* const levels = definitions_.data() + level_;
       kind_.item_size == 4 ? Spread(reinterpret_cast<uint32_t*>(out), count, levels, size)
-                             : Spread(reinterpret_cast<uint64_t*>(out), count, levels, size);
+                           : Spread(reinterpret_cast<uint64_t*>(out), count, levels, size);
       for (uint32_t i = 0; i < size; ++i) SetValid(*to, rows, row + i, levels[i]);
     }
     row += size, level_ += size;
@@ -173,7 +174,8 @@ void ColumnReader::ReadLists(Storage& storage, int64_t rows, DecodedColumn* to) 
     }
     Require(values + empty == stop - level_ && size + values <= kMostValues);
     if (to && size + values > to->capacity) {
-      const rows::Allocation more = rows::Allocate((to->capacity = 2 * (size + values)) * item_size);
+      const rows::Allocation more =
+          rows::Allocate((to->capacity = 2 * (size + values)) * item_size);
       std::copy_n(to->values.data, size * item_size, more.data);
       to->values = more;
     }

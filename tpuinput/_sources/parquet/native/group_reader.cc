@@ -16,13 +16,20 @@ constexpr size_t kBytesPerThread = 1 << 19;
 
 }  // namespace
 
-GroupReader::GroupReader(const Columns& columns, std::vector<Chunk> chunks, int64_t rows, int64_t start)
-    : fields_(columns.fields), kinds_(columns.kinds), chunks_(std::move(chunks)), rows_(rows), start_(start), row_(start) {
+GroupReader::GroupReader(const Columns& columns, std::vector<Chunk> chunks, int64_t rows,
+                         int64_t start)
+    : fields_(columns.fields),
+      kinds_(columns.kinds),
+      chunks_(std::move(chunks)),
+      rows_(rows),
+      start_(start),
+      row_(start) {
   Require(chunks_.size() == kinds_.size() && 0 <= start && start < rows);
   for (const Chunk& chunk : chunks_) {
-    Require(0 < chunk.start && chunk.start <= chunk.gap_start && chunk.gap_start <= chunk.gap_stop &&
-            chunk.gap_stop < chunk.stop && chunk.stop < int64_t{1} << 60 && chunk.values >= rows &&
-            0 <= chunk.first_row && chunk.first_row <= start);
+    Require(0 < chunk.start && chunk.start <= chunk.gap_start &&
+            chunk.gap_start <= chunk.gap_stop && chunk.gap_stop < chunk.stop &&
+            chunk.stop < int64_t{1} << 60 && chunk.values >= rows && 0 <= chunk.first_row &&
+            chunk.first_row <= start);
     columns_.emplace_back(kinds_[columns_.size()], chunk);
   }
 }
@@ -34,7 +41,7 @@ size_t GroupReader::Measure(Storage& storage) {
 }
 
 rows::SharedBatch GroupReader::Read(Storage& storage, int64_t rows, size_t most_held,
-                                               uint32_t num_threads) {
+                                    uint32_t num_threads) {
   Require(0 < rows && rows <= std::min(rows_ - row_, kMostRows));
   const size_t count = columns_.size();
   std::vector<DecodedColumn> decoded(count);
@@ -80,7 +87,8 @@ rows::SharedBatch GroupReader::Read(Storage& storage, int64_t rows, size_t most_
   });
   if (failure) std::rethrow_exception(failure);
   row_ += rows;
-  return {std::make_shared<rows::NumberBatch>(rows::NumberBatch{fields_, {decoded.begin(), decoded.end()}, rows})};
+  return {std::make_shared<rows::NumberBatch>(
+      rows::NumberBatch{fields_, {decoded.begin(), decoded.end()}, rows})};
 }
 
 }  // namespace tpuinput::parquet

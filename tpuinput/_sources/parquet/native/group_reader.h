@@ -26,8 +26,7 @@ class GroupReader {
   // About the bytes that it would hold between two reads, if it had no limit.
   size_t Measure(Storage& storage);
   // Columns that would take it past `most_held` bytes fetch their pages again in the next read.
-  rows::SharedBatch Read(Storage& storage, int64_t rows, size_t most_held,
-                                    uint32_t num_threads);
+  rows::SharedBatch Read(Storage& storage, int64_t rows, size_t most_held, uint32_t num_threads);
 
  private:
   const rows::NumberFields fields_;

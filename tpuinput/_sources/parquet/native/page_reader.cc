@@ -70,8 +70,8 @@ void PageReader::Trim(bool keep_ahead) {
 
 PageHeader PageReader::Header(Storage& storage, int64_t at) {
   // The fields of PageHeader in parquet.thrift.
-  static const std::vector<uint64_t> kPaths = {1,     2,     3,     4,     0x501, 0x502, 0x503, 0x504,
-                                               0x701, 0x702, 0x801, 0x804, 0x805, 0x806, 0x807};
+  static const std::vector<uint64_t> kPaths = {
+      1, 2, 3, 4, 0x501, 0x502, 0x503, 0x504, 0x701, 0x702, 0x801, 0x804, 0x805, 0x806, 0x807};
   thread_local ThriftIntegers found;
   FindIntegers(Stored(storage, at, kMostHeaderBytes), kPaths, found);
   const auto all = [&](uint64_t path) -> const std::vector<int64_t>& {
@@ -87,7 +87,8 @@ PageHeader PageReader::Header(Storage& storage, int64_t at) {
   if ((header.has_checksum = !all(4).empty())) header.checksum = all(4)[0];
   if (header.kind == kDataPage) {
     header.values = field(0x501, kMostPageValues), header.encoding = field(0x502);
-    Require((!has_definitions_ || field(0x503) == kRle) && (!has_repetitions_ || field(0x504) == kRle));
+    Require((!has_definitions_ || field(0x503) == kRle) &&
+            (!has_repetitions_ || field(0x504) == kRle));
   } else if (header.kind == kDictionaryPage) {
     header.values = field(0x701), header.encoding = field(0x702);
   } else {
@@ -106,7 +107,8 @@ Bytes PageReader::Body(Storage& storage, const PageHeader& header) {
   Require(!header.has_checksum || Crc32(stored) == header.checksum);
   const bool is_plain = chunk_.codec == kUncompressed || !header.is_compressed;
   const size_t plain = is_plain ? stored.size() : header.repetition_bytes + header.definition_bytes;
-  Require(plain <= stored.size() && (is_plain ? plain == size_t(header.size) : plain <= size_t(header.size)));
+  Require(plain <= stored.size() &&
+          (is_plain ? plain == size_t(header.size) : plain <= size_t(header.size)));
   Bytes body(header.size);
   stored.remove_prefix(stored.copy(body.data(), plain));
   if (body.size() == plain) return body;

@@ -71,7 +71,8 @@ int64_t CountPackedZeros(std::string_view bytes, int width, int64_t count) {
 
 }  // namespace
 
-void FindIntegers(std::string_view data, const std::vector<uint64_t>& paths, ThriftIntegers& found) {
+void FindIntegers(std::string_view data, const std::vector<uint64_t>& paths,
+                  ThriftIntegers& found) {
   found.values.resize(paths.size());
   for (auto& values : found.values) values.clear();
   ThriftReader reader{{data}, paths, found.values};

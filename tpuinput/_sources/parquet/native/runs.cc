@@ -9,7 +9,8 @@ namespace {
 
 // Calls `repeated(first, count, level)` or `packed(first, count, bytes)` for each run.
 template <typename Repeated, typename Packed>
-void ForEachRun(std::string_view runs, int width, uint32_t count, Repeated repeated, Packed packed) {
+void ForEachRun(std::string_view runs, int width, uint32_t count, Repeated repeated,
+                Packed packed) {
   Cursor in{runs};
   for (uint32_t done = 0; done < count;) {
     const uint64_t head = in.Varint(), length = uint32_t(head >> 1) * uint64_t{head & 1 ? 8u : 1u};
@@ -56,7 +57,8 @@ std::vector<uint32_t> PlacesOfZeros(std::string_view runs, uint32_t count) {
   };
   const auto packed = [&](uint32_t first, uint32_t run, const char* bytes) {
     for (uint32_t i = 0; i < run; i += 64) {
-      uint64_t zeros = ~Load<uint64_t>(bytes + i / 8) & ~uint64_t{0} >> (64 - std::min(run - i, 64u));
+      uint64_t zeros =
+          ~Load<uint64_t>(bytes + i / 8) & ~uint64_t{0} >> (64 - std::min(run - i, 64u));
       for (; zeros; zeros &= zeros - 1) places.push_back(first + i + __builtin_ctzll(zeros));
     }
   };
@@ -80,7 +82,8 @@ std::vector<uint8_t> LevelsUnlessAll(std::string_view runs, uint32_t count, uint
     for (uint32_t i = 0; levels.empty() && i < run; ++i) others |= IndexAt(bytes, i, width) ^ most;
     if (levels.empty() && !others) return;
     uint8_t *const to = place(first), highest = 0;
-    for (uint32_t i = 0; i < run; ++i) highest = std::max(highest, to[i] = IndexAt(bytes, i, width));
+    for (uint32_t i = 0; i < run; ++i)
+      highest = std::max(highest, to[i] = IndexAt(bytes, i, width));
     Require(highest <= most);
   };
   ForEachRun(runs, width, count, repeated, packed);

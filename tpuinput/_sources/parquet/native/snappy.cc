@@ -60,7 +60,8 @@ void Unsnappy(std::string_view stored, char* const to, size_t size) {
   while (CopyShortElements(in.rest, to, out, end), !in.rest.empty()) {
     const int tag = in.Byte(), kind = tag & 3, upper = tag >> 2;
     if (kind == 0) {  // A literal.
-      const std::string_view bytes = in.Bytes(1 + (upper < 60 ? upper : in.LittleEndian(upper - 59)));
+      const std::string_view bytes =
+          in.Bytes(1 + (upper < 60 ? upper : in.LittleEndian(upper - 59)));
       Require(in.ok && bytes.size() <= size_t(end - out));
       out += bytes.copy(out, bytes.size());
       continue;
