@@ -143,7 +143,7 @@ def spent_in(owner, name, batches):
 
 
 def show_speed(name, job, folder):
-    """Returns the job's row of the second table. An Arrow job is also timed as `prepare` writes it."""
+    """Returns the job's row of the second table. An Arrow job is also timed prepared."""
     from peers import feeding
 
     config, path = feed_data.write(job, folder, int(_ROWS.value * job.share))

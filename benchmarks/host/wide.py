@@ -26,7 +26,7 @@ def _measure(config, files, plan, batches):
 
 def show(folder: Path, planned, counts: list[int], rows: int) -> None:
     print(
-        "\n| Features | Rows a group | CPU-ms | CPU-µs a feature | Peak memory of the process, MiB |\n"
+        "\n| Features | Rows a group | CPU-ms | CPU-µs a feature | Peak MiB |\n"
         "|--:|--:|--:|--:|--:|"
     )
     for group_rows in (feed_data.GROUP_ROWS, _LARGE_GROUP_ROWS):

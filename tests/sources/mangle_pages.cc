@@ -51,15 +51,15 @@ int main() {
   std::mt19937 random(0);
   int files = 0;
   for (std::string name, format; std::cin >> name >> format; ++files) {
-    pq::ColumnKind kind;
+    bool is_list, is_nullable, has_nullable_items;
+    int64_t list_size, rows;
     pq::Chunk chunk;
-    int64_t rows;
-    std::cin >> kind.is_list >> kind.is_nullable >> kind.has_nullable_items >> rows >>
-        chunk.start >> chunk.gap_start >> chunk.gap_stop >> chunk.stop >> chunk.codec >>
-        chunk.values >> chunk.first_row;
-    const tpuinput::rows::NumberField field{"", format, kind.is_list ? "+L" : ""};
-    kind.item_size = field.item_size(), kind.has_nullable_items &= kind.is_list;
-    const pq::Columns columns{std::make_shared<std::vector<tpuinput::rows::NumberField>>(1, field),
+    std::cin >> is_list >> is_nullable >> has_nullable_items >> list_size >> rows >> chunk.start >>
+        chunk.gap_start >> chunk.gap_stop >> chunk.stop >> chunk.codec >> chunk.values >>
+        chunk.first_row;
+    const tpuinput::rows::DecodedField field{"", format, is_list ? "+L" : ""};
+    const pq::ColumnKind kind(field, is_nullable, has_nullable_items, list_size);
+    const pq::Columns columns{std::make_shared<std::vector<tpuinput::rows::DecodedField>>(1, field),
                               {kind}};
     std::ifstream stream(name, std::ios::binary);
     const std::string content(std::istreambuf_iterator<char>(stream), {});

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from tpuinput._batch.id_batch import Array, Held, IdBatch, RowsLike
 
-class NumberBatch:
+class DecodedBatch:
     def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
 
 class ColumnTable:

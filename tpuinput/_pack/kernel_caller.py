@@ -1,14 +1,14 @@
 """The Python side of the kernel: feeds it arrays, and words its refusals."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.forms import Leaf, checked
 from tpuinput._batch.id_batch import Array, Held, IdBatch, held_by
-from tpuinput._batch.table_ids import TableIds
+from tpuinput._batch.tables import ColumnTable, TableIds
 from tpuinput._pack import _kernel
 from tpuinput._pack.machine import memory_limit
 from tpuinput._pack.results import Buffers, Loads, Stats
@@ -18,9 +18,6 @@ from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.errors import BatchError, CapacityError, ShapeError
 from tpuinput._spec.rules import Terms
 from tpuinput._spec.specs import FeatureSpec
-
-if TYPE_CHECKING:
-    from tpuinput._batch._rows import ColumnTable
 
 _FLOAT32 = np.dtype(np.float32)
 _ID_TYPES = frozenset(map(np.dtype, (np.int32, np.uint32, np.int64, np.uint64)))
@@ -44,7 +41,7 @@ class KernelInput(NamedTuple):
     """One step. The binding reads these fields by their places."""
 
     batches: Sequence[IdBatch]  # By leaf.
-    arrays: "list[Held] | ColumnTable"  # By member, as the kernel reads them.
+    arrays: list[Held] | ColumnTable  # By member, as the kernel reads them.
     mask: Array | None
     num_threads: int  # For 0 the kernel counts the CPUs.
     block: Array | None  # From `allocate`, or None only to measure.
@@ -100,7 +97,7 @@ class KernelCaller:
         """Takes the counts of the step as one minibatch, and as it was packed."""
         return self._setup.stats_of(whole, final, self.names, Stats)
 
-    def inputs(self, batches: Sequence[IdBatch]) -> "list[Held] | ColumnTable":
+    def inputs(self, batches: Sequence[IdBatch]) -> list[Held] | ColumnTable:
         """Returns each feature's arrays as the kernel reads them, copying only those it cannot."""
         if type(batches) is TableIds:
             table = batches.table.select(self._leaves) if self._skips_leaves else batches.table

@@ -10,7 +10,7 @@ import numpy as np
 from tpuinput._batch import _rows, id_batch, runs
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform, width_of
 from tpuinput._batch.split import pad
-from tpuinput._batch.table_ids import TableIds
+from tpuinput._batch.tables import ColumnTable, TableIds
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
 from tpuinput._spec.errors import BatchError
 
@@ -42,9 +42,7 @@ class Rows:
         return list(self.lazy_ids)
 
     @staticmethod
-    def of(
-        table: _rows.ColumnTable, kept: tuple[Array, ...] = (), bad: Array | None = None
-    ) -> "Rows":
+    def of(table: ColumnTable, kept: tuple[Array, ...] = (), bad: Array | None = None) -> "Rows":
         """Takes a table whose last column has the numbers."""
         last = table.num_columns - 1
         numbers, _, _, width, size = table.column(last)
@@ -53,7 +51,7 @@ class Rows:
         return rows
 
     @cached_property
-    def table(self) -> _rows.ColumnTable | None:
+    def table(self) -> ColumnTable | None:
         """The ids and then the numbers, or None if some ids are Python's integers or unaligned."""
         numbers = uniform(self.numbers.ravel(), *self.numbers.shape)
         return _rows.table_of(list(map(id_batch.held_by, [*self.ids, numbers])))

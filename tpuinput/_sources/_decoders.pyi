@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from tpuinput._batch._rows import NumberBatch
+from tpuinput._batch._rows import DecodedBatch
 from tpuinput._batch.id_batch import Array
 
 _Allocate: TypeAlias = Callable[[int], pa.Buffer]
@@ -44,7 +44,7 @@ class SlicedFields:
         start: int,
         stop: int,
         /,
-    ) -> NumberBatch | None: ...
+    ) -> DecodedBatch | None: ...
 
 def find_rows(
     text: Array, at_end: bool, dialect: Dialect, max_rows: int, tidy: bool, /

@@ -16,8 +16,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from tpuinput._batch._rows import NumberBatch
 from tpuinput._batch.id_batch import Array, offsets_of, row_of
+from tpuinput._batch.tables import DecodedBatch
 from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import NO_SEEK_POINTS, Block, Index, thinned
@@ -38,7 +38,7 @@ from tpuinput._storage.remote import ahead
 from tpuinput._storage.remote.downloads import MOST_PIECE_BYTES, Download, Ranges
 
 _IpcReader: TypeAlias = pa.RecordBatchStreamReader | pa.RecordBatchFileReader
-_Batch: TypeAlias = pa.RecordBatch | NumberBatch
+_Batch: TypeAlias = pa.RecordBatch | DecodedBatch
 # A record batch's rows, those of a block, and a function from a start and a stop to those rows.
 _Part: TypeAlias = tuple[int, int, Callable[[int, int], _Batch]]
 # Times the usual size, since each block costs time in Python. A decoded batch is held whole anyway.
@@ -341,7 +341,7 @@ class ArrowSource:
     def _block(
         self, first: int, last: int, read: Callable[[], _Batch], seek_points: Array
     ) -> Block:
-        fields, held = self._fields[0], []
+        fields, held = self._fields[0], list[_Batch]()
 
         def valid() -> _Batch:
             if not held:

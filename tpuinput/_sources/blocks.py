@@ -125,7 +125,7 @@ def block_rows(rows: int, size: int) -> int:
 
 
 def native_block_rows(rows: int, size: int) -> int:
-    """Is `block_rows` for one of a shuffle's runs, where a block costs next to no time in Python."""
+    """Is `block_rows` for one of a shuffle's runs, where a block costs Python little time."""
     return block_rows(rows, size * 2 if size > BLOCK_BYTES else size)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tests.sources.test_parquet_numbers import random_table
+from tests.sources.test_parquet_decoder import TYPES, random_table
 from tests.sources.test_parquet_pages import rows_between, source_of
 from tpuinput import BatchError
 from tpuinput._sources import arrow, blocks
@@ -38,7 +38,11 @@ def content_of(table, checksums):
 @pytest.mark.parametrize("checksums", [False, True])
 def test_any_rows_are_those_of_the_table(tmp_path, natively_read, checksums):
     for seed in range(40):
-        rng, table, path = random.Random(seed), random_table(seed), tmp_path / str(seed)
+        rng, table, path = (
+            random.Random(seed),
+            random_table(seed, types=TYPES),
+            tmp_path / str(seed),
+        )
         if pa.types.is_list(kind := table.field(0).type) and seed % 2:
             table = table.set_column(0, "c0", table[0].cast(pa.large_list(kind.value_type)))
         path.write_bytes(content_of(table.add_column(1, "other", [["a"] * 700]), checksums))
@@ -58,7 +62,7 @@ def test_every_byte_of_the_rows_is_verified(tmp_path):
     values = np.arange(60_000) + 2**40
     table = pa.table({"x": pa.ListArray.from_arrays(np.arange(601) * 100, values)})
     content = content_of(table, checksums=True)
-    for value in random.Random(0).sample(values.tolist(), 20) + [values[0], values[-1]]:
+    for value in [*random.Random(0).sample(values.tolist(), 20), values[0], values[-1]]:
         old, new = (np.int64(one).tobytes() for one in (value, value + 2**20))
         (path := tmp_path / str(value)).write_bytes(content.replace(old, new))
         with pytest.raises(BatchError, match="fail their checksum"):

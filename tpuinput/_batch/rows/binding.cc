@@ -11,7 +11,7 @@
 #include <memory>
 #include <vector>
 
-#include "number_batch.h"
+#include "decoded_batch.h"
 #include "reading.h"
 #include "reordering.h"
 #include "table_arrays.h"
@@ -109,7 +109,7 @@ NB_MODULE(_rows, module) {
   nb::set_leak_warnings(false);
   module.def("join", Join);
   module.def("read_dense", ReadDense);
-  nb::class_<SharedBatch>(module, "NumberBatch")
+  nb::class_<SharedBatch>(module, "DecodedBatch")
       .def("__arrow_c_array__", Capsules, nb::arg("requested_schema").none() = nb::none());
   nb::class_<Table>(module, "ColumnTable")
       .def_ro("rows", &Table::rows)

@@ -30,12 +30,12 @@ std::pair<nb::object, T*> Allocated(const nb::callable& allocate, size_t count) 
 using FieldForm = std::tuple<std::string, std::string, std::string, size_t, size_t, bool>;
 
 void MakeFields(SlicedFields* sliced, const std::vector<FieldForm>& forms) {
-  auto fields = std::make_shared<std::vector<tpuinput::rows::NumberField>>();
+  auto fields = std::make_shared<std::vector<tpuinput::rows::DecodedField>>();
   std::vector<FieldPlace> places;
   for (const auto& [name, format, lists, node, buffer, has_short_offsets] : forms) {
     fields->push_back({name, format, lists});
     places.push_back({node, buffer, has_short_offsets});
-    if (!fields->back().item_size() ||
+    if (!fields->back().item_size() || fields->back().is_text() ||
         !(lists.empty() || lists == "+L" || lists.find("+w:") == 0)) {
       throw nb::value_error("That is no column of numbers.");
     }

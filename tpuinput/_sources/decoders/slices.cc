@@ -106,8 +106,8 @@ std::optional<SharedBatch> ReadSlice(const char* path, const FileChecksums& chec
   Require(0 <= start && start < stop && stop <= stored.rows && stored.rows <= stored.end &&
           0 <= stored.body && stored.body <= stored.end && stored.end < int64_t{1} << 48);
   const SliceReader reader(path, checksums, stored);
-  const std::vector<NumberField>& fields = *sliced.fields;
-  NumberBatch batch{sliced.fields, {fields.size(), NumberColumn()}, stop - start};
+  const std::vector<DecodedField>& fields = *sliced.fields;
+  DecodedBatch batch{sliced.fields, {fields.size(), DecodedColumn()}, stop - start};
   const size_t offset_bytes = 8 * (batch.rows + 1);
   Arena offsets(WithSlack(offset_bytes) *
                 std::count_if(fields.begin(), fields.end(),
@@ -137,7 +137,7 @@ std::optional<SharedBatch> ReadSlice(const char* path, const FileChecksums& chec
   Arena values(bytes);
   for (size_t c = 0; c < fields.size(); ++c)
     batch.columns[c].values = reader.Read(ranges[c], values);
-  return SharedBatch{std::make_shared<NumberBatch>(std::move(batch))};
+  return SharedBatch{std::make_shared<DecodedBatch>(std::move(batch))};
 } catch (const Doubt&) {
   return {};
 }

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "number_batch.h"
+#include "decoded_batch.h"
 
 namespace tpuinput::cells {
 
@@ -17,7 +17,7 @@ struct FieldPlace {
 };
 
 struct SlicedFields {
-  rows::NumberFields fields;
+  rows::DecodedFields fields;
   std::vector<FieldPlace> places;
 };
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pyarrow import types
 
-from tpuinput._batch._rows import NumberBatch
+from tpuinput._batch.tables import DecodedBatch
 from tpuinput._sources import _decoders, checksums
 from tpuinput._sources.ipc.messages import StoredBatch
 from tpuinput._sources.ipc.slicing import StoredField
@@ -37,10 +37,10 @@ class NumberSlicer:
             forms.append((name, NUMBER_FORMATS[kind.id], lists, field.node, field.buffer, is_short))
         return None if file.is_remote else NumberSlicer(file, _decoders.SlicedFields(forms))
 
-    def read(self, batch: StoredBatch, start: int, stop: int) -> NumberBatch | None:
+    def read(self, batch: StoredBatch, start: int, stop: int) -> DecodedBatch | None:
         """Gives None for nulls, or at any doubt. Call it within `File.reading`."""
         table, message = batch.table, batch.message
         if table.has(3):  # A codec.
             return None
         stored = table.integers(1, 2), table.integers(2, 2), batch.rows, message.body, message.end
-        return self._fields.read(self._file.local_path, *self._checksums, *stored, start, stop)
+        return self._fields.read(*(self._file.local_path, *self._checksums, *stored, start, stop))

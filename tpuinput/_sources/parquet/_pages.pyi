@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from tpuinput._batch._rows import NumberBatch
+from tpuinput._batch._rows import DecodedBatch
 from tpuinput._batch.id_batch import Array
 
 # A path; or a place in the file, and the bytes from there on; or a stream's `read_at`.
@@ -21,10 +21,10 @@ class GroupReader:
         most_held: int,
         num_threads: int,
         /,
-    ) -> NumberBatch | None: ...
+    ) -> DecodedBatch | None: ...
 
-class NumberColumns:
-    def __init__(self, kinds: list[tuple[str, str, bool, bool, bool]], /) -> None: ...
+class StoredColumns:
+    def __init__(self, kinds: list[tuple[str, str, str, bool, bool, int]], /) -> None: ...
     def open(self, chunks: Array, rows: int, start: int, /) -> GroupReader | None: ...
 
 def find_integers(data: bytes, paths: list[int], /) -> tuple[int, list[list[int]]]: ...

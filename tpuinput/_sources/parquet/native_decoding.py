@@ -1,6 +1,6 @@
-"""Decodes a row group's numbers, and lists of them, in one native call for all the columns.
+"""Decodes a row group's numbers, text and lists of either in one native call for all the columns.
 
-Beside Arrow's decoder it takes a third of the time, and it can hold to a budget of memory. At
+Beside Arrow's decoder it is faster, and it can hold to a budget of memory. At
 anything odd or damaged it gives up, and Arrow decodes the rows or words the fault.
 """
 
@@ -10,35 +10,37 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet, types
 
-from tpuinput._batch._rows import NumberBatch
+from tpuinput._batch.tables import DecodedBatch
 from tpuinput._sources.layouts import NUMBER_FORMATS
 from tpuinput._sources.parquet import _pages, pages
 from tpuinput._sources.parquet.footer import GroupRun, ParquetFooter, is_at_hand
 from tpuinput._storage.remote.ahead import MOST_HELD_BYTES
 
-_NARROW = (pa.int8(), pa.int16(), pa.uint8(), pa.uint16())  # They are decoded as int32.
-# How numbers are stored, by their letters in Arrow's C data interface.
-_STORED = {"i": "INT32", "I": "INT32", "l": "INT64", "L": "INT64", "f": "FLOAT", "g": "DOUBLE"}
+# How values are stored, by their letters in Arrow's C data interface.
+_LETTERS = {"INT32": "cCsSiI", "INT64": "lL", "FLOAT": "f", "DOUBLE": "g", "BYTE_ARRAY": "UZ"}
+_TEXT = {kind().id: "U" for kind in (pa.string, pa.large_string, pa.string_view)}
+_TEXT |= {kind().id: "Z" for kind in (pa.binary, pa.large_binary, pa.binary_view)}
 _ZSTD, _STREAMED_CODECS = 6, {2: "gzip", 4: "brotli"}  # By their numbers in parquet.thrift.
 _SPARE_BYTES = 4096  # Between the columns, for them to be read as one range.
 
 
-class NumberLeaves:
+class NativeLeaves:
     """Those of a file's needed columns that the native decoder takes."""
 
     def __init__(self, footer: ParquetFooter) -> None:
         self.footer, self.leaves, kinds = footer, list[int](), []
-        self._narrow: dict[str, pa.DataType] = {}
         fields = {field.name: field for field in footer.schema if field.name in footer.fields.tops}
         for leaf in footer.leaves:
             field = fields.get(footer.tops[leaf])
             if field and (kind := _kind_of(field, footer.metadata.schema.column(leaf))):
+                if footer.is_repetitive and kind[1] in _TEXT.values():
+                    continue
                 self.leaves.append(leaf)
                 kinds.append(kind)
-                self._narrow |= {field.name: field.type} if field.type in _NARROW else {}
         self.names = tuple(kind[0] for kind in kinds)
+        self.has_text = any(kind[1] in _TEXT.values() for kind in kinds)
         self.other_names = footer.fields.tops.difference(self.names)
-        self.columns = _pages.NumberColumns(kinds)
+        self.columns = _pages.StoredColumns(kinds)
         # The fields of `Chunk` in page_reader.h, with no page left out.
         self.chunks = footer.chunk_places[:, self.leaves][:, :, [0, 0, 0, 1, 2, 3, 3]].copy("C")
         self.chunks[:, :, -1] = 0
@@ -48,25 +50,22 @@ class NumberLeaves:
         reader = self.columns.open(self.chunks[group], self.footer.rows_in(group), 0)
         return (reader and reader.measure(self.footer.file.local_path)) or 0
 
-    def as_arrow(self, decoded: NumberBatch) -> pa.RecordBatch:
-        batch = pa.record_batch(decoded)
-        for name, kind in self._narrow.items():
-            batch = batch.set_column(self.names.index(name), name, batch[name].cast(kind))
-        return batch
-
 
 def _kind_of(
     field: pa.Field, leaf: parquet.ColumnSchema
-) -> tuple[str, str, bool, bool, bool] | None:
+) -> tuple[str, str, str, bool, bool, int] | None:
     kind = field.type
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     item = kind.value_field if is_list else field
-    letter = "i" if item.type in _NARROW else NUMBER_FORMATS.get(item.type.id, "")
+    stored = item.type.value_type if types.is_dictionary(item.type) else item.type
+    letter = _TEXT.get(stored.id) or NUMBER_FORMATS.get(item.type.id, "?")
     levels = is_list, field.nullable + is_list * (1 + item.nullable)
     if (leaf.max_repetition_level, leaf.max_definition_level) != levels or "\0" in field.name:
         return None
-    fits = leaf.physical_type == _STORED.get(letter)
-    return (field.name, letter, is_list, field.nullable, item.nullable) if fits else None
+    if letter not in _LETTERS.get(leaf.physical_type, ""):
+        return None
+    size = getattr(kind, "list_size", -1)
+    return field.name, letter, "+L" * is_list, field.nullable, item.nullable, size
 
 
 class NativeDecoder:
@@ -74,22 +73,22 @@ class NativeDecoder:
 
     def __init__(
         self,
-        numbers: NumberLeaves,
+        native: NativeLeaves,
         run: GroupRun,
         start: int,
     ) -> None:
-        footer, group, download = numbers.footer, run.group, run.download
-        chunks, gaps = numbers.chunks[group], []
+        footer, group, download = native.footer, run.group, run.download
+        chunks, gaps = native.chunks[group], []
         self._file, self._rows, self._run = footer.file, footer.rows_in(group), run
         if start > run.step:  # With fewer before it, a row is in the first two steps.
             with pages.ending_at_doubt():
-                if found := footer.entries(group, download, start, numbers.leaves):
+                if found := footer.entries(group, download, start, native.leaves):
                     chunks, gaps = chunks.copy(), [gap for _, gap in found]
                     chunks[:, :4], chunks[:, -1] = gaps, [row for row, _ in found]
         self._chunks, self._download = chunks, footer.streamed(group, download, gaps)
-        self._reader = numbers.columns.open(chunks, self._rows, start)
+        self._reader = native.columns.open(chunks, self._rows, start)
 
-    def take(self, rows: int) -> NumberBatch | None:
+    def take(self, rows: int) -> DecodedBatch | None:
         """Call it within `File.reading`. After a None or an error, it is of no more use."""
         if self._reader is None:
             return None

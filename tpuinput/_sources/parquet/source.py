@@ -16,7 +16,7 @@ from tpuinput._sources.blocks import Block, Index, thinned
 from tpuinput._sources.layouts import TEXT_TYPES, check_expansion, plain
 from tpuinput._sources.parquet.decoding import GroupDecoder
 from tpuinput._sources.parquet.footer import GroupRun, ParquetFooter, is_at_hand
-from tpuinput._sources.parquet.native_decoding import NumberLeaves
+from tpuinput._sources.parquet.native_decoding import NativeLeaves
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
 from tpuinput._storage.files import File
@@ -108,7 +108,7 @@ class ParquetSource:
             row, end = self._firsts[group : group + 2]
             first, last = max(start - row, 0), min(stop, end) - row
             run = self._run(group, download, last, small)
-            decoder = GroupDecoder(self._numbers, run)
+            decoder = GroupDecoder(self._native, run)
             # Runs that all took a large block at the same time would each hold two.
             shift = 0 if run.most_held else zlib.crc32(b"%d" % group + self._file.local_path)
             while first < last:
@@ -124,8 +124,10 @@ class ParquetSource:
         if size <= _WHOLE_GROUP_BYTES and not small and is_at_hand(download):
             return GroupRun(group, download, stop, rows, most_held, False)
         step = blocks.block_rows(rows, size)
-        if small and step < rows and not self._file.is_remote and not self._numbers.other_names:
-            step, held = blocks.native_block_rows(rows, size), self._numbers.held_bytes(group)
+        if small and step < rows and not self._file.is_remote and (native := self._native).names:
+            if not native.other_names and not native.has_text:
+                step = blocks.native_block_rows(rows, size)
+            held = native.held_bytes(group)
             most_held = _LANE_BYTES
             if held + size * step // rows > _LANE_BYTES:  # Then larger blocks are the better use.
                 count = -(-size // max(_LANE_BYTES, held // _MOST_READS))
@@ -133,9 +135,9 @@ class ParquetSource:
         return GroupRun(group, download, stop, step, most_held, not small and self._file.is_local)
 
     @cached_property
-    def _numbers(self) -> NumberLeaves:
+    def _native(self) -> NativeLeaves:
         with self._file.reading():
-            return NumberLeaves(self._footer)
+            return NativeLeaves(self._footer)
 
     def _check_size(self, group: int) -> None:
         """Refuses, before it is decoded, a row group whose footer shows that it passes a limit."""

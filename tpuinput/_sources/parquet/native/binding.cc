@@ -105,6 +105,22 @@ auto Attempt(nb::handle source, nb::handle decompress, Work work) {
   return result;
 }
 
+// Each has a name, a format, a list's format, and then the arguments of ColumnKind.
+using Form = std::tuple<std::string, std::string, std::string, bool, bool, int64_t>;
+
+void MakeColumns(Columns* columns, const std::vector<Form>& forms) {
+  auto fields = std::make_shared<std::vector<DecodedField>>();
+  std::vector<ColumnKind> kinds;
+  for (const auto& [name, format, lists, is_nullable, has_nullable_items, list_size] : forms) {
+    fields->push_back({name, format, lists});
+    if (!fields->back().item_size() || (lists.empty() ? list_size >= 0 : lists != "+L")) {
+      throw nb::value_error("That is no column of numbers or text.");
+    }
+    kinds.emplace_back(fields->back(), is_nullable, has_nullable_items, list_size);
+  }
+  new (columns) Columns{fields, kinds};
+}
+
 GroupReader* OpenGroup(const Columns& columns,
                        nb::ndarray<const int64_t, nb::shape<-1, 7>, nb::c_contig> chunks,
                        int64_t rows, int64_t start) try {
@@ -131,23 +147,7 @@ NB_MODULE(_pages, m) {
         });
       });
 
-  nb::class_<Columns>(m, "NumberColumns")
-      .def("__init__",
-           [](Columns* columns,
-              const std::vector<std::tuple<std::string, std::string, bool, bool, bool>>& given) {
-             auto fields = std::make_shared<std::vector<NumberField>>();
-             std::vector<ColumnKind> kinds;
-             for (const auto& [name, format, is_list, is_nullable, has_nullable_items] : given) {
-               if (format.size() != 1 || format.find_first_of("iIlLfg") != 0) {
-                 throw nb::value_error("That is no number of Parquet's.");
-               }
-               fields->push_back({name, format, is_list ? "+L" : ""});
-               kinds.push_back({fields->back().item_size(), is_list, is_nullable,
-                                is_list && has_nullable_items});
-             }
-             new (columns) Columns{fields, kinds};
-           })
-      .def("open", OpenGroup);
+  nb::class_<Columns>(m, "StoredColumns").def("__init__", MakeColumns).def("open", OpenGroup);
 
   m.def("find_integers", [](const nb::bytes& data, const std::vector<uint64_t>& paths) {
     const std::string_view bytes = ViewOf(data);

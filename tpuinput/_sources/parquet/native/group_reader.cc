@@ -44,7 +44,7 @@ rows::SharedBatch GroupReader::Read(Storage& storage, int64_t rows, size_t most_
                                     uint32_t num_threads) {
   Require(0 < rows && rows <= std::min(rows_ - row_, kMostRows));
   const size_t count = columns_.size();
-  std::vector<DecodedColumn> decoded(count);
+  std::vector<GrowingColumn> decoded(count);
   size_t bytes = 0;
   for (size_t c = 0; c < count; ++c) {
     const ColumnKind& kind = kinds_[c];
@@ -56,7 +56,7 @@ rows::SharedBatch GroupReader::Read(Storage& storage, int64_t rows, size_t most_
   }
   rows::Arena arena(bytes);
   for (size_t c = 0; c < count; ++c) {
-    DecodedColumn& column = decoded[c];
+    GrowingColumn& column = decoded[c];
     column.values = arena.Take(column.capacity * kinds_[c].item_size);
     if (kinds_[c].is_list) column.offsets = arena.Take(8 * (rows + 1));
   }
@@ -87,8 +87,8 @@ rows::SharedBatch GroupReader::Read(Storage& storage, int64_t rows, size_t most_
   });
   if (failure) std::rethrow_exception(failure);
   row_ += rows;
-  return {std::make_shared<rows::NumberBatch>(
-      rows::NumberBatch{fields_, {decoded.begin(), decoded.end()}, rows})};
+  return {std::make_shared<rows::DecodedBatch>(
+      rows::DecodedBatch{fields_, {decoded.begin(), decoded.end()}, rows})};
 }
 
 }  // namespace tpuinput::parquet

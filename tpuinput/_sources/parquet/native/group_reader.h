@@ -12,7 +12,7 @@
 namespace tpuinput::parquet {
 
 struct Columns {
-  rows::NumberFields fields;
+  rows::DecodedFields fields;
   std::vector<ColumnKind> kinds;
 };
 
@@ -29,7 +29,7 @@ class GroupReader {
   rows::SharedBatch Read(Storage& storage, int64_t rows, size_t most_held, uint32_t num_threads);
 
  private:
-  const rows::NumberFields fields_;
+  const rows::DecodedFields fields_;
   const std::vector<ColumnKind> kinds_;
   const std::vector<Chunk> chunks_;
   const int64_t rows_, start_;

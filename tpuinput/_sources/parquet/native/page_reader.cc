@@ -11,7 +11,7 @@
 namespace tpuinput::parquet {
 namespace {
 
-constexpr int64_t kMostHeaderBytes = 256;  // A number's statistics are short.
+constexpr int64_t kUsualHeaderBytes = 256, kMostHeaderBytes = 1 << 15;  // Statistics make it long.
 constexpr int64_t kMostPageBytes = 1 << 30, kMostPageValues = 1 << 27;
 constexpr int kUncompressed = 0, kSnappy = 1, kRle = 3;
 
@@ -73,7 +73,8 @@ PageHeader PageReader::Header(Storage& storage, int64_t at) {
   static const std::vector<uint64_t> kPaths = {
       1, 2, 3, 4, 0x501, 0x502, 0x503, 0x504, 0x701, 0x702, 0x801, 0x804, 0x805, 0x806, 0x807};
   thread_local ThriftIntegers found;
-  FindIntegers(Stored(storage, at, kMostHeaderBytes), kPaths, found);
+  FindIntegers(Stored(storage, at, kUsualHeaderBytes), kPaths, found);
+  if (found.size < 0) FindIntegers(Stored(storage, at, kMostHeaderBytes), kPaths, found);
   const auto all = [&](uint64_t path) -> const std::vector<int64_t>& {
     return found.values[std::find(kPaths.begin(), kPaths.end(), path) - kPaths.begin()];
   };

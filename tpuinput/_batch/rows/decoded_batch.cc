@@ -1,4 +1,4 @@
-#include "number_batch.h"
+#include "decoded_batch.h"
 
 #include <atomic>
 
@@ -10,19 +10,19 @@ namespace {
 template <typename Struct>
 class Nodes {
  public:
-  explicit Nodes(const std::shared_ptr<const NumberBatch>& batch)
-      : batch_(batch), structs_(2 * batch->columns.size()), buffers_(2 * structs_.size() + 2) {
+  explicit Nodes(const std::shared_ptr<const DecodedBatch>& batch)
+      : batch_(batch), structs_(2 * batch->columns.size()), buffers_(3 * structs_.size() + 3) {
     pointers_.reserve(structs_.size());
     for (Struct& one : structs_) pointers_.push_back(&one);
   }
 
-  // Returns two places for its buffers.
+  // Returns three places for its buffers.
   const void** Start(Struct& one, size_t children) {
     one = {};
     one.private_data = this, one.release = Release;
     one.n_children = children, one.children = pointers_.data() + used_;
     used_ += children;
-    return &buffers_[2 * alive_++];
+    return &buffers_[3 * alive_++];
   }
 
  private:
@@ -34,7 +34,7 @@ class Nodes {
     if (auto* nodes = static_cast<Nodes*>(done->private_data); --nodes->alive_ == 0) delete nodes;
   }
 
-  const std::shared_ptr<const NumberBatch> batch_;
+  const std::shared_ptr<const DecodedBatch> batch_;
   std::vector<Struct> structs_;
   std::vector<Struct*> pointers_;
   std::vector<const void*> buffers_;
@@ -63,17 +63,20 @@ void Export(const SharedBatch& shared, ArrowSchema& schema, ArrowArray& array) {
   describe(schema, "", "+s", count);
   fill(array, batch->rows, 0, nullptr, nullptr, count);
   for (size_t c = 0; c < count; ++c) {
-    const NumberField& field = (*batch->fields)[c];
+    const DecodedField& field = (*batch->fields)[c];
     const bool is_list = !field.list_format.empty();
-    const NumberColumn& column = batch->columns[c];
+    const DecodedColumn& column = batch->columns[c];
     const char* const format = field.format.c_str();
     describe(*schema.children[c], field.name.c_str(), is_list ? field.list_format.c_str() : format,
              is_list);
     fill(*array.children[c], batch->rows, column.nulls, column.validity.data,
          (is_list ? column.offsets : column.values).data, is_list);
-    if (!is_list) continue;
-    describe(*schema.children[c]->children[0], "element", format, 0);
-    fill(*array.children[c]->children[0], column.size, 0, nullptr, column.values.data, 0);
+    ArrowArray* items = array.children[c];
+    if (is_list) {
+      describe(*schema.children[c]->children[0], "element", format, 0);
+      fill(*(items = items->children[0]), column.size, 0, nullptr, column.values.data, 0);
+    }
+    if (field.is_text()) items->buffers[items->n_buffers++] = column.text.data;
   }
   schemas.release(), arrays.release();
 }

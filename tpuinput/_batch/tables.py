@@ -1,19 +1,20 @@
-"""Each feature's ids in a native table, which the kernel reads with no work for each in Python."""
+"""Native objects that hold all the columns of some rows, so that Python has no work for each."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
+import tpuinput._batch._rows as _rows
 from tpuinput._batch.id_batch import IdBatch, holding, trimmed
 
-if TYPE_CHECKING:
-    from tpuinput._batch._rows import ColumnTable
+DecodedBatch: TypeAlias = _rows.DecodedBatch  # Stored values, in Arrow's layout.
+ColumnTable: TypeAlias = _rows.ColumnTable  # Parsed rows, which the kernel reads as they are.
 
 
 class TableIds(Sequence[IdBatch]):
     """The first `count` columns of a table. They become `IdBatch`es only if one is asked for."""
 
-    def __init__(self, table: "ColumnTable", count: int) -> None:
+    def __init__(self, table: ColumnTable, count: int) -> None:
         self.table, self._count = table, count
 
     @cached_property

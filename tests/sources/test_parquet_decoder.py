@@ -52,21 +52,28 @@ def random_numbers(rng, dtype, count):
     return values.astype(dtype)[picks[:count]]
 
 
-def random_table(seed, rows=700):
+def random_values(rng, kind, count, mask=None):
+    if kind not in (pa.string(), pa.binary()):
+        return pa.array(random_numbers(rng, np.dtype(kind.to_pandas_dtype()), count), mask=mask)
+    numbers, longest = random_numbers(rng, np.dtype("u2"), count), rng.choice([1, 3, 90])
+    return pa.array([f"é{x}" * (int(x) % longest) for x in numbers], kind, mask=mask)
+
+
+def random_table(seed, rows=700, types=(*TYPES, *["string", "binary"] * 2)):
     rng, fields, columns = np.random.default_rng(seed), [], []
     for number in range(rng.integers(1, 6)):
-        dtype, nullable = np.dtype(rng.choice(TYPES)), rng.random() < 0.7
+        kind, nullable = pa.type_for_alias(rng.choice(types)), rng.random() < 0.7
         mask = rng.random(rows) < nullable * rng.choice([0, 0.1, 0.9, 1])
-        item = pa.field("item", pa.from_numpy_dtype(dtype), rng.random() < 0.7)
+        item = pa.field("item", kind, rng.random() < 0.7)
         if (shape := rng.choice(["flat", "list", "fixed"])) == "flat":
-            column = pa.array(random_numbers(rng, dtype, rows), mask=mask)
+            column = random_values(rng, kind, rows, mask)
         elif shape == "fixed":
-            values = pa.array(random_numbers(rng, dtype, 3 * rows))
+            values = random_values(rng, kind, 3 * rows)
             column = pa.FixedSizeListArray.from_arrays(values, type=pa.list_(item, 3))
         else:
             lengths = rng.integers(rng.integers(2), rng.choice([2, 4, 40]), rows) * ~mask
             lengths[rng.integers(rows)] *= 50  # Far more than its block's share.
-            values, cuts = random_numbers(rng, dtype, lengths.sum()), np.append(0, lengths.cumsum())
+            values, cuts = random_values(rng, kind, lengths.sum()), np.append(0, lengths.cumsum())
             column = pa.ListArray.from_arrays(cuts, values, pa.list_(item), mask=pa.array(mask))
         fields.append(pa.field(f"c{number}", column.type, nullable))
         columns.append(column)
@@ -107,18 +114,25 @@ def test_any_rows_are_those_of_read_table(tmp_path, monkeypatch, by_arrow, write
         for start in (0, rng.randrange(700), 699):
             stop = rng.choice([700, rng.randint(start + 1, 700)])
             assert rows_between(found, start, stop) == table[start:stop].to_pydict(), (seed, start)
-        assert not by_arrow, seed
+        assert not by_arrow or found._footer.is_repetitive, seed
+        by_arrow.clear()
+
+
+def test_categories_are_their_words(tmp_path, by_arrow):
+    words = pa.array(["b", None, "a", "b"] * 50).dictionary_encode()
+    parquet.write_table(pa.table({"x": words}), path := tmp_path / "p")
+    assert rows_between(source_of(path, ["x"]), 0, 200) == {"x": words.to_pylist()} and not by_arrow
 
 
 def test_other_columns_are_decoded_beside_them(tmp_path, by_arrow):
     numbers = np.arange(900)
-    table = pa.table({"word": numbers.astype(str), "x": numbers, "flag": numbers % 3 == 0})
+    table = pa.table({"day": numbers.astype("M8[D]"), "x": numbers, "flag": numbers % 3 == 0})
     table = table.append_column("small", pa.array(numbers % 100, pa.int8()))
     parquet.write_table(table, path := tmp_path / "p", row_group_size=500, **SMALL_PAGES)
     found = source_of(path, table.column_names)
     for start in (0, 333):
         assert rows_between(found, start, 900) == table[start:].to_pydict()
-    assert by_arrow == {"word", "flag"}
+    assert by_arrow == {"day", "flag"}
     columns = next(found.blocks(0, 9, blocks.NO_SEEK_POINTS, small=False)).load()
     assert {name: one.type for name, one in columns.items()} == {
         x.name: x.type for x in table.schema
@@ -166,7 +180,7 @@ def test_a_flipped_bit_gives_no_other_rows_than_arrow_does(tmp_path, monkeypatch
     def outcome(path, names):
         try:
             return repr(rows_between(source_of(path, names), 0, 100))
-        except BatchError:
+        except (BatchError, UnicodeError):
             return "refused"
 
     outcomes = set()
@@ -180,7 +194,7 @@ def test_a_flipped_bit_gives_no_other_rows_than_arrow_does(tmp_path, monkeypatch
         found = outcome(path, table.column_names)
         with monkeypatch.context() as patch:
             patch.setattr(native_decoding, "_kind_of", lambda *_: None)
-            assert found in (whole, "refused", outcome(path, table.column_names)), seed
+            assert found in (whole, outcome(path, table.column_names)), seed
         outcomes.add(found if found == "refused" else found == whole)
     assert outcomes == {"refused", True, False}
 
@@ -203,10 +217,12 @@ def test_mangled_pages_under_gccs_sanitizers(tmp_path):
         options = {"compression": rng.choice(["none", "snappy"]), "use_dictionary": seed % 3 > 0}
         options["data_page_version"] = rng.choice(["1.0", "2.0"])
         parquet.write_table(table, path := tmp_path / f"{seed}", **options, **SMALL_PAGES)
-        numbers = source_of(path, ["c0"])._numbers
+        numbers = source_of(path, ["c0"])._native
+        if not numbers.names:
+            continue
         leaf = numbers.footer.metadata.schema.column(0)
-        _, letter, *flags = native_decoding._kind_of(table.field(0), leaf)
-        fields = [letter, *map(int, flags), 200, *numbers.chunks[0, 0]]
+        _, letter, lists, *flags = native_decoding._kind_of(table.field(0), leaf)
+        fields = [letter, len(lists) // 2, *map(int, flags), 200, *numbers.chunks[0, 0]]
         cases.append(" ".join(map(str, [seed, *fields])))
     done = subprocess.run(
         [tmp_path / "mangle"], input="\n".join(cases), cwd=tmp_path, capture_output=True, text=True
