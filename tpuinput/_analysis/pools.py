@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from tpuinput._batch.id_batch import Array, IdBatch
-from tpuinput._parse.rows import RowGatherer, Rows, join
+from tpuinput._parse.rows import Rows, gathering, join
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.topology import num_sparsecores
@@ -99,8 +99,8 @@ def as_rows(ids: list[IdBatch]) -> Rows:
 
 def take(parts: Sequence[list[IdBatch]], rows: Array) -> list[IdBatch]:
     """Returns a copy of the rows at these places among those of all the parts."""
-    gatherer = RowGatherer([(as_rows(ids), 0, len(ids[0])) for ids in parts])
-    return gatherer.gather(rows, wide=False).ids
+    whole = [(as_rows(ids), 0, len(ids[0])) for ids in parts]
+    return gathering(whole, rows, wide=False)(0, len(rows)).ids
 
 
 def joined(parts: Sequence[list[IdBatch]]) -> list[IdBatch]:

@@ -29,6 +29,7 @@ from tpuinput._pack.results import Stats
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
+from tpuinput._parse.plain.parser import plain_rows
 from tpuinput._parse.rows import Rows
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
 from tpuinput._plan.plan import Plan, view_of
@@ -108,7 +109,7 @@ class _Tallies:
 
 
 def _batches(parts: Iterable[Rows], size: int) -> Iterator[list[IdBatch]]:
-    """Yields the ids of `size` rows at a time. Unlike `regroup`, it copies only across a border."""
+    """Yields the ids of `size` rows at a time. It copies only across a border."""
     held: list[list[IdBatch]] = []
     room = size
     for part in parts:
@@ -125,7 +126,9 @@ def _batches(parts: Iterable[Rows], size: int) -> Iterator[list[IdBatch]]:
 
 def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
     """Bad ids are left for the tallies to count, unless their rows are skipped."""
-    return (chunk := Chunk(config, block)), rows_of(chunk, strict=config.data.skips_bad_rows)
+    chunk, strict = Chunk(config, block), config.data.skips_bad_rows
+    rows = plain_rows(config, block, check_ids=strict)
+    return chunk, rows_of(chunk, strict=strict) if rows is None else rows
 
 
 def _tally_piece(config: Config, plan: Plan, headroom: float, total: int, piece: Piece) -> _Tallies:

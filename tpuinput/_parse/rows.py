@@ -1,6 +1,6 @@
 """Parsed rows, cut, joined and reordered into batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -147,22 +147,6 @@ def no_rows(config: Config) -> Rows:
     return Rows(ids, np.zeros((0, width), np.float32), (np.zeros(0, object),) * len(data.keep))
 
 
-def regroup(parts: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """Yields the same rows `size` at a time. The last group may be short, and is never empty."""
-    held: list[Rows] = []
-    room = size
-    for part in parts:
-        at = 0
-        while at < len(part):
-            held.append(part.view(at, at + room))
-            at, room = at + room, room - len(held[-1])
-            if not room:
-                yield join(held, wide=True)
-                held, room = [], size
-    if held:
-        yield join(held, wide=True)
-
-
 def join(parts: Sequence[Rows], *, wide: bool) -> Rows:
     """Returns a copy of the parts' rows. With `wide`, int32 ids become int64."""
     whole = [(part, 0, len(part)) for part in parts]
@@ -234,11 +218,3 @@ def _spread(ids: IdBatch, is_good: Array, places: Array, size: int) -> IdBatch:
 def widened(ids: IdBatch) -> IdBatch:
     is_narrow = ids.values.dtype == np.int32
     return id_batch.with_values(ids, ids.values.astype(np.int64)) if is_narrow else ids
-
-
-class RowGatherer:
-    def __init__(self, parts: Sequence[RowRun]) -> None:
-        self._parts = parts
-
-    def gather(self, positions: Array, *, wide: bool) -> Rows:
-        return gathering(self._parts, positions, wide=wide)(0, len(positions))
