@@ -229,14 +229,15 @@ def test_its_threads_end(config, path, end):
 
 
 @pytest.mark.parametrize(("task_bytes", "most"), [(2**26, 8), (60_000, 2), (1, 1)])
-def test_it_stays_a_few_tasks_ahead(config, path, monkeypatch, task_bytes, most):
+def test_it_stays_a_few_tasks_ahead(config, monkeypatch, task_bytes, most):
+    path = pa.table({"x": range(ROWS), "y": range(ROWS)})
     sizes, prepare = [], Packer.prepare
     monkeypatch.setattr(packing, "_TASK_BYTES", task_bytes)
     monkeypatch.setattr(Packer, "prepare", lambda *a: sizes.append(len(a[1])) or prepare(*a))
     with feed(config, path, plan_of(config), epochs=None, num_threads=2) as batches:
         for step, _ in enumerate(islice(batches, 90), 1):
             assert sum(sizes) <= step + 4 * most
-    assert sizes[0] == 1 and max(sizes) == most
+    assert min(sizes) == 1 and max(sizes) == most
 
 
 def test_no_python_is_run_for_each_feature(tmp_path):

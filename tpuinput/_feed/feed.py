@@ -278,7 +278,11 @@ def _submit_steps(
 ) -> Iterator[Future[list[_Result | Exception]]]:
     reading = InSpan(pool, partial(packer.span, "tpuinput.read"))
     number, epoch, first = start
-    most = packer.steps_in_a_task(epoch.corpus.config)
+    together = packer.steps_in_a_task(epoch.corpus.config)
+
+    def most(one: tuple[_Position, "Step"]) -> int:
+        return together if one[1].is_columnar else 1  # Beside other parsing it would gain nothing.
+
     while number < epochs:
         steps = epoch.steps_from(first, reading, for_kernel=packer.packs)
         positions = map(partial(_Position, number, epoch), count(first + 1))

@@ -50,13 +50,13 @@ def ahead(items: Iterator[_T], count: int) -> Iterator[_T]:
         yield waiting.popleft()
 
 
-def in_growing_lists(items: Iterator[_T], most: int) -> Iterator[list[_T]]:
-    """Yields 1, 1, 2, 4 and so on up to `most` at a time. An error keeps its place in the order."""
+def in_growing_lists(items: Iterator[_T], most: Callable[[_T], int]) -> Iterator[list[_T]]:
+    """Yields 1, 1, 2, 4 and so on at a time, up to `most` of the last. Errors keep their place."""
     held, done = list[_T](), 0
     try:
         for item in items:
             held.append(item)
-            if len(held) >= min(done, most):
+            if len(held) >= min(done, most(item)):
                 some, held, done = held, [], done + len(held)
                 yield some
     except Exception:

@@ -82,6 +82,12 @@ class Step(NamedTuple):
     def size(self) -> int:
         return sum(segment.size for segment in self.segments)
 
+    @property
+    def is_columnar(self) -> bool:
+        """Whether it starts with rows that were stored as columns, the quickest to read."""
+        block = self.segments[0].pieces[0][0].block if self.segments else None
+        return block is not None and block.load_batch is not None
+
     def rows(self) -> Rows:
         """Waits for the rows. A bad row fails its own step, and no other."""
         parts = list(map(self._rows_of, self.segments)) or [no_rows(self.config)]
