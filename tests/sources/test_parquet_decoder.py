@@ -173,7 +173,7 @@ def test_a_run_that_cannot_keep_its_pages_takes_larger_blocks(tmp_path, monkeypa
         )
         return max(len(block.numbers) for block in found)
 
-    assert [sizes(200_000), sizes(65_000), sizes(100)] == [50, 1334, 1000]
+    assert [sizes(200_000), sizes(65_000), sizes(100)] == [50, 1334, 667]
 
 
 def test_a_flipped_bit_gives_no_other_rows_than_arrow_does(tmp_path, monkeypatch):

@@ -43,7 +43,7 @@ def profile(
     beam_flags: Sequence[str] = (),
     filesystem: "fs.FileSystem | None" = None,
 ) -> Profile:
-    """Reads, checks and packs every row of the files, and fits limits for a whole run.
+    """Reads, checks and measures every row of the files, and fits limits for a whole run.
 
     For data like these files, the chance that any step on any host overflows is under 1%: in file
     order, under any `shuffle_buffer_size`, and under `shuffle=True`.

@@ -1,4 +1,4 @@
-"""One pass over the files that checks, counts and packs every row."""
+"""One pass over the files that checks, counts and measures every row."""
 
 import dataclasses
 import sys

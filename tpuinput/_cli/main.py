@@ -25,7 +25,7 @@ _COMMANDS = {
     "plan": ("CONFIG", "Shows how the batch splits, the stacks, and memory a chip."),
     "vocabulary": ("CONFIG FILE...", "Counts the values, and writes the vocabulary files."),
     "prepare": ("CONFIG FILE...", "Writes shuffled shards of ids, with their config and limits."),
-    "profile": ("CONFIG FILE...", "Reads, checks and packs every row, and fits limits."),
+    "profile": ("CONFIG FILE...", "Reads, checks and measures every row, and fits limits."),
     "check": ("CONFIG", "Says whether the job is fit to launch."),
     "train": ("CONFIG [FILE...]", "Trains, evaluates, scores and exports a ranking model."),
     "launch": ("[CONFIG FILE...]", "Runs train on a TPU VM or here, or prints a JobSet."),

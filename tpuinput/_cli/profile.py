@@ -1,4 +1,4 @@
-"""`tpuinput profile`: reads, checks and packs every row, and fits limits."""
+"""`tpuinput profile`: reads, checks and measures every row, and fits limits."""
 
 import sys
 import time

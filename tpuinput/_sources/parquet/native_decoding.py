@@ -1,7 +1,7 @@
 """Decodes a row group's numbers, text and lists of either in one native call for all the columns.
 
-Beside Arrow's decoder it is faster, and it can hold to a budget of memory. At
-anything odd or damaged it gives up, and Arrow decodes the rows or words the fault.
+It is faster than Arrow's decoder, and can hold to a budget of memory. At anything odd or damaged it
+gives up, and Arrow decodes the rows or words the fault.
 """
 
 from contextlib import suppress
@@ -34,7 +34,7 @@ class NativeLeaves:
             field = fields.get(footer.tops[leaf])
             if field and (kind := _kind_of(field, footer.metadata.schema.column(leaf))):
                 if footer.is_repetitive and kind[1] in _TEXT.values():
-                    continue
+                    continue  # Arrow checks how far its dictionary would expand.
                 self.leaves.append(leaf)
                 kinds.append(kind)
         self.names = tuple(kind[0] for kind in kinds)
@@ -71,12 +71,7 @@ def _kind_of(
 class NativeDecoder:
     """Gives the rows from the group's row `start` on."""
 
-    def __init__(
-        self,
-        native: NativeLeaves,
-        run: GroupRun,
-        start: int,
-    ) -> None:
+    def __init__(self, native: NativeLeaves, run: GroupRun, start: int) -> None:
         footer, group, download = native.footer, run.group, run.download
         chunks, gaps = native.chunks[group], []
         self._file, self._rows, self._run = footer.file, footer.rows_in(group), run

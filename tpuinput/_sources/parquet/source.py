@@ -24,8 +24,8 @@ from tpuinput._storage.remote import ahead, downloads
 from tpuinput._storage.remote.downloads import Download
 
 _WHOLE_GROUP_BYTES = 2**26  # A row group up to this size is one block, so many decode at once.
-_LANE_BYTES = 20 * 2**20  # For the block and the pages of each of a shuffle's runs.
-_MOST_READS = 4  # A run takes more than that rather than read its pages more often than this.
+_LANE_BYTES = 16 * 2**20  # For the block and the pages of each of a shuffle's runs.
+_MOST_REREAD = 6  # Blocks grow past that until the pages read for one are at most so many times it.
 _NO_LIMIT = 2**62
 _SAMPLE_ROWS = 8
 _FEW_ROWS = 256  # Among more, a row group's mean would not show one long list.
@@ -130,7 +130,7 @@ class ParquetSource:
             held = native.held_bytes(group)
             most_held = _LANE_BYTES
             if held + size * step // rows > _LANE_BYTES:  # Then larger blocks are the better use.
-                count = -(-size // max(_LANE_BYTES, held // _MOST_READS))
+                count = -(-size // max(_LANE_BYTES, held // _MOST_REREAD))
                 step, most_held = -(-rows // max(count, 1)), 0
         return GroupRun(group, download, stop, step, most_held, not small and self._file.is_local)
 
