@@ -229,6 +229,7 @@ def test_ten_thousand_calls_leak_nothing():
                 except ValueError:
                     failures += 1
             assert 0 < failures < calls
+            sys._clear_type_cache()  # It keeps names that NumPy looks up, a few hundred at most.
             pages = int(open("/proc/self/statm").read().split()[1])
             return pages, sys.getallocatedblocks(), len(os.listdir("/proc/self/task"))
         references = sys.getrefcount(good)
@@ -236,6 +237,25 @@ def test_ten_thousand_calls_leak_nothing():
         assert after[0] - before[0] < 50 and after[1] - before[1] < 200, (before, after)
         assert after[2] == before[2] and sys.getrefcount(good) == references
     """)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "u8", "i2", ">i4"])
+@pytest.mark.parametrize("on_overflow", ["error", "drop"])
+def test_the_short_cut_gives_what_the_general_call_does(dtype, on_overflow):
+    table, rng = TableSpec("t", 99, 8), np.random.default_rng(0)
+    features = dict.fromkeys("abc", FeatureSpec(table, on_invalid="drop"))
+    limits = {"t": Limits(*[8 if on_overflow == "drop" else 99] * 2)}
+    plan = Plan(
+        features, Topology(1, 2, 2), global_batch_size=16, limits=limits, on_overflow=on_overflow
+    )
+    ids = rng.integers(120, size=(16, 6)).astype(dtype)
+    weighted = IdBatch(ids.ravel(), np.arange(17) ** 2 // 3, rng.random(96, np.float32))
+    for second in (ids[:, 0].copy(), ids[:, ::2]):
+        batch = {"a": ids, "b": second, "c": weighted}
+        short, general = pack(plan, batch), pack(plan, batch, mask=np.ones(16, bool))
+        np.testing.assert_equal(short.buffers, general.buffers)
+        assert short.stats == general.stats and short.stats["t"].invalid_ids
+        assert bool(short.stats["t"].overflow_ids) == (on_overflow == "drop")
 
 
 def test_8192_sparsecores():

@@ -75,6 +75,16 @@ class Setup:
     def stats_of(
         self, whole: Array, final: Array, names: list[str], kind: type[Stats], /
     ) -> dict[str, Stats]: ...
+    def pack_plain(
+        self,
+        leaves: list[object],
+        words: int,
+        kinds: tuple[object, ...],
+        num_threads: int,
+        memory_limit: int,
+        path: Path,
+        /,
+    ) -> tuple[dict[str, Buffers], dict[str, Stats]] | None: ...
     def run(
         self,
         steps: list[KernelInput],

@@ -68,6 +68,10 @@ class Engine:
             self.topology, self.stacks, self.limits, self.layout, self.drop, self.terms
         )
         self._caller = KernelCaller(self.stacks, setup, sizes, self.terms)
+        is_filled = self.limits is not None and self.buffer_bytes <= self.lazy_tail_bytes
+        # A short cut for the usual step. Where it gives None, `pack` does the work or raises.
+        is_plain = is_filled and not self.split and not self.replicated
+        self.pack_plain = self._caller.pack_plain if is_plain else None
 
     def pack(
         self,

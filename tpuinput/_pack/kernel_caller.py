@@ -11,7 +11,7 @@ from tpuinput._batch.id_batch import Array, Held, IdBatch, held_by
 from tpuinput._batch.tables import ColumnTable, TableIds
 from tpuinput._pack import _kernel
 from tpuinput._pack.machine import memory_limit
-from tpuinput._pack.results import Buffers, Loads, Stats
+from tpuinput._pack.results import Buffers, Loads, Packed, Stats
 from tpuinput._plan.stack import Stack, in_leaf_order, members_of
 from tpuinput._spec import rules
 from tpuinput._spec.checks import INT32_MAX
@@ -74,6 +74,17 @@ class KernelCaller:
         self.names, self._leaves = list(sizes), [member.index for member in self.members]
         self._skips_leaves = self._leaves != list(range(len(self._leaves)))
         self.words = self._setup.place_buffers()
+        self._kinds = self.names, Buffers, Stats, IdBatch, held_by
+
+    def pack_plain(self, leaves: list[object], num_threads: int) -> Packed | None:
+        """Packs arrays or `IdBatch`es in one call, if they need no conversion and all goes well."""
+        try:
+            found = self._setup.pack_plain(
+                leaves, self.words, self._kinds, num_threads, memory_limit(), self.path
+            )
+        except MemoryError:
+            return None
+        return Packed(*found, 1, None, self.stacks, {}) if found else None
 
     def allocate(self, zeroed: bool) -> Array:
         """Returns a block for `run` to fill and `buffers` to cut up."""

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from tpuinput._batch.id_batch import RowsLike
 from tpuinput._batch.ids import read_features
 from tpuinput._pack.engine import Engine
+from tpuinput._pack.machine import MAX_THREADS
 from tpuinput._pack.minibatches import Agree
 from tpuinput._pack.results import Packed, Stats
 from tpuinput._plan.plan import Plan, view_of
@@ -58,6 +59,11 @@ def pack(
     """
     view = view_of(plan)
     engine: Engine = view.cache.get("engine") or engine_of(plan)
+    threads = 0 if num_threads is None else num_threads
+    is_sound = num_threads is None or (type(threads) is int and 0 < threads <= MAX_THREADS)
+    short_cut = engine.pack_plain if is_sound and weights is None and mask is None else None
+    if short_cut and (packed := short_cut(view.structure.match(batch, "the batch"), threads)):
+        return packed
     read = partial(read_features, view.structure, batch, weights)
     return engine.pack(read, mask, agree=agree, num_threads=num_threads)
 

@@ -21,26 +21,28 @@ void Require(bool condition) {
 PyArrayObject* AsArray(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 
 // Returns null for anything but a contiguous, aligned vector of this kind of number, in our byte
-// order. With a `size` of 0, its items may have 4 bytes or 8.
+// order.
 PyArrayObject* PlainVector(nb::handle object, char kind, npy_intp size) {
   if (!PyArray_Check(object.ptr())) return nullptr;
   PyArrayObject* array = AsArray(object);
-  const npy_intp item_size = PyArray_ITEMSIZE(array);
-  const bool fits = PyArray_DESCR(array)->kind == kind &&
-                    (size ? item_size == size : item_size == 4 || item_size == 8);
+  const bool fits = PyArray_DESCR(array)->kind == kind && PyArray_ITEMSIZE(array) == size;
   return fits && PyArray_NDIM(array) == 1 && PyArray_ISCARRAY_RO(array) ? array : nullptr;
+}
+
+bool ReadIds(PyArrayObject* ids, Input& input) {
+  const char kind = PyArray_DESCR(ids)->kind;
+  const npy_intp size = PyArray_ITEMSIZE(ids);
+  input.ids = PyArray_DATA(ids), input.size = PyArray_SIZE(ids);
+  input.type = size == 8 ? (kind == 'i' ? IdType::kInt64 : IdType::kUint64)
+                         : (kind == 'i' ? IdType::kInt32 : IdType::kUint32);
+  return (kind == 'i' || kind == 'u') && (size == 4 || size == 8) && PyArray_ISCARRAY_RO(ids);
 }
 
 bool ReadInput(nb::handle batch, Input& input) {
   Require(PyTuple_Check(batch.ptr()) && PyTuple_GET_SIZE(batch.ptr()) == 5);
   const auto part = [&](int place) { return nb::handle(PyTuple_GET_ITEM(batch.ptr(), place)); };
-  PyArrayObject* ids = PlainVector(part(0), 'i', 0);
-  const bool is_signed = ids != nullptr;
-  if (!ids && !(ids = PlainVector(part(0), 'u', 0))) return false;
-  input.ids = PyArray_DATA(ids);
-  input.type = PyArray_ITEMSIZE(ids) == 8 ? (is_signed ? IdType::kInt64 : IdType::kUint64)
-                                          : (is_signed ? IdType::kInt32 : IdType::kUint32);
-  input.size = PyArray_DIM(ids, 0);
+  PyArrayObject* ids = AsArray(part(0));
+  if (!PyArray_Check(ids) || PyArray_NDIM(ids) != 1 || !ReadIds(ids, input)) return false;
   input.rows = nb::cast<uint64_t>(part(4));
   if (!part(1).is_none()) {
     PyArrayObject* weights = PlainVector(part(1), 'f', 4);
@@ -111,6 +113,24 @@ bool ReadInputs(const Setup& setup, nb::handle batches, Request& request) {
                                   : ReadInput(PyList_GET_ITEM(batches.ptr(), feature.input), input);
       if (!is_plain || input.rows != feature.rows) return false;
     }
+  }
+  return true;
+}
+
+bool ReadLeaves(const nb::list& leaves, nb::handle batch_type, nb::handle held_by, nb::list& held,
+                Request& request) {
+  for (const nb::handle leaf : leaves) {
+    Input& input = request.inputs.emplace_back();
+    if (leaf.type().is(batch_type)) {
+      const nb::object arrays = held_by(leaf);
+      held.append(arrays);
+      if (!ReadInput(arrays, input)) return false;
+      continue;
+    }
+    PyArrayObject* ids = AsArray(leaf);
+    const int rank = PyArray_CheckExact(ids) ? PyArray_NDIM(ids) : 0;
+    if (rank < 1 || rank > 2 || !ReadIds(ids, input)) return false;
+    input.rows = PyArray_DIM(ids, 0), input.width = rank == 2 ? PyArray_DIM(ids, 1) : 1;
   }
   return true;
 }

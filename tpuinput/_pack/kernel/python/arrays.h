@@ -17,6 +17,10 @@ void ImportNumPy();
 // Takes a table, or a list of batches as `id_batch.py` holds them. Returns false unless each has
 // its feature's rows, in arrays that the kernel can read as they are.
 bool ReadInputs(const Setup& setup, nb::handle batches, Request& request);
+// The same for leaves as a user gives them, if each is an array or an `IdBatch`. `held` keeps the
+// latter's arrays alive. Pack checks their rows.
+bool ReadLeaves(const nb::list& leaves, nb::handle batch_type, nb::handle held_by, nb::list& held,
+                Request& request);
 // Either may be None.
 void ReadMaskAndOutput(nb::handle mask, nb::handle output, Request& request);
 

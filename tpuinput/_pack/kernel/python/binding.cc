@@ -24,15 +24,19 @@ bool Takes(const Setup& setup, nb::handle inputs) {
   return python::ReadInputs(setup, inputs, request);
 }
 
-nb::tuple Outcome(const Setup& setup, const Result& result, nb::handle loads) {
+bool Fits(const Setup& setup, const Result& result) {
   bool fits = true;
   for (size_t i = 0; i < result.stats.size(); ++i) {
     const Stats& s = result.stats[i];
     fits &= s.max_ids <= setup.stacks[i].max_ids &&
             s.max_unique_ids <= setup.stacks[i].max_unique_ids && s.over_buffer == 0;
   }
+  return fits;
+}
+
+nb::tuple Outcome(const Setup& setup, const Result& result, nb::handle loads) {
   return nb::make_tuple(result.status == Status::kOk ? nb::none() : nb::cast(result.status),
-                        result.stack, python::NewCounts(result.stats), fits,
+                        result.stack, python::NewCounts(result.stats), Fits(setup, result),
                         nb::bytes(result.max_ends.data(), result.max_ends.size()), loads);
 }
 
@@ -65,6 +69,32 @@ nb::list Run(const Setup& setup, const nb::list& steps, bool with_loads, uint64_
     outcomes.append(Outcome(setup, results[i], load_arrays[i]));
   }
   return outcomes;
+}
+
+// `kinds` has the stacks' names, and Buffers, Stats, IdBatch and `held_by` of Python.
+nb::object PackPlain(const Setup& setup, const nb::list& leaves, uint64_t words,
+                     const nb::tuple& kinds, uint32_t num_threads, uint64_t memory_limit,
+                     Path path) {
+  Request request;
+  nb::list held;
+  if (4 * words > memory_limit || !python::ReadLeaves(leaves, kinds[3], kinds[4], held, request)) {
+    return nb::none();
+  }
+  const nb::object block = python::NewBlock(words, false);
+  python::ReadMaskAndOutput(nb::none(), block, request);
+  request.num_threads = num_threads;
+  request.memory_limit = memory_limit;
+  request.path = path;
+  Result result;
+  {
+    nb::gil_scoped_release release;
+    result = Pack(setup, request);
+  }
+  if (result.status != Status::kOk || !(setup.drop || Fits(setup, result))) return nb::none();
+  const auto names = nb::cast<nb::list>(kinds[0]);
+  const nb::object counts = python::NewCounts(result.stats);
+  return nb::make_tuple(python::BuffersIn(setup, block, names, kinds[1]),
+                        python::StatsOf(setup, counts, counts, names, kinds[2]));
 }
 
 void AddStack(Setup& setup, uint32_t max_ids, uint32_t max_unique_ids, uint32_t buffer_size) {
@@ -148,6 +178,7 @@ NB_MODULE(_kernel, module) {
       .def("takes", Takes)
       .def("buffers_in", python::BuffersIn)
       .def("stats_of", python::StatsOf)
+      .def("pack_plain", PackPlain)
       .def("run", Run);
   module.def("fewest_cuts", Cuts);
   module.def("allocate", python::NewBlock);
