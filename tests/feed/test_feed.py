@@ -240,6 +240,21 @@ def test_it_stays_a_few_tasks_ahead(config, monkeypatch, task_bytes, most):
     assert min(sizes) == 1 and max(sizes) == most
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_where_may_write_to_its_batch_and_sees_each_once(config, shuffle):
+    ids, seen = np.where(np.arange(ROWS) == 200, 5000, 7), []
+
+    def where(batch):
+        seen.extend(batch["label"][batch["mask"]].tolist())
+        batch["features"]["x"].values[:] += 1
+        return batch["mask"]
+
+    table = pa.table({"x": ids, "y": range(ROWS)})
+    with pytest.raises(BatchError, match="row 201"):
+        list(feed(config, table, plan_of(config), shuffle=shuffle, where=where))
+    assert 200 in seen and len(seen) == len(set(seen)) and set(ids) == {7, 5000}
+
+
 def test_no_python_is_run_for_each_feature(tmp_path):
     def calls(features):
         names = [f"x{number}" for number in range(features)]

@@ -176,6 +176,17 @@ def test_a_run_that_cannot_keep_its_pages_takes_larger_blocks(tmp_path, monkeypa
     assert [sizes(200_000), sizes(65_000), sizes(100)] == [50, 1334, 667]
 
 
+def test_a_copy_in_another_folder_has_the_same_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "_LANE_BYTES", 9000)
+    cuts = []
+    for path in (tmp_path / "a/p", tmp_path / "b/p"):
+        path.parent.mkdir()
+        parquet.write_table(pa.table({"x": range(4000)}), path)
+        found = source_of(path, ["x"]).blocks(0, 4000, blocks.NO_SEEK_POINTS, small=True)
+        cuts.append([block.numbers for block in found])
+    assert cuts[0] == cuts[1] and 2 < len(cuts[0]) < 10
+
+
 def test_a_flipped_bit_gives_no_other_rows_than_arrow_does(tmp_path, monkeypatch):
     def outcome(path, names):
         try:

@@ -53,7 +53,7 @@ class Packer:
 
     def steps_in_a_task(self, config: Config) -> int:
         """Small steps go together, since Python is several times as fast while it is cached."""
-        if self._engine is None:
+        if self._engine is None or self._where:  # A retry would show `where` a batch twice.
             return 1
         size = self._engine.buffer_bytes + 4 * self._size * sum(dense_widths(config))
         return min(2 ** (max(_TASK_BYTES // size, 1).bit_length() - 1), _MOST_STEPS)
@@ -61,7 +61,8 @@ class Packer:
     def prepare(self, steps: Sequence["Step"]) -> list[Prepared]:
         """Does all that needs no other host, on this one thread."""
         with self.span("tpuinput.gather"):
-            gathered = list(map(self._gathered, steps, [step.rows() for step in steps]))
+            taken = [step.rows(copy=bool(self._where)) for step in steps]
+            gathered = list(map(self._gathered, steps, taken))
         if self._engine is None:
             return [prepared for prepared, _ in gathered]
         try:

@@ -76,7 +76,7 @@ class Step(NamedTuple):
 
     config: Config
     segments: Sequence[Segment] = ()
-    wide: bool = True  # Otherwise ids that were stored as int32 stay so, and may not be copied.
+    wide: bool = True  # Otherwise ids that were stored as int32 stay so.
 
     @property
     def size(self) -> int:
@@ -88,9 +88,14 @@ class Step(NamedTuple):
         block = self.segments[0].pieces[0][0].block if self.segments else None
         return block is not None and block.load_batch is not None
 
-    def rows(self) -> Rows:
-        """Waits for the rows. A bad row fails its own step, and no other."""
-        parts = list(map(self._rows_of, self.segments)) or [no_rows(self.config)]
+    def rows(self, *, copy: bool = False) -> Rows:
+        """Waits for the rows. A bad row fails its own step, and no other.
+
+        Unless they are `wide` or `copy` is set, they may be a block's own, and only to be read.
+        """
+        parts = [self._rows_of(segment, copy) for segment in self.segments] or [
+            no_rows(self.config)
+        ]
         return join(parts, wide=self.wide) if parts[1:] else parts[0]
 
     def check(self) -> None:
@@ -98,13 +103,13 @@ class Step(NamedTuple):
         for segment in self.segments:
             self._one_by_one(segment, again=True)
 
-    def _rows_of(self, segment: Segment) -> Rows:
+    def _rows_of(self, segment: Segment, copy: bool) -> Rows:
         pieces, size, window, start = segment
         if window and (rows := window.rows(start, start + size)) is not None:
             return rows
         if not window and (runs := _sound_runs(pieces)):
             parts = [rows.view(start, stop) for rows, start, stop in runs]
-            return join(parts, wide=self.wide) if self.wide or parts[1:] else parts[0]
+            return join(parts, wide=self.wide) if copy or self.wide or parts[1:] else parts[0]
         return self._one_by_one(segment, again=False)
 
     def _one_by_one(self, segment: Segment, *, again: bool) -> Rows:

@@ -23,8 +23,8 @@ struct Spare {
   size_t capacity;
 };
 
-// It keeps up to as many bytes as are in use, so a reader that frees many blocks at once gets them
-// back. When the work ends, it lets go of all but a few.
+// It keeps up to twice the bytes that are in use, so a reader that frees many blocks at once gets
+// them back. When the work ends, it lets go of all but a few.
 struct Cache {
   // Room for each thread's working memory, and for the results a prefetch queue lets go of.
   const size_t few_blocks = std::thread::hardware_concurrency() + 8;
@@ -37,7 +37,7 @@ struct Cache {
 
   bool IsOverfull() const {
     return spares.size() > max_blocks || bytes > max_bytes ||
-           (spares.size() > few_blocks && bytes > std::max(kFewBytes, bytes_in_use.load()));
+           (spares.size() > few_blocks && bytes > kFewBytes + 2 * bytes_in_use);
   }
 };
 

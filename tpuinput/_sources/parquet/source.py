@@ -5,6 +5,7 @@ from bisect import bisect
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import repeat
+from os.path import basename
 
 import numpy as np
 import pyarrow as pa
@@ -110,7 +111,7 @@ class ParquetSource:
             run = self._run(group, download, last, small)
             decoder = GroupDecoder(self._native, run)
             # Runs that all took a large block at the same time would each hold two.
-            shift = 0 if run.most_held else zlib.crc32(b"%d" % group + self._file.local_path)
+            shift = 0 if run.most_held else zlib.crc32(basename(self._file.local_path), row)
             while first < last:
                 cut = min(first + run.step - (first + shift) % run.step, last)
                 self._file.bytes_read = self._file.size * (row + cut) // self._firsts[-1]
