@@ -279,6 +279,7 @@ def _submit_steps(
     reading = InSpan(pool, partial(packer.span, "tpuinput.read"))
     number, epoch, first = start
     together = packer.steps_in_a_task(epoch.corpus.config)
+    _reserved = packer.reserve(together * (epoch.corpus.num_threads + _SPARE_TASKS))
 
     def most(one: tuple[_Position, "Step"]) -> int:
         return together if one[1].is_columnar else 1  # Beside other parsing it would gain nothing.

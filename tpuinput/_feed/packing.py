@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from tpuinput._batch.id_batch import Array
 from tpuinput._batch.ids import read_mask
 from tpuinput._config.model import Config, dense_widths
+from tpuinput._pack import _kernel
 from tpuinput._pack.engine import Draft
 from tpuinput._pack.minibatches import Agree
 from tpuinput._pack.pack import engine_of
@@ -57,6 +58,10 @@ class Packer:
             return 1
         size = self._engine.buffer_bytes + 4 * self._size * sum(dense_widths(config))
         return min(2 ** (max(_TASK_BYTES // size, 1).bit_length() - 1), _MOST_STEPS)
+
+    def reserve(self, steps: int) -> object:
+        """While the result is held, the memory of so many steps is kept for reuse."""
+        return self._engine and _kernel.Reservation(min(steps * self._engine.buffer_bytes, 2**50))
 
     def prepare(self, steps: Sequence["Step"]) -> list[Prepared]:
         """Does all that needs no other host, on this one thread."""

@@ -23,7 +23,7 @@ struct Spare {
   size_t capacity;
 };
 
-// It keeps up to twice the bytes that are in use, so a reader that frees many blocks at once gets
+// It keeps about as many bytes as are in use, so a reader that frees many blocks at once gets
 // them back. When the work ends, it lets go of all but a few.
 struct Cache {
   // Room for each thread's working memory, and for the results a prefetch queue lets go of.
@@ -35,9 +35,13 @@ struct Cache {
   size_t bytes = 0;
   std::atomic<size_t> bytes_in_use{0};
 
-  bool IsOverfull() const {
-    return spares.size() > max_blocks || bytes > max_bytes ||
-           (spares.size() > few_blocks && bytes > kFewBytes + 2 * bytes_in_use);
+  void Trim() {
+    while (spares.size() > max_blocks || bytes > max_bytes ||
+           (spares.size() > few_blocks && bytes > kFewBytes + bytes_in_use)) {
+      munmap(spares.front().data, spares.front().capacity);
+      bytes -= spares.front().capacity;
+      spares.erase(spares.begin());
+    }
   }
 };
 
@@ -101,12 +105,15 @@ Block::~Block() {
   std::lock_guard<std::mutex> lock(cache->mutex);
   cache->spares.push_back({data_, capacity_});
   cache->bytes += capacity_;
-  while (cache->IsOverfull()) {
-    const Spare oldest = cache->spares.front();
-    munmap(oldest.data, oldest.capacity);
-    cache->bytes -= oldest.capacity;
-    cache->spares.erase(cache->spares.begin());
-  }
+  cache->Trim();
+}
+
+Reservation::Reservation(size_t bytes) : bytes_(bytes) { cache->bytes_in_use += bytes; }
+
+Reservation::~Reservation() {
+  std::lock_guard<std::mutex> lock(cache->mutex);
+  cache->bytes_in_use -= bytes_;
+  cache->Trim();
 }
 
 }  // namespace tpuinput

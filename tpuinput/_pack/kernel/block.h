@@ -23,4 +23,16 @@ class Block {
   bool reusable_;
 };
 
+// While it lives, freed blocks of so many more bytes are kept, for work that comes in bursts.
+class Reservation {
+ public:
+  explicit Reservation(size_t bytes);
+  ~Reservation();
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+
+ private:
+  const size_t bytes_;
+};
+
 }  // namespace tpuinput

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "arrays.h"
+#include "block.h"
 #include "core_blocks.h"
 #include "layout.h"
 #include "pack.h"
@@ -180,6 +181,7 @@ NB_MODULE(_kernel, module) {
       .def("stats_of", python::StatsOf)
       .def("pack_plain", PackPlain)
       .def("run", Run);
+  nb::class_<Reservation>(module, "Reservation").def(nb::init<size_t>());
   module.def("fewest_cuts", Cuts);
   module.def("allocate", python::NewBlock);
   module.def("widest_path", WidestPath);
