@@ -80,11 +80,12 @@ class Setup:
         leaves: list[object],
         words: int,
         kinds: tuple[object, ...],
+        with_loads: bool,
         num_threads: int,
         memory_limit: int,
         path: Path,
         /,
-    ) -> tuple[dict[str, Buffers], dict[str, Stats]] | None: ...
+    ) -> tuple[dict[str, Buffers], dict[str, Stats], tuple[Array, ...] | None] | None: ...
     def run(
         self,
         steps: list[KernelInput],

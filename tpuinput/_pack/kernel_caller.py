@@ -76,15 +76,20 @@ class KernelCaller:
         self.words = self._setup.place_buffers()
         self._kinds = self.names, Buffers, Stats, IdBatch, held_by
 
-    def pack_plain(self, leaves: list[object], num_threads: int) -> Packed | None:
+    def pack_plain(
+        self, leaves: list[object], num_threads: int, with_loads: bool = False
+    ) -> Packed | None:
         """Packs arrays or `IdBatch`es in one call, if they need no conversion and all goes well."""
         try:
             found = self._setup.pack_plain(
-                leaves, self.words, self._kinds, num_threads, memory_limit(), self.path
+                leaves, self.words, self._kinds, with_loads, num_threads, memory_limit(), self.path
             )
         except MemoryError:
             return None
-        return Packed(*found, 1, None, self.stacks, {}) if found else None
+        if not found:
+            return None
+        buffers, stats, loads = found
+        return Packed(buffers, stats, 1, Loads(*loads) if loads else None, self.stacks, {})
 
     def allocate(self, zeroed: bool) -> Array:
         """Returns a block for `run` to fill and `buffers` to cut up."""

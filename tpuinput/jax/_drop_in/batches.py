@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from tpuinput._batch.forms import read_dense, with_rows_joined
 from tpuinput._batch.id_batch import IdBatch, held_by, ragged, width_of
 from tpuinput._batch.ids import read_feature
+from tpuinput._pack.results import Packed
 from tpuinput._spec.errors import ShapeError
 from tpuinput._spec.nest import Nest
 from tpuinput.jax._drop_in.peer_specs import PackableSpecs
@@ -42,6 +43,12 @@ def read_arrays(
         if rows != specs.rows[index]:
             raise _wrong_rows(specs, index, rows)
     return batches
+
+
+def pack_plain(specs: PackableSpecs, structure: PyTreeDef, features: Any) -> Packed | None:
+    """A short cut for matrices with no weights. It gives None where `read_arrays` is needed."""
+    short_cut = specs.engine.pack_plain
+    return short_cut(_leaves("features", features, structure), 0, True) if short_cut else None
 
 
 def read_sparse(specs: PackableSpecs, structure: PyTreeDef, batch: SparseTensors) -> list[IdBatch]:

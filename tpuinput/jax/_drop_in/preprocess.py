@@ -18,7 +18,7 @@ from tpuinput._spec.nest import Nest
 from tpuinput.jax._compat import AllReduceInterface
 from tpuinput.jax._converters import preprocessed
 from tpuinput.jax._drop_in.all_reduce import StepAgreement
-from tpuinput.jax._drop_in.batches import SparseTensors, read_arrays, read_sparse
+from tpuinput.jax._drop_in.batches import SparseTensors, pack_plain, read_arrays, read_sparse
 from tpuinput.jax._drop_in.peer_specs import PackableSpecs, read_specs
 from tpuinput.jax._from_specs import sparsecores_here
 
@@ -85,7 +85,10 @@ def preprocess_sparse_dense_matmul_input(
         read = functools.partial(read_sparse, specs, structure, features)
     else:
         read = functools.partial(read_arrays, specs, structure, features, features_weights)
-    packed = specs.engine.pack(read, agree=agree, with_loads=True)
+    packed = (
+        None if sparse or features_weights is not None else pack_plain(specs, structure, features)
+    )
+    packed = packed or specs.engine.pack(read, agree=agree, with_loads=True)
     # The originals differ in the type of num_minibatches.
     return preprocessed(packed, has_leading_dimension, np.int32 if sparse else int), _stats(packed)
 

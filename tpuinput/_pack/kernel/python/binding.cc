@@ -74,8 +74,8 @@ nb::list Run(const Setup& setup, const nb::list& steps, bool with_loads, uint64_
 
 // `kinds` has the stacks' names, and Buffers, Stats, IdBatch and `held_by` of Python.
 nb::object PackPlain(const Setup& setup, const nb::list& leaves, uint64_t words,
-                     const nb::tuple& kinds, uint32_t num_threads, uint64_t memory_limit,
-                     Path path) {
+                     const nb::tuple& kinds, bool with_loads, uint32_t num_threads,
+                     uint64_t memory_limit, Path path) {
   Request request;
   nb::list held;
   if (4 * words > memory_limit || !python::ReadLeaves(leaves, kinds[3], kinds[4], held, request)) {
@@ -83,6 +83,10 @@ nb::object PackPlain(const Setup& setup, const nb::list& leaves, uint64_t words,
   }
   const nb::object block = python::NewBlock(words, false);
   python::ReadMaskAndOutput(nb::none(), block, request);
+  Loads loads;
+  const nb::object load_arrays =
+      with_loads ? nb::object(python::NewLoads(setup, loads)) : nb::none();
+  if (with_loads) request.loads = &loads;
   request.num_threads = num_threads;
   request.memory_limit = memory_limit;
   request.path = path;
@@ -95,7 +99,7 @@ nb::object PackPlain(const Setup& setup, const nb::list& leaves, uint64_t words,
   const auto names = nb::cast<nb::list>(kinds[0]);
   const nb::object counts = python::NewCounts(result.stats);
   return nb::make_tuple(python::BuffersIn(setup, block, names, kinds[1]),
-                        python::StatsOf(setup, counts, counts, names, kinds[2]));
+                        python::StatsOf(setup, counts, counts, names, kinds[2]), load_arrays);
 }
 
 void AddStack(Setup& setup, uint32_t max_ids, uint32_t max_unique_ids, uint32_t buffer_size) {
