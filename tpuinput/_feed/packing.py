@@ -53,7 +53,7 @@ class Packer:
         return self._engine is not None
 
     def steps_in_a_task(self, config: Config) -> int:
-        """Small steps go together, since Python is several times as fast while it is cached."""
+        """Small steps share a task, since Python is much faster while the CPU has it cached."""
         if self._engine is None or self._where:  # A retry would show `where` a batch twice.
             return 1
         size = self._engine.buffer_bytes + 4 * self._size * sum(dense_widths(config))

@@ -141,7 +141,7 @@ def mixed(rows: Any, bits: Any, number: Any, salt: Any, arange: Any = np.arange)
 
 
 def natively_mixed(rows: int, bits: int, number: int, salt: int) -> Array:
-    """Is `mixed`, in one call that releases the GIL."""
+    """Returns what `mixed` does, in one call that releases the GIL."""
     _rows.mix(_rounds(number, salt), bits, order := np.empty(rows, np.int64))
     return order
 

@@ -103,7 +103,7 @@ class Engine:
 
     @property
     def buffer_bytes(self) -> int:
-        """Those of one step."""
+        """The bytes of one step's buffers."""
         return 4 * self._caller.words
 
     def check_agree(self, agree: Agree | None) -> None:

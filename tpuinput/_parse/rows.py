@@ -24,7 +24,7 @@ class Rows:
         ids: Those of each feature, in leaf order.
         numbers: `[rows, n]`, contiguous: dense values, labels, the sample weight, the split.
         kept: The columns under `keep`.
-        bad: The error of each skipped row, and None for each other. With none skipped, or None.
+        bad: For each row, its error if it was skipped, or None. It may be None if no row was.
     """
 
     def __init__(
@@ -170,7 +170,7 @@ def gathering(parts: Sequence[RowRun], order: Array, *, wide: bool) -> Callable[
 
 
 def _pieces_of(parts: Sequence[RowRun]) -> "_rows.Pieces":
-    """Returns none if a part has no table."""
+    """Returns an empty tuple if a part has no table."""
     pieces = [(table, start, stop) for rows, start, stop in parts if (table := rows.table)]
     return tuple(pieces) if len(pieces) == len(parts) else ()
 

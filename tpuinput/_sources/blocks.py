@@ -125,7 +125,7 @@ def block_rows(rows: int, size: int) -> int:
 
 
 def native_block_rows(rows: int, size: int) -> int:
-    """Is `block_rows` for one of a shuffle's runs, where a block costs Python little time."""
+    """Like `block_rows`, with down to half the rows, for a shuffle that native code decodes."""
     return block_rows(rows, size * 2 if size > BLOCK_BYTES else size)
 
 

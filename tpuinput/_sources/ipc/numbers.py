@@ -13,7 +13,7 @@ from tpuinput._storage.files import File
 
 
 class NumberSlicer:
-    """Threads may share it. Its columns are the fields', but that each list has long offsets."""
+    """Threads may share it. A list of varying length comes back with 64-bit offsets."""
 
     def __init__(self, file: File, fields: "_decoders.SlicedFields") -> None:
         self._file, self._fields = file, fields

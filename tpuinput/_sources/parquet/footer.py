@@ -92,7 +92,7 @@ class ParquetFooter:
     ) -> list[tuple[int, pages.Gap]]:
         """Returns for each leaf the row to decode from, up to `start`, and the pages before that.
 
-        It returns none if no page can be left out. Call it within `pages.ending_at_doubt`.
+        The list is empty if no page can be left out. Call it within `pages.ending_at_doubt`.
         """
         rows, at_hand = self.rows_in(group), is_at_hand(download)
         download = download if at_hand else None
