@@ -57,7 +57,7 @@ def test_a_layer_saved_in_format_1_loads():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 3}, "Upgrade tpuinput"), ({"tables": []}, "damaged")],
+    [({"format_version": 4}, "Upgrade tpuinput"), ({"tables": []}, "damaged")],
 )
 def test_a_newer_or_damaged_config_is_refused(change, message):
     with pytest.raises(SpecError, match=message):

@@ -148,7 +148,7 @@ def test_limits_without_a_plan_go_by_table():
 
 
 def test_a_sequence_is_enqueued_as_a_row_for_each_position():
-    from tpuinput.keras._layer.inputs import _row_a_position
+    from tpuinput.keras._legacy.inputs import _row_a_position
 
     ids, weights = _row_a_position(3, ragged([[5, 6], []]), ragged([[1, 2], []], tf.float32))
     assert ids.to_list() == [[5], [6], [], [], [], []]

@@ -9,7 +9,7 @@ from tpuinput.keras._hook import plan_for_build
 from tpuinput.keras._keras_rs import to_keras_rs_configs
 
 if TYPE_CHECKING:
-    from tpuinput.keras._layer.layer import TPUEmbedding
+    from tpuinput.keras._legacy.layer import TPUEmbedding
 
 __all__ = ["TPUEmbedding", "plan_for_build", "to_keras_rs_configs"]
 
@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
     if name != "TPUEmbedding":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        from tpuinput.keras._layer.layer import TPUEmbedding
+        from tpuinput.keras._legacy.layer import TPUEmbedding
     except ModuleNotFoundError as error:
         raise ImportError(
             f"TPUEmbedding needs {error.name}, which is not installed. Run pip install "

@@ -15,7 +15,7 @@ import tensorflow as tf
 import tpuinput
 import tpuinput.tf
 from tests.tf.samples import dense_rows, rows, shards_of
-from tpuinput.keras._layer.block_lookup import lookup_blocks
+from tpuinput.keras._shared.tf_blocks import lookup_blocks
 from tpuinput.tf._sparsecore import planned
 
 tf.debugging.disable_traceback_filtering()  # It wraps every op's call.

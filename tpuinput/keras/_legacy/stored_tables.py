@@ -16,7 +16,7 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import TableSpec
-from tpuinput.keras._compat import INNER
+from tpuinput.keras._legacy._compat import INNER
 from tpuinput.tf import _compat
 from tpuinput.tf._compat import TableLayout
 

@@ -10,7 +10,7 @@ from tpuinput._batch.id_batch import trimmed
 from tpuinput._batch.ids import read_feature
 from tpuinput._spec.errors import BatchError, ShapeError, SpecError
 from tpuinput.keras._hook import check_shape
-from tpuinput.keras._layer.settings import Settings
+from tpuinput.keras._legacy.settings import LegacySettings
 from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.locating import FeatureInput, check_ids, check_weights
 from tpuinput.tf._rows import Component
@@ -30,14 +30,6 @@ def unpaired(inputs: Any, features: Any) -> tuple[Any, Any]:
         for kind in kinds
     )
     return inputs if all(floats) else (inputs, None)
-
-
-def without_gaps(nest: Any) -> Any:
-    """Leaves out the keys of features that were not given, and of groups of them."""
-    if not isinstance(nest, dict):
-        return nest
-    kept = ((key, without_gaps(value)) for key, value in nest.items())
-    return type(nest)((key, value) for key, value in kept if value is not None) or None
 
 
 def as_tensors(feature: FeatureInput) -> FeatureInput:
@@ -96,7 +88,7 @@ def check(feature: FeatureInput, *, cleaned: bool) -> None:
         )
 
 
-def blocks_in(settings: Settings, given: list[FeatureInput]) -> tuple[BlockFormat, tf.Tensor]:
+def blocks_in(settings: LegacySettings, given: list[FeatureInput]) -> tuple[BlockFormat, tf.Tensor]:
     """Returns packed input's format and blocks, and refuses what was packed for another layer."""
     assert settings.plan is not None
     key = planned.key_of(settings.plan, settings.cleaned)

@@ -4,14 +4,14 @@ import tensorflow as tf
 
 from tpuinput._spec import resolver
 from tpuinput._spec.errors import ShapeError
-from tpuinput.keras._compat import running_step
-from tpuinput.keras._layer.settings import Settings
+from tpuinput.keras._legacy._compat import running_step
+from tpuinput.keras._legacy.settings import LegacySettings
 from tpuinput.tf import _compat
 from tpuinput.tf._ids.locating import FeatureInput
 from tpuinput.tf._rows import Component, count_rows
 
 
-def may_vary(settings: Settings, given: list[FeatureInput]) -> bool:
+def may_vary(settings: LegacySettings, given: list[FeatureInput]) -> bool:
     """Tells `predict`, and a function traced for any size that is no step of training."""
     if tf.executing_eagerly():
         return False

@@ -8,7 +8,7 @@ from tpuinput._plan.stack import members_of
 from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.specs import samples_per_row
 from tpuinput._spec.topology import num_sparsecores
-from tpuinput.keras._layer.lookup import output_shape
+from tpuinput.keras._shared.settings import vector_shape
 from tpuinput.tf._sparsecore.blocks import BlockFormat, StackPlace
 
 
@@ -33,7 +33,7 @@ def lookup_blocks(
                 ids, samples_at, gains = (tf.gather(x, inside) for x in (ids, samples_at, gains))
             weighted = tf.gather(table, ids) * gains[:, None]
             total = tf.math.unsorted_segment_sum(weighted, samples_at, sparsecores * samples)
-            vectors[member.index] = tf.reshape(total, output_shape(spec, sparsecores * rows))
+            vectors[member.index] = tf.reshape(total, vector_shape(spec, sparsecores * rows))
     return [vectors[index] for index in sorted(vectors)]
 
 

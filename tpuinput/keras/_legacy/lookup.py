@@ -11,8 +11,9 @@ from functools import partial
 import tensorflow as tf
 
 from tpuinput._spec.specs import FeatureSpec
-from tpuinput.keras._compat import set_mask
-from tpuinput.keras._layer import batch_size, inputs
+from tpuinput.keras._legacy import batch_size, inputs
+from tpuinput.keras._legacy._compat import set_mask
+from tpuinput.keras._shared.settings import vector_shape
 from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.locating import FeatureInput
 
@@ -50,7 +51,7 @@ def lookup_feature(
 
 def output_shape(spec: FeatureSpec, rows: int | None) -> tf.TensorShape:
     """Returns the shape of a feature's vectors."""
-    return tf.TensorShape([rows, *([spec.max_length] if spec.sequence else []), spec.table.dim])
+    return tf.TensorShape(vector_shape(spec, rows))
 
 
 def _lookup_rows(table: tf.Variable, spec: FeatureSpec, rows: graph_rules.GraphIds) -> _Masked:

@@ -17,11 +17,11 @@ from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import samples_per_row
 from tpuinput._spec.topology import num_sparsecores
-from tpuinput.keras import _compat
-from tpuinput.keras._layer.optimizers import TpuOptimizer, hardware_optimizers
-from tpuinput.keras._layer.settings import Settings
-from tpuinput.keras._layer.stored_tables import PARAMETERS, TableReader, load_into, place_in_stack
-from tpuinput.keras._layer.versions import recommenders_layer
+from tpuinput.keras._legacy import _compat
+from tpuinput.keras._legacy.optimizers import TpuOptimizer, hardware_optimizers
+from tpuinput.keras._legacy.settings import LegacySettings
+from tpuinput.keras._legacy.stored_tables import PARAMETERS, TableReader, load_into, place_in_stack
+from tpuinput.keras._legacy.versions import recommenders_layer
 from tpuinput.tf._compat import TableLayout
 from tpuinput.tf._ids.feature_configs import config_of_each, to_feature_configs
 from tpuinput.tf._sparsecore.blocks import BlockFormat, DequeueInput
@@ -41,7 +41,7 @@ class SparseCoreTables(_compat.Layer):
 
     _unsaved = ("_hook",)
 
-    def __init__(self, plan: Plan, settings: Settings, form: BlockFormat | None) -> None:
+    def __init__(self, plan: Plan, settings: LegacySettings, form: BlockFormat | None) -> None:
         super().__init__()
         optimizers = hardware_optimizers(settings.optimizers, keras_slots=False)
         copied = {table.name for table in replicated_tables(plan)}
@@ -90,7 +90,7 @@ class SparseCoreTables(_compat.Layer):
         self._hook = self.add_weight("update_hook", (1,), tf.float32, tf.zeros_initializer())
         super().build(input_shape)
 
-    def initialize(self, settings: Settings) -> None:
+    def initialize(self, settings: LegacySettings) -> None:
         """Gives the tables the values that they would have on a CPU.
 
         TensorFlow calls an initializer once a chip, and Keras's give the same values each time.
@@ -182,7 +182,7 @@ def _layouts(
     return layouts
 
 
-def _config(plan: Plan, settings: Settings, form: BlockFormat | None) -> EmbeddingConfig:
+def _config(plan: Plan, settings: LegacySettings, form: BlockFormat | None) -> EmbeddingConfig:
     config = settings.sparse_core_embedding_config or EmbeddingConfig()
     if limits := form.limits if form else settings.limits:
         # With layouts, TensorFlow stacks nothing itself.

@@ -14,19 +14,19 @@ from tpuinput._batch.ids import to_ids
 from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec import resolver
-from tpuinput._spec.checks import quoted, whole_number
-from tpuinput._spec.errors import ShapeError, SpecError
-from tpuinput.keras._compat import Layer, set_mask, set_optimizers, variables_of
+from tpuinput._spec.checks import quoted
+from tpuinput._spec.errors import SpecError
 from tpuinput.keras._hook import plan_for_build
-from tpuinput.keras._layer import batch_size, saving
-from tpuinput.keras._layer import inputs as _inputs
-from tpuinput.keras._layer.block_lookup import lookup_blocks
-from tpuinput.keras._layer.lookup import lookup_dense, lookup_feature, output_shape
-from tpuinput.keras._layer.optimizers import Optimizer, hardware_optimizers, new_to_recommenders
-from tpuinput.keras._layer.settings import Initializer, Settings
-from tpuinput.keras._layer.sparsecores import SparseCoreTables
-from tpuinput.keras._layer.stored_tables import StoredTables, load_into, open_for_resharding
-from tpuinput.keras._layer.versions import recommenders_layer, refuse_keras_3
+from tpuinput.keras._legacy import batch_size, saving
+from tpuinput.keras._legacy import inputs as _inputs
+from tpuinput.keras._legacy._compat import Layer, set_mask, set_optimizers, variables_of
+from tpuinput.keras._legacy.lookup import lookup_dense, lookup_feature, output_shape
+from tpuinput.keras._legacy.optimizers import Optimizer, hardware_optimizers, new_to_recommenders
+from tpuinput.keras._legacy.settings import Initializer, LegacySettings
+from tpuinput.keras._legacy.sparsecores import SparseCoreTables
+from tpuinput.keras._legacy.stored_tables import StoredTables, load_into, open_for_resharding
+from tpuinput.keras._legacy.versions import recommenders_layer, refuse_keras_3
+from tpuinput.keras._shared.tf_blocks import lookup_blocks
 from tpuinput.tf import _compat
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.feature_configs import to_feature_configs
@@ -89,16 +89,14 @@ class TPUEmbedding(Layer):
         recommenders_layer()
         # A cast would stand between the dataset and the hardware, and would round weights.
         super().__init__(**{"autocast": False, **kwargs})
-        if per_core_batch_size is not None:
-            per_core_batch_size = whole_number("per_core_batch_size", per_core_batch_size)
-        self._settings = Settings(
+        self._settings = LegacySettings(
             features=features,
             optimizer=optimizer,
             initializer=initializer,
             limits={} if limits is None else limits,
             plan=plan,
             per_core_batch_size=per_core_batch_size,
-            cleaned=bool(cleaned),
+            cleaned=cleaned,
             pipeline_execution_with_tensor_core=bool(pipeline_execution_with_tensor_core),
             sparse_core_embedding_config=sparse_core_embedding_config,
         )
@@ -292,19 +290,10 @@ class TPUEmbedding(Layer):
 
     def _given(self, inputs: Any, weights: Any, some: bool) -> list[FeatureInput]:
         """Returns the input of each feature. With `some`, any feature may be left out."""
-        structure = self._settings.structure
-        ids = structure.match(inputs, "the layer's input", optional=some)
-        gains = structure.match(weights, "the weights", optional=True)
-        given = list(map(FeatureInput, structure.paths, self._settings.specs, ids, gains))
-        if some and not (given := [feature for feature in given if feature.ids is not None]):
-            raise ShapeError(f"The layer's input has none of {quoted(structure.paths)}.")
-        return given
+        return [FeatureInput(*one) for one in self._settings.matched(inputs, weights, some=some)]
 
     def _nest(self, given: list[FeatureInput], values: Iterable[Any]) -> Any:
-        structure = self._settings.structure
-        by_path = {feature.path: value for feature, value in zip(given, values, strict=True)}
-        nest = structure.unflatten(map(by_path.get, structure.paths))
-        return nest if len(given) == len(structure.paths) else _inputs.without_gaps(nest)
+        return self._settings.nested((feature.path for feature in given), values)
 
     def _call_hardware(self, given: list[FeatureInput], serving: bool) -> list[tf.Tensor]:
         if serving:

@@ -1,1 +1,0 @@
-"""`TPUEmbedding`. Importing any of it loads tf-keras."""

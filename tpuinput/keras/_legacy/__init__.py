@@ -1,0 +1,1 @@
+"""`TPUEmbedding` for tf-keras. Importing any of it loads tf-keras."""

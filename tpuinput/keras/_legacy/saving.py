@@ -1,0 +1,71 @@
+"""The part of a saved layer that is particular to tf-keras."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from tf_keras.initializers import serialize
+
+from tpuinput._plan.limits import Limits
+from tpuinput._spec.errors import SpecError
+from tpuinput.keras._legacy.optimizers import KERAS_OPTIMIZERS, TPU_OPTIMIZERS, Optimizer
+from tpuinput.keras._legacy.settings import LegacySettings
+from tpuinput.keras._shared import saving
+from tpuinput.tf._sparsecore.stacks import EmbeddingConfig
+
+
+def to_config(settings: LegacySettings) -> dict[str, Any]:
+    """Returns the settings as what JSON can hold."""
+    config = saving.to_config(settings, _save_optimizer, serialize)
+    for name, table in zip(settings.tables, config["tables"], strict=True):
+        table["limits"] = vars(settings.limits[name]) if name in settings.limits else None
+    sparse_core = settings.sparse_core_embedding_config
+    config |= {
+        "format_version": 2 if settings.plan else 1,
+        "pipeline_execution_with_tensor_core": settings.pipeline_execution_with_tensor_core,
+        "sparse_core_embedding_config": sparse_core and dataclasses.asdict(sparse_core),
+    }
+    return saving.as_json(config)
+
+
+def to_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the layer's keyword arguments, from what `to_config` wrote and Keras added."""
+    return saving.to_arguments(config, _load_optimizer, _own_arguments)
+
+
+def _own_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    if config["format_version"] == 3:
+        raise SpecError(
+            "Keras 3 saved this layer, and this is tf-keras. Unset TF_USE_LEGACY_KERAS, and load "
+            "it with keras.saving.load_model."
+        )
+    sparse_core, tables = config["sparse_core_embedding_config"], config["tables"]
+    return {
+        "limits": {one["spec"]["name"]: Limits(**one["limits"]) for one in tables if one["limits"]},
+        "sparse_core_embedding_config": sparse_core and EmbeddingConfig(**sparse_core),
+    }
+
+
+def _save_optimizer(optimizer: Optimizer) -> dict[str, Any] | str | None:
+    if optimizer is None or isinstance(optimizer, str):
+        return optimizer
+    for name, kind in KERAS_OPTIMIZERS.items():
+        if isinstance(optimizer, kind):
+            return {"library": "keras", "name": name, "arguments": optimizer.get_config()}
+    name, kind = next(item for item in TPU_OPTIMIZERS.items() if isinstance(optimizer, item[1]))
+    clip = (optimizer.clip_gradient_min, optimizer.clip_gradient_max)
+    state = vars(optimizer) | {"clipvalue": None if clip == (None, None) else clip}
+    arguments = {key: state[key] for key in inspect.signature(kind).parameters if key in state}
+    return {"library": "tpu", "name": name, "arguments": arguments}
+
+
+def _load_optimizer(saved: Mapping[str, Any] | str | None) -> Optimizer:
+    if saved is None or isinstance(saved, str):
+        return saved
+    arguments = dict(saved["arguments"])
+    if saved["library"] == "keras":
+        return KERAS_OPTIMIZERS[saved["name"]].from_config(arguments)
+    if arguments.get("clipvalue"):
+        arguments["clipvalue"] = tuple(arguments["clipvalue"])
+    return TPU_OPTIMIZERS[saved["name"]](**arguments)
