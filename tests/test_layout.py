@@ -34,6 +34,7 @@ def test_no_two_classes_share_a_name():
     names = Counter(
         name for text in texts for name in re.findall(r"(?m)^ *class _?(\w+)[(:]", text)
     )
+    assert names.pop("TPUEmbedding") == 2  # One for each version of Keras.
     assert names["Plan"] == 1 and not [name for name, count in names.items() if count > 1]
 
 

@@ -264,6 +264,45 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
         return inherited
 
 
+class Rounds:
+    """Takes a feed's batches again and again, as Keras takes a dataset once for each epoch.
+
+    Attributes:
+        epoch: The feed's first.
+        agree: The feed's, or None on one host.
+        is_endless: Whether the feed has no last epoch.
+        is_shuffled: Whether its rows are in another order than the files'.
+        is_resumed: Whether a state made it start inside an epoch.
+    """
+
+    # ruff: disable[SLF001]
+    def __init__(self, source: Feed) -> None:
+        self._source, self.epoch, self.agree = source, source._first.whole(), source._agree
+        self.plan, self.is_endless = source._tally.plan, source._epochs == _MAX_EPOCHS
+        self.is_shuffled = bool(self.epoch.settings.shuffle or self.epoch.settings.window)
+        self.is_resumed = source._position.epoch.schedule is not self.epoch.schedule
+
+    def count_steps(self) -> int | None:
+        """Returns the steps of one round, or None if it has no end."""
+        return None if self.is_endless else self.epoch.num_steps * self._source._epochs
+
+    def numbered(self, number: int) -> Feed:
+        """Returns the epochs that follow so many rounds. They count in the feed's own stats."""
+        source, first = self._source, number * self._source._epochs
+        last = first + source._epochs
+        feed = Feed(self.epoch, first, last, source._packer, source._tally, self.agree)
+        feed._skipped = source._skipped
+        return feed
+
+    def first_batch(self) -> dict[str, Any]:
+        """Returns a batch without taking it."""
+        stats = StatsRecorder(self.plan)
+        with Feed(self.epoch, 0, 1, self._source._packer, stats, self.agree) as feed:
+            return next(feed)
+
+    # ruff: enable[SLF001]
+
+
 def name_work(source: Feed, span: TraceSpan) -> None:
     """Has the feed's threads do each task inside `span(name)`, for a profiler."""
     source._packer.span = span  # noqa: SLF001

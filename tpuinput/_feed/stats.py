@@ -61,7 +61,7 @@ class StatsRecorder:
     """It runs on the consumer's thread, so it leaves all that it can for `stats` to work out."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self.plan = plan
         # The steps, the rows, when the first batch was asked for, when the last came, the time
         # waited, the ids dropped; then the tables' names, and the peak of each one's three needs.
         self._totals = 0, 0, 0.0, 0.0, 0.0, 0, list[str](), list[int]()
@@ -80,7 +80,7 @@ class StatsRecorder:
     @property
     def stats(self) -> FeedStats:
         steps, rows, first, last, waited, dropped, names, peaks = self._totals
-        plan, use = self._plan, {}
+        plan, use = self.plan, {}
         for place, name in enumerate(names):
             if limits := plan.limits.get(name):  # A replicated table has none.
                 size = buffer_size(name, limits, plan.topology, plan.layout)

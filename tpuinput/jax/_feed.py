@@ -11,11 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpuinput._config.model import Config
+from tpuinput._feed.dense import dense_features
 from tpuinput._feed.feed import feed as host_feed
 from tpuinput._pack.minibatches import Agree
-from tpuinput._pack.replicated import dense_ids
 from tpuinput._plan.plan import Plan, view_of
-from tpuinput._plan.stack import Replicated
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage.documents import Files, PathLike
@@ -33,7 +32,7 @@ def feed(
     config: Config | PathLike,
     files: Files,
     plan: Plan,
-    mesh: Mesh,
+    mesh: Mesh | None = None,
     *,
     ahead: int = 1,
     **options: Any,
@@ -49,7 +48,8 @@ def feed(
         files: As for `tpuinput.feed`.
         plan: A plan of the config's features. The mesh's processes take the place of its hosts.
         mesh: A `jax.sharding.Mesh` with one device for each of the plan's cores. With SparseCores,
-            they must be of one slice, and in the order of `jax.devices()`.
+            they must be of one slice, and in the order of `jax.devices()`. By default it has all
+            the devices, on one axis named `"cores"`.
         ahead: The batches that are copied to the devices before they are asked for.
         **options: The keywords of `tpuinput.feed`, but for `host_index` and `agree`.
 
@@ -62,6 +62,7 @@ def feed(
     from tpuinput.jax._grain import FeedDataset  # Grain is slow to load; only this needs it.
 
     view_of(plan)
+    mesh = Mesh(np.array(jax.devices()), ("cores",)) if mesh is None else mesh
     if not isinstance(mesh, Mesh):
         raise SpecError(f"mesh must be a jax.sharding.Mesh, not {reprlib.repr(mesh)}.")
     if plan.topology.sparsecores_per_core:
@@ -106,13 +107,6 @@ def _on_devices(
 def _dense(plan: Plan, batch: dict[str, Any], pooled: Agree | None) -> Any:
     view = view_of(plan)
     ids = view.structure.match(batch["features"], "the batch")
-    longest = np.array([np.diff(rows.offsets).max(initial=1) for rows in ids], np.int32)
-    if pooled and not all(spec.max_length for spec in view.specs):
-        longest = pooled(longest)
-    widths = (1 << (length - 1).bit_length() for length in longest.tolist())
-    features = [
-        Replicated(leaf, path, dataclasses.replace(spec, max_length=spec.max_length or width))
-        for leaf, (path, spec, width) in enumerate(zip(view.paths, view.specs, widths, strict=True))
-    ]
-    dense, _ = dense_ids(features, ids, batch["mask"], plan.per_host_batch_size)
-    return view.structure.unflatten(dense.values())
+    return view.structure.unflatten(
+        dense_features(view.paths, view.specs, ids, batch["mask"], pooled)
+    )

@@ -1,6 +1,7 @@
 """A feed as Grain's dataset and iterator."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,9 +20,16 @@ class FeedDataset(grain.IterDataset):  # type: ignore[misc]
         self._open_feed, self._place, self._ahead = open_feed, place, ahead
         self._unused = [open_feed()]  # So that a wrong argument is refused at once.
 
+    @functools.cached_property
+    def on_host(self) -> Feed:
+        """The same batches before they are placed, for Keras, which places them itself."""
+        return self._take_feed()
+
+    def _take_feed(self) -> Feed:
+        return self._unused.pop() if self._unused else self._open_feed()
+
     def __iter__(self) -> "_FeedIterator":
-        source = self._unused.pop() if self._unused else self._open_feed()
-        return _FeedIterator(source, self._place, self._ahead)
+        return _FeedIterator(self._take_feed(), self._place, self._ahead)
 
     def __str__(self) -> str:
         return "tpuinput.jax.feed"

@@ -1,0 +1,1 @@
+from tests.keras.workers import under  # noqa: F401

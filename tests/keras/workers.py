@@ -1,0 +1,50 @@
+"""Runs functions under each Keras. A process can have only one backend, and one slice."""
+
+import contextlib
+import functools
+import gc
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.processes import FRESH
+
+SETUPS = {
+    "tf_keras": {"TF_USE_LEGACY_KERAS": "1"},
+    "tensorflow": {"TF_USE_LEGACY_KERAS": "0", "KERAS_BACKEND": "tensorflow"},
+    "jax": {"TF_USE_LEGACY_KERAS": "0", "KERAS_BACKEND": "jax"},
+    "v5p-8": {"TF_USE_LEGACY_KERAS": "0", "KERAS_BACKEND": "jax"},
+    "v6e-4": {"TF_USE_LEGACY_KERAS": "0", "KERAS_BACKEND": "jax"},
+}
+
+
+def set_up(name):
+    gc.set_threshold(50_000, 20, 100)
+    os.environ.update(SETUPS[name], SETUP=name)
+    if name.startswith("v"):
+        import keras
+
+        import tpuinput.jax
+
+        tpuinput.jax.emulate(name)
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+
+
+def _call(function, *arguments):
+    try:
+        return function(*arguments)
+    except pytest.fail.Exception as failure:  # It cannot be pickled.
+        raise AssertionError(str(failure)) from failure
+
+
+@pytest.fixture(scope="module")
+def under():
+    """Gives `under(setup, function, *arguments)`, which returns or raises what the function does."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def worker(name):
+            return stack.enter_context(ProcessPoolExecutor(1, FRESH, set_up, (name,)))
+
+        yield lambda name, *call: worker(name).submit(_call, *call).result(600)

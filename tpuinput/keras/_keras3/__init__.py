@@ -1,0 +1,1 @@
+"""`TPUEmbedding` for Keras 3. Importing any of it loads Keras."""

@@ -1,0 +1,64 @@
+"""`tf.data` as the input of a model on JAX. Keras would pad ragged ids with id 0, and cut int64."""
+
+from typing import Any
+
+import jax
+import tensorflow as tf
+
+from tpuinput._spec import nest
+from tpuinput._spec.errors import SpecError
+from tpuinput.keras._keras3 import inputs
+from tpuinput.keras._shared.batches import is_batch
+from tpuinput.keras._shared.settings import Settings
+from tpuinput.tf._assertions import check, plain_python
+from tpuinput.tf._elements import map_elements
+
+
+def for_jax(dataset: tf.data.Dataset, settings: list[Settings]) -> tf.data.Dataset:
+    """Cleans the features of our batches, for the layers that have these settings."""
+    specs = {
+        path: spec
+        for one in settings
+        for path, spec in zip(one.structure.paths, one.specs, strict=True)
+    }
+
+    @plain_python
+    def converted(element: Any) -> Any:
+        batch, *rest = element if type(element) is tuple else (element,)
+        if is_batch(batch):
+            batch = {key: value for key, value in batch.items() if key != "keep"}
+            batch["features"] = _cleaned(batch, specs, settings[0])
+            return (batch, *rest) if rest else batch
+        return tf.nest.map_structure(_checked, element)
+
+    return map_elements(dataset, converted)
+
+
+def _cleaned(batch: dict[str, Any], specs: dict[str, Any], first: Settings) -> Any:
+    ids, weights = inputs.unpaired(batch["features"], first.features)
+    structure, leaves = nest.flatten(ids)
+    gains = structure.match(weights, "the weights", optional=True)
+    places = []
+    for path, one, gain in zip(structure.paths, leaves, gains, strict=True):
+        if path in specs:
+            spec = inputs.rules_left(specs[path], first.cleaned)
+            places.append(
+                inputs.clean_place(*inputs.clean_in_graph(path, spec, one, gain, batch["mask"]))
+            )
+        else:
+            places.append(_checked(one))
+    return structure.unflatten(places)
+
+
+def _checked(tensor: Any) -> Any:
+    if tensor is None or not tensor.dtype.is_integer:
+        return tensor
+    if not isinstance(tensor, tf.Tensor):
+        raise SpecError(
+            "The dataset has ragged or sparse ids, which JAX cannot take. Apply "
+            "tpuinput.tf.clean(features, dense=True) to it."
+        )
+    narrow = jax.dtypes.canonicalize_dtype(tensor.dtype.as_numpy_dtype)
+    fits = tf.reduce_all(tf.cast(tf.cast(tensor, narrow), tensor.dtype) == tensor)
+    with tf.control_dependencies([check(fits, inputs.too_wide("a large integer"))]):
+        return tf.identity(tensor)

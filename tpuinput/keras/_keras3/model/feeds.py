@@ -1,0 +1,140 @@
+"""A `feed` as the data of `fit`, `evaluate` and `predict`."""
+
+import dataclasses
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpuinput._batch.id_batch import Array
+from tpuinput._feed.feed import Feed, Rounds
+from tpuinput._plan.plan import Plan, view_of
+from tpuinput._spec.errors import SpecError
+from tpuinput.keras._keras3 import _compat
+from tpuinput.keras._keras3.buffers import packed_features
+from tpuinput.keras._keras3.inputs import clean_places
+
+_ON_HOST = ("packed", "replicated", "keep")
+_last_rounds: weakref.WeakKeyDictionary[Feed, int] = weakref.WeakKeyDictionary()
+
+
+def feed_in(data: Any) -> Feed | None:
+    """Returns the `Feed` of `tpuinput.feed` or of `tpuinput.jax.feed`, or None for other data."""
+    grain = sys.modules.get("tpuinput.jax._grain")
+    source = data.on_host if grain and isinstance(data, grain.FeedDataset) else data
+    return source if isinstance(source, Feed) else None
+
+
+def as_tensors(plan: Plan, batch: Mapping[str, Any], agree: Any = None) -> dict[str, Any]:
+    """Returns a batch of `feed` as a nest of arrays."""
+    if "packed" in batch:
+        features = packed_features(plan, batch)
+    else:
+        view = view_of(plan)
+        ids = view.structure.match(batch["features"], "the batch")
+        places = clean_places(view.paths, view.specs, ids, batch["mask"], agree)
+        features = view.structure.unflatten(places)
+    others = {k: v for k, v in batch.items() if k not in _ON_HOST and v is not None}
+    return others | {"features": features}
+
+
+class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc, name-defined]
+    """Gives all the feed's batches for each of Keras's epochs, or goes on with an endless one.
+
+    Attributes:
+        rounds: The feed's.
+    """
+
+    batch_size = has_partial_batch = partial_batch_size = None
+
+    def __init__(self, source: Feed, class_weight: Mapping[int, float] | None = None) -> None:
+        self._source, self._class_weight, self._number = source, class_weight, 0
+        self.rounds = Rounds(source)
+        _check_hosts(self.rounds.plan)
+        if self.rounds.is_resumed and not self.rounds.is_endless:
+            raise SpecError(
+                "Keras takes this feed from its start in each epoch, so it cannot have a state. "
+                "Resume with initial_epoch or BackupAndRestore; or give the feed epochs=None, and "
+                "Keras steps_per_epoch."
+            )
+
+    @property
+    def num_batches(self) -> int | None:
+        return self.rounds.count_steps()
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Chooses a new order. It is that of the feed's own epoch, where that is still to come."""
+        last = _last_rounds.get(self._source, -1)
+        self._number = _last_rounds[self._source] = max(last + 1, epoch)
+
+    def order_of_rows(self, count: int) -> Array:
+        """Each host has a run of the files' rows, and a step has some rows of each host."""
+        plan = self.rounds.plan
+        places = np.arange(count).reshape(-1, plan.topology.num_hosts, plan.per_host_batch_size)
+        return places.swapaxes(0, 1).ravel()
+
+    def get_numpy_iterator(self) -> Iterator[dict[str, Any]]:
+        if self.rounds.is_endless:
+            yield from map(self._converted, self._source)
+        else:
+            with self.rounds.numbered(self._number) as batches:
+                yield from map(self._converted, batches)
+
+    get_jax_iterator = get_numpy_iterator
+
+    def get_tf_dataset(self) -> Any:
+        import tensorflow as tf
+
+        first, view = self._converted(self.rounds.first_batch()), view_of(self.rounds.plan)
+        specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), first)
+        places = view.structure.match(specs["features"], "the batch")
+        for spec, place in zip(view.specs, places, strict=True):
+            if "weights" in place and not spec.max_length:  # Its width follows its longest row.
+                place |= {
+                    key: tf.TensorSpec([x.shape[0], None], x.dtype) for key, x in place.items()
+                }
+        return tf.data.Dataset.from_generator(self.get_numpy_iterator, output_signature=specs)
+
+    def _converted(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        batch = as_tensors(self.rounds.plan, batch, self.rounds.agree)
+        if self._class_weight:
+            label = batch["label"]
+            classes = np.round(label).astype(int) if label.ndim == 1 else label.argmax(-1)
+            weights = np.ones(len(label), np.float32)
+            for one, weight in self._class_weight.items():
+                weights[classes == one] = weight
+            batch["sample_weight"] = weights * batch.get("sample_weight", np.float32(1))
+        return batch
+
+
+def _check_hosts(plan: Plan) -> None:
+    if _compat.BACKEND == "jax":
+        import jax
+
+        processes = jax.process_count()
+    else:
+        import tensorflow as tf
+
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise under_strategy()
+        processes = 1
+    if (hosts := plan.topology.num_hosts) != processes:
+        one = dataclasses.replace(
+            plan.topology, num_hosts=1, cores_per_host=plan.topology.num_cores
+        )
+        raise SpecError(
+            f"The feed gives the rows of one of {hosts} hosts, and Keras has {processes} "
+            "process(es). Use tpuinput.jax.feed, which follows the processes. With one process and "
+            f"no emulator, feed dataclasses.replace(plan, topology={one!r})."
+        )
+
+
+def under_strategy() -> SpecError:
+    """Returns the error for a feed on several of TensorFlow's replicas."""
+    return SpecError(
+        "A feed cannot be split over a strategy's replicas. Use "
+        "tpuinput.tf.distribute(tpuinput.tf.read_dataset(...), strategy, ...)."
+    )

@@ -1,0 +1,86 @@
+"""The Keras optimizers that SparseCores can apply to a table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tpuinput._plan.plan import Plan
+from tpuinput._spec.errors import SpecError
+
+_KINDS = {name: getattr(keras.optimizers, name) for name in ("SGD", "Adagrad", "Adam", "Ftrl")}
+_NOT_ON_SPARSECORES = (
+    *("weight_decay", "clipnorm", "global_clipnorm", "clipvalue", "use_ema", "loss_scale_factor"),
+    *("gradient_accumulation_steps", "momentum", "amsgrad", "l2_shrinkage_regularization_strength"),
+)
+_NOT_BESIDE_SPARSECORES = (
+    "loss_scale_factor",
+    "gradient_accumulation_steps",
+    "ema_overwrite_frequency",
+)
+
+
+def table_optimizer(given: Any) -> keras.Optimizer | None:
+    """Returns the optimizer of that name, or the one given. Refuses what a TPU cannot apply."""
+    if given is None:
+        return None
+    by_name = {name.lower(): kind for name, kind in _KINDS.items()}
+    optimizer = by_name[given]() if isinstance(given, str) and given in by_name else given
+    if (kind := type(optimizer)) not in _KINDS.values():
+        found = repr(given) if isinstance(given, str) else f"{kind.__module__}.{kind.__name__}"
+        raise SpecError(
+            f"SparseCores cannot update tables with the optimizer {found}. Use SGD, Adagrad, Adam "
+            'or Ftrl from keras.optimizers, or one of "sgd", "adagrad", "adam" and "ftrl".'
+        )
+    for option in _NOT_ON_SPARSECORES:
+        if getattr(optimizer, option, None):
+            raise SpecError(
+                f"SparseCores cannot apply {kind.__name__}'s {option}. Give the layer an optimizer "
+                "without it. The one that you give to compile may keep it."
+            )
+    return optimizer
+
+
+def optimizers_by_stack(plan: Plan, by_table: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the one optimizer of each stack."""
+    for stack in plan.stacks.values():
+        first, *others = (table.name for table in stack.tables)
+        for other in others:
+            if not are_alike(by_table[first], by_table[other]):
+                raise SpecError(
+                    f'stack "{stack.name}": tables "{first}" and "{other}" have different '
+                    "optimizers, and a stack has one. Put them in different stacks."
+                )
+    return {name: by_table[stack.tables[0].name] for name, stack in plan.stacks.items()}
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Tells whether two optimizers have the same class and settings."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    return bool(one.get_config() | {"name": ""} == other.get_config() | {"name": ""})
+
+
+def check_models_optimizer(optimizer: keras.Optimizer) -> None:
+    """Refuses what would scale or combine gradients, since a stack's gradient is its new value."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        raise SpecError(
+            "SparseCores would update the tables with the scaled loss. Use the policy "
+            '"mixed_bfloat16", which needs no scaling, and no LossScaleOptimizer.'
+        )
+    for option in _NOT_BESIDE_SPARSECORES:
+        if getattr(optimizer, option, None):
+            raise SpecError(
+                f"SparseCores update the tables in every step, which {option} does not allow. "
+                "Compile the model with an optimizer that does not set it."
+            )
+
+
+def save_optimizer(optimizer: keras.Optimizer | None) -> dict[str, Any] | None:
+    """Returns an optimizer as plain data."""
+    return optimizer and {"name": type(optimizer).__name__, "arguments": optimizer.get_config()}
+
+
+def load_optimizer(saved: Mapping[str, Any] | None) -> keras.Optimizer | None:
+    """Undoes `save_optimizer`."""
+    return saved and _KINDS[saved["name"]].from_config(dict(saved["arguments"]))
