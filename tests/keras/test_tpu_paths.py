@@ -103,7 +103,7 @@ def test_the_buffers_point_at_the_right_rows_of_a_stack_that_is_not_in_name_orde
         layer.build(dict.fromkeys(features))
     dataset = tf.data.Dataset.from_tensors(batch)
     (step,) = tpuinput.tf.distribute(dataset, strategy, global_batch_size=16, plan=plan)
-    (blocks,), values = step["a"].values(), on_sparsecores(layer)
+    blocks, values = step["a"][planned.key_of(plan, False)], on_sparsecores(layer)
     form, embedding = planned.format_of(plan, 1, False), layer._embedding._tpu_embedding
     cores = [activations(embedding, plan, form.for_dequeue(one), values) for one in blocks.values]
     for name, ids in batch.items():

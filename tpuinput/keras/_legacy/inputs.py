@@ -8,14 +8,12 @@ import tensorflow as tf
 from tpuinput._batch.forms import as_rows, weights_leaf
 from tpuinput._batch.id_batch import trimmed
 from tpuinput._batch.ids import read_feature
-from tpuinput._spec.errors import BatchError, ShapeError, SpecError
+from tpuinput._spec.errors import BatchError, ShapeError
 from tpuinput.keras._hook import check_shape
-from tpuinput.keras._legacy.settings import LegacySettings
 from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.locating import FeatureInput, check_ids, check_weights
 from tpuinput.tf._rows import Component
-from tpuinput.tf._sparsecore import planned
-from tpuinput.tf._sparsecore.blocks import BlockFormat
+from tpuinput.tf._sparsecore.lengths import is_dense
 
 
 def unpaired(inputs: Any, features: Any) -> tuple[Any, Any]:
@@ -86,31 +84,6 @@ def check(feature: FeatureInput, *, cleaned: bool) -> None:
             f'feature "{path}" has ids of shape {ids.shape} but weights of shape {weights.shape}. '
             "Give one weight for each id."
         )
-
-
-def blocks_in(settings: LegacySettings, given: list[FeatureInput]) -> tuple[BlockFormat, tf.Tensor]:
-    """Returns packed input's format and blocks, and refuses what was packed for another layer."""
-    assert settings.plan is not None
-    key = planned.key_of(settings.plan, settings.cleaned)
-    for path, _, ids, weights in given:
-        if not planned.is_packed(ids) or key not in ids:
-            raise SpecError(
-                f'feature "{path}" was not packed for this layer. Give distribute and the '
-                "layer the same plan= and cleaned=.",
-                path=path,
-            )
-        if weights is not None:
-            raise SpecError(
-                f'feature "{path}" is packed, so its weights come too late. Put them in the '
-                "dataset, as (ids, weights).",
-                path=path,
-            )
-    return planned.format_of(settings.plan, 1, settings.cleaned), given[0].ids[key]
-
-
-def is_dense(ids: Component, weights: Component | None) -> bool:
-    """Tells whether the ids, and the weights if any, are plain tensors."""
-    return isinstance(ids, tf.Tensor) and (weights is None or isinstance(weights, tf.Tensor))
 
 
 def for_hardware(feature: FeatureInput, *, sparsecore: bool) -> tuple[Component | None, ...]:

@@ -20,19 +20,19 @@ from tpuinput.keras._hook import plan_for_build
 from tpuinput.keras._legacy import batch_size, saving
 from tpuinput.keras._legacy import inputs as _inputs
 from tpuinput.keras._legacy._compat import Layer, set_mask, set_optimizers, variables_of
-from tpuinput.keras._legacy.lookup import lookup_dense, lookup_feature, output_shape
+from tpuinput.keras._legacy.lookup import lookup_feature, mask_of, output_shape
 from tpuinput.keras._legacy.optimizers import Optimizer, hardware_optimizers, new_to_recommenders
 from tpuinput.keras._legacy.settings import Initializer, LegacySettings
 from tpuinput.keras._legacy.sparsecores import SparseCoreTables
 from tpuinput.keras._legacy.stored_tables import StoredTables, load_into, open_for_resharding
 from tpuinput.keras._legacy.versions import recommenders_layer, refuse_keras_3
-from tpuinput.keras._shared.tf_blocks import lookup_blocks
+from tpuinput.keras._shared import tf_blocks
+from tpuinput.keras._shared.tf_blocks import Masked, are_packed
 from tpuinput.tf import _compat
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.feature_configs import to_feature_configs
 from tpuinput.tf._ids.locating import FeatureInput
 from tpuinput.tf._sparsecore import planned
-from tpuinput.tf._sparsecore.replicated import apart
 from tpuinput.tf._sparsecore.stacks import EmbeddingConfig
 from tpuinput.tf._strategy import is_tpu
 
@@ -183,14 +183,10 @@ class TPUEmbedding(Layer):
             inputs, weights = _inputs.unpaired(inputs, settings.features)
         serving = kwargs.get("serving") or _compat.in_save_context()
         given = self._given(inputs, weights, serving)
-        if not _are_packed(given):
+        if not are_packed(given):
             given = list(map(_inputs.as_tensors, given))
-        elif settings.plan is None:
-            raise SpecError(
-                "The input is packed, and the layer has no plan. Give it the same plan= as "
-                "distribute."
-            )
         elif not self.built:
+            tf_blocks.blocks_in(settings, given)  # Its errors say more than those of build.
             self.build(structure.unflatten([None] * len(given)))
         ids = [feature.ids for feature in given]
         if not self.built and serving and (len(ids) < len(structure.paths) or not ids[0].shape[0]):
@@ -222,8 +218,8 @@ class TPUEmbedding(Layer):
     def _call(self, inputs: Any, weights: Any, serving: bool) -> Any:
         settings, serving = self._settings, serving or _compat.in_save_context()
         given = self._given(inputs, weights, serving)
-        if _are_packed(given):
-            return self._nest(given, _masked(given, self._call_on_buffers(given)))
+        if are_packed(given):
+            return self._nest(given, map(_masked, self._call_on_buffers(given)))
         for feature in given:
             _inputs.check(feature, cleaned=settings.cleaned)
         on_tpu = self._hardware is not None
@@ -233,15 +229,17 @@ class TPUEmbedding(Layer):
         if on_tpu:
             settings.check_rules_for_tpu()
         if self._hardware in (_Hardware.V1, _Hardware.V2):
-            return self._nest(given, _masked(given, self._call_hardware(given, serving)))
+            vectors = self._call_hardware(given, serving)
+            masks = [mask_of(feature, size, cleaned=True, on_tpu=True) for feature in given]
+            return self._nest(given, map(_masked, zip(vectors, masks, strict=True)))
         tables, options = self.embedding_tables, {"cleaned": settings.cleaned, "on_tpu": on_tpu}
         try:
-            vectors = [lookup_feature(tables[x.spec.table.name], x, size, **options) for x in given]
+            found = [lookup_feature(tables[x.spec.table.name], x, size, **options) for x in given]
         except tf.errors.InvalidArgumentError:  # Only eager ops raise here.
             specs = self._nest(given, (feature.spec for feature in given))
             to_ids(specs, inputs, weights=weights)  # Raises it as a BatchError.
             raise
-        return self._nest(given, vectors)
+        return self._nest(given, map(_masked, found))
 
     def use_of_limits(self, inputs: Any) -> dict[str, tf.Tensor]:
         """Returns for each stack the largest share of any limit that a replica's step needed.
@@ -250,9 +248,9 @@ class TPUEmbedding(Layer):
         that is not packed, the result is empty.
         """
         given = self._given(*_inputs.unpaired(inputs, self._settings.features), False)
-        if not _are_packed(given):
+        if not are_packed(given):
             return {}
-        form, blocks = _inputs.blocks_in(self._settings, given)
+        form, blocks = tf_blocks.blocks_in(self._settings, given)
         return form.use_of_limits(blocks)
 
     def warm_start(self, checkpoint: str) -> None:
@@ -313,19 +311,12 @@ class TPUEmbedding(Layer):
             return list(self._embedding.from_ids(ids, weights))
         return self._settings.structure.match(self._embedding(ids, weights), "the vectors")
 
-    def _call_on_buffers(self, given: list[FeatureInput]) -> list[tf.Tensor]:
-        settings, packed = self._settings, given[0].ids
-        form, blocks = _inputs.blocks_in(settings, given)
-        assert settings.plan is not None
-        if self._hardware == _Hardware.V2:
-            vectors: list[tf.Tensor] = self._embedding.from_blocks(form, blocks)
-        else:
-            vectors = lookup_blocks(form, blocks, self.embedding_tables)
-        if features := planned.replicated_of(settings.plan, settings.cleaned):
-            tables, pairs = self.embedding_tables, apart(features, packed[planned.REPLICATED])
-            for (leaf, _, spec), pair in zip(features, pairs, strict=True):
-                vectors.insert(leaf, lookup_dense(tables[spec.table.name], spec, *pair)[0])
-        return vectors
+    def _call_on_buffers(self, given: list[FeatureInput]) -> list[Masked]:
+        settings, tables = self._settings, self.embedding_tables
+        if self._hardware != _Hardware.V2:
+            return tf_blocks.vectors_of_blocks(settings, given, tables)
+        vectors = self._embedding.from_blocks(*tf_blocks.blocks_in(settings, given))
+        return tf_blocks.completed(settings, given, tables, vectors)
 
     def _before_restore(self, path: str) -> str | None:
         if self._plan is None:
@@ -357,15 +348,10 @@ class TPUEmbedding(Layer):
             load_into(variables_of(self._embedding), read)
 
 
-def _are_packed(given: list[FeatureInput]) -> bool:
-    return any(planned.is_packed(feature.ids) for feature in given)
-
-
-def _masked(given: list[FeatureInput], vectors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Hardware and buffers do not show the rows' lengths, but give zeros past them."""
-    for feature, tensor in zip(given, vectors, strict=True):
-        if feature.spec.sequence:
-            set_mask(tensor, tf.reduce_any(tensor != 0, axis=-1))
+def _masked(pair: Masked) -> tf.Tensor:
+    vectors, mask = pair
+    if mask is not None:
+        set_mask(vectors, mask)
     return vectors
 
 

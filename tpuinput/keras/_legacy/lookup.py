@@ -5,19 +5,19 @@ positive, refuses weights on dense ids and on sequences, and cannot trace ragged
 `output_shape`.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import tensorflow as tf
 
 from tpuinput._spec.specs import FeatureSpec
 from tpuinput.keras._legacy import batch_size, inputs
-from tpuinput.keras._legacy._compat import set_mask
 from tpuinput.keras._shared.settings import vector_shape
+from tpuinput.keras._shared.tf_blocks import Masked
+from tpuinput.keras._shared.tf_lookup import combine, lookup_dense
 from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.locating import FeatureInput
-
-_Masked = tuple[tf.Tensor, tf.Tensor | None]  # Vectors, and their mask if they are a sequence's.
+from tpuinput.tf._rows import Component
+from tpuinput.tf._sparsecore.lengths import before_gaps, cleaned_lengths, has_gaps, is_dense
 
 
 def lookup_feature(
@@ -27,7 +27,7 @@ def lookup_feature(
     *,
     cleaned: bool,
     on_tpu: bool,
-) -> tf.Tensor:
+) -> Masked:
     """Returns one feature's vectors, for `size` rows or, with None, for any number."""
     (path, spec, ids, weights), checks = feature, []
     if size is not None and on_tpu:
@@ -36,17 +36,41 @@ def lookup_feature(
         checks.append(batch_size.assert_rows(path, ids, size))
     with tf.control_dependencies(checks):
         cleaned = cleaned or on_tpu
-        if cleaned and inputs.is_dense(ids, weights):
-            vectors, mask = lookup_dense(table, spec, ids, weights)
+        if cleaned and is_dense(ids, weights):
+            vectors = lookup_dense(table, spec, ids, weights)
         else:
             rows = graph_rules.read(path, ids, weights)
             if not cleaned:
                 rows, _ = graph_rules.clean(graph_rules.in_batch(path), spec, rows, mask=None)
-            vectors, mask = _lookup_rows(table, spec, rows)
-    vectors = tf.ensure_shape(vectors, shape := output_shape(spec, size or ids.shape[0]))
-    if spec.sequence:
-        set_mask(vectors, tf.ensure_shape(mask, shape[:2]))
-    return vectors
+            vectors = _lookup_rows(table, spec, rows)
+        mask = mask_of(feature, size, cleaned=cleaned, on_tpu=on_tpu)
+    return tf.ensure_shape(vectors, output_shape(spec, size or ids.shape[0])), mask
+
+
+def mask_of(
+    feature: FeatureInput, size: int | None, *, cleaned: bool, on_tpu: bool
+) -> tf.Tensor | None:
+    """Returns which positions of a sequence hold an id, or None for any other feature."""
+    path, spec, ids, weights = feature
+    if not spec.sequence:
+        return None
+    rows = size or ids.shape[0]
+
+    def of_clean_rows(ids: Component) -> tf.Tensor:
+        lengths = tf.cast(graph_rules.read(path, ids, None).lengths, tf.int32)
+        return tf.ensure_shape(lengths, [rows])
+
+    if not cleaned and not on_tpu:
+        lengths = cleaned_lengths(path, spec, ids, weights, None)
+    elif has_gaps(ids, weights):
+        lengths = before_gaps(tf.expand_dims(weights, 1) if weights.shape.rank == 1 else weights)
+    elif isinstance(ids, tf.Tensor):
+        lengths = tf.fill(tf.shape(ids)[:1], tf.shape(ids)[1] if ids.shape.rank == 2 else 1)
+    elif on_tpu:  # On the host, or the ids would go to the cores.
+        lengths = tf.compat.v1.tpu.outside_compilation(of_clean_rows, ids)
+    else:
+        lengths = of_clean_rows(ids)
+    return tf.ensure_shape(tf.sequence_mask(lengths, spec.max_length), [rows, spec.max_length])
 
 
 def output_shape(spec: FeatureSpec, rows: int | None) -> tf.TensorShape:
@@ -54,7 +78,7 @@ def output_shape(spec: FeatureSpec, rows: int | None) -> tf.TensorShape:
     return tf.TensorShape(vector_shape(spec, rows))
 
 
-def _lookup_rows(table: tf.Variable, spec: FeatureSpec, rows: graph_rules.GraphIds) -> _Masked:
+def _lookup_rows(table: tf.Variable, spec: FeatureSpec, rows: graph_rules.GraphIds) -> tf.Tensor:
     """Looks up clean ids that come as values and row splits."""
     vectors = tf.gather(table, rows.values)
     weights = tf.ones_like(rows.values, tf.float32) if rows.weights is None else rows.weights
@@ -65,38 +89,5 @@ def _lookup_rows(table: tf.Variable, spec: FeatureSpec, rows: graph_rules.GraphI
         positions = tf.range(tf.size(samples, tf.int64)) - tf.gather(rows.splits, samples)
         samples, count = samples * spec.max_length + positions, count * spec.max_length
     add = partial(tf.math.unsorted_segment_sum, segment_ids=samples, num_segments=count)
-    combined = _combine(spec, vectors, weights, add)
-    if not spec.sequence:
-        return combined, None
-    mask = tf.reshape(add(weights) != 0, [-1, spec.max_length])
-    return tf.reshape(combined, [-1, spec.max_length, spec.table.dim]), mask
-
-
-def lookup_dense(
-    table: tf.Variable, spec: FeatureSpec, ids: tf.Tensor, weights: tf.Tensor | None
-) -> _Masked:
-    """Is `_lookup_rows` for `[batch]` or `[batch, width]`, in ops that XLA compiles."""
-    if weights is None:
-        weights = tf.ones_like(ids, tf.float32)
-    ids, weights = (t[:, None] if t.shape.rank == 1 else t for t in (ids, weights))
-    weights = tf.cast(weights, tf.float32)
-    if spec.sequence:
-        gap = [[0, 0], [0, spec.max_length - tf.shape(ids)[1]]]
-        shape = [ids.shape[0], spec.max_length]
-        ids, weights = (tf.ensure_shape(tf.pad(t, gap), shape)[..., None] for t in (ids, weights))
-    mask = weights[..., 0] != 0 if spec.sequence else None
-    add = partial(tf.reduce_sum, axis=-2)
-    return _combine(spec, tf.gather(table, ids), weights[..., None], add), mask
-
-
-def _combine(
-    spec: FeatureSpec, vectors: tf.Tensor, weights: tf.Tensor, add: Callable[[tf.Tensor], tf.Tensor]
-) -> tf.Tensor:
-    total = add(vectors * weights)
-    if spec.table.combiner == "sum":
-        return total
-    if spec.table.combiner == "mean":
-        return tf.math.divide_no_nan(total, add(weights))
-    # The root has no gradient at 0, which an empty row would turn into NaN for learned weights.
-    squares = add(weights * weights)
-    return total * tf.where(squares > 0, tf.math.rsqrt(tf.where(squares > 0, squares, 1.0)), 0.0)
+    combined = combine(spec, vectors, weights, add)
+    return tf.reshape(combined, vector_shape(spec, -1))

@@ -19,7 +19,7 @@ def inputs_of(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def request_of(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what a served model gets too: the features, and the dense columns if there are any."""
+    """Returns what a served model gets too: the features, and any dense columns."""
     has_dense = "dense" in batch and batch["dense"].shape[-1] != 0
     return {key: batch[key] for key in ("features", "dense")[: 1 + has_dense]}
 

@@ -53,7 +53,7 @@ def inputs_for(keras: KerasVersion, model: Any, batch: Mapping[str, Any]) -> Ite
         elif is_opaque(features[found]):
             raise SpecError(
                 f'The model\'s input "{path}" goes to another layer than TPUEmbedding, and in this '
-                "batch it holds buffers, not ids. Pass it straight to TPUEmbedding, and only there.",
+                "batch it holds buffers, not ids. Pass it to TPUEmbedding alone.",
                 path=found,
             )
         else:

@@ -1,15 +1,77 @@
-"""What the SparseCores compute from their buffers, in differentiable TensorFlow ops."""
+"""The vectors of `distribute`'s buffers, in differentiable TensorFlow ops."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tpuinput._plan.stack import members_of
 from tpuinput._spec.checks import INT32_MAX
-from tpuinput._spec.specs import samples_per_row
+from tpuinput._spec.errors import SpecError
+from tpuinput._spec.specs import FeatureSpec, samples_per_row
 from tpuinput._spec.topology import num_sparsecores
-from tpuinput.keras._shared.settings import vector_shape
+from tpuinput.keras._shared.settings import Settings, vector_shape
+from tpuinput.keras._shared.tf_lookup import lookup_dense
+from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._sparsecore.blocks import BlockFormat, StackPlace
+from tpuinput.tf._sparsecore.replicated import apart
+
+Given: TypeAlias = Sequence[tuple[str, FeatureSpec, Any, Any]]  # From `Settings.matched`.
+Masked: TypeAlias = tuple[tf.Tensor, tf.Tensor | None]  # Vectors, and a sequence's mask.
+
+
+def are_packed(given: Given) -> bool:
+    """Tells whether the input is from `distribute(..., plan=plan)`."""
+    return any(planned.is_packed(ids) for _, _, ids, _ in given)
+
+
+def vectors_of_blocks(
+    settings: Settings, given: Given, tables: Mapping[str, tf.Variable]
+) -> list[Masked]:
+    """Returns the float32 vectors and the mask of each given feature, with no SparseCores."""
+    return completed(settings, given, tables, lookup_blocks(*blocks_in(settings, given), tables))
+
+
+def blocks_in(settings: Settings, given: Given) -> tuple[BlockFormat, tf.Tensor]:
+    """Returns packed input's format and blocks, and refuses what was packed for another layer."""
+    if settings.plan is None:
+        raise SpecError(
+            "The input is packed, and the layer has no plan. Give it the same plan= as distribute."
+        )
+    key = planned.key_of(settings.plan, settings.cleaned)
+    for path, _, ids, weights in given:
+        if not planned.is_packed(ids) or key not in ids:
+            raise SpecError(
+                f'feature "{path}" was not packed for this layer. Give distribute and the '
+                "layer the same plan= and cleaned=.",
+                path=path,
+            )
+        if weights is not None:
+            raise SpecError(
+                f'feature "{path}" is packed, so its weights come too late. Put them in the '
+                "dataset, as (ids, weights).",
+                path=path,
+            )
+    return planned.format_of(settings.plan, 1, settings.cleaned), given[0][2][key]
+
+
+def completed(
+    settings: Settings,
+    given: Given,
+    tables: Mapping[str, tf.Variable],
+    from_stacks: Sequence[tf.Tensor],
+) -> list[Masked]:
+    """Adds the replicated features and the masks to the vectors that the stacks gave."""
+    assert settings.plan is not None
+    packed, vectors, masks = given[0][2], list(from_stacks), {}
+    if features := planned.replicated_of(settings.plan, settings.cleaned):
+        pairs = apart(features, packed[planned.REPLICATED])
+        for (leaf, _, spec), pair in zip(features, pairs, strict=True):
+            vectors.insert(leaf, lookup_dense(tables[spec.table.name], spec, *pair))
+    for column, (_, path, spec) in enumerate(planned.sequences_of(settings.plan, settings.cleaned)):
+        masks[path] = tf.sequence_mask(packed[planned.LENGTHS][:, column], spec.max_length)
+    by_path = dict(zip(settings.structure.paths, vectors, strict=True))
+    return [(by_path[path], masks.get(path)) for path, *_ in given]
 
 
 def lookup_blocks(

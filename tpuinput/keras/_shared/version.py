@@ -25,7 +25,7 @@ class KerasVersion(abc.ABC):
 
     @abc.abstractmethod
     def readers_of(self, model: Any, symbolic: Any) -> list[tuple[Any, int]]:
-        """Returns each operation that takes an `Input`, with its place among that call's tensors."""
+        """Returns each operation that takes an `Input`, with its place among the call's tensors."""
 
     @abc.abstractmethod
     def stand_in(self, symbolic: Any, mask: Any) -> Any:

@@ -9,12 +9,15 @@ import tensorflow as tf
 from tpuinput._pack.minibatches import Agree
 from tpuinput._plan.plan import Plan
 from tpuinput._plan.stack import Replicated
+from tpuinput._spec.specs import FeatureSpec
 from tpuinput.tf._elements import Components
-from tpuinput.tf._ids.locating import find_ids
+from tpuinput.tf._ids.locating import FeatureInput, find_ids
 from tpuinput.tf._rows import Component
-from tpuinput.tf._sparsecore.planned import REPLICATED, format_of, key_of, replicated_of
+from tpuinput.tf._sparsecore import planned
+from tpuinput.tf._sparsecore.lengths import cleaned_lengths
 from tpuinput.tf._sparsecore.replicated import as_one, dense_ids
 from tpuinput.tf._sparsecore.writer import BlockWriter
+from tpuinput.tf._splitting import shard_spec
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,11 @@ class IdsToBlocks:
     ids: tuple[int, ...]  # For each feature.
     weights: tuple[int | None, ...]
     masks: tuple[int, ...]
-    key: str
-    specs: tuple[tf.TensorSpec, ...]  # Of one replica's blocks, then of any replicated features.
+    keys: tuple[planned.BlocksKey, ...]  # For each feature. They are equal as strings.
+    beside: tuple[str, ...]  # The keys of what comes with the blocks.
+    specs: tuple[tf.TensorSpec, ...]  # Of one replica's blocks, then of each of `beside`.
     replicated: tuple[Replicated, ...]
+    sequences: tuple[tuple[int, str, FeatureSpec], ...]
     calls_python: bool
     writer: BlockWriter = field(compare=False)
 
@@ -51,14 +56,33 @@ class IdsToBlocks:
         numbered = components.unflatten(range(len(components.specs)))
         inputs, masks = location.inputs(numbered), tuple(location.masks(numbered))
         ids, weights = tuple(one.ids for one in inputs), tuple(one.weights for one in inputs)
-        form = format_of(plan, replicas * cores_per_replica, cleaned)
-        specs = [tf.TensorSpec([cores_per_replica, form.words], tf.int32)]
-        replicated = replicated_of(plan, cleaned)
+        form = planned.format_of(plan, replicas * cores_per_replica, cleaned)
+        rows, beside = cores_per_replica * plan.per_core_batch_size, {}
+        replicated = planned.replicated_of(plan, cleaned)
         if width := sum(feature.spec.max_length or 1 for feature in replicated):
-            rows = cores_per_replica * plan.per_core_batch_size
-            specs.append(tf.TensorSpec([rows, 2 * width], tf.int32))
-        key, writer = key_of(plan, cleaned), BlockWriter(form, agree)
-        return cls(ids, weights, masks, key, tuple(specs), replicated, agree is not None, writer)
+            beside[planned.REPLICATED] = tf.TensorSpec([rows, 2 * width], tf.int32)
+        if sequences := planned.sequences_of(plan, cleaned):
+            beside[planned.LENGTHS] = tf.TensorSpec([rows, len(sequences)], tf.int32)
+        name = planned.key_of(plan, cleaned)
+
+        def key_for(feature: FeatureInput) -> planned.BlocksKey:
+            key = planned.BlocksKey(name)
+            key.ids = shard_spec(feature.ids, rows)
+            key.weights = None if feature.weights is None else shard_spec(feature.weights, rows)
+            return key
+
+        return cls(
+            ids=ids,
+            weights=weights,
+            masks=masks,
+            keys=tuple(map(key_for, location.inputs(element_spec))),
+            beside=tuple(beside),
+            specs=(tf.TensorSpec([cores_per_replica, form.words], tf.int32), *beside.values()),
+            replicated=replicated,
+            sequences=sequences,
+            calls_python=agree is not None,
+            writer=BlockWriter(form, agree),
+        )
 
     def blocks(
         self, tensors: Mapping[int, Component], mask: tf.Tensor | None, replicas: int
@@ -72,14 +96,22 @@ class IdsToBlocks:
         if self.replicated:
             rows = replicas * self.specs[1].shape[0]
             whole.append(as_one(dense_ids(self.replicated, ids, weights, mask, rows)))
+        if self.sequences:
+            with tf.control_dependencies(whole[:1]):  # Packing words a bad id's error best.
+                lengths = [
+                    cleaned_lengths(path, spec, ids[leaf], weights[leaf], mask)
+                    for leaf, path, spec in self.sequences
+                ]
+            shape = [replicas * self.specs[-1].shape[0], len(lengths)]
+            whole.append(tf.reshape(tf.stack(lengths, axis=1), shape))
         return [piece for tensor in whole for piece in tf.split(tensor, replicas)]
 
     def leaves(self, count: int, columns: Sequence[Any], none: tf.TypeSpec | None) -> list[Any]:
         """Returns all `count` components of a step, from those that pass and then the blocks."""
         rest, taken = iter(columns), self.ids + self.weights
         leaves = [none if number in taken else next(rest) for number in range(count)]
-        keys = [self.key, REPLICATED][: len(self.specs)]
-        packed = {key: next(rest) for key in keys}
-        for number in self.ids:  # At every feature, so that a model may pick them out by name.
-            leaves[number] = dict(packed)
+        blocks, beside = next(rest), {key: next(rest) for key in self.beside}
+        # At every feature, so that a model may pick them out by name.
+        for number, key in zip(self.ids, self.keys, strict=True):
+            leaves[number] = {key: blocks, **beside}
         return leaves

@@ -24,6 +24,17 @@ from tpuinput.tf._strategy import is_tpu, topology_of
 
 _KEY = "buffers_"
 REPLICATED = "replicated"  # Beside the key, where the plan has such features.
+LENGTHS = "lengths"  # Beside it too, where the plan has sequences: int32 `[rows, sequences]`.
+
+
+class BlocksKey(str):
+    """The key of a feature's blocks. It says what they replace, for a saved model's signature.
+
+    Of all that a step holds, only tensors and keys pass through `tf.function` and Keras unchanged.
+    """
+
+    ids: tf.TypeSpec  # Of one replica's rows.
+    weights: tf.TypeSpec | None
 
 
 def cores_per_replica(plan: Plan, strategy: tf.distribute.Strategy) -> int:
@@ -72,6 +83,13 @@ def key_of(plan: Plan, cleaned: bool) -> str:
 def replicated_of(plan: Plan, cleaned: bool) -> tuple[Replicated, ...]:
     """Returns the features that are not packed, with the rules that are still to be applied."""
     return tuple(one._replace(spec=_rules(one.spec, cleaned)) for one in view_of(plan).replicated)
+
+
+def sequences_of(plan: Plan, cleaned: bool) -> tuple[tuple[int, str, FeatureSpec], ...]:
+    """Returns each sequence feature's leaf number, path, and the rules still to be applied."""
+    view = view_of(plan)
+    features = enumerate(zip(view.paths, view.specs, strict=True))
+    return tuple((n, path, _rules(spec, cleaned)) for n, (path, spec) in features if spec.sequence)
 
 
 def is_packed(leaf: Any) -> bool:
