@@ -157,6 +157,7 @@ def export(case, folder):
 
     model = trained(case)
     model.export(str(folder), **({} if IS_LEGACY else {"verbose": False}))
+    served = tf.saved_model.load(str(folder))
     for rows in (slice(1), slice(7)):
-        found = tf.saved_model.load(str(folder)).serve(job.request(rows))
+        found = served.serve(job.request(rows))
         np.testing.assert_allclose(found, job.scores(weights_of(model), rows), atol=1e-5)

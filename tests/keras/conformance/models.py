@@ -105,6 +105,7 @@ def weights_of(model):
     (layer,) = (one for one in model.layers if isinstance(one, TPUEmbedding))
     tables = layer.embedding_tables if IS_LEGACY else layer.get_embedding_tables()
     kernel, bias = model.get_layer("score").get_weights()
+    assert np.isfinite(kernel).all()
     return {name: np.array(table) for name, table in tables.items()} | {
         "kernel": kernel,
         "bias": bias,

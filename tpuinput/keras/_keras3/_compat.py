@@ -46,6 +46,7 @@ COMPUTE_LOSS = "_compute_loss"  # Around the public one, which a subclass may re
 FORGET_VALUES = (
     "_purge_model_variables"  # On JAX, before the first step. If that fails, all is lost.
 )
+DEFAULT_SIGNATURE = "_default_save_signature"  # On TensorFlow, a property. It makes ids floats.
 BUILD_UNDER_STRATEGY = "_maybe_symbolic_build"  # On TensorFlow. It averages the replicas' ids.
 
 

@@ -16,6 +16,7 @@ from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.errors import ShapeError, SpecError
 from tpuinput._spec.specs import samples_per_row
 from tpuinput._spec.topology import Topology, num_sparsecores
+from tpuinput.keras._keras3.bits import from_bits, to_bits
 from tpuinput.keras._shared.settings import vector_shape
 
 _KEY = "packed_"
@@ -40,11 +41,13 @@ def packed_features(plan: Plan, batch: Mapping[str, Any]) -> Any:
         stacks = {name: tuple(part[name] for part in parts) for name in parts[0]}
         count, replicated = packed.num_minibatches, batch["replicated"]
         lengths = batch.get("lengths", {})
+    stacks = {name: (*parts[:3], to_bits(parts[3])) for name, parts in stacks.items()}
     places: list[dict[str, Any]] = [{} for _ in view.paths]
     places[0] = {"stacks": stacks, "minibatches": count}
     for path, spec, place in zip(view.paths, view.specs, places, strict=True):
         place |= {"lengths": lengths[path]} if spec.sequence else {}
-        place |= {"replicated": replicated[path]} if path in replicated else {}
+        if path in replicated:
+            place |= {"ids": replicated[path][0], "weights": to_bits(replicated[path][1])}
     return view.structure.unflatten({_key_of(plan): place} for place in places)
 
 
@@ -85,7 +88,7 @@ def lookup_buffers(plan: Plan, packed: Mapping[str, Any], tables: Mapping[str, A
     shards, rows = num_sparsecores(plan.topology), plan.per_core_batch_size // per_core
     vectors = {}
     for stack in plan.stacks.values():
-        _, local_row, sample, gain = packed["stacks"][stack.name]
+        _, local_row, sample, bits = packed["stacks"][stack.name]
         asker, owner, is_entry = _partitions(plan, stack, packed)
         for member in members_of(stack):
             spec, place = member.spec, sample - member.sample_offset
@@ -93,7 +96,7 @@ def lookup_buffers(plan: Plan, packed: Mapping[str, Any], tables: Mapping[str, A
             is_own = is_entry & (place >= 0) & (place < samples)
             ids = (local_row - member.row_offset) * shards + (owner - member.rotation) % shards
             found = ops.take(tables[spec.table.name], ops.where(is_own, ids, 0), axis=0)
-            found = found * ops.where(is_own, gain, 0.0)[:, None]
+            found = found * ops.where(is_own, from_bits(bits), 0.0)[:, None]
             targets = ops.where(is_own, asker * samples + place, 0)
             total = ops.segment_sum(found, targets, cores * per_core * samples)
             vectors[member.path] = ops.reshape(total, vector_shape(spec, cores * per_core * rows))

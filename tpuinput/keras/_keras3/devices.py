@@ -33,30 +33,28 @@ def check_backend() -> None:
 
 def plan_for_shapes(settings: Settings, input_shape: Any) -> Plan | None:
     """Checks the shapes with the build hook. Returns its plan, or None if the rows are unknown."""
-    structure = settings.structure
-    shapes = structure.match(input_shape, "the layer's input", optional=input_shape is None)
-    dims = [
-        resolver.dims_of(path, one) or (None,)
-        for path, one in zip(structure.paths, shapes, strict=True)
-    ]
-    topology, size = None, settings.per_core_batch_size  # TensorFlow's is the strategy in scope.
-    if settings.plan is not None:  # Plain ids may then come in any number.
-        topology, size = settings.plan.topology, size or settings.plan.per_core_batch_size
-        dims = [(settings.plan.per_core_batch_size, *rest) for _, *rest in dims]
-    elif BACKEND == "jax":  # A layer sees the rows of all cores there.
-        distribution = keras.distribution.distribution()
-        cores = int(distribution.device_mesh.devices.size) if distribution else 1
+    structure, size = settings.structure, settings.per_core_batch_size
+    topology, cores = None, 1  # On TensorFlow, the hook asks the strategy in scope.
+    if settings.plan is not None:
+        topology, planned = settings.plan.topology, (settings.plan.per_core_batch_size,)
+        size = resolver.per_core_batch_size({"the plan": planned}, expected=size)
+    elif BACKEND == "jax" and (distribution := keras.distribution.distribution()):
+        cores = int(distribution.device_mesh.devices.size)  # A layer sees the rows of all of them.
         topology = Topology(num_hosts=1, cores_per_host=cores)
-        dims = [
-            (rows // cores if rows and not rows % cores else None, *rest) for rows, *rest in dims
-        ]
-    dims = [(rows or None, *rest) for rows, *rest in dims]
-    is_known = size is not None or any(rows for rows, *_ in dims)
+
+    def for_one_core(path: str, shape: Any) -> tuple[int | None, ...]:
+        rows, *rest = resolver.dims_of(path, shape) or (None,)
+        # A size that was given outranks the rows, since a model serves any number of them.
+        return size or (rows // cores if rows and not rows % cores else None), *rest
+
+    shapes = structure.match(input_shape, "the layer's input", optional=input_shape is None)
+    dims = list(map(for_one_core, structure.paths, shapes))
+    is_known = any(rows for rows, *_ in dims)
     plan = plan_for_build(
         settings.features,
         structure.unflatten(dims),
         strategy=topology,
-        per_core_batch_size=size if is_known else 1,
+        per_core_batch_size=None if is_known else 1,
     )
     return plan if is_known else None
 

@@ -22,6 +22,7 @@ from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._spec.specs import FeatureSpec
 from tpuinput.keras._hook import check_shape
 from tpuinput.keras._keras3 import _compat
+from tpuinput.keras._keras3.bits import from_bits, to_bits
 from tpuinput.keras._keras3.buffers import packed_features
 from tpuinput.keras._keras3.lookup import CleanIds, clean_dense
 from tpuinput.keras._shared import batches
@@ -81,7 +82,8 @@ def is_packed(place: Any) -> bool:
 
 def clean_place(ids: Any, weights: Any, lengths: Any) -> dict[str, Any]:
     """Returns what stands in a feature's place for ids that need no more checks."""
-    return {_CLEAN: ids, "weights": weights} | ({} if lengths is None else {"lengths": lengths})
+    place = {_CLEAN: ids, "weights": to_bits(weights)}
+    return place if lengths is None else place | {"lengths": lengths}
 
 
 def clean_places(
@@ -131,7 +133,7 @@ def clean_ids(feature: Given, *, cleaned: bool) -> CleanIds:
     """Returns the ids of a feature that is not packed, with its rules applied."""
     path, spec, ids, weights = feature
     if is_clean(ids):
-        return CleanIds(ids[_CLEAN], ids["weights"], ids.get("lengths"))
+        return CleanIds(ids[_CLEAN], from_bits(ids["weights"]), ids.get("lengths"))
     if any(map(_is_uneven, (ids, weights))):
         return clean_in_graph(path, rules_left(spec, cleaned), ids, weights, None)
     return clean_dense(path, rules_left(spec, cleaned), ids, weights)

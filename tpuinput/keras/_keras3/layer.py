@@ -11,10 +11,12 @@ from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import ShapeError, SpecError
 from tpuinput.keras._keras3 import _compat, buffers, devices, optimizers
 from tpuinput.keras._keras3 import inputs as _inputs
+from tpuinput.keras._keras3.bits import from_bits
 from tpuinput.keras._keras3.lookup import lookup_dense
 from tpuinput.keras._keras3.model.wrappers import wrap_model_methods
 from tpuinput.keras._keras3.tables import LayerTables
 from tpuinput.keras._shared import functional, saving
+from tpuinput.keras._shared.masks import safe_for_padding
 from tpuinput.keras._shared.other_keras import refuse_use_by
 from tpuinput.keras._shared.settings import Settings, vector_shape
 
@@ -155,7 +157,7 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
             found = list(map(self._from_ids, given))
         results = [keras.ops.cast(vectors, self.compute_dtype) for vectors, _ in found]
         for vectors, (_, mask) in zip(results, found, strict=True):
-            _compat.set_mask(vectors, mask)
+            _compat.set_mask(vectors, safe_for_padding(mask))
         return self.settings.nested((path for path, *_ in given), results)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> None:
@@ -242,7 +244,8 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
             vectors = buffers.lookup_buffers(plan, packed, tables.whole)
         for _, path, spec in view_of(plan).replicated:
             take = tables.taker(spec.table.name)
-            vectors[path] = lookup_dense(spec, take, *places[path]["replicated"])
+            ids, weights = places[path]["ids"], from_bits(places[path]["weights"])
+            vectors[path] = lookup_dense(spec, take, ids, weights)
         return [
             (vectors[path], _mask_of(spec, places[path].get("lengths"))) for path, spec, *_ in given
         ]

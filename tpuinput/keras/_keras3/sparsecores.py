@@ -165,6 +165,7 @@ class StackedTables:
         """Has stacks whose optimizer is like the model's take their learning rate from that one."""
         for name, own in self._optimizers.items():
             self._optimizers[name] = optimizer if are_alike(own, optimizer) else own
+        self.update_rates()
 
     def update_rates(self) -> None:
         """Takes up the learning rates that a callback has set."""

@@ -18,6 +18,8 @@ from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.errors import SpecError
 from tpuinput.jax._converters import to_feature_specs
+from tpuinput.keras._keras3 import _compat
+from tpuinput.keras._keras3.bits import from_bits
 from tpuinput.keras._shared.settings import vector_shape
 
 # A gradient is a float, which counts exactly only to 2**24. So the steps are two such digits.
@@ -50,8 +52,8 @@ class TableUpdates:
         self, plan: Plan, packed: Mapping[str, Any], arrays: _Arrays, count: Any, rates: jax.Array
     ) -> dict[str, jax.Array]:
         """Returns each packed feature's vectors by path."""
-        parts = ({name: four[n] for name, four in packed["stacks"].items()} for n in range(4))
-        buffers = embedding.SparseDenseMatmulInput(*parts)
+        *ids, bits = ({k: four[n] for k, four in packed["stacks"].items()} for n in range(4))
+        buffers = embedding.SparseDenseMatmulInput(*ids, jax.tree.map(from_bits, bits))
         given = embedding.PreprocessedInput(buffers, packed["minibatches"])
 
         def vectors_of(arrays: _Arrays, _: Any, given: Any, __: Any) -> dict[str, jax.Array]:

@@ -11,7 +11,6 @@ from tpuinput._feed.feed import Rounds
 from tpuinput._parse.rows import no_rows
 from tpuinput._plan.plan import view_of
 from tpuinput._spec import nest
-from tpuinput._spec.errors import ShapeError
 from tpuinput.keras._keras3 import _compat, inputs
 from tpuinput.keras._keras3.model.version import Keras3
 from tpuinput.keras._shared import batches
@@ -59,7 +58,7 @@ def build(
     version: Keras3, model: keras.Model, outline: dict[str, Any], label: Any, learns: bool
 ) -> None:
     """Builds what is not built yet. With `learns`, that includes the loss and the optimizer."""
-    label = outline.get("label") if label is None else label
+    label = outline.get("label") if label is None else symbolic(label)
     has_loss = learns and version.wants_labels(model)
     x = version.inputs_of(model)
     if x is None:
@@ -74,35 +73,3 @@ def build(
         if len(getattr(label, "shape", ())) == 1:
             label = keras.KerasTensor((None, 1), label.dtype)
         _compat.build_for_steps(model, (x, label, keras.KerasTensor((None,))))
-
-
-def signature_for(model: keras.Model, layers: list[Any]) -> list[Any] | None:
-    """Returns the signature for a subclassed model's export. Keras would make its ids floats."""
-    shapes = (model.get_build_config() or {}).get("input_shape")
-    if shapes is None:
-        return None
-    structure, leaves = nest.flatten(
-        shapes, lambda one: all(isinstance(n, int | None) for n in one)
-    )
-    numbers, kinds = structure.unflatten(range(len(leaves))), ["float32"] * len(leaves)
-    for settings in (layer.settings for layer in layers):
-        for number in _places_of_ids(settings, numbers):
-            kinds[number] = "int32" if _compat.BACKEND == "jax" else "int64"
-    for number, path in enumerate(structure.paths):
-        kinds[number] = {"mask": "bool", "lengths": "int32"}.get(path.split("/")[0], kinds[number])
-    if set(kinds) == {"float32"}:
-        return None
-    pairs = zip(leaves, kinds, strict=True)
-    return [structure.unflatten(keras.InputSpec(kind, (None, *shape[1:])) for shape, kind in pairs)]
-
-
-def _places_of_ids(settings: Any, numbers: Any) -> list[int]:
-    given = batches.features_in(settings, numbers)
-    for ids in (given, given[0]) if isinstance(given, tuple | list) else (given,):
-        if isinstance(ids, Mapping) and isinstance(settings.features, Mapping):
-            ids = {key: value for key, value in ids.items() if key in settings.features}
-        with contextlib.suppress(ShapeError):
-            places = settings.structure.match(ids, "the model's input")
-            if all(isinstance(place, int) for place in places):
-                return list(places)
-    return []

@@ -9,13 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpuinput._batch.id_batch import Array
+from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._feed.feed import Feed, Rounds
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.errors import SpecError
+from tpuinput._spec.topology import Topology
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.buffers import packed_features
-from tpuinput.keras._keras3.inputs import clean_places
+from tpuinput.keras._keras3.inputs import clean_places, is_packed_batch, no_plan
+from tpuinput.keras._shared.batches import is_batch
 
 _ON_HOST = ("packed", "replicated", "keep")
 _last_rounds: weakref.WeakKeyDictionary[Feed, int] = weakref.WeakKeyDictionary()
@@ -28,8 +30,19 @@ def feed_in(data: Any) -> Feed | None:
     return source if isinstance(source, Feed) else None
 
 
-def as_tensors(plan: Plan, batch: Mapping[str, Any], agree: Any = None) -> dict[str, Any]:
-    """Returns a batch of `feed` as a nest of arrays."""
+def one_batch(data: Any, layers: list[Any]) -> Any:
+    """Returns one batch of `feed` or `read` as a nest of arrays, and other data as it is."""
+    if is_packed_batch(data):
+        if not layers or layers[0].settings.plan is None:
+            raise no_plan()
+        return _as_arrays(layers[0].settings.plan, data)
+    if layers and is_batch(data) and isinstance(keras.tree.flatten(data["features"])[0], IdBatch):
+        features, rows = layers[0].settings.features, len(data["mask"])
+        return _as_arrays(Plan(features, Topology(1, 1), global_batch_size=rows), data)
+    return data
+
+
+def _as_arrays(plan: Plan, batch: Mapping[str, Any], agree: Any = None) -> dict[str, Any]:
     if "packed" in batch:
         features = packed_features(plan, batch)
     else:
@@ -99,7 +112,7 @@ class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc, name-defined]
         return tf.data.Dataset.from_generator(self.get_numpy_iterator, output_signature=specs)
 
     def _converted(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        batch = as_tensors(self.rounds.plan, batch, self.rounds.agree)
+        batch = _as_arrays(self.rounds.plan, batch, self.rounds.agree)
         if self._class_weight:
             label = batch["label"]
             classes = np.round(label).astype(int) if label.ndim == 1 else label.argmax(-1)
@@ -119,7 +132,10 @@ def _check_hosts(plan: Plan) -> None:
         import tensorflow as tf
 
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
-            raise under_strategy()
+            raise SpecError(
+                "A feed cannot be split over a strategy's replicas. Use "
+                "tpuinput.tf.distribute(tpuinput.tf.read_dataset(...), strategy, ...)."
+            )
         processes = 1
     if (hosts := plan.topology.num_hosts) != processes:
         one = dataclasses.replace(
@@ -130,11 +146,3 @@ def _check_hosts(plan: Plan) -> None:
             "process(es). Use tpuinput.jax.feed, which follows the processes. With one process and "
             f"no emulator, feed dataclasses.replace(plan, topology={one!r})."
         )
-
-
-def under_strategy() -> SpecError:
-    """Returns the error for a feed on several of TensorFlow's replicas."""
-    return SpecError(
-        "A feed cannot be split over a strategy's replicas. Use "
-        "tpuinput.tf.distribute(tpuinput.tf.read_dataset(...), strategy, ...)."
-    )

@@ -1,0 +1,141 @@
+"""`fit`, `evaluate` and `predict` of a model that holds our layer, and their forms for one batch."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+
+from tpuinput._spec.errors import SpecError
+from tpuinput.keras._keras3 import _compat, faults, inputs
+from tpuinput.keras._keras3.model import building, feeds
+from tpuinput.keras._keras3.model.version import Keras3
+from tpuinput.keras._keras3.optimizers import check_models_optimizer
+from tpuinput.keras._shared import steps
+from tpuinput.keras._shared.batches import is_batch
+
+_LOOPS = ("fit", "evaluate", "predict")
+METHODS = (*_LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
+
+
+def run(
+    version: Keras3, name: str, method: Callable[..., Any], model: Any, /, *more: Any, **named: Any
+) -> Any:
+    """Calls one of `METHODS`, with the data as Keras takes it."""
+    call = inspect.signature(method).bind(model, *more, **named)
+    given, has_loss = call.arguments, not name.startswith("predict")
+    if not _is_ours(version, model, given.get("x")) or (has_loss and not model.compiled):
+        return method(*call.args, **call.kwargs)
+    data = given["x"] = _prepared(version, model, given, has_loss)
+    if (validation := given.get("validation_data")) is not None:
+        given["validation_data"] = _prepared(version, model, {"x": validation}, True)
+    adapter = data if isinstance(data, feeds.FeedAdapter) else None
+    if adapter and name == "predict" and adapter.rounds.is_shuffled:
+        raise SpecError(
+            "predict returns its rows in the feed's order. Give the feed shuffle=False."
+        )
+    if name in _LOOPS and not isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
+        own = _Follower(version, adapter)
+        given["callbacks"] = [*keras.tree.flatten(given.get("callbacks") or []), own]
+    if name in ("fit", "train_on_batch"):
+        for stacked in _stacks_that_learn(version, model):
+            check_models_optimizer(model.optimizer)
+            stacked.follow(model.optimizer)
+    with _keeping_weights(model), faults.watching():
+        result = method(*call.args, **call.kwargs)
+    if has_loss:
+        return result
+    return steps.without_padding(
+        result, keras.tree.map_structure, adapter and adapter.order_of_rows
+    )
+
+
+def _is_ours(version: Keras3, model: Any, data: Any) -> bool:
+    if version.layers_in(model) or feeds.feed_in(data):
+        return True
+    # A model may create the layer in `build`. Keras alone would find no label in such a batch.
+    has_own_step = type(model).train_step is not keras.Model.train_step
+    may_be = not (model.built or has_own_step) and version.wants_labels(model)
+    return may_be and is_batch(_element_of(data))
+
+
+def _prepared(version: Keras3, model: Any, given: Mapping[str, Any], has_loss: bool) -> Any:
+    """Returns the data as Keras takes it. If it is batches of ours, builds the model for them."""
+    data = given.get("x")
+    if source := feeds.feed_in(data):
+        if extra := [key for key in ("y", "sample_weight") if given.get(key) is not None]:
+            raise SpecError(f"A feed brings its own {extra[0]}. Name the column in the config.")
+        with _scope_of(model):
+            adapter = feeds.FeedAdapter(source, given.get("class_weight"))
+            building.build(version, model, building.outline_of_feed(adapter.rounds), None, has_loss)
+        if not version.layers_in(model):
+            raise SpecError("Only a model that has a TPUEmbedding can take a feed.")
+        return adapter
+    data = feeds.one_batch(data, version.layers_in(model))
+    element = _element_of(data)
+    batch, label, *_ = (
+        (*element, None, None) if type(element) is tuple else (element, given.get("y"))
+    )
+    if is_batch(batch):
+        with _scope_of(model):
+            building.build(version, model, building.outline_of_batch(batch), label, has_loss)
+    if _compat.BACKEND == "jax":
+        inputs.check_fits_backend(data)
+        if element is not data and (layers := version.layers_in(model)):
+            from tpuinput.keras._keras3.model.datasets import for_jax
+
+            return for_jax(data, [layer.settings for layer in layers])
+    return data
+
+
+def _element_of(data: Any) -> Any:
+    """Returns the specs of what one replica gets from TensorFlow's dataset, or else the data."""
+    if not hasattr(data, "element_spec"):
+        return data
+    from tpuinput.tf._compat import one_replica
+
+    return keras.tree.map_structure(one_replica, data.element_spec)
+
+
+def _scope_of(model: Any) -> Any:
+    strategy = getattr(model, "distribute_strategy", None)
+    is_set = strategy is not None and strategy.num_replicas_in_sync > 1
+    return strategy.scope() if is_set else contextlib.nullcontext()  # type: ignore[union-attr]
+
+
+def _stacks_that_learn(version: Keras3, model: Any) -> list[Any]:
+    layers = (layer for layer in version.layers_in(model) if layer.trainable)
+    return [layer.tables.stacked for layer in layers if layer.tables and layer.tables.stacked]
+
+
+@contextlib.contextmanager
+def _keeping_weights(model: Any) -> Iterator[None]:
+    """On JAX the variables are stale between steps, and only `fit` mends that after an error."""
+    try:
+        yield
+    except BaseException:
+        if _compat.BACKEND == "jax":
+            model.jax_state_sync()
+        raise
+
+
+class _Follower(keras.callbacks.Callback):  # type: ignore[misc]
+    """Tells the feed and the tables of each epoch, after the user's callbacks have run."""
+
+    async_safe = True  # Or Keras would wait for each step before it starts the next.
+
+    def __init__(self, version: Keras3, adapter: feeds.FeedAdapter | None) -> None:
+        super().__init__()
+        self._version, self._adapter = version, adapter
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._adapter:
+            self._adapter.begin_epoch(epoch)
+        for stacked in _stacks_that_learn(self._version, self.model):
+            stacked.update_rates()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        faults.raise_if_found()
+
+    on_test_batch_end = on_predict_batch_end = on_train_batch_end
