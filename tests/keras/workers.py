@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import importlib
+import inspect
 import os
 from concurrent.futures import ProcessPoolExecutor
 
@@ -38,7 +40,7 @@ def _call(function, *arguments):
         raise AssertionError(str(failure)) from failure
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def under():
     """Gives `under(setup, function, *arguments)`, which returns or raises what the function does."""
     with contextlib.ExitStack() as stack:
@@ -48,3 +50,23 @@ def under():
             return stack.enter_context(ProcessPoolExecutor(1, FRESH, set_up, (name,)))
 
         yield lambda name, *call: worker(name).submit(_call, *call).result(600)
+
+
+def _run_test(module, name, arguments):
+    getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+
+
+def runs_under(*setups):
+    """Makes a test run in the worker of each setup. Its arguments must be picklable."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def remote(under, setup, **arguments):
+            under(setup, _run_test, test.__module__, test.__name__, arguments)
+
+        names = ["under", "setup", *inspect.signature(test).parameters]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        remote.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        return pytest.mark.parametrize("setup", setups)(remote)
+
+    return decorate

@@ -4,8 +4,6 @@ import importlib
 
 import pytest
 
-from tests.keras.conformance import job
-
 CHECKS = [
     *("fit", "evaluate", "predict", "summary", "get_config", "clone_model", "keras_file"),
     *("save_weights", "model_checkpoint", "backup_and_restore", "early_stopping"),
@@ -25,12 +23,6 @@ def run(check, folder, style, form, empty):
         importlib.import_module(f"{__package__}.{name}") for name in ("checks", "models")
     )
     getattr(checks, check)(models.Case(folder, style, form), empty)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    job.write(folder := tmp_path_factory.mktemp("job"))
-    return folder
 
 
 @pytest.mark.parametrize("check", CHECKS)

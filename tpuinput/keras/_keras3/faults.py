@@ -89,8 +89,9 @@ def _first(ids: Any, weights: Any, broken: Any) -> tuple[Any, Any, Any]:
 
 def _error(path: str, spec: FeatureSpec, row: Any, ids: Any, weights: Any) -> BatchError:
     """Has NumPy word it, from a batch in which all the rows before that one are empty."""
-    empty = [[]] * int(row)
-    parts = (None if x is None else [*empty, np.asarray(x).tolist()] for x in (ids, weights))
+    parts: list[Any] = [
+        None if x is None else [*[[]] * int(row), np.asarray(x).tolist()] for x in (ids, weights)
+    ]
     try:
         clean(path, spec, read_feature(path, *parts))
     except BatchError as error:

@@ -118,7 +118,8 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
         if self.tables is None:
             stacked = devices.stacked_tables(self.settings)
             self._stacked_variables = stacked.variables if stacked else []  # Keras tracks them.
-            self.trainable = self.trainable  # And passes this on to them.
+            for variable in self._stacked_variables:
+                variable.trainable &= self.trainable
             self.tables, self._found_plan = LayerTables(self, self.settings, stacked), found
 
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:

@@ -56,7 +56,7 @@ class TableUpdates:
         buffers = embedding.SparseDenseMatmulInput(*ids, jax.tree.map(from_bits, bits))
         given = embedding.PreprocessedInput(buffers, packed["minibatches"])
 
-        def vectors_of(arrays: _Arrays, _: Any, given: Any, __: Any) -> dict[str, jax.Array]:
+        def vectors_of(arrays: _Arrays, _: Any, given: Any, __: Any) -> Any:
             specs = self._rows, self._tables
             return self._on_cores(functools.partial(self._forward, plan), specs, self._rows)(
                 given, arrays
@@ -110,7 +110,7 @@ class TableUpdates:
     def _backward(
         self, plan: Plan, gradients: Any, given: Any, arrays: _Arrays, step: Any, rates: Any
     ) -> _Arrays:
-        by_table = {}
+        by_table: dict[str, embedding_spec.OptimizerSpec] = {}
         for rate, (name, optimizer) in zip(rates, self._optimizers.items(), strict=True):
             spec = _spec_of(name, optimizer, rate)
             by_table |= {table.name: spec for table in plan.stacks[name].tables}

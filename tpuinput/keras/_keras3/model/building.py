@@ -41,7 +41,7 @@ def _outline(
 
     others = {k: v for k, v in batch.items() if k not in ("features", "keep") and v is not None}
     ids = of_type("int32")
-    return symbolic(others) | {"features": (ids, of_type("float32")) if is_weighted else ids}
+    return dict(symbolic(others)) | {"features": (ids, of_type("float32")) if is_weighted else ids}
 
 
 def symbolic(values: Any) -> Any:

@@ -54,7 +54,7 @@ def _as_arrays(plan: Plan, batch: Mapping[str, Any], agree: Any = None) -> dict[
     return others | {"features": features}
 
 
-class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc, name-defined]
+class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc]
     """Gives all the feed's batches for each of Keras's epochs, or goes on with an endless one.
 
     Attributes:

@@ -74,6 +74,7 @@ def _prepared(version: Keras3, model: Any, given: Mapping[str, Any], has_loss: b
         return adapter
     data = feeds.one_batch(data, version.layers_in(model))
     element = _element_of(data)
+    batch: Any
     batch, label, *_ = (
         (*element, None, None) if type(element) is tuple else (element, given.get("y"))
     )
