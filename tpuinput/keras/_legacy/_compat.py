@@ -1,13 +1,28 @@
 """Every private name of Keras and TensorFlow Recommenders that we use, each with its reason."""
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import tensorflow as tf
 import tf_keras
+from tf_keras.src.engine import compile_utils
+from tf_keras.src.saving.legacy.saved_model import json_utils
 
 from tpuinput.tf._compat import SUPPORTED
 
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# What `compile` makes of its losses and metrics. A `compute_loss` of the user's calls them too.
+LossesContainer, MetricsContainer = compile_utils.LossesContainer, compile_utils.MetricsContainer
+# The methods that record a model's first input, and give it to every way of exporting.
+SET_SIGNATURE, GET_SIGNATURE = "_set_save_spec", "_get_save_spec"
+# Where `Model.build` traces a model. A `tf.function` would trace it twice if it makes variables.
+FuncGraph = tf.__internal__.FuncGraph
+# What a functional model is made with.
+KerasTensor = tf_keras.__internal__.KerasTensor
+# The JSON in which a SavedModel's metadata holds type specs.
+SpecEncoder, decode_specs = json_utils.Encoder, json_utils.decode
 # The attribute of Recommenders' layer that holds TensorFlow's class. Checkpoints record it.
 INNER = "_tpu_embedding"
 
@@ -35,6 +50,69 @@ def set_mask(tensor: tf.Tensor, mask: tf.Tensor) -> None:
     tensor._keras_mask = mask
 
 
+def get_mask(tensor: Any) -> tf.Tensor | None:
+    """Only a layer is told of a mask in public."""
+    return getattr(tensor, "_keras_mask", None)
+
+
+def unconverted(function: _F) -> _F:
+    """Keeps AutoGraph from one function. `do_not_convert` also turns it off in the layers below."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def layers_of(model: tf_keras.Model) -> Iterator[tf_keras.layers.Layer]:
+    """Yields the layers at any depth. The public `submodules` fails on keys it cannot sort."""
+    yield from model._flatten_layers(include_self=False)
+
+
+def declared_inputs(layer: Any) -> Any:
+    """Returns a functional model's `Input`s, or None. The public `inputs` has lost their nest."""
+    return layer._nested_inputs if getattr(layer, "_is_graph_network", False) else None
+
+
+def nodes_of(model: tf_keras.Model) -> list[Any]:
+    """Returns a functional model's calls of layers. A layer's own list has other models' too."""
+    return [node for nodes in model._nodes_by_depth.values() for node in nodes]
+
+
+def needs_labels(model: tf_keras.Model) -> bool:
+    """Tells whether `compile` got a loss or a metric. The public lists fill at the first step."""
+    metrics = model.compiled_metrics
+    given = [model.loss, metrics and (metrics._user_metrics, metrics._user_weighted_metrics)]
+    return any(one is not None for one in tf.nest.flatten(given))
+
+
+def losses_with(container: Any, y_pred: Any, of_loss: Any, of_tracker: Any) -> Any:
+    """Returns a copy of `compiled_loss` whose losses and running means went through functions."""
+    if not container._built:
+        container.build(y_pred)
+    changed = copy.copy(container)
+    changed._losses = _each(of_loss, container._losses)
+    changed._per_output_metrics = _each(of_tracker, container._per_output_metrics)
+    changed._total_loss_mean = of_tracker(container._total_loss_mean)
+    return changed
+
+
+def metrics_with(container: Any, y_true: Any, y_pred: Any, of_metric: Any) -> Any:
+    """Returns a copy of `compiled_metrics` whose metrics went through a function."""
+    if not container._built:
+        container.build(y_pred, container._conform_to_outputs(y_pred, y_true))
+    changed = copy.copy(container)
+    changed._metrics = _each(of_metric, container._metrics)
+    changed._weighted_metrics = _each(of_metric, container._weighted_metrics)
+    return changed
+
+
+def _each(change: Callable[[Any], Any], nest: Any) -> Any:
+    return tf.nest.map_structure(lambda one: None if one is None else change(one), nest)
+
+
+def set_signature(model: tf_keras.Model, arguments: list[Any], keywords: dict[str, Any]) -> None:
+    """Undoes `save_spec`, which has no public setter."""
+    model._set_save_spec(arguments[0], arguments[1:], keywords)
+
+
 def running_step() -> str | None:
     """Returns "train", "test" or "predict" while Keras traces that step, and "build" for a model.
 
@@ -48,6 +126,13 @@ def running_step() -> str | None:
             return "build"
         graph = graph.outer_graph
     return None
+
+
+class VariableView(tf.Variable):  # type: ignore[misc]
+    """What Keras takes for a variable of the strategy in scope, which `compile` asks of each."""
+
+    def __init__(self) -> None:
+        self._distribute_strategy = tf.distribute.get_strategy()
 
 
 class Layer(tf_keras.layers.Layer):  # type: ignore[misc]

@@ -1,5 +1,9 @@
 """Holds training and evaluation to one batch size on every device, as a TPU does."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from tpuinput._spec import resolver
@@ -11,10 +15,40 @@ from tpuinput.tf._ids.locating import FeatureInput
 from tpuinput.tf._rows import Component, count_rows
 
 
-def may_vary(settings: LegacySettings, given: list[FeatureInput]) -> bool:
-    """Tells `predict`, and a function traced for any size that is no step of training."""
+class _Purpose(threading.local):
+    """Why a model is being called, where that is neither to train nor to serve a request."""
+
+    name: str | None = None
+
+
+_purpose = _Purpose()
+
+
+@contextlib.contextmanager
+def called_to(purpose: str) -> Iterator[None]:
+    """Says that the calls in the block are to "export", or to "rebuild" a model from shapes."""
+    before, _purpose.name = _purpose.name, purpose
+    try:
+        yield
+    finally:
+        _purpose.name = before
+
+
+def is_exporting() -> bool:
+    """Tells whether this call goes into a SavedModel."""
+    return _purpose.name == "export" or bool(_compat.in_save_context())
+
+
+def is_rebuilding() -> bool:
+    """Tells whether this call only makes variables and shapes, for a batch size of the past."""
+    return _purpose.name == "rebuild"
+
+
+def may_vary(settings: LegacySettings, given: list[FeatureInput], *, loaded: bool) -> bool:
+    """Tells `predict`, and a call that is for any size and is no step of training."""
     if tf.executing_eagerly():
-        return False
+        # A functional model has no way to pass `serving` on. One with a plan trains on buffers.
+        return (loaded or settings.plan is not None) and not _compat.is_recording()
     if step := running_step():
         return step == "predict"
     in_training = _compat.is_recording() or tf.distribute.has_strategy()
@@ -23,12 +57,18 @@ def may_vary(settings: LegacySettings, given: list[FeatureInput]) -> bool:
     return all(feature.ids.shape[0] is None for feature in given)
 
 
+def static_rows(given: list[FeatureInput]) -> int | None:
+    """Returns the rows that the shapes show, and refuses numbers that differ from each other."""
+    known = {one.path: one.ids.shape[:1] for one in given if one.ids.shape[0] is not None}
+    return resolver.per_core_batch_size(known) if known else None
+
+
 def check_shapes(given: list[FeatureInput], size: int | None) -> None:
     """Refuses static numbers of rows that differ from each other, or from `size` if it is given."""
-    known = {one.path: one.ids.shape[:1] for one in given if one.ids.shape[0] is not None}
-    rows = resolver.per_core_batch_size(known) if known else size
-    if size is not None and rows != size:
-        raise ShapeError(f'"{next(iter(known))}" has {rows} rows, {_rule(size)}')
+    rows = static_rows(given)
+    if size is not None and rows not in (None, size):
+        path = next(one.path for one in given if one.ids.shape[0] is not None)
+        raise ShapeError(f'"{path}" has {rows} rows, {_rule(size)}')
 
 
 def assert_rows(path: str, ids: Component, size: int) -> tf.Operation | None:

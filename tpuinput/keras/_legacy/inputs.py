@@ -10,24 +10,27 @@ from tpuinput._batch.id_batch import trimmed
 from tpuinput._batch.ids import read_feature
 from tpuinput._spec.errors import BatchError, ShapeError
 from tpuinput.keras._hook import check_shape
+from tpuinput.keras._legacy._compat import KerasTensor
+from tpuinput.keras._shared import batches
+from tpuinput.keras._shared.settings import Settings
 from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.locating import FeatureInput, check_ids, check_weights
 from tpuinput.tf._rows import Component
 from tpuinput.tf._sparsecore.lengths import is_dense
 
 
-def unpaired(inputs: Any, features: Any) -> tuple[Any, Any]:
-    """Takes `(ids, weights)` apart. Ids are never floats, so a pair of features cannot pass."""
-    if type(inputs) is not tuple or len(inputs) != 2:
-        return inputs, None
-    kinds = [getattr(one, "dtype", "O") for one in tf.nest.flatten(inputs[1]) if one is not None]
-    if not kinds:  # As packing leaves the weights; or else one of two features, for serving.
-        return (inputs, None) if isinstance(features, tuple | list) else inputs
-    floats = (
+def unpaired(inputs: Any, settings: Settings) -> tuple[Any, Any]:
+    """Returns the ids and the weights of a batch, of the pair `(ids, weights)`, or of ids alone."""
+    return batches.unpaired(batches.features_in(settings, inputs), settings.features, _holds_floats)
+
+
+def _holds_floats(nest: Any) -> bool | None:
+    kinds = [getattr(one, "dtype", "O") for one in tf.nest.flatten(nest) if one is not None]
+    floats = [
         kind.is_floating if isinstance(kind, tf.DType) else np.dtype(kind).kind == "f"
         for kind in kinds
-    )
-    return inputs if all(floats) else (inputs, None)
+    ]
+    return all(floats) if floats else None
 
 
 def as_tensors(feature: FeatureInput) -> FeatureInput:
@@ -56,6 +59,11 @@ def is_sparse(ids: Component) -> bool:
     """Tells a sparse tensor, or a Keras input that stands for one."""
     spec = getattr(ids, "type_spec", None)
     return isinstance(ids, tf.SparseTensor) or isinstance(spec, tf.SparseTensorSpec)
+
+
+def is_symbolic(inputs: Any) -> bool:
+    """Tells the `Input`s of a functional model, or what its layers made of them."""
+    return any(isinstance(leaf, KerasTensor) for leaf in tf.nest.flatten(inputs))
 
 
 def shape_of(ids: Component) -> tf.TensorShape:

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
@@ -14,29 +15,38 @@ from tpuinput._batch.ids import to_ids
 from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec import resolver
-from tpuinput._spec.checks import quoted
+from tpuinput._spec.checks import quoted, round_up
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._hook import plan_for_build
-from tpuinput.keras._legacy import batch_size, saving
+from tpuinput.keras._legacy import batch_size, saving, table_weights
 from tpuinput.keras._legacy import inputs as _inputs
-from tpuinput.keras._legacy._compat import Layer, set_mask, set_optimizers, variables_of
-from tpuinput.keras._legacy.lookup import lookup_feature, mask_of, output_shape
+from tpuinput.keras._legacy._compat import (
+    Layer,
+    get_mask,
+    running_step,
+    set_mask,
+    set_optimizers,
+    unconverted,
+    variables_of,
+)
+from tpuinput.keras._legacy.lookup import lookup_feature, mask_of, output_shape, placeholders
+from tpuinput.keras._legacy.models.wrappers import install
 from tpuinput.keras._legacy.optimizers import Optimizer, hardware_optimizers, new_to_recommenders
 from tpuinput.keras._legacy.settings import Initializer, LegacySettings
 from tpuinput.keras._legacy.sparsecores import SparseCoreTables
 from tpuinput.keras._legacy.stored_tables import StoredTables, load_into, open_for_resharding
 from tpuinput.keras._legacy.versions import recommenders_layer, refuse_keras_3
-from tpuinput.keras._shared import tf_blocks
+from tpuinput.keras._shared import batches, functional, tf_blocks
 from tpuinput.keras._shared.tf_blocks import Masked, are_packed
-from tpuinput.tf import _compat
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.feature_configs import to_feature_configs
 from tpuinput.tf._ids.locating import FeatureInput
 from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._sparsecore.stacks import EmbeddingConfig
-from tpuinput.tf._strategy import is_tpu
+from tpuinput.tf._strategy import is_tpu, topology_of
 
 _Hardware = tf.tpu.experimental.HardwareFeature.EmbeddingFeature
+_SIZE = "per_core_batch_size"
 
 
 @tf_keras.utils.register_keras_serializable(package="tpuinput")
@@ -103,6 +113,10 @@ class TPUEmbedding(Layer):
         self._strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
         self._plan: Plan | None = None  # For the live strategy.
         self._restored_from: str | None = None  # A checkpoint that came before the tables.
+        self._hardware: Any = None  # Off a TPU.
+        self._views = table_weights.Views()
+        self._is_loaded = False  # Whether it is from a config or a file.
+        self._size_is_open = False  # Whether the next step of training may choose the batch size.
 
     @property
     def plan(self) -> Plan:
@@ -121,30 +135,79 @@ class TPUEmbedding(Layer):
         tables = self._embedding.embedding_tables
         return {getattr(table, "name", table): variable for table, variable in tables.items()}
 
+    @property
+    def non_trainable_weights(self) -> list[tf.Variable]:
+        """Includes the tables that embedding hardware holds and updates, by id."""
+        return [*super().non_trainable_weights, *self._views.of_tables]
+
+    @property
+    def _in_hardware(self) -> bool:
+        return self._hardware in (_Hardware.V1, _Hardware.V2)
+
     def build(self, input_shape: Any) -> None:
         """Checks the shapes, finds the plan, and creates the tables."""
-        settings = self._settings
-        strategy = None if tf.distribute.has_strategy() else self._strategy
-        with tf.init_scope(), strategy.scope() if strategy else contextlib.nullcontext():
-            rows = (self._plan or settings).per_core_batch_size
-            if settings.plan is not None:
-                cores = planned.cores_per_replica(settings.plan, tf.distribute.get_strategy())
-                shape = (cores * settings.plan.per_core_batch_size,)
-                rows = resolver.per_core_batch_size({"the plan": shape}, expected=rows)
-            plan = plan_for_build(settings.features, input_shape, per_core_batch_size=rows)
+        with self._scope():
+            rows = self._known_size()
+            plan = plan_for_build(self._settings.features, input_shape, per_core_batch_size=rows)
+            self._size_is_open = False
             if self._plan is not None:
+                self._plan = dataclasses.replace(
+                    self._plan,
+                    global_batch_size=plan.per_core_batch_size * self._plan.topology.num_cores,
+                )
                 return
-            self._hardware = None  # Off a TPU.
             if is_tpu(strategy := tf.distribute.get_strategy()):
                 self._hardware = strategy.extended.tpu_hardware_feature.embedding_feature
-            plan = dataclasses.replace(plan, limits=settings.limits)
-            self._create_tables(plan)
+            if self._in_hardware and self.compute_dtype == "float16":
+                raise SpecError(
+                    "float16 needs loss scaling, and this TPU would update the tables with the "
+                    'scaled gradients. Use the policy "mixed_bfloat16".'
+                )
+            plan = dataclasses.replace(plan, limits=self._settings.limits)
+            with _in_float32():
+                self._create_tables(plan)
         self._plan = plan
         super().build(input_shape)
 
+    def get_build_config(self) -> dict[str, Any] | None:
+        """Returns the batch size, which is all that `build` learns."""
+        return self._plan and {_SIZE: self._plan.per_core_batch_size}
+
+    def build_from_config(self, config: Mapping[str, Any]) -> None:
+        """Creates the tables of a saved layer, which may now get another batch size."""
+        if _SIZE in config:
+            self._build_for_any_size(config[_SIZE])
+        else:  # Keras's own config, of shapes.
+            super().build_from_config(config)
+
+    def _build_for_any_size(self, rows: int | None) -> None:
+        """Builds with no step of training in sight. `rows` is a guess at the batch size."""
+        with self._scope():
+            known = self._known_size()
+            least = topology_of(tf.distribute.get_strategy()).sparsecores_per_core or 1
+        structure, size = self._settings.structure, known or round_up(rows or 1, least)
+        self.build(structure.unflatten(tf.TensorShape([size, None]) for _ in structure.paths))
+        self._size_is_open = known is None and not self._in_hardware
+
+    def _known_size(self) -> int | None:
+        """Returns the rows of one replica, if the arguments or an earlier step fix them."""
+        settings = self._settings
+        rows = (settings if self._size_is_open else self._plan or settings).per_core_batch_size
+        if settings.plan is None:
+            return rows
+        cores = planned.cores_per_replica(settings.plan, tf.distribute.get_strategy())
+        shape = (cores * settings.plan.per_core_batch_size,)
+        return resolver.per_core_batch_size({"the plan": shape}, expected=rows)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        strategy = None if tf.distribute.has_strategy() else self._strategy
+        with tf.init_scope(), strategy.scope() if strategy else contextlib.nullcontext():
+            yield
+
     def _create_tables(self, plan: Plan) -> None:
         settings, shapes = self._settings, None
-        if self._hardware is not None and settings.plan is None:
+        if self._hardware is not None and settings.plan is None and not self._is_loaded:
             settings.check_rules_for_tpu()
         if self._hardware == _Hardware.V2:
             form = planned.format_of(settings.plan, 1, settings.cleaned) if settings.plan else None
@@ -174,38 +237,65 @@ class TPUEmbedding(Layer):
             embedding.initialize(settings)
         if stored:
             self._load(stored)
+        if self._hardware == _Hardware.V2:
+            self._views = table_weights.Views.on_sparsecores(embedding, settings.tables)
+        elif self._hardware == _Hardware.V1:
+            self._views = table_weights.Views.in_older_engine(settings.tables)
 
+    @unconverted
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         """Calls the layer on tensors, or on any form of ids that `tpuinput.to_ids` takes."""
         refuse_keras_3(inputs)
-        settings, structure = self._settings, self._settings.structure
+        settings = self._settings
         if weights is None:
-            inputs, weights = _inputs.unpaired(inputs, settings.features)
-        serving = kwargs.get("serving") or _compat.in_save_context()
-        given = self._given(inputs, weights, serving)
+            inputs, weights = _inputs.unpaired(inputs, settings)
+        else:
+            inputs = batches.features_in(settings, inputs)
+        inputs, weights = functional.traded(settings, inputs, weights)
+        serving = kwargs.get("serving") or batch_size.is_exporting()
+        given = self._given(inputs, weights, serving or batch_size.is_rebuilding())
         if not are_packed(given):
             given = list(map(_inputs.as_tensors, given))
-        elif not self.built:
-            tf_blocks.blocks_in(settings, given)  # Its errors say more than those of build.
-            self.build(structure.unflatten([None] * len(given)))
-        ids = [feature.ids for feature in given]
-        if not self.built and serving and (len(ids) < len(structure.paths) or not ids[0].shape[0]):
-            rows = None if settings.plan or settings.per_core_batch_size else 1
-            self.build(structure.unflatten(tf.TensorShape([rows, None]) for _ in structure.paths))
-        if not self.built and any(map(_inputs.is_sparse, ids)):
-            self.build(structure.unflatten(map(_inputs.shape_of, ids)))
+        ids = self._nest(given, (feature.ids for feature in given))
         if any(feature.weights is not None for feature in given):
             kwargs["weights"] = self._nest(given, (feature.weights for feature in given))
-        return super().__call__(self._nest(given, ids), **kwargs)
+        is_copy = self._is_loaded and _inputs.is_symbolic(ids)
+        with batch_size.called_to("rebuild") if is_copy else contextlib.nullcontext():
+            if not self.built:
+                self._build_for(given, serving)
+            vectors = super().__call__(ids, **kwargs)
+        if batch_size.is_exporting() and not are_packed(given):
+            self._mask_again(given, vectors)
+        return vectors
+
+    def _build_for(self, given: list[FeatureInput], serving: bool) -> None:
+        structure = self._settings.structure
+        self._is_loaded |= batch_size.is_rebuilding()
+        if are_packed(given):
+            tf_blocks.blocks_in(self._settings, given)  # Its errors say more than those of build.
+            self.build(structure.unflatten([None] * len(given)))
+        elif serving or batch_size.is_rebuilding() or running_step() == "predict":
+            self._build_for_any_size(next(iter(given[0].ids.shape), None))
+        else:
+            self.build(structure.unflatten(_inputs.shape_of(feature.ids) for feature in given))
+
+    def _mask_again(self, given: list[FeatureInput], vectors: Any) -> None:
+        """While it saves, Keras makes `call` a `tf.function`, whose results have no masks."""
+        settings = self._settings
+        found = settings.structure.match(vectors, "the vectors", optional=True)
+        by_path = dict(zip(settings.structure.paths, found, strict=True))
+        for feature in given:
+            if feature.spec.sequence and get_mask(tensor := by_path[feature.path]) is None:
+                set_mask(tensor, mask_of(feature, None, cleaned=settings.cleaned, on_tpu=False))
 
     def call(self, inputs: Any, weights: Any = None, serving: bool = False) -> Any:
         """Returns each feature's vectors: `[batch, dim]`, or `[batch, max_length, dim]`.
 
-        A sequence's vectors carry a Keras mask.
+        They have the layer's compute dtype. A sequence's carry a Keras mask of its rows' lengths.
 
         Args:
             inputs: One core's ids, dense, ragged or sparse, in the structure of the features; or
-                the pair of those and their weights.
+                the pair of those and their weights; or a batch that has them as `"features"`.
             weights: One weight for each id, in the same structure. A feature that is None or left
                 out has weights of 1.
             serving: Whether to take any batch size, and some of the features alone. A SavedModel
@@ -216,30 +306,43 @@ class TPUEmbedding(Layer):
     # Apart from `call`, whose signature Keras reads. No branch here depends on a tensor.
     @plain_python
     def _call(self, inputs: Any, weights: Any, serving: bool) -> Any:
-        settings, serving = self._settings, serving or _compat.in_save_context()
-        given = self._given(inputs, weights, serving)
+        serving = serving or batch_size.is_exporting()
+        given = self._given(inputs, weights, serving or batch_size.is_rebuilding())
         if are_packed(given):
-            return self._nest(given, map(_masked, self._call_on_buffers(given)))
+            found = self._call_on_buffers(given)
+        elif batch_size.is_rebuilding():  # The ids may be floats, which Keras builds with.
+            found = [placeholders(feature, None) for feature in given]
+        else:
+            found = self._call_on_ids(given, serving)
+        return self._nest(given, (_finished(*pair, self.compute_dtype) for pair in found))
+
+    def _call_on_ids(self, given: list[FeatureInput], serving: bool) -> list[Masked]:
+        settings, on_tpu = self._settings, self._hardware is not None
         for feature in given:
             _inputs.check(feature, cleaned=settings.cleaned)
-        on_tpu = self._hardware is not None
-        any_size = serving or (not on_tpu and batch_size.may_vary(settings, given))
-        size = None if any_size else self._built_plan().per_core_batch_size
+        size = None
+        if not serving and (
+            on_tpu or not batch_size.may_vary(settings, given, loaded=self._is_loaded)
+        ):
+            if self._size_is_open and batch_size.static_rows(given):
+                self.build(self._nest(given, (_inputs.shape_of(one.ids) for one in given)))
+            size = self._built_plan().per_core_batch_size
         batch_size.check_shapes(given, size)
+        if on_tpu and running_step() == "build":  # Only a step can reach the TPU.
+            return [placeholders(feature, size) for feature in given]
         if on_tpu:
             settings.check_rules_for_tpu()
-        if self._hardware in (_Hardware.V1, _Hardware.V2):
+        if self._in_hardware:
             vectors = self._call_hardware(given, serving)
             masks = [mask_of(feature, size, cleaned=True, on_tpu=True) for feature in given]
-            return self._nest(given, map(_masked, zip(vectors, masks, strict=True)))
+            return list(zip(vectors, masks, strict=True))
         tables, options = self.embedding_tables, {"cleaned": settings.cleaned, "on_tpu": on_tpu}
         try:
-            found = [lookup_feature(tables[x.spec.table.name], x, size, **options) for x in given]
+            return [lookup_feature(tables[x.spec.table.name], x, size, **options) for x in given]
         except tf.errors.InvalidArgumentError:  # Only eager ops raise here.
-            specs = self._nest(given, (feature.spec for feature in given))
-            to_ids(specs, inputs, weights=weights)  # Raises it as a BatchError.
+            _, specs, ids, weights = (self._nest(given, part) for part in zip(*given, strict=True))
+            to_ids(specs, ids, weights=weights)  # Raises it as a BatchError.
             raise
-        return self._nest(given, map(_masked, found))
 
     def use_of_limits(self, inputs: Any) -> dict[str, tf.Tensor]:
         """Returns for each stack the largest share of any limit that a replica's step needed.
@@ -247,7 +350,7 @@ class TPUEmbedding(Layer):
         Above 1, the step was split or lost ids. On a TPU, call it outside `strategy.run`. For input
         that is not packed, the result is empty.
         """
-        given = self._given(*_inputs.unpaired(inputs, self._settings.features), False)
+        given = self._given(*_inputs.unpaired(inputs, self._settings), False)
         if not are_packed(given):
             return {}
         form, blocks = tf_blocks.blocks_in(self._settings, given)
@@ -278,13 +381,39 @@ class TPUEmbedding(Layer):
 
     def get_config(self) -> dict[str, Any]:
         """Returns the layer's arguments as plain data, with a `format_version`."""
-        config = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype}
+        policy = self.dtype_policy
+        dtype = self.dtype if policy.compute_dtype == self.dtype else policy.name
+        config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
         return config | saving.to_config(self._settings)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "TPUEmbedding":
         """Returns a new layer, not yet built, from what `get_config` returned."""
-        return cls(**saving.to_arguments(config))
+        layer = cls(**saving.to_arguments(config))
+        layer._is_loaded = True
+        return layer
+
+    def save_own_variables(self, store: Any) -> None:
+        """Writes the batch size and the SparseCores' slots. The inner layer writes the tables."""
+        if self._hardware == _Hardware.V1:
+            raise table_weights.older_engine_error()
+        super().save_own_variables(store)
+        if self._plan is not None:
+            store[_SIZE] = self._plan.per_core_batch_size
+        if self._hardware == _Hardware.V2:
+            table_weights.write_slots(store, self._embedding, self._settings.tables)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Reads what `save_own_variables` wrote. A layer that is not built yet builds itself."""
+        if self._plan is None and _SIZE in store.keys():  # noqa: SIM118
+            self._is_loaded = True
+            self._build_for_any_size(int(np.asarray(store[_SIZE])))
+        if self._hardware == _Hardware.V1:
+            raise table_weights.older_engine_error()
+        if self._hardware == _Hardware.V2:
+            self._embedding.load(table_weights.reader_of_slots(store, self._settings.tables))
+        numbered = filter(str.isdigit, store.keys())  # The weights that a subclass added.
+        super().load_own_variables({key: store[key] for key in numbered})
 
     def _given(self, inputs: Any, weights: Any, some: bool) -> list[FeatureInput]:
         """Returns the input of each feature. With `some`, any feature may be left out."""
@@ -348,11 +477,28 @@ class TPUEmbedding(Layer):
             load_into(variables_of(self._embedding), read)
 
 
-def _masked(pair: Masked) -> tf.Tensor:
-    vectors, mask = pair
+install(TPUEmbedding)
+
+
+def _finished(vectors: tf.Tensor, mask: tf.Tensor | None, dtype: str | None) -> tf.Tensor:
+    vectors = tf.cast(vectors, dtype or tf.float32)
     if mask is not None:
         set_mask(vectors, mask)
     return vectors
+
+
+@contextlib.contextmanager
+def _in_float32() -> Iterator[None]:
+    """Recommenders' layer takes no dtype, and under a mixed policy would round the ids' weights."""
+    policy = tf_keras.mixed_precision.global_policy()
+    if policy.name == "float32":  # Setting it would keep it from following `floatx`.
+        yield
+        return
+    tf_keras.mixed_precision.set_global_policy("float32")
+    try:
+        yield
+    finally:
+        tf_keras.mixed_precision.set_global_policy(policy)
 
 
 class _NotBuiltError(SpecError, AttributeError):

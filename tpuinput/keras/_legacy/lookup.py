@@ -16,7 +16,7 @@ from tpuinput.keras._shared.tf_blocks import Masked
 from tpuinput.keras._shared.tf_lookup import combine, lookup_dense
 from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.locating import FeatureInput
-from tpuinput.tf._rows import Component
+from tpuinput.tf._rows import Component, count_rows
 from tpuinput.tf._sparsecore.lengths import before_gaps, cleaned_lengths, has_gaps, is_dense
 
 
@@ -71,6 +71,13 @@ def mask_of(
     else:
         lengths = of_clean_rows(ids)
     return tf.ensure_shape(tf.sequence_mask(lengths, spec.max_length), [rows, spec.max_length])
+
+
+def placeholders(feature: FeatureInput, size: int | None) -> Masked:
+    """Returns zeros in the place of a feature's vectors and mask, for a call that needs shapes."""
+    rows, spec = size or feature.ids.shape[0], feature.spec
+    shape = vector_shape(spec, count_rows(feature.ids) if rows is None else rows)
+    return tf.zeros(shape), tf.zeros(shape[:2], tf.bool) if spec.sequence else None
 
 
 def output_shape(spec: FeatureSpec, rows: int | None) -> tf.TensorShape:

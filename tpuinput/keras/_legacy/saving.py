@@ -1,18 +1,24 @@
 """The part of a saved layer that is particular to tf-keras."""
 
+import contextlib
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import tensorflow as tf
 from tf_keras.initializers import serialize
 
 from tpuinput._plan.limits import Limits
+from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._legacy.optimizers import KERAS_OPTIMIZERS, TPU_OPTIMIZERS, Optimizer
 from tpuinput.keras._legacy.settings import LegacySettings
 from tpuinput.keras._shared import saving
+from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._sparsecore.stacks import EmbeddingConfig
+from tpuinput.tf._strategy import is_tpu, topology_of
 
 
 def to_config(settings: LegacySettings) -> dict[str, Any]:
@@ -31,7 +37,32 @@ def to_config(settings: LegacySettings) -> dict[str, Any]:
 
 def to_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the layer's keyword arguments, from what `to_config` wrote and Keras added."""
-    return saving.to_arguments(config, _load_optimizer, _own_arguments)
+    return _on_this_slice(saving.to_arguments(config, _load_optimizer, _own_arguments))
+
+
+def _on_this_slice(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Gives a layer that was saved for another slice a plan that the strategy in scope takes."""
+    plan, strategy = arguments["plan"], tf.distribute.get_strategy()
+    if plan is None:
+        return arguments
+    with contextlib.suppress(SpecError):
+        planned.cores_per_replica(plan, strategy)
+        return arguments
+    found, rows = topology_of(strategy), plan.per_core_batch_size
+    if not is_tpu(strategy):
+        found = dataclasses.replace(found, sparsecores_per_core=plan.topology.sparsecores_per_core)
+    saved_for = f"The layer was saved with a plan for {plan.topology}, and this is {found}."
+    if not (count := found.sparsecores_per_core):
+        warnings.warn(f"{saved_for} It now has no plan, and takes plain ids.", stacklevel=2)
+        return arguments | {"plan": None, "per_core_batch_size": rows}
+    warnings.warn(
+        f"{saved_for} Its plan is now for this slice, with limits that were not fitted here. To "
+        "fit them, build the model with a new plan, and call load_weights.",
+        stacklevel=2,
+    )
+    size = round_up(rows, count) * found.num_cores
+    moved = dataclasses.replace(plan, topology=found, global_batch_size=size)
+    return arguments | {"plan": moved, "per_core_batch_size": None}
 
 
 def _own_arguments(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Tables on SparseCores, in TensorFlow's `TPUEmbeddingV2`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import signature
 from typing import Any
 
@@ -17,7 +17,7 @@ from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import samples_per_row
 from tpuinput._spec.topology import num_sparsecores
-from tpuinput.keras._legacy import _compat
+from tpuinput.keras._legacy import _compat, table_weights
 from tpuinput.keras._legacy.optimizers import TpuOptimizer, hardware_optimizers
 from tpuinput.keras._legacy.settings import LegacySettings
 from tpuinput.keras._legacy.stored_tables import PARAMETERS, TableReader, load_into, place_in_stack
@@ -43,6 +43,7 @@ class SparseCoreTables(_compat.Layer):
 
     def __init__(self, plan: Plan, settings: LegacySettings, form: BlockFormat | None) -> None:
         super().__init__()
+        self._settings = settings
         optimizers = hardware_optimizers(settings.optimizers, keras_slots=False)
         copied = {table.name for table in replicated_tables(plan)}
         # TensorFlow's default, and an initializer that takes `shard_info`, can fill one shard.
@@ -68,6 +69,10 @@ class SparseCoreTables(_compat.Layer):
                 config.table.layout = layouts[config.table.name]
         pipelining = settings.pipeline_execution_with_tensor_core
         self._tpu_embedding = _V2(configs, None, pipelining, _config(plan, settings, form))
+
+    def __dir__(self) -> list[str]:
+        # Keras's files take every layer that this lists, and the copies are among our tables.
+        return [name for name in super().__dir__() if name != "_copies"]
 
     @property
     def layouts(self) -> dict[str, TableLayout]:
@@ -110,16 +115,13 @@ class SparseCoreTables(_compat.Layer):
         """Overwrites the tables and slots that `read` gives. One stack is in memory at a time."""
         if self._copies:
             load_into(_compat.variables_of(self._copies), read)
-        by_stack: dict[str, list[TableLayout]] = {}
-        for layout in self.layouts.values():
-            by_stack.setdefault(layout.stacked_table_name, []).append(layout)
-        for stack, layouts in by_stack.items():
+        for stack, layouts in self._stacks(self.layouts).items():
             for slot, variable in self._tpu_embedding.variables[stack].items():
                 whole = None
                 for layout in layouts:
                     if (values := read(layout.table_name, slot)) is not None:
                         if whole is None:
-                            whole = np.concatenate([part.numpy() for part in variable.values])
+                            whole = _gathered(variable)
                         by_owner = whole.reshape(layout.num_sparse_cores, -1, whole.shape[1])
                         by_owner[place_in_stack(layout, len(values))] = values
                 if whole is not None:
@@ -127,6 +129,40 @@ class SparseCoreTables(_compat.Layer):
                     for part, values in zip(variable.values, parts, strict=True):
                         with tf.device(part.device):
                             part.assign(values)
+
+    def by_id(self, tables: Collection[str], *, slots: bool) -> Iterator[tuple[str, str, Array]]:
+        """Yields these tables' names, slots and values. One stack is in memory at a time.
+
+        Args:
+            tables: Their names. Replicated tables are left out.
+            slots: Whether to give the optimizer's state, and not the parameters.
+        """
+        for stack, layouts in self._stacks(tables).items():
+            for slot, variable in self._tpu_embedding.variables[stack].items():
+                if slots == (slot != PARAMETERS):
+                    whole = _gathered(variable)
+                    for layout in layouts:
+                        by_owner = whole.reshape(layout.num_sparse_cores, -1, whole.shape[1])
+                        yield layout.table_name, slot, by_owner[place_in_stack(layout)]
+
+    def save_own_variables(self, store: Any) -> None:
+        """Writes the tables as Recommenders' layer does on a CPU: by id, and numbered in order."""
+        keys, variables = table_weights.keys_of(self._settings.tables), self.embedding_tables
+        for name in keys.keys() - self.layouts.keys():
+            store[keys[name]] = variables[name].numpy()
+        for name, _, values in self.by_id(keys, slots=False):
+            store[keys[name]] = values
+
+    def load_own_variables(self, store: Any) -> None:
+        """Reads what `save_own_variables` wrote, here or on any other device."""
+        self.load(table_weights.reader_of_tables(store, self._settings.tables))
+
+    def _stacks(self, tables: Collection[str]) -> dict[str, list[TableLayout]]:
+        by_stack: dict[str, list[TableLayout]] = {}
+        for name, layout in self.layouts.items():
+            if name in tables:
+                by_stack.setdefault(layout.stacked_table_name, []).append(layout)
+        return by_stack
 
     def from_blocks(self, form: BlockFormat, blocks: tf.Tensor) -> list[tf.Tensor]:
         """Returns each feature's vectors, from this core's block."""
@@ -153,6 +189,10 @@ class SparseCoreTables(_compat.Layer):
             return tf.nest.flatten(vectors), backward
 
         return list(tf.custom_gradient(forward)(self._hook))
+
+
+def _gathered(stack: tf.Variable) -> Array:
+    return np.concatenate([part.numpy() for part in stack.values])
 
 
 def _layouts(

@@ -13,6 +13,11 @@ def is_batch(data: Any) -> bool:
     return isinstance(data, Mapping) and "mask" in data and "features" in data
 
 
+def is_padded_step(data: Any) -> bool:
+    """Tells the `(batch, mask)` of `distribute`, with no import of TensorFlow."""
+    return getattr(data, "_fields", None) == ("batch", "mask")
+
+
 def inputs_of(batch: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what a model may read while it learns the batch's label."""
     return {key: value for key, value in batch.items() if key not in _NOT_INPUTS}

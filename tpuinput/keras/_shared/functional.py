@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tpuinput._spec import nest
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import ShapeError, SpecError
@@ -19,6 +21,7 @@ from tpuinput.keras._shared.version import KerasVersion
 class _Traded(NamedTuple):
     stand_in: Any
     path: str
+    is_feature: bool  # Whether the path is a feature's, and not only the input's.
     ids: Any
     weights: Any
 
@@ -49,19 +52,62 @@ def inputs_for(keras: KerasVersion, model: Any, batch: Mapping[str, Any]) -> Ite
         elif _only_layers_read(keras, model, symbolic):
             values.append(stand_in := keras.stand_in(symbolic, batch["mask"]))
             if not is_weight:
-                offered[id(stand_in)] = _Traded(stand_in, found, features[found], gains.get(found))
+                trade = _Traded(stand_in, found, True, features[found], gains.get(found))
+                offered[id(stand_in)] = trade
         elif is_opaque(features[found]):
-            raise SpecError(
-                f'The model\'s input "{path}" goes to another layer than TPUEmbedding, and in this '
-                "batch it holds buffers, not ids. Pass it to TPUEmbedding alone.",
-                path=found,
-            )
+            raise _reads_buffers(found)
         else:
             values.append((gains if is_weight else features)[found])
+    with _offering(offered):
+        yield structure.unflatten(values)
+
+
+def holds_buffers(keras: KerasVersion, inputs: Any) -> bool:
+    """Tells whether a model's input, of any structure, needs `around_buffers`."""
+    if keras.is_opaque(inputs):
+        return True
+    items = inputs.values() if isinstance(inputs, Mapping) else inputs
+    is_nest = isinstance(inputs, Mapping | list | tuple)
+    return is_nest and any(holds_buffers(keras, item) for item in items)
+
+
+@contextlib.contextmanager
+def around_buffers(keras: KerasVersion, model: Any, inputs: Any) -> Iterator[Any]:
+    """Is `inputs_for` for input that follows the model's own, with buffers in the place of ids."""
+    structure, declared = nest.flatten(keras.inputs_of(model))
+    given_structure, leaves = nest.flatten(inputs, keras.is_opaque)
+    given = dict(zip(given_structure.paths, leaves, strict=True))
+    if len(declared) == len(leaves) == 1:
+        given = {structure.paths[0]: leaves[0]}
+    offered, values = {}, []
+    for path, symbolic in zip(structure.paths, declared, strict=True):
+        value = _other(path, symbolic.name, given, {})
+        if value is not None and not keras.is_opaque(value):
+            values.append(value)
+            continue
+        if not _only_layers_read(keras, model, symbolic):
+            raise _reads_buffers(path)
+        values.append(stand_in := keras.stand_in(symbolic, np.ones(symbolic.shape[0] or 1, bool)))
+        if value is not None:  # None is what packing leaves of the weights.
+            offered[id(stand_in)] = _Traded(stand_in, path, False, value, None)
+    with _offering(offered):
+        yield structure.unflatten(values)
+
+
+def _reads_buffers(path: str) -> SpecError:
+    return SpecError(
+        f'The model\'s input "{path}" goes to another layer than TPUEmbedding, and in this batch '
+        "it holds buffers, not ids. Pass it straight to TPUEmbedding, and only there.",
+        path=path,
+    )
+
+
+@contextlib.contextmanager
+def _offering(offered: dict[int, _Traded]) -> Iterator[None]:
     before = _trades.offered, _trades.taken
     _trades.offered, _trades.taken = offered, set()
     try:
-        yield structure.unflatten(values)
+        yield
         if lost := [one.path for key, one in offered.items() if key not in _trades.taken]:
             raise SpecError(
                 f"{quoted(lost)} did not reach TPUEmbedding unchanged. Give each feature an "
@@ -78,11 +124,13 @@ def traded(settings: Settings, inputs: Any, weights: Any) -> tuple[Any, Any]:
     given, paths, ids, gains = settings.matched(inputs, weights, some=True), [], [], []
     for path, _, value, gain in given:
         if (trade := _trades.offered.get(id(value))) is not None:
-            if isinstance(trade.ids, Mapping) and trade.path != path:
+            if trade.is_feature and isinstance(trade.ids, Mapping) and trade.path != path:
                 raise SpecError(f'The model passes "{trade.path}" as feature "{path}".', path=path)
             _trades.taken.add(id(value))
             value, gain = trade.ids, trade.weights
-        paths.append(path), ids.append(value), gains.append(gain)  # type: ignore[func-returns-value]
+        paths.append(path)
+        ids.append(value)
+        gains.append(gain)
     has_weights = any(gain is not None for gain in gains)
     return settings.nested(paths, ids), settings.nested(paths, gains) if has_weights else None
 

@@ -2,7 +2,7 @@
 
 Keras has no way for a layer or a dataset to mask rows in every metric, or to shorten what `predict`
 returns. So some methods of `Model` are wrapped. A wrapper does nothing unless the model holds our
-layer and the data is a batch of ours.
+layer and the data is ours: a batch, a step of `remainder="pad"`, or buffers for a functional model.
 """
 
 import contextlib
@@ -15,10 +15,11 @@ import numpy as np
 
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._shared import functional
-from tpuinput.keras._shared.batches import inputs_of, is_batch
+from tpuinput.keras._shared.batches import inputs_of, is_batch, is_padded_step
 from tpuinput.keras._shared.version import KerasVersion
 
 _OUTPUTS, _REAL = "tpuinput_outputs", "tpuinput_real_rows"
+_INPUTS = "tpuinput_inputs"  # Of a batch that `parts_of` makes around any other input.
 
 
 class _RunningStep(threading.local):
@@ -49,24 +50,28 @@ def wraps_method(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def parts_of(keras: KerasVersion, model: Any, data: Any) -> tuple[Any, Any, Any] | None:
-    """Returns a batch of ours, its labels and its weights; or None for any other data."""
-    batch, label, weights = (*data, None, None)[:3] if type(data) is tuple else (data, None, None)
-    if not is_batch(batch) or not keras.layers_in(model):
-        return None
-    return batch, label, weights
+    """Returns a batch for `called_on`, its labels and its weights; or None for any other data."""
+    data, mask = data if is_padded_step(data) else (data, None)
+    inputs, label, weights = (*data, None, None)[:3] if type(data) is tuple else (data, None, None)
+    if not is_batch(inputs):
+        is_functional = keras.inputs_of(model) is not None
+        if mask is None and not (is_functional and functional.holds_buffers(keras, inputs)):
+            return None
+        inputs = {_INPUTS: inputs, "mask": mask}
+    return (inputs, label, weights) if keras.layers_in(model) else None
 
 
 def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:
     """Returns `(batch, labels, weights)` for a step that has a loss."""
     batch, label, weights = parts
-    if label is None and keras.wants_labels(model):
+    if label is None and _INPUTS not in batch and keras.wants_labels(model):
         if (label := batch.get("label")) is None:
             raise SpecError("The model's loss needs a label. Set data.label in the config.")
         if keras.inputs_of(model) is None:
             batch = inputs_of(batch)
         weights = parts[0].get("sample_weight") if weights is None else weights
-    if label is None:
-        return batch, None, weights
+    if label is None or batch["mask"] is None:
+        return batch, label, weights
     # Keras averages a loss over the last axis, which must not be that of the rows.
     label = label[:, None] if len(getattr(label, "shape", ())) == 1 else label
     return batch, label, keras.row_weights(batch["mask"], weights)
@@ -77,17 +82,27 @@ def called_on(keras: KerasVersion, model: Any, batch: Mapping[str, Any]) -> Iter
     """Yields the model's input for a batch. Inside the block, `real_rows` gives its mask."""
     before, _running.mask = _running.mask, batch["mask"]
     try:
-        if keras.inputs_of(model) is None:
-            yield batch
-        else:
-            with functional.inputs_for(keras, model, batch) as inputs:
-                yield inputs
+        with _model_input(keras, model, batch) as inputs:
+            yield inputs
     finally:
         _running.mask = before
 
 
+def _model_input(
+    keras: KerasVersion, model: Any, batch: Mapping[str, Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context that gives what to call the model with."""
+    is_functional = keras.inputs_of(model) is not None
+    if _INPUTS not in batch and is_functional:
+        return functional.inputs_for(keras, model, batch)
+    inputs = batch.get(_INPUTS, batch)
+    if is_functional and functional.holds_buffers(keras, inputs):
+        return functional.around_buffers(keras, model, inputs)
+    return contextlib.nullcontext(inputs)
+
+
 def take_batches(keras: KerasVersion, with_outputs: Callable[..., Any]) -> None:
-    """Wraps the three steps, whose last argument is the data, and the two ways to predict.
+    """Wraps the three steps, whose last argument is the data.
 
     Args:
         keras: The version to do it for.
@@ -99,6 +114,9 @@ def take_batches(keras: KerasVersion, with_outputs: Callable[..., Any]) -> None:
     def learn(step: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
         if not arguments or (parts := parts_of(keras, model, arguments[-1])) is None:
             return step(model, *arguments, **keywords)
+        if is_padded_step(arguments[-1]) and _INPUTS in parts[0] and not keras.wants_labels(model):
+            # A loss of the model's own may take the whole batch as x and the mask as y.
+            return step(model, *arguments, **keywords)
         batch, label, weights = supervised(keras, model, parts)
         with called_on(keras, model, batch) as inputs:
             return step(model, *arguments[:-1], (inputs, label, weights), **keywords)
@@ -108,7 +126,8 @@ def take_batches(keras: KerasVersion, with_outputs: Callable[..., Any]) -> None:
             return step(model, *arguments, **keywords)
         with called_on(keras, model, parts[0]) as inputs:
             result = step(model, *arguments[:-1], (inputs,), **keywords)
-        if type(model).predict_step is not base.predict_step:  # It expects the outputs alone.
+        # A step of the model's own, which called this one, expects the outputs alone.
+        if parts[0]["mask"] is None or type(model).predict_step is not base.predict_step:
             return result
         return with_outputs(result, lambda outputs: {_OUTPUTS: outputs, _REAL: parts[0]["mask"]})
 

@@ -8,7 +8,7 @@ pipeline, whose elements are whole steps.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -22,6 +22,13 @@ from tpuinput.tf._elements import NONE_SPEC, Components
 from tpuinput.tf._rows import Component, ComponentSpec
 from tpuinput.tf._splitting import Pieces, join, shard_spec
 from tpuinput.tf._strategy import Host
+
+
+class PaddedStep(NamedTuple):
+    """A step of `remainder="pad"`. Its fields' names tell Keras's steps that it is no `(x, y)`."""
+
+    batch: Any
+    mask: Any
 
 
 @dataclass(frozen=True)
@@ -108,7 +115,7 @@ class StepLayout:
         count, packing = len(self.components.specs), self.packing
         parts = packing.leaves(count, leaves, none) if packing else leaves
         element = self.components.unflatten(parts, none)
-        return (element, leaves[-1]) if self.remainder == "pad" else element
+        return PaddedStep(element, leaves[-1]) if self.remainder == "pad" else element
 
 
 class _Pipelines(_compat.Composite):

@@ -1,0 +1,1 @@
+"""What tf-keras's `Model` must do differently when it holds our layer."""
