@@ -24,7 +24,7 @@ from tpuinput.keras._hook import check_shape
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.bits import from_bits, to_bits
 from tpuinput.keras._keras3.buffers import packed_features
-from tpuinput.keras._keras3.lookup import CleanIds, clean_dense
+from tpuinput.keras._keras3.lookup import CleanIds, clean_dense, lengths_of
 from tpuinput.keras._shared import batches
 from tpuinput.keras._shared.settings import Settings
 
@@ -200,7 +200,7 @@ def too_wide(value: Any) -> str:
 def _on_host(path: str, spec: FeatureSpec, ids: Any, weights: Any) -> dict[str, Any]:
     (place,) = clean_places([path], [spec], [read_feature(path, ids, weights)])
     if spec.sequence and isinstance(weights, np.ndarray):  # Dense, so its gaps have the weight 0.
-        place["lengths"] = np.max((place["weights"] != 0) * np.arange(1, spec.max_length + 1), 1)  # type: ignore[operator]
+        place["lengths"] = lengths_of(keras.ops.convert_to_tensor(place["weights"].view(np.float32)))
     return place
 
 
