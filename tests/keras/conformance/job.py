@@ -77,11 +77,10 @@ def scores(weights, rows=slice(None)):
     return _forward(weights, rows)[0]
 
 
-def after_an_epoch(weights):
-    """Descends the mean squared error of each batch, in the file's order."""
+def after_an_epoch(weights, steps=None):
+    """Descends the mean squared error of each step's rows, by default in the file's order."""
     weights = {name: np.array(values, float) for name, values in weights.items()}
-    for start in range(0, ROWS, BATCH):
-        rows = slice(start, start + BATCH)
+    for rows in steps or [slice(start, start + BATCH) for start in range(0, ROWS, BATCH)]:
         found, inputs, shares = _forward(weights, rows)
         slope = 2 * (found - columns()["rating"][rows]) / len(found)
         by_input = np.split(slope @ weights["kernel"].T, [4, 7, 10], axis=1)

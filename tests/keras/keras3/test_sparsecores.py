@@ -152,6 +152,11 @@ class Twice(Dot):
         return super().call(batch) + super().call(batch)
 
 
+class AlsoPlain(Dot):
+    def call(self, batch):
+        return super().call(batch) + super().call({"user": [1], "film": [2]})
+
+
 class Unused(Dot):
     def call(self, batch):
         return keras.ops.stop_gradient(super().call(batch))
@@ -164,6 +169,7 @@ class Unused(Dot):
         ("twice", "called twice"),
         ("unused", "trainable to False"),
         ("plain", "only from packed input"),
+        ("also plain", "only from packed input"),
         ("scaled", "mixed_bfloat16"),
         ("accumulated", "gradient_accumulation_steps"),
         ("no optimizer", "has no optimizer"),
@@ -172,7 +178,7 @@ class Unused(Dot):
 )
 def test_what_would_spoil_the_tables_is_refused(fault, message, tmp_path):
     plan, batches, labels = job()
-    kind = {"twice": Twice, "unused": Unused}.get(fault, Dot)
+    kind = {"twice": Twice, "unused": Unused, "also plain": AlsoPlain}.get(fault, Dot)
     model = kind(
         tpuinput.keras.TPUEmbedding(FEATURES, None if fault == "no optimizer" else "sgd", plan=plan)
     )

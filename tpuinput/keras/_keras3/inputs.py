@@ -200,7 +200,9 @@ def too_wide(value: Any) -> str:
 def _on_host(path: str, spec: FeatureSpec, ids: Any, weights: Any) -> dict[str, Any]:
     (place,) = clean_places([path], [spec], [read_feature(path, ids, weights)])
     if spec.sequence and isinstance(weights, np.ndarray):  # Dense, so its gaps have the weight 0.
-        place["lengths"] = lengths_of(keras.ops.convert_to_tensor(place["weights"].view(np.float32)))
+        place["lengths"] = lengths_of(
+            keras.ops.convert_to_tensor(place["weights"].view(np.float32))
+        )
     return place
 
 

@@ -120,7 +120,8 @@ class StackedTables:
         """Returns a table's rows with a gather, which cannot train it."""
         array, place = self._variable(name, TABLE), self.places[name]
         rows = array.value[place.rows_of(ids, array.shape[0])][..., : place.dim]
-        return _only_forward(rows) if array.trainable else jax.lax.stop_gradient(rows)
+        self._updates.note_gather(self._steps.value)
+        return jax.lax.stop_gradient(rows)
 
     def slots_of(self, name: str) -> list[str]:
         """Returns the names of the optimizer's slots for a table."""
@@ -244,19 +245,3 @@ def _placed(sharding: NamedSharding, wanted: Any, value: Any) -> jax.Array:
 
 def _rows(array: jax.Array, rows: jax.Array) -> jax.Array:
     return array[rows]
-
-
-@jax.custom_vjp  # type: ignore[untyped-decorator]
-def _only_forward(rows: jax.Array) -> jax.Array:
-    return rows
-
-
-def _refuse_gradient(*_: Any) -> None:
-    raise SpecError(
-        "The tables are on SparseCores, which learn only from packed input. Train on "
-        "tpuinput.jax.feed(config, files, plan), or on what tpuinput.pack returns. To train on "
-        "plain ids, give the layer no plan."
-    )
-
-
-_only_forward.defvjp(lambda rows: (rows, None), _refuse_gradient)

@@ -45,8 +45,9 @@ class TableUpdates:
     def __init__(self, mesh: Mesh, optimizers: Mapping[str, Any]) -> None:
         self._mesh, self._optimizers = mesh, optimizers
         self._rows, self._tables = (PartitionSpec(mesh.axis_names, *more) for more in ((), (None,)))
-        self._has_updated = False
-        self._last_count: Any = None  # The value of the count in the step that was last traced.
+        # A step that is being traced is known by its value of the count.
+        self._updated_in: Any = None
+        self._gathered_in: Any = None
 
     def look_up(
         self, plan: Plan, packed: Mapping[str, Any], arrays: _Arrays, count: Any, rates: jax.Array
@@ -80,17 +81,24 @@ class TableUpdates:
             if path in found
         }
 
+    def note_gather(self, count: Any) -> None:
+        """Hears of a lookup of plain ids, in the step that has this value of the count."""
+        self._gathered_in = count if isinstance(count, jax.core.Tracer) else None
+
     def check_has_updated(self) -> None:
-        """Refuses to go on from gradients that no lookup has made."""
-        has_updated, self._has_updated, self._last_count = self._has_updated, False, None
-        if not has_updated:
+        """Refuses to go on unless the SparseCores have had the gradient of every lookup."""
+        updated, gathered = self._updated_in, self._gathered_in
+        self._updated_in = self._gathered_in = None
+        if updated is None or updated is gathered:
             raise SpecError(
-                "The loss does not depend on the vectors of a TPUEmbedding, so its tables have no "
-                "gradient. Use them, or set that layer's trainable to False."
+                "A TPUEmbedding's tables are on SparseCores, which learn only from packed input "
+                "whose vectors reach the loss. Train on tpuinput.jax.feed(config, files, plan). To "
+                "train on plain ids, give the layer no plan; to keep its tables as they are, set "
+                "its trainable to False."
             )
 
     def _note_update(self, count: Any) -> None:
-        is_again, self._last_count, self._has_updated = count is self._last_count, count, True
+        is_again, self._updated_in = count is self._updated_in, count
         if is_again and isinstance(count, jax.core.Tracer):
             raise SpecError(
                 "A TPUEmbedding was called twice in one training step, and SparseCores update "

@@ -1,0 +1,166 @@
+"""What Keras 3's `fit`, `evaluate` and `predict` make of our feeds and datasets."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+
+import tpuinput.keras
+from tests.keras.conformance import job
+from tests.keras.workers import runs_under
+from tpuinput import CapacityError, Limits, SpecError, Topology
+
+
+def case_of(folder, *arguments):
+    from tests.keras.conformance import models
+
+    return models, models.Case(folder, *arguments)
+
+
+class Ages(keras.Model):
+    """Creates its layer late, reads more than a request has, and keeps each step's ages."""
+
+    def build(self, _):
+        self.embedding, self.seen = (
+            tpuinput.keras.TPUEmbedding(self.plan.features, "sgd", plan=self.plan),
+            [],
+        )
+
+    def call(self, batch, training=False):
+        if training:
+            self.seen += np.array(batch["dense"][:, 0])[np.array(batch["mask"])].tolist()
+        return self.embedding(batch)["user"][:, :1] * keras.ops.cast(
+            batch["lengths"]["seen"][:, None], "float32"
+        )
+
+
+@runs_under("jax")
+def test_each_epoch_has_the_order_of_the_feeds_own(folder):
+    model, (_, case) = Ages(), case_of(folder)
+    model.plan = case.plan
+    model.compile("sgd", "mse", run_eagerly=True)
+    feed = case.data(shuffle=True, seed=5)
+    history = model.fit(feed, epochs=2, verbose=0)
+    model.fit(feed, verbose=0)
+    model.fit(case.data(shuffle=True, seed=5), initial_epoch=3, epochs=4, verbose=0)
+    batches = case.data(shuffle=True, seed=5, epochs=4)
+    expected = np.concatenate([batch["dense"][batch["mask"], 0] for batch in batches])
+    assert (
+        list(model.seen) == expected.tolist() and len({*map(tuple, expected.reshape(4, -1))}) == 4
+    )
+    assert history.params["steps"] == 3 and feed.stats.rows == 3 * job.ROWS
+
+
+@runs_under("jax")
+def test_an_endless_feed_goes_on_from_its_state(folder):
+    models, case = case_of(folder)
+    whole, parts = case.model(), case.model()
+    whole.fit(case.data(shuffle=True), epochs=2, verbose=0)
+    first = case.data(shuffle=True, epochs=None)
+    parts.fit(first, steps_per_epoch=2, verbose=0)
+    rest = case.data(shuffle=True, epochs=None, state=first.get_state())
+    parts.fit(rest, steps_per_epoch=2, epochs=2, verbose=0)
+    models.assert_same_weights(models.weights_of(parts), models.weights_of(whole))
+    with pytest.raises(SpecError, match="cannot have a state"):
+        parts.fit(case.data(shuffle=True, state=first.get_state()))
+
+
+@runs_under("jax", "tensorflow")
+def test_rows_that_where_leaves_out_count_nowhere(folder):
+    models, case = case_of(folder)
+    model, chosen = case.model(), job.columns()["age"][:, 0] < 0.3
+    feed = case.data(where=lambda batch: batch["dense"][:, 0] < 0.3)
+    expected = job.scores(models.weights_of(model))[chosen]
+    np.testing.assert_allclose(model.predict(feed, verbose=0), expected, atol=1e-5)
+    model.compile("sgd", "mae", metrics=["mse"], weighted_metrics=["mae"], steps_per_execution=2)
+    errors = expected - job.columns()["rating"][chosen]
+    found = model.evaluate(feed, verbose=0, return_dict=True)
+    absolute = np.mean(abs(errors))
+    assert found == pytest.approx(
+        {"loss": absolute, "mae": absolute, "mse": np.mean(errors**2)}, 1e-4
+    )
+
+
+@runs_under("jax")
+def test_class_weights_apply(folder):
+    models, case = case_of(folder)
+    model, ratings = case.model(lambda: keras.optimizers.SGD(0.0)), job.columns()["rating"]
+    squares = (job.scores(models.weights_of(model)) - ratings) ** 2
+    loss = model.fit(case.data(), class_weight={2: 5.0}, verbose=0).history["loss"]
+    assert loss == pytest.approx([np.mean(squares * np.where(ratings == 2, 5, 1))], 1e-4)
+
+
+@runs_under("jax", "tensorflow")
+@pytest.mark.parametrize("style", ["functional", "subclassed"])
+def test_read_dataset_trains_with_no_glue(folder, style):
+    models, case = case_of(folder, style, "plain")
+    model = case.model()
+    model.evaluate(case.data(tf_data=True), verbose=0)
+    before = models.weights_of(model)
+    assert model.fit(case.data(tf_data=True), verbose=0).params["steps"] == 3
+    models.assert_same_weights(models.weights_of(model), job.after_an_epoch(before), 1e-5)
+
+
+@runs_under("tensorflow")
+@pytest.mark.parametrize(("style", "form"), [("functional", "packed"), ("subclassed", "plain")])
+def test_distribute_feeds_the_replicas_of_a_strategy(folder, style, form):
+    from tests.tf_devices import mirrored
+    from tpuinput.tf import distribute
+
+    models, case = case_of(folder, style, form)
+    strategy = mirrored(2)
+    with strategy.scope():
+        model = case.model(per_core_batch_size=None)
+    batches = case._replace(form="plain").data(tf_data=True)
+    steps = distribute(batches, strategy, global_batch_size=job.BATCH, plan=case.plan)
+    first = model.evaluate(steps, verbose=0, return_dict=True)["loss"]
+    expected = job.scores(models.weights_of(model))
+    assert first == pytest.approx(np.mean((expected - job.columns()["rating"]) ** 2), 1e-4)
+    np.testing.assert_allclose(model.predict(steps, verbose=0), expected, atol=1e-5)
+    assert model.fit(steps, epochs=3, verbose=0).history["loss"][-1] < first / 2
+    with pytest.raises(SpecError, match="tpuinput.tf.distribute"):
+        model.fit(case.data())
+
+
+@runs_under("jax")
+def test_tf_data_that_jax_would_misread_is_refused():
+    import tensorflow as tf
+
+    layer = tpuinput.keras.TPUEmbedding(tpuinput.FeatureSpec(tpuinput.TableSpec("t", 9, 2)), None)
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), layer])
+    with pytest.raises(SpecError, match="dense=True"):
+        model.predict(tf.data.Dataset.from_tensors(tf.ragged.constant([[1, 2], [3]])))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="32 bits"):
+        model.predict(tf.data.Dataset.from_tensors(np.array([[2**32 + 5]])), verbose=0)
+
+
+@runs_under("jax")
+def test_a_feed_that_would_mislead_is_refused_and_the_model_survives(folder):
+    models, case = case_of(folder)
+    model = case.model()
+    before = models.weights_of(model)
+    pod = dataclasses.replace(case.plan, topology=Topology(2, 2, 4))
+    tight = dataclasses.replace(case.plan, limits=dict.fromkeys(case.plan.stacks, Limits(1, 1)))
+    for call, error, message in [
+        (lambda: model.predict(case.data(shuffle=True)), SpecError, "shuffle=False"),
+        (lambda: model.fit(case.data(), np.ones(job.ROWS)), SpecError, "its own y"),
+        (lambda: model.fit(case.data(pod)), SpecError, "one of 2 hosts"),
+        (lambda: model.evaluate(case.data(tight), verbose=0), CapacityError, "needs"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+        models.assert_same_weights(models.weights_of(model), before)
+
+
+@runs_under("jax")
+def test_a_functional_model_that_changes_packed_ids_is_refused(folder):
+    _, case = case_of(folder)
+    ids = {name: keras.Input((None,), dtype="int32") for name in case.plan.features}
+    layer = tpuinput.keras.TPUEmbedding(case.plan.features, None, plan=case.plan)
+    for given, message in [
+        (ids | {"user": ids["user"] + 1}, '"user" goes to another layer'),
+        (ids | {"liked": ids["seen"], "seen": ids["liked"]}, 'passes "seen" as feature "liked"'),
+    ]:
+        with pytest.raises(SpecError, match=message):
+            keras.Model(ids, layer(given)["user"]).predict(case.data(), verbose=0)
