@@ -9,7 +9,7 @@ import tf_keras
 from tf_keras.src.engine import compile_utils
 from tf_keras.src.saving.legacy.saved_model import json_utils
 
-from tpuinput.tf._compat import SUPPORTED
+from tpuinput.tf._compat import SUPPORTED, private
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -18,7 +18,7 @@ LossesContainer, MetricsContainer = compile_utils.LossesContainer, compile_utils
 # The methods that record a model's first input, and give it to every way of exporting.
 SET_SIGNATURE, GET_SIGNATURE = "_set_save_spec", "_get_save_spec"
 # Where `Model.build` traces a model. A `tf.function` would trace it twice if it makes variables.
-FuncGraph = tf.__internal__.FuncGraph
+FuncGraph = private("framework.func_graph", "FuncGraph")
 # What a functional model is made with.
 KerasTensor = tf_keras.__internal__.KerasTensor
 # The JSON in which a SavedModel's metadata holds type specs.

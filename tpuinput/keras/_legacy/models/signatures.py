@@ -75,9 +75,25 @@ def install(keras: KerasVersion) -> None:
                 method(model, input_shape)
 
     @wraps_method(base, "export")
-    def _(method: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
-        with batch_size.called_to("export"):  # It traces the model before it starts to save.
-            return method(model, *arguments, **keywords)
+    def _(method: Any, model: Any, filepath: Any) -> None:
+        with batch_size.called_to("export"):  # Keras traces the model before it starts to save.
+            if keras.inputs_of(model) is None or not keras.layers_in(model):
+                method(model, filepath)
+            else:
+                _export_functional(model, filepath)
+
+
+def _export_functional(model: tf_keras.Model, filepath: Any) -> None:
+    """Keras's own export takes only a flat list of dense tensors, of the `Input`s' batch size."""
+    serve = tf.function(_compat.unconverted(lambda inputs: model(inputs, training=False)))
+    (inputs,), _ = model.save_spec()
+    serve.get_concrete_function(inputs)
+    if len(flat := tf.nest.flatten(inputs)) > 1 or isinstance(inputs, Mapping):
+        serve.get_concrete_function(flat if len(flat) > 1 else flat[0])
+    archive = tf_keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", serve)
+    archive.write_out(filepath)
 
 
 def _trace(model: tf_keras.Model, arguments: list[Any], keywords: dict[str, Any]) -> None:
