@@ -198,7 +198,10 @@ def test_keras_own_step_in_bfloat16_lowers_with_no_round_trip():
 
 def test_scaled_gradients_cannot_reach_the_hardware():
     with scope_of("V2"):
-        with policy("mixed_float16"), pytest.raises(SpecError, match="mixed_bfloat16"):
+        with (
+            policy("mixed_float16"),
+            pytest.raises(ValueError, match="Mixed precision is not supported"),
+        ):
             functional(None)
         with pytest.raises(ValueError, match="Loss scaling is not supported with TPUStrategy"):
             tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.legacy.SGD())

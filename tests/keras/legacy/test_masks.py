@@ -65,7 +65,8 @@ def test_packed_input_with_a_table_of_zeros(replicas):
         layer.build(dict.fromkeys(FEATURES))
     (step,) = distribute(batches(FEATURES), strategy, global_batch_size=4, plan=PLAN)
     masks = strategy.run(lambda step: masks_of(layer(step)), (step,))
-    assert_masks(strategy.gather(masks, 0), LENGTHS)
+    parts = strategy.experimental_local_results(masks)
+    assert_masks({name: np.concatenate([p[name] for p in parts]) for name in LENGTHS}, LENGTHS)
 
 
 def test_packed_dense_pairs_whose_first_row_is_left_out():

@@ -32,12 +32,13 @@ class MeanOfSeen(tf_keras.Model):
 
 def request(rows):
     ids = {"film": tf.constant(FILM[:rows]), "seen": ragged(SEEN[:rows])}
-    return {"features": (ids, {"film": tf.constant(GAINS[:rows]), "seen": None})}
+    return {"features": (ids, {"film": tf.constant(GAINS[:rows])})}
 
 
 def batches():
     others = {"label": tf.ones(4), "mask": tf.ones(4, tf.bool), "dense": tf.zeros([4, 0])}
-    return tf.data.Dataset.from_tensors(request(4) | others)
+    ids, weights = request(4)["features"]
+    return tf.data.Dataset.from_tensors({"features": (ids, weights | {"seen": None}), **others})
 
 
 def trained(packed, extra=None, replicas=1):
@@ -79,7 +80,8 @@ def test_a_keras_file_of_two_replicas_loads_and_trains_on_one(is_packed, tmp_pat
 def test_a_saved_model_after_packed_input_takes_plain_ids(packed, tmp_path):
     packed.save(tmp_path)
     expected = plain_scores(packed, 3)
-    np.testing.assert_allclose(tf.saved_model.load(tmp_path)(request(3)), expected, atol=1e-5)
+    served = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(served(request(3)), expected, atol=1e-5)
     loaded = tf_keras.models.load_model(tmp_path)
     np.testing.assert_allclose(loaded(request(3)), expected, atol=1e-5)
     assert isinstance(loaded, MeanOfSeen)
@@ -87,14 +89,14 @@ def test_a_saved_model_after_packed_input_takes_plain_ids(packed, tmp_path):
 
 def test_tensorflows_own_save(packed, tmp_path):
     tf.saved_model.save(packed, tmp_path)
-    found = tf.saved_model.load(tmp_path)(request(1))
-    np.testing.assert_allclose(found, plain_scores(packed, 1), atol=1e-5)
+    served = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(served(request(1)), plain_scores(packed, 1), atol=1e-5)
 
 
 def test_an_export(packed, tmp_path):
     packed.export(tmp_path)
-    found = tf.saved_model.load(tmp_path).serve(request(2))
-    np.testing.assert_allclose(found, plain_scores(packed, 2), atol=1e-5)
+    served = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(served.serve(request(2)), plain_scores(packed, 2), atol=1e-5)
 
 
 def test_a_model_that_reads_more_keys_is_saved_with_them_and_no_label():

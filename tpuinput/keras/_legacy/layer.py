@@ -37,6 +37,7 @@ from tpuinput.keras._legacy.sparsecores import SparseCoreTables
 from tpuinput.keras._legacy.stored_tables import StoredTables, load_into, open_for_resharding
 from tpuinput.keras._legacy.versions import recommenders_layer, refuse_keras_3
 from tpuinput.keras._shared import batches, functional, tf_blocks
+from tpuinput.keras._shared.masks import safe_for_padding
 from tpuinput.keras._shared.tf_blocks import Masked, are_packed
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.feature_configs import to_feature_configs
@@ -158,11 +159,6 @@ class TPUEmbedding(Layer):
                 return
             if is_tpu(strategy := tf.distribute.get_strategy()):
                 self._hardware = strategy.extended.tpu_hardware_feature.embedding_feature
-            if self._in_hardware and self.compute_dtype == "float16":
-                raise SpecError(
-                    "float16 needs loss scaling, and this TPU would update the tables with the "
-                    'scaled gradients. Use the policy "mixed_bfloat16".'
-                )
             plan = dataclasses.replace(plan, limits=self._settings.limits)
             with _in_float32():
                 self._create_tables(plan)
@@ -314,6 +310,8 @@ class TPUEmbedding(Layer):
             found = [placeholders(feature, None) for feature in given]
         else:
             found = self._call_on_ids(given, serving)
+        if not serving and running_step() != "predict":  # These may have other rows than a step.
+            found = [(vectors, safe_for_padding(mask)) for vectors, mask in found]
         return self._nest(given, (_finished(*pair, self.compute_dtype) for pair in found))
 
     def _call_on_ids(self, given: list[FeatureInput], serving: bool) -> list[Masked]:

@@ -5,6 +5,7 @@ loaded model on floats of those shapes.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -34,6 +35,8 @@ def install(keras: KerasVersion) -> None:
     def _(method: Any, model: Any, inputs: Any, args: Any = None, kwargs: Any = None) -> Any:
         if functional.holds_buffers(keras, (inputs, args, kwargs)):
             (inputs, *args), kwargs = _unpacked([inputs, *(args or ())]), _unpacked(kwargs)
+        if any(one is None for one in tf.nest.flatten(inputs)) and is_ours(model):
+            inputs = _without_absent_weights(inputs)
         return method(model, inputs, args, kwargs)
 
     @wraps_method(base, _compat.GET_SIGNATURE)
@@ -77,23 +80,36 @@ def install(keras: KerasVersion) -> None:
     @wraps_method(base, "export")
     def _(method: Any, model: Any, filepath: Any) -> None:
         with batch_size.called_to("export"):  # Keras traces the model before it starts to save.
-            if keras.inputs_of(model) is None or not keras.layers_in(model):
-                method(model, filepath)
+            if keras.layers_in(model) and model.save_spec():
+                _export(model, filepath, is_functional=keras.inputs_of(model) is not None)
             else:
-                _export_functional(model, filepath)
+                method(model, filepath)
 
 
-def _export_functional(model: tf_keras.Model, filepath: Any) -> None:
-    """Keras's own export takes only a flat list of dense tensors, of the `Input`s' batch size."""
+def _export(model: tf_keras.Model, filepath: Any, *, is_functional: bool) -> None:
+    """Exports `serve`, for any batch size, and for dense ids as well as ragged ones.
+
+    Keras's own export of a functional model takes only a flat list of dense tensors.
+    """
     serve = tf.function(_compat.unconverted(lambda inputs: model(inputs, training=False)))
-    (inputs,), _ = model.save_spec()
-    serve.get_concrete_function(inputs)
-    if len(flat := tf.nest.flatten(inputs)) > 1 or isinstance(inputs, Mapping):
-        serve.get_concrete_function(flat if len(flat) > 1 else flat[0])
+    inputs = model.save_spec()[0][0]
+    serve.get_concrete_function(inputs)  # The first is the default signature.
+    with contextlib.suppress(Exception):  # The model's own code may need them ragged.
+        for dtype in (tf.int32, tf.int64):
+            dense = tf.nest.map_structure(functools.partial(_as_dense, dtype), inputs)
+            serve.get_concrete_function(dense)
+            if is_functional and len(flat := tf.nest.flatten(dense)) > 1:
+                serve.get_concrete_function(flat)
     archive = tf_keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", serve)
     archive.write_out(filepath)
+
+
+def _as_dense(of_ids: tf.DType, spec: tf.TypeSpec | None) -> tf.TypeSpec | None:
+    if not isinstance(spec, tf.RaggedTensorSpec):
+        return spec
+    return tf.TensorSpec(spec.shape, of_ids if spec.dtype.is_integer else spec.dtype)
 
 
 def _trace(model: tf_keras.Model, arguments: list[Any], keywords: dict[str, Any]) -> None:
@@ -142,6 +158,16 @@ def _unpacked(nest: Any, ids: Any = None) -> Any:
         ids = [None, nest[0]] if len(nest) == 2 else [None] * len(nest)
     items = map(_unpacked, nest, ids)
     return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+
+
+def _without_absent_weights(nest: Any, is_weights: bool = False) -> Any:
+    """Leaves unweighted features out of `(ids, weights)`. Keras traces no signature with a None."""
+    if isinstance(nest, Mapping):
+        kept = ((key, item) for key, item in nest.items() if item is not None or not is_weights)
+        return type(nest)((key, _without_absent_weights(item, is_weights)) for key, item in kept)
+    if type(nest) is tuple and len(nest) == 2:
+        return tuple(map(_without_absent_weights, nest, (is_weights, True)))
+    return nest
 
 
 def _key_in(packed: Mapping[str, Any]) -> BlocksKey:
