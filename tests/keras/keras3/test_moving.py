@@ -5,17 +5,18 @@ import socket
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
 import tpuinput.keras
-from tests.conftest import ROOT
 from tests.keras.conformance import job
 from tests.keras.workers import runs_under
 from tpuinput import FeatureSpec, ShapeError, SpecError, TableSpec
 
+ROOT = Path(__file__).parents[3]  # Importing tests.conftest would make a worker's layer tf-keras's.
 STORED = ROOT / "tests/released/keras3"
 
 

@@ -1,7 +1,8 @@
 """Every private name of Keras 3 that we use, each with its reason."""
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -48,6 +49,20 @@ FORGET_VALUES = (
 )
 DEFAULT_SIGNATURE = "_default_save_signature"  # On TensorFlow, a property. It makes ids floats.
 BUILD_UNDER_STRATEGY = "_maybe_symbolic_build"  # On TensorFlow. It averages the replicas' ids.
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Lets an optimizer be made while Keras traces a model to build it, which forbids that."""
+    state = _private("backend.common", "global_state")
+    scope = state.get_global_attribute("stateless_scope")
+    backend = importlib.import_module(BACKEND)
+    state.set_global_attribute("stateless_scope", None)
+    try:
+        with backend.ensure_compile_time_eval() if BACKEND == "jax" else backend.init_scope():
+            yield
+    finally:
+        state.set_global_attribute("stateless_scope", scope)
 
 
 def layers_in(model: keras.Model) -> list[keras.Layer]:

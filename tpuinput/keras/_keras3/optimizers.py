@@ -7,6 +7,7 @@ import keras
 
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError
+from tpuinput.keras._keras3 import _compat
 
 _KINDS = {name: getattr(keras.optimizers, name) for name in ("SGD", "Adagrad", "Adam", "Ftrl")}
 _NOT_ON_SPARSECORES = (
@@ -25,7 +26,8 @@ def table_optimizer(given: Any) -> keras.Optimizer | None:
     if given is None:
         return None
     by_name = {name.lower(): kind for name, kind in _KINDS.items()}
-    optimizer = by_name[given]() if isinstance(given, str) and given in by_name else given
+    with _compat.outside_tracing():
+        optimizer = by_name[given]() if isinstance(given, str) and given in by_name else given
     if (kind := type(optimizer)) not in _KINDS.values():
         found = repr(given) if isinstance(given, str) else f"{kind.__module__}.{kind.__name__}"
         raise SpecError(
