@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-import importlib
+import importlib.util
 import inspect
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -49,6 +49,8 @@ def under():
 
         @functools.cache
         def worker(name):
+            if name.startswith("v") and not importlib.util.find_spec("jax_tpu_embedding"):
+                pytest.skip("needs jax-tpu-embedding")
             return stack.enter_context(ProcessPoolExecutor(1, FRESH, set_up, (name,)))
 
         yield lambda name, *call: worker(name).submit(_call, *call).result(600)

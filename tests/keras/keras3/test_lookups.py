@@ -27,7 +27,7 @@ def compiled(function):
 
 
 def mask_of(vectors):
-    return np.array(keras.src.backend.get_keras_mask(vectors))
+    return np.array(keras.src.backend.common.masking.get_keras_mask(vectors))
 
 
 @runs_under("jax", "tensorflow")

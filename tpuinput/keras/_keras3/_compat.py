@@ -30,8 +30,8 @@ def _private(module: str, name: str) -> Any:
 
 
 # `compute_mask` would record the mask in a functional model's graph, as a function of the ids.
-set_mask = _private("backend", "set_keras_mask")
-mask_of = _private("backend", "get_keras_mask")
+set_mask = _private("backend.common.masking", "set_keras_mask")
+mask_of = _private("backend.common.masking", "get_keras_mask")
 # While it is true, Keras only asks for shapes, and gives a loaded model floats in place of ids.
 only_finds_shapes = _private("backend.common.symbolic_scope", "in_symbolic_scope")
 in_stateless_scope = _private("backend.common.stateless_scope", "in_stateless_scope")
@@ -63,6 +63,12 @@ def outside_tracing() -> Iterator[None]:
             yield
     finally:
         state.set_global_attribute("stateless_scope", scope)
+
+
+def stacked_steps(batches: Iterator[Any], count: int) -> Any:
+    """Stacks batches for `steps_per_execution`, as Keras 3.16 asks its adapters to."""
+    utilities = "trainers.data_adapters.data_adapter_utils"
+    return _private(utilities, "super_batch_iterator")(batches, count)
 
 
 def layers_in(model: keras.Model) -> list[keras.Layer]:

@@ -96,7 +96,9 @@ class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc]
             with self.rounds.numbered(self._number) as batches:
                 yield from map(self._converted, batches)
 
-    get_jax_iterator = get_numpy_iterator
+    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
+        batches = self.get_numpy_iterator()
+        return _compat.stacked_steps(batches, super_batch) if super_batch else batches
 
     def get_tf_dataset(self) -> Any:
         import tensorflow as tf
