@@ -55,6 +55,19 @@ def test_each_device_gets_its_cores_part_of_the_hosts_batch(job):
     assert labels(dataset.map(lambda batch: batch)) == labels(dataset)
 
 
+@pytest.mark.parametrize("sparsecores", [0, 4])
+def test_the_lengths_of_sequences_are_split_over_the_devices(job, tmp_path, sparsecores):
+    sequence = 'separator = "|", sequence = true, max_length = 2, truncate = "keep_last"'
+    (tmp_path / "job.toml").write_text(CONFIG.replace('separator = "|"', sequence))
+    config = tpuinput.load_config(tmp_path / "job.toml")
+    limits = {"limits": {"items": tpuinput.Limits(8, 8)}} if sparsecores else {}
+    plan = config.plan(topology=tpuinput.Topology(1, 4, sparsecores), **limits)
+    batches = tpuinput.jax.feed(config, job[1], plan, job[3], shuffle=False)
+    lengths = [batch["lengths"]["seen"] for batch in batches]
+    assert np.concatenate(lengths).tolist() == [min(row % 4, 2) for row in range(100)] + [0] * 12
+    assert [shard.data.shape for shard in lengths[0].addressable_shards] == [(4,)] * 4
+
+
 def test_orbax_restores_what_the_consumer_had_not_taken(job, tmp_path):
     dataset = tpuinput.jax.feed(*job, ahead=3, epochs=2)
     first, second = iter(dataset), iter(dataset)

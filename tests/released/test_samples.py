@@ -34,7 +34,7 @@ def test_a_pickled_config_reads_the_pickled_batch(stored):
 def test_a_pickled_plan_packs_the_pickled_buffers(stored):
     plan, before = stored["plan"], stored["packed"]
     now = tpuinput.pack(plan, stored["batch"]["features"])
-    assert now.stats == before.stats
+    assert now.stats == before.stats and before.lengths == {}
     np.testing.assert_equal(now.buffers, before.buffers)
     tables = {"users": np.ones((20, 2)), "items": np.ones((30, 2))}
     assert tpuinput.lookup(plan, before, tables)["user"].tolist() == [[1, 1]] * 16

@@ -37,7 +37,7 @@ def clean(
 
 def first_fault(spec: FeatureSpec, batch: IdBatch) -> Fault | None:
     """Returns what `clean` would refuse of ids that have no weights."""
-    if rules.may_refuse_ids(spec) and (spec.max_length or not _all_in_table(spec, batch.values)):
+    if rules.may_refuse_ids(spec) and (spec.max_length or not all_in_table(spec, batch.values)):
         try:
             _apply_rules(spec, batch, None, OUR_TERMS)
         except Fault as fault:
@@ -45,7 +45,7 @@ def first_fault(spec: FeatureSpec, batch: IdBatch) -> Fault | None:
     return None
 
 
-def _all_in_table(spec: FeatureSpec, ids: Array) -> bool:
+def all_in_table(spec: FeatureSpec, ids: Array) -> bool:
     return not len(ids) or bool(ids.min() >= 0 and ids.max() < spec.table.vocabulary_size)
 
 
@@ -81,7 +81,7 @@ def _finite_weights(batch: IdBatch) -> Array | None:
 
 def _apply_on_invalid(spec: FeatureSpec, batch: IdBatch, terms: Terms) -> tuple[IdBatch, int]:
     ids, size = batch.values, spec.table.vocabulary_size
-    if _all_in_table(spec, ids):
+    if all_in_table(spec, ids):
         return batch, 0
     outside = (ids < 0) | (ids >= size)
     count = int(np.count_nonzero(outside))

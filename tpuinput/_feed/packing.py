@@ -87,7 +87,9 @@ class Packer:
         count = len(rows) - len(errors)
         if self._engine is None:
             batch = rows.batch(config, self._size)
-            batch["mask"] = self._chosen(batch)
+            mask = batch["mask"] = self._chosen(batch)
+            if self._where and "lengths" in batch:
+                batch["lengths"] = {path: one * mask for path, one in batch["lengths"].items()}
         else:
             rows, mask = rows.padded(self._size)
             batch = {**rows.numbers_by_key(config), "mask": mask}
@@ -100,7 +102,10 @@ class Packer:
         if self._engine is None or prepared.draft is None:
             return prepared
         packed = self._engine.finish(prepared.draft, self._agree, num_threads)
-        return Prepared({"packed": packed, **prepared.batch}, prepared.rows, prepared.errors)
+        batch = {"packed": packed, **prepared.batch}
+        if packed.lengths:
+            batch["lengths"] = dict(packed.lengths)
+        return Prepared(batch, prepared.rows, prepared.errors)
 
     def _chosen(self, batch: dict[str, Any]) -> Array:
         mask: Array = batch["mask"]

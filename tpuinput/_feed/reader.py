@@ -64,8 +64,9 @@ def read(
         An iterator of dicts. `"features"` has an `IdBatch` for each feature, with its weights. The
         ids are checked but left as the file has them, for `pack` or `to_ids` to clean. `"dense"` is
         float32 `[batch, columns]`, `"label"` is float32 `[batch]` or None, and `"mask"` is True
-        on real rows. `"sample_weight"`, `"split"`, `"keep"` and `"skipped"` come if the config
-        asks for them.
+        on real rows. With sequence features, `"lengths"` has int32 `[batch]` for each one's path:
+        the ids of each row after cleaning. `"sample_weight"`, `"split"`, `"keep"` and `"skipped"`
+        come if the config asks for them.
     """
     from tpuinput._order.epoch import Epoch
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._batch.ids import read_mask
+from tpuinput._batch.lengths import SequenceFeature, lengths_by_path
 from tpuinput._pack.kernel_caller import Counts, KernelCaller, KernelInput, Outcome
 from tpuinput._pack.machine import MAX_THREADS
 from tpuinput._pack.minibatches import Agree, all_reduce_failure, all_reduce_split
@@ -33,6 +34,7 @@ class Draft(NamedTuple):
     outcome: Outcome
     replicated: dict[str, tuple[Array, Array]]
     replicated_stats: dict[str, Stats]
+    lengths: dict[str, Array]
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Engine:
         lazy_tail_bytes: Buffers this much larger than a batch could need are not filled to their
             ends. Their tails are zeros, in pages that cost nothing until they are read.
         replicated: The batch's other features.
+        sequences: The features whose lengths `pack` and `finish` give. `pack_plain` gives none.
         terms: The caller's names for the settings that errors advise.
     """
 
@@ -61,6 +64,7 @@ class Engine:
     split: bool = False
     lazy_tail_bytes: int = LAZY_TAIL_BYTES
     replicated: Sequence[Replicated] = ()
+    sequences: Sequence[SequenceFeature] = ()
     terms: Terms = OUR_TERMS
 
     def __post_init__(self) -> None:
@@ -138,15 +142,17 @@ class Engine:
         for given, outcome in zip(inputs, outcomes, strict=True):
             if not outcome.fits and given.block is not None and not self.drop:
                 self._check_fit(outcome.counts, 1)
-            drafts.append(Draft(given, outcome, {}, {}))
+            drafts.append(draft := Draft(given, outcome, {}, {}, {}))
             if self.replicated:
                 dense = dense_ids(self.replicated, given.batches, given.mask, rows)
-                drafts[-1] = Draft(given, outcome, *dense)
+                drafts[-1] = Draft(given, outcome, *dense, draft.lengths)
+            if self.sequences:
+                draft.lengths.update(lengths_by_path(self.sequences, given.batches, given.mask))
         return drafts
 
     def finish(self, draft: Draft, agree: Agree | None, num_threads: int | None = None) -> Packed:
         """Does the rest. All hosts must finish their steps in the same order."""
-        caller, (given, whole, dense, drops) = self._caller, draft
+        caller, (given, whole, dense, drops, lengths) = self._caller, draft
         counts, cuts = whole.counts, all_reduce_split(agree, whole.max_ends) if self.split else 0
         if cuts:
             try:
@@ -163,7 +169,8 @@ class Engine:
         buffers = {} if given.block is None else caller.buffers(given.block)
         stats = caller.stats(whole.counts, counts)
         stats |= drops
-        return Packed(buffers, stats, cuts.bit_count() + 1, whole.loads, caller.stacks, dense)
+        minibatches = cuts.bit_count() + 1
+        return Packed(buffers, stats, minibatches, whole.loads, caller.stacks, dense, lengths)
 
     def _is_mostly_tail(self, batches: Sequence[IdBatch]) -> bool:
         surplus = self.buffer_bytes - self.lazy_tail_bytes

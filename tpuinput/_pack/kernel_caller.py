@@ -89,7 +89,7 @@ class KernelCaller:
         if not found:
             return None
         buffers, stats, loads = found
-        return Packed(buffers, stats, 1, Loads(*loads) if loads else None, self.stacks, {})
+        return Packed(buffers, stats, 1, Loads(*loads) if loads else None, self.stacks, {}, {})
 
     def allocate(self, zeroed: bool) -> Array:
         """Returns a block for `run` to fill and `buffers` to cut up."""

@@ -5,7 +5,8 @@ from functools import partial
 from numpy.typing import ArrayLike
 
 from tpuinput._batch.id_batch import RowsLike
-from tpuinput._batch.ids import read_features
+from tpuinput._batch.ids import read_feature, read_features
+from tpuinput._batch.lengths import cleaned_lengths, sequences_among
 from tpuinput._pack.engine import Engine
 from tpuinput._pack.machine import MAX_THREADS
 from tpuinput._pack.minibatches import Agree
@@ -49,8 +50,8 @@ def pack(
         num_threads: The most threads to use. By default, the CPUs this process may run on.
 
     Returns:
-        The buffers and statistics of each stack, and the number of minibatches. They are the
-        caller's to keep: no later call writes to them.
+        The buffers and statistics of each stack, the number of minibatches, and the lengths of
+        sequence features. They are the caller's to keep: no later call writes to them.
 
     Raises:
         BatchError: An id or a weight breaks its feature's rules.
@@ -62,7 +63,10 @@ def pack(
     threads = 0 if num_threads is None else num_threads
     is_sound = num_threads is None or (type(threads) is int and 0 < threads <= MAX_THREADS)
     short_cut = engine.pack_plain if is_sound and weights is None and mask is None else None
-    if short_cut and (packed := short_cut(view.structure.match(batch, "the batch"), threads)):
+    leaves = view.structure.match(batch, "the batch") if short_cut else []
+    if short_cut and (packed := short_cut(leaves, threads)):
+        for leaf, path, spec in engine.sequences:
+            packed.lengths[path] = cleaned_lengths(spec, read_feature(path, leaves[leaf]))
         return packed
     read = partial(read_features, view.structure, batch, weights)
     return engine.pack(read, mask, agree=agree, num_threads=num_threads)
@@ -90,6 +94,7 @@ def engine_of(plan: Plan) -> Engine:
             drop=plan.on_overflow == "drop",
             split=plan.on_overflow == "split",
             replicated=view_of(plan).replicated,
+            sequences=sequences_among(view_of(plan).paths, view_of(plan).specs),
         )
     return engine
 

@@ -62,6 +62,8 @@ class Packed:
         num_minibatches: 1, unless `on_overflow="split"` had to split the batch.
         replicated: `(ids, weights)` by path, for the tables under `replicate_below`. They are
             clean, int32 and float32, `[per_host_batch_size, max_length or 1]`, and 0 in the gaps.
+        lengths: int32 `[per_host_batch_size]` by path, for each sequence feature: the ids of each
+            row after cleaning, and 0 for a masked row. Ids lost to `on_overflow` still count.
     """
 
     buffers: dict[str, Buffers]
@@ -72,9 +74,10 @@ class Packed:
     replicated: dict[str, tuple[NDArray[np.int32], NDArray[np.float32]]] = field(
         default_factory=dict
     )
+    lengths: dict[str, NDArray[np.int32]] = field(default_factory=dict)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        self.replicated = {}  # Older pickles lack it.
+        self.replicated, self.lengths = {}, {}  # Older pickles lack them.
         for name, value in state[1].items():
             setattr(self, name, value)
 

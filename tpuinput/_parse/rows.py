@@ -9,6 +9,7 @@ import numpy as np
 
 from tpuinput._batch import _rows, id_batch, runs
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform, width_of
+from tpuinput._batch.lengths import lengths_by_path, sequences_among
 from tpuinput._batch.split import pad
 from tpuinput._batch.tables import ColumnTable, TableIds
 from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
@@ -111,8 +112,12 @@ class Rows:
     def batch(self, config: Config, size: int) -> dict[str, Any]:
         """Returns the rows as `read` yields them, padded to `size`."""
         rows, mask = self.padded(size)
-        features = structure_of(config).unflatten(rows.ids)
-        return {"features": features, **rows.numbers_by_key(config), "mask": mask}
+        structure, specs = structure_of(config), [source.spec for source in sources_of(config)]
+        features = structure.unflatten(rows.ids)
+        batch = {"features": features, **rows.numbers_by_key(config), "mask": mask}
+        if sequences := sequences_among(structure.paths, specs):  # Masked rows are empty already.
+            batch["lengths"] = lengths_by_path(sequences, rows.ids)
+        return batch
 
     def numbers_by_key(self, config: Config) -> dict[str, Any]:
         data = config.data

@@ -118,8 +118,8 @@ class JaxStepRunner:
         self, step: int, batch: dict[str, Any], training: bool, totals: metrics.Totals
     ) -> metrics.Totals:
         backend, model = self._backend, self._backend.model
-        batch.pop("keep", None)
-        batch.pop("split", None)
+        for unused in ("keep", "split", "lengths"):
+            batch.pop(unused, None)
         if not training:
             return dict(model.evaluate(backend.state, batch, totals))
         seeds = np.array([(self._rows.seed or 0) % 2**32, step], np.uint32)

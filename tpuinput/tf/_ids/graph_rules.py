@@ -104,6 +104,15 @@ def clean(
     return rows._replace(values=tf.cast(rows.values, tf.int32)), dropped
 
 
+def cleaned_lengths(spec: FeatureSpec, rows: GraphIds) -> tf.Tensor:
+    """Returns the int32 lengths that `clean` leaves of a sequence's int64 ids, with no checks."""
+    if spec.padding_id is not None and spec.padding_id <= tf.int64.max:
+        rows = rows.select(rows.values != tf.constant(spec.padding_id, tf.int64))
+    if spec.on_invalid == "drop":
+        rows = rows.select((rows.values >= 0) & (rows.values < spec.table.vocabulary_size))
+    return tf.cast(tf.minimum(rows.lengths, spec.max_length), tf.int32)
+
+
 def _as_rows(label: str, tensor: Component) -> GraphIds:
     if isinstance(tensor, tf.RaggedTensor):
         return GraphIds(tensor.values, tf.cast(tensor.row_splits, tf.int64))

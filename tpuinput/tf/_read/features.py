@@ -58,6 +58,10 @@ def parsed(
     if data.dense_transform == "log1p":
         dense = tf.sign(dense) * tf.math.log1p(tf.abs(dense))
     first, others = next(iter(columns.values())), {"dense": dense, **others}
+    for source, rows in zip(sources_of(config), features, strict=True):
+        if source.spec.sequence:
+            lengths = graph_rules.cleaned_lengths(source.spec, rows)
+            others.setdefault("lengths", {})[source.path] = lengths
     if first.skips:
         features, others = _emptied(features, others, first.skips.mask())
     ids, splits, weights = zip(*features, strict=True)

@@ -33,8 +33,8 @@ def parse(config: Config | PathLike) -> "ParseModule":
     The function takes a dict with a tensor for each column that a feature or the dense input
     reads; its attribute `columns` names them. `[batch]` text is cells, as a text file has them.
     `[batch, n]` text, ragged or padded with `""`, is lists. Numbers are taken as stored ones are,
-    but a float is a word only if it is whole. It returns `{"features": ..., "dense": ...}` as
-    `read_dataset` does, and a cell that `read` would refuse raises `InvalidArgumentError`.
+    but a float is a word only if it is whole. It returns `"features"`, `"dense"` and any
+    `"lengths"` as `read_dataset` does. A cell that `read` refuses raises `InvalidArgumentError`.
 
     Args:
         config: A config from `load_config`, or its path.
