@@ -1,7 +1,7 @@
 """Every private name of TensorFlow that we use, each with its reason."""
 
 import importlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -45,6 +45,7 @@ OBJECT_GRAPH_KEY = private("trackable.base", "OBJECT_GRAPH_PROTO_KEY")
 # The same elements under another spec of the same encoding. `map` cannot say that.
 WithSpec = private("data.ops.dataset_ops", "_RestructuredDataset")
 # These classes are not exported.
+_MapDataset = private("data.ops.map_op", "_MapDataset")
 DefaultStrategies = tuple(
     private("distribute.distribute_lib", f"_DefaultDistributionStrategy{version}")
     for version in ("", "V1")
@@ -62,6 +63,16 @@ def one_replica(spec: tf.TypeSpec) -> tf.TypeSpec:
 def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the steps before this one. The public way serialises a pipeline with its data."""
     return list(dataset._inputs())
+
+
+def map_until_out_of_range(
+    dataset: tf.data.Dataset, function: Callable[..., Any]
+) -> tf.data.Dataset:
+    """Is a `map` that ends when its function raises `OutOfRangeError`, which the public one won't.
+
+    Unlike `take_while`, it keeps the state of its input after the end, and so in checkpoints.
+    """
+    return _MapDataset(dataset, function, preserve_cardinality=False)
 
 
 def seeds_of(dataset: tf.data.Dataset) -> list[int | None]:

@@ -14,6 +14,8 @@ import tensorflow as tf
 
 import tpuinput
 import tpuinput.tf
+from tests.order.logs import write_rows
+from tests.samples import one_feature
 from tests.tf.samples import dense_rows, rows, shards_of
 from tpuinput.keras._shared.tf_blocks import lookup_blocks
 from tpuinput.tf._sparsecore import planned
@@ -300,6 +302,60 @@ def packed():
                 (vectors,) = lookup_blocks(form, blocks, {"items": table})
                 results.append([float(np.abs(vectors - shard["sum"]).max()), int(blocks[0, 0])])
     return results
+
+
+def reads_share(seed=0, peeks=False):
+    """Returns a function that reads this host's share of 21 rows."""
+    (folder := FOLDER / f"rows_{HOST}").mkdir(exist_ok=True)
+    config, path = one_feature(folder), write_rows(folder / "a.tfrecord", range(21))
+
+    def host_batches(context):
+        options = {"num_hosts": 2, "host_index": context.input_pipeline_id, "shuffle": True}
+        batches = tpuinput.tf.read_dataset(
+            config, path, per_host_batch_size=4, seed=seed, **options
+        )
+        if peeks:
+            next(iter(batches))
+        return batches.map(lambda batch: batch["features"]["x"].to_tensor(-1, shape=[4, 1])[:, 0])
+
+    return host_batches
+
+
+@job
+def passes():
+    steps = distribute(reads_share())
+    return steps.cardinality, plain(steps), plain(steps)
+
+
+@job
+def restored_passes():
+    first, second = (iter(distribute(lambda c: reads_share()(c).repeat(3))) for _ in range(2))
+    plain(next(first) for _ in range(5))
+    tf.train.Checkpoint(input=first).write(FOLDER / f"passes_{HOST}")
+    tf.train.Checkpoint(input=second).read(FOLDER / f"passes_{HOST}")
+    return plain(first), plain(second)
+
+
+@job
+def one_host_peeks():
+    return plain(distribute(reads_share(peeks=HOST == 0)))
+
+
+@job
+def different_seeds():
+    return plain(distribute(reads_share(seed=HOST)))
+
+
+@job
+def counted_shares():
+    def uneven(context):
+        return dense_rows([4, 12][context.input_pipeline_id]).batch(4, drop_remainder=True)
+
+    def half_known(context):
+        return uneven(context).filter(lambda _: True) if HOST else uneven(context)
+
+    counts = [distribute(uneven, remainder).cardinality for remainder in ("pad", "drop", "error")]
+    return [*counts, distribute(half_known, "pad").cardinality]
 
 
 def outcome(function):

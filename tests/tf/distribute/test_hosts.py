@@ -81,6 +81,8 @@ def test_sound_ways_to_shuffle_a_hosts_share(jobs, name):
         ("different_lengths", "different global batches at step 1"),
         ("shard_of_unseeded_shuffle", "SpecError: The dataset is shuffled with no seed"),
         ("shard_of_different_shuffles", "shuffle with different seeds"),
+        ("one_host_peeks", "different passes of read_dataset"),
+        ("different_seeds", "gave it different seeds"),
         ("not_sharded", "Every host read the same first batch"),
         ("unequal_error", "Host 0 has no full batch for step 1, but host 1 has"),
         ("short_error", "host 1 at step 1 has 3 rows, not 4"),
@@ -90,6 +92,22 @@ def test_sound_ways_to_shuffle_a_hosts_share(jobs, name):
 def test_both_hosts_refuse(jobs, name, words):
     for result in jobs[name]:
         assert isinstance(result, str) and words in result
+
+
+def test_each_pass_of_read_dataset_gives_each_row_once_in_known_steps(jobs):
+    counts, *passes = zip(*jobs["passes"], strict=True)
+    first, second = map(joined, passes)
+    assert counts == (3, 3) and first != second
+    assert sorted(first) == sorted(second) == [-1] * 3 + list(range(21))
+
+
+def test_restored_hosts_go_on_with_the_same_passes(jobs):
+    for unbroken, restored in jobs["restored_passes"]:
+        assert restored == unbroken and len(unbroken) == 4
+
+
+def test_hosts_of_unequal_steps_have_a_count_only_if_no_row_is_left_over(jobs):
+    assert jobs["counted_shares"] == [[3, -2, -2, -2]] * 2
 
 
 def test_a_host_that_runs_out_is_padded(jobs):

@@ -13,6 +13,7 @@ from tpuinput import pack, shard, to_ids
 from tpuinput._batch.id_batch import Array
 from tpuinput._train.holdout import BUCKETS, OldIds
 from tpuinput._train.rows import RowSelection
+from tpuinput.tf._read.dataset import read_one_pass
 
 
 class TfInput:
@@ -24,7 +25,7 @@ class TfInput:
         self.reader = rows.reader()
         # The hosts of a TPU slice run TensorFlow's server, and none of our Python.
         self._read = functools.partial(
-            rows.bound(tpuinput.tf.read_dataset), allow_python=not job.drives_remote_hosts
+            rows.bound(read_one_pass), allow_python=not job.drives_remote_hosts
         )
         if job.drives_remote_hosts:
             self._read()
@@ -80,7 +81,8 @@ class TfInput:
             place = batch.pop("split", None)
             place = place_by_ids(batch, self._rows.old_ids) if place is None else place
             batch["mask"] &= (share[0] <= place) & (place < share[1])
-        batch.pop("keep", None)
+        for unused in ("keep", "lengths"):
+            batch.pop(unused, None)
         if not batch["dense"].shape[1]:
             del batch["dense"]
         return batch

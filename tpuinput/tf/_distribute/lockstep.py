@@ -16,9 +16,24 @@ from tpuinput.tf._rows import Component
 ENDED = -1  # The rows that a pipeline reports once it has no more batches.
 
 
-def report(step: tf.Tensor, rows: tf.Tensor, fingerprint: tf.Tensor, seeds: int) -> tf.Tensor:
-    """Returns what a pipeline tells the others about one batch, as an int64 vector."""
-    return tf.stack([step, rows, fingerprint, tf.constant(seeds, tf.int64)])
+def report(
+    step: tf.Tensor, rows: tf.Tensor, fingerprint: tf.Tensor, seeds: int, passes: tf.Tensor
+) -> tf.Tensor:
+    """Returns what a pipeline tells the others about one batch, as an int64 vector.
+
+    `seeds` is from `seeds_before_sharding`, and `passes` from `_passes.shared_seeds`.
+    """
+    return tf.stack([step, rows, fingerprint, tf.constant(seeds, tf.int64), passes])
+
+
+def steps_of_all(counts: Sequence[int], remainder: str) -> int:
+    """Returns the cardinality of the steps, given that of each host's batches."""
+    if len(set(counts)) == 1:
+        return counts[0]
+    if remainder == "pad" and min(counts) >= 0:
+        return max(counts)
+    # A loop that ended with the shortest host would miss the error or the warning about the rest.
+    return int(tf.data.UNKNOWN_CARDINALITY)
 
 
 def fingerprint_of(tensors: Sequence[Component]) -> tf.Tensor:
@@ -70,7 +85,7 @@ def has_step(reports: tf.Tensor, same_data: bool, batch_size: int, remainder: st
         batch_size: The rows of a full batch of a pipeline.
         remainder: As for `distribute`.
     """
-    steps, rows, prints, seeds = tf.unstack(reports, axis=1)
+    steps, rows, prints, seeds, passes = tf.unstack(reports, axis=1)
     step, ended = steps[0], rows == ENDED
     some_ended, all_ended = tf.reduce_any(ended), tf.reduce_all(ended)
     uneven = some_ended & ~all_ended
@@ -88,7 +103,8 @@ def has_step(reports: tf.Tensor, same_data: bool, batch_size: int, remainder: st
             lambda: [
                 *("The hosts read different global batches at step ", step, ", so some rows "),
                 "would be used twice and some never. Give every shuffle a seed (list_files too) "
-                "and every host the same data; or pass a function that reads one host's share.",
+                "and every host the same data, and read a shuffled dataset equally often on every "
+                "host; or pass a function that reads one host's share.",
             ],
         ),
         (
@@ -96,6 +112,14 @@ def has_step(reports: tf.Tensor, same_data: bool, batch_size: int, remainder: st
             lambda: [
                 "The hosts shuffle with different seeds and then shard, so some rows would be "
                 "used twice and some never. Shard first, or give all hosts one seed."
+            ],
+        ),
+        (
+            _differ(passes),
+            lambda: [
+                "The hosts are at different passes of read_dataset, or gave it different seeds, so "
+                "some rows would be used twice and some never. Each iterator that is read begins a "
+                "pass: to look at a batch on one host, call read_dataset again for that."
             ],
         ),
         (

@@ -10,7 +10,7 @@ from tpuinput._plan.plan import Plan
 from tpuinput._spec.checks import check_divides, one_of, whole_number
 from tpuinput._spec.errors import ShapeError
 from tpuinput.tf._assertions import plain_python, require
-from tpuinput.tf._distribute import lockstep
+from tpuinput.tf._distribute import legacy_fit, lockstep
 from tpuinput.tf._distribute.agreement import agree
 from tpuinput.tf._distribute.ids_to_blocks import IdsToBlocks
 from tpuinput.tf._distribute.steps import StepDataset, StepLayout
@@ -23,6 +23,7 @@ from tpuinput.tf._elements import (
     on_element,
     static_rows,
 )
+from tpuinput.tf._passes import shared_seeds
 from tpuinput.tf._rows import Component, common_rows, no_rows, pad_rows, with_rows
 from tpuinput.tf._sparsecore.planned import cores_per_replica
 from tpuinput.tf._splitting import Pieces, shards_of, split
@@ -94,7 +95,8 @@ def distribute(
     Returns:
         A `tf.distribute.DistributedDataset`. With `"pad"`, a step is `(batch, mask)` and the mask
         is True on real rows. To resume, put its iterator in a `tf.train.Checkpoint` on each host,
-        or call its `skip(steps)`.
+        or call its `skip(steps)`. Where every host's dataset knows its cardinality, so does this
+        one, and `Model.fit` needs no `steps_per_epoch`.
 
     Raises:
         ShapeError: The size does not divide over the replicas, or is not that of the batches.
@@ -145,7 +147,22 @@ def distribute(
             agree=agree(strategy) if must_agree else None,
         )
         layout = dataclasses.replace(layout, packing=packing)
-    return _steps(layout, sources, 0)
+    legacy_fit.teach_tf_keras()
+    return _steps(layout, sources, 0, _count_steps(layout, sources))
+
+
+def _count_steps(layout: StepLayout, sources: Sequence[_HostDataset]) -> int:
+    """Returns the cardinality of the steps. Processes with data of their own call it together."""
+    counts = []
+    for source in sources:
+        with tf.device(source.host.device):
+            counts.append(cardinality_of(_full_batches(layout, source.dataset)))
+    others, before = layout.num_pipelines - len(counts), layout.hosts[0].number
+    if others and not layout.same_data and tf.executing_eagerly():
+        # A sum gathers the counts of the others into the zeros.
+        placed = tf.constant([0] * before + counts + [0] * (others - before), tf.int64)
+        counts = layout.strategy.reduce("SUM", placed, axis=None).numpy().tolist()
+    return lockstep.steps_of_all(counts, layout.remainder)
 
 
 def _call(function: DatasetFunction, host: Host, num_hosts: int, num_cores: int) -> _HostDataset:
@@ -198,7 +215,9 @@ def _check_batch_size(dataset: tf.data.Dataset, layout: StepLayout) -> None:
     )
 
 
-def _steps(layout: StepLayout, sources: Sequence[_HostDataset], start: int) -> StepDataset:
+def _steps(
+    layout: StepLayout, sources: Sequence[_HostDataset], start: int, total: int
+) -> StepDataset:
     pipelines = []
     for source in sources:
         with tf.device(source.host.device):
@@ -213,10 +232,10 @@ def _steps(layout: StepLayout, sources: Sequence[_HostDataset], start: int) -> S
                 pipelines.append(pipeline.with_options(options))
             else:
                 pipelines.append(_pipeline(layout, source, batches, start).prefetch(_STEPS_AHEAD))
-    # With data of their own, the hosts learn the number of steps only as they take the last.
-    known = layout.same_data or layout.num_pipelines == 1
-    count = cardinality_of(batches) if known else tf.data.UNKNOWN_CARDINALITY
-    return StepDataset(layout, pipelines, count, lambda more: _steps(layout, sources, start + more))
+    count = total if total < 0 else max(total - start, 0)
+    return StepDataset(
+        layout, pipelines, count, lambda more: _steps(layout, sources, start + more, total)
+    )
 
 
 def _full_batches(layout: StepLayout, dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -266,15 +285,17 @@ def _pipeline(
     def ended(_: tf.Tensor) -> _HostStep:
         return tf.constant(lockstep.ENDED, tf.int64), tf.constant(0, tf.int64), padding()
 
-    def number(element: tuple[tf.Tensor, _HostStep]) -> tuple[tf.Tensor, Pieces]:
-        step, (rows, fingerprint, pieces) = element
+    def number(element: tuple[tf.Tensor, tf.Tensor, _HostStep]) -> tuple[tf.Tensor, Pieces]:
+        passes, step, (rows, fingerprint, pieces) = element
         if not layout.same_data:  # Later batches may be alike by chance; see has_step.
             fingerprint *= tf.cast(step == start, tf.int64)
-        return lockstep.report(step, rows, fingerprint, source.seeds), pieces
+        return lockstep.report(step, rows, fingerprint, source.seeds, passes), pieces
 
     after_the_end = map_elements(tf.data.Dataset.range(1), ended).repeat()
     endless = map_elements(batches, among_others).concatenate(after_the_end)
-    return map_elements(endless.enumerate(start), number)
+    # `zip` reads its inputs in order, so the passes are numbered before the first one begins.
+    numbered = tf.data.Dataset.zip(shared_seeds(batches), tf.data.Dataset.counter(start), endless)
+    return map_elements(numbered, number)
 
 
 def _pieces(

@@ -1,6 +1,6 @@
 """`read_dataset`: the batches of `tpuinput.read` as a `tf.data.Dataset`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from tpuinput._parse.rows import no_rows
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import FeatureSpec
 from tpuinput._storage.documents import PathLike
+from tpuinput.tf._assertions import plain_python
+from tpuinput.tf._passes import PassCounter, ReadPass, counting_options, note_shared
 from tpuinput.tf._read.features import element_of
 from tpuinput.tf._read.records import records_dataset
 
@@ -32,6 +34,10 @@ def read_dataset(
 ) -> tf.data.Dataset:
     """Returns one epoch of this host's batches, the same as `tpuinput.read` yields.
 
+    Each iterator that is read, and each round of `repeat`, is a new pass. Pass `e`, from 0, has the
+    rows of `read` with the seed `seed + e`, so all hosts must make the same passes. The rows are
+    counted first, and `len` gives the steps of a pass.
+
     TFRecord files are read by TensorFlow ops, so that dataset can be checkpointed or sent to a
     tf.data service, with `shuffle=True` too. Other formats, records that need text parsed, and
     `shuffle_buffer_size` alone go through `tpuinput.read` in this process. So do all files under
@@ -44,7 +50,8 @@ def read_dataset(
         host_index: This host, from 0: `InputContext.input_pipeline_id`.
         num_hosts: The hosts that share the rows: `InputContext.num_input_pipelines`.
         remainder: `"pad"`, `"drop"` or `"error"`, for rows that do not fill a last step.
-        state: Where to start, from a reader's `get_state`.
+        state: Where the first pass starts, from a reader's `get_state`. Once that has been read to
+            its end, the passes are whole. So after step 0 the dataset has no `len`.
         allow_python: False refuses files that TensorFlow ops alone cannot read, for a dataset
             that will run in another process.
         **options: The other keywords of `tpuinput.read`, such as `shuffle` and `order_by`.
@@ -52,8 +59,8 @@ def read_dataset(
     Returns:
         A dataset of dicts with a static batch size, already sharded. `"features"` holds an int64
         `RaggedTensor` for each feature, ready for `clean`; if any has weights, it holds the pair
-        `(ids, weights)`. Then come `"dense"`, `"mask"`, and those of `"label"`, `"sample_weight"`,
-        `"split"`, `"keep"` and `"skipped"` that the config asks for.
+        `(ids, weights)`. Then come `"dense"`, `"mask"`, and those of `"label"`, `"lengths"`,
+        `"sample_weight"`, `"split"`, `"keep"` and `"skipped"` that the config asks for.
     """
     epoch = Epoch(
         config,
@@ -65,14 +72,52 @@ def read_dataset(
         state=state,
         **options,
     )
+    settings, epochs, allow_ops = epoch.settings, [epoch], options.get("filesystem") is None
+    if state is not None:
+        epoch.prepare_whole()
+        epochs.append(epoch.whole())
+    elif not settings.shuffle and not settings.window:
+        return _dataset(epochs, _first_pass, allow_python, allow_ops)
+    counter = PassCounter(resumes=state is not None)
+    dataset = _dataset(epochs, counter.passes, allow_python, allow_ops)
+    dataset = dataset.with_options(counting_options())
+    if settings.num_hosts > 1 and (settings.shuffle or epochs[1:]):
+        note_shared(dataset, counter, epoch.seed * settings.shuffle)
+    return dataset
+
+
+def read_one_pass(
+    config: Config, files: Any, *, allow_python: bool, **options: Any
+) -> tf.data.Dataset:
+    """Is `read_dataset` whose every pass is the first, so a state's finished files stay unread."""
+    return _dataset([Epoch(config, files, **options)], _first_pass, allow_python, allow_ops=True)
+
+
+def _first_pass(read: ReadPass) -> tf.data.Dataset:
+    return read(tf.zeros([], tf.int64))
+
+
+def _dataset(
+    epochs: Sequence[Epoch],
+    numbered: Callable[[ReadPass], tf.data.Dataset],
+    allow_python: bool,
+    allow_ops: bool,
+) -> tf.data.Dataset:
+    first = epochs[0]
+
+    def passes(read: ReadPass) -> tf.data.Dataset:
+        if epochs[1:] and first.first_step:  # Keras would end every epoch at the first one's count.
+            return numbered(read)
+        steps = first.num_steps - first.first_step
+        return numbered(read).apply(tf.data.experimental.assert_cardinality(steps))
+
     # TensorFlow's parser stops at a record that is damaged or no Example, where ours can skip it.
-    prefers_python = allow_python and epoch.corpus.given_config.data.skips_bad_rows
-    use_ops = options.get("filesystem") is None and not prefers_python
-    dataset = records_dataset(epoch) if use_ops else None
+    prefers_python = allow_python and first.corpus.given_config.data.skips_bad_rows
+    dataset = records_dataset(epochs, passes) if allow_ops and not prefers_python else None
     if dataset is None:
         if not allow_python:
-            raise _needs_python(epoch)
-        dataset = _generated_dataset(epoch)
+            raise _needs_python(first)
+        dataset = _generated_dataset(epochs, passes)
     sharded = tf.data.Options()
     sharded.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(sharded)
@@ -91,17 +136,21 @@ def _needs_python(epoch: Epoch) -> SpecError:
     )
 
 
-def _generated_dataset(epoch: Epoch) -> tf.data.Dataset:
-    config, size, step = epoch.corpus.config, epoch.settings.batch_size, epoch.first_step
+def _generated_dataset(
+    epochs: Sequence[Epoch], passes: Callable[[ReadPass], tf.data.Dataset]
+) -> tf.data.Dataset:
+    first = epochs[0]
+    config, size, step = first.corpus.config, first.settings.batch_size, first.first_step
     sources = sources_of(config)
     # A trial batch raises our own error for a wrong file. In the generator, TensorFlow wraps it.
-    trial, _ = next(epoch.batches_from(step), None) or (no_rows(config).batch(config, size), [])
+    trial, _ = next(first.batches_from(step), None) or (no_rows(config).batch(config, size), [])
     others = tf.nest.map_structure(_spec_of, _others(trial))
 
     # Each tensor that crosses from Python costs time, so all features cross in three.
-    def generate() -> Iterator[tuple[Array, Array, Array, dict[str, Any]]]:
+    def generate(number: np.int64) -> Iterator[tuple[Array, Array, Array, dict[str, Any]]]:
+        epoch = (epochs[-1] if number else first).numbered(int(number))
         skipped = SkippedRows(epoch)
-        for batch, errors in epoch.batches_from(step):
+        for batch, errors in epoch.batches_from(epoch.first_step):
             if errors:
                 skipped.add(epoch, errors)
             leaves = structure_of(config).match(batch["features"], "the batch")
@@ -127,7 +176,12 @@ def _generated_dataset(epoch: Epoch) -> tf.data.Dataset:
         tf.TensorSpec([None], tf.float32),
         others,
     )
-    return tf.data.Dataset.from_generator(generate, output_signature=signature).map(unpack)
+
+    @plain_python
+    def read(number: tf.Tensor) -> tf.data.Dataset:
+        return tf.data.Dataset.from_generator(generate, args=[number], output_signature=signature)
+
+    return passes(read).map(unpack)
 
 
 def _others(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -63,9 +63,12 @@ class PinnedRecords:
 
     def span(self, file: int, seek_points: Array, start: int, stop: int) -> tuple[int, ...]:
         """Returns the five arguments of `read` for these records of a file."""
-        begin = start // self._size * self._size
-        (first, byte, _), _ = blocks.seek_points_around(seek_points, begin, stop)
+        (first, byte, _), _ = blocks.seek_points_around(seek_points, self.run_start(start), stop)
         return file, byte, first, start, stop
+
+    def run_start(self, record: int | tf.Tensor) -> int | tf.Tensor:
+        """Returns the first record of the run that holds this one, where reading must begin."""
+        return record // self._size * self._size
 
     @plain_python
     def read(

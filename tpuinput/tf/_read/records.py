@@ -1,7 +1,7 @@
 """Reads TFRecord files with TensorFlow ops, to the same batches as `tpuinput.read`."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,10 @@ from tpuinput._spec.rules import Parts
 from tpuinput._storage.files import File, cached_by_file
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.graph_rules import Place
+from tpuinput.tf._passes import ReadPass
 from tpuinput.tf._read import features, skipping
 from tpuinput.tf._read.columns import Column
-from tpuinput.tf._read.order import batches_of_records
+from tpuinput.tf._read.order.batches import batches_of_records
 from tpuinput.tf._read.pinning import PinnedRecords, RecordFile
 
 _PREFIXES = {"local": "", "gcs": "gs://"}  # Arrow's file systems that TensorFlow has too.
@@ -33,8 +34,16 @@ _DTYPES = {pa.int64(): tf.int64, pa.float32(): tf.float32, pa.large_binary(): tf
 _Schema = tuple[tuple[str, str, tf.DType | None], ...]
 
 
-def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
-    """Returns the epoch's batches, or None unless TensorFlow ops can make them."""
+def records_dataset(
+    epochs: Sequence[Epoch], passes: Callable[[ReadPass], tf.data.Dataset]
+) -> tf.data.Dataset | None:
+    """Returns the batches of each pass, or None unless TensorFlow ops can make them.
+
+    Args:
+        epochs: The first pass, and then the later ones if they have other rows.
+        passes: Gives each pass its number.
+    """
+    epoch = epochs[0]
     corpus, size = epoch.corpus, epoch.settings.batch_size
     config = corpus.config
     if not epoch.settings.shuffle and epoch.settings.window:
@@ -48,8 +57,9 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
                 return None
             sources.append(source)
     # Counting also refuses a truncated file, which TensorFlow can take for a short one.
-    epoch.schedule.check_has_steps()
-    if steps := epoch.num_steps - epoch.first_step:  # Finished files need no counting.
+    for one in epochs:
+        one.schedule.check_has_steps()
+    if not epochs[1:] and epoch.num_steps > epoch.first_step:  # Finished files need no counting.
         unread = {file for part in epoch.schedule.parts for file in part.corpus.files}
         sources = [source for source in sources if source.file in unread]
         corpus = corpus.subset([source.file for source in sources])
@@ -86,8 +96,8 @@ def records_dataset(epoch: Epoch) -> tf.data.Dataset | None:
         element = _element(config, columns, place, numbers > 0, skips)
         return (element, skips.messages()) if skips else element
 
-    batches = batches_of_records(epoch, corpus.files, PinnedRecords(corpus, files, epoch.joint))
-    batches = batches.apply(tf.data.experimental.assert_cardinality(steps))
+    records = PinnedRecords(corpus, files, epoch.joint)
+    batches = passes(batches_of_records(epochs, corpus.files, records))
     batches = batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     if not config.data.skips_bad_rows:
         return batches

@@ -1,0 +1,1 @@
+"""The order of `tpuinput.read`, in TensorFlow ops."""
