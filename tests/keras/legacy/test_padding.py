@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_recommenders as tfrs
 import tf_keras
+from tensorflow.python.autograph.impl import api as autograph
 
 from tests import tf_devices
 from tpuinput import FeatureSpec, Limits, Plan, SpecError, TableSpec, Topology
@@ -170,7 +171,7 @@ def test_steps_that_cannot_be_counted_run_to_their_end_in_each_epoch():
     model.compile("sgd", "mse")
     steps = distribute(padded_batches().filter(lambda _: True), None, global_batch_size=BATCH)
     taken = []
-    count = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda step, _: taken.append(step))
+    count = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda step, logs: taken.append(step))
     model.fit(steps, epochs=3, callbacks=[count], verbose=0)
     assert taken == [0, 1] * 3
     with pytest.raises(SpecError, match="never ends"):
@@ -183,6 +184,19 @@ def test_a_mean_over_the_positions_of_a_padded_row_is_no_nan():
     model = tf_keras.Model(ids, tf_keras.layers.GlobalAveragePooling1D()(layer(ids)))
     model.compile("sgd", "mae")
     assert model.evaluate(padded_batches(), verbose=0) == pytest.approx(LABELS["flat"].mean() - 1)
+
+
+def test_a_model_may_create_the_layer_in_its_build():
+    class Late(tf_keras.Model):
+        def build(self, _):
+            self.embedding = TPUEmbedding(SEEN, None, initializer="zeros")
+
+        def call(self, batch):
+            return tf.reduce_sum(self.embedding(batch), axis=[1, 2])
+
+    model = Late()
+    model.compile("sgd", "mae")
+    assert model.evaluate(padded_batches(), verbose=0) == pytest.approx(LABELS["flat"].mean())
 
 
 def test_a_loss_with_no_label_is_refused():
@@ -205,10 +219,19 @@ def test_autograph_converts_the_model_and_leaves_the_layer_alone(monkeypatch):
                 scores += 1
             return scores
 
-    # What would print "AutoGraph could not transform" then raises, even if it was printed before.
+    # "AutoGraph could not transform" is printed only once a process, so look at what it is given.
+    converted, convert = set(), autograph._convert_actual
+
+    def record(entity, context):
+        if entity.__module__.startswith("tpuinput.keras"):
+            converted.add(entity.__name__)
+        return convert(entity, context)
+
+    monkeypatch.setattr(autograph, "_convert_actual", record)
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
     model = Branching()
     model.compile("sgd", "mse")
     steps = distribute(padded_batches(), None, global_batch_size=BATCH, plan=PLAN)
     first, second = model.fit(steps, epochs=2, verbose=0).history["loss"]
     assert second < first
+    assert converted == {"call"}

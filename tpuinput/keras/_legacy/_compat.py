@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 import tf_keras
@@ -10,8 +10,6 @@ from tf_keras.src.engine import compile_utils, data_adapter
 from tf_keras.src.saving.legacy.saved_model import json_utils
 
 from tpuinput.tf._compat import SUPPORTED, private
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 # What `compile` makes of its losses and metrics. A `compute_loss` of the user's calls them too.
 LossesContainer, MetricsContainer = compile_utils.LossesContainer, compile_utils.MetricsContainer
@@ -55,12 +53,6 @@ def set_mask(tensor: tf.Tensor, mask: tf.Tensor) -> None:
 def get_mask(tensor: Any) -> tf.Tensor | None:
     """Only a layer is told of a mask in public."""
     return getattr(tensor, "_keras_mask", None)
-
-
-def unconverted(function: _F) -> _F:
-    """Keeps AutoGraph from one function. `do_not_convert` also turns it off in the layers below."""
-    function.autograph_info__ = None  # type: ignore[attr-defined]
-    return function
 
 
 def layers_of(model: tf_keras.Model) -> Iterator[tf_keras.layers.Layer]:
@@ -140,6 +132,8 @@ class VariableView(tf.Variable):  # type: ignore[misc]
 class Layer(tf_keras.layers.Layer):  # type: ignore[misc]
     """A layer with a say in its checkpoints, for which TensorFlow has only private methods."""
 
+    # Keeps AutoGraph from `__call__`. The public way would also turn it off in a subclass's `call`.
+    autograph_info__ = None
     _unsaved: tuple[str, ...] = ()  # Attributes that are left out of them.
     _withheld: str | None = None
 

@@ -58,7 +58,9 @@ def parts_of(keras: KerasVersion, model: Any, data: Any) -> tuple[Any, Any, Any]
         if mask is None and not (is_functional and functional.holds_buffers(keras, inputs)):
             return None
         inputs = {_INPUTS: inputs, "mask": mask}
-    return (inputs, label, weights) if keras.layers_in(model) else None
+    # A model may create the layer in its `build`. Any other could not train on this batch.
+    is_early = not model.built and label is None and "label" in inputs and keras.wants_labels(model)
+    return (inputs, label, weights) if is_early or keras.layers_in(model) else None
 
 
 def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:

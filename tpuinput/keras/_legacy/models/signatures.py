@@ -91,7 +91,7 @@ def _export(model: tf_keras.Model, filepath: Any, *, is_functional: bool) -> Non
 
     Keras's own export of a functional model takes only a flat list of dense tensors.
     """
-    serve = tf.function(_compat.unconverted(lambda inputs: model(inputs, training=False)))
+    serve = tf.function(lambda inputs: model(inputs, training=False))
     inputs = model.save_spec()[0][0]
     serve.get_concrete_function(inputs)  # The first is the default signature.
     with contextlib.suppress(Exception):  # The model's own code may need them ragged.
@@ -149,7 +149,7 @@ def _unpacked(nest: Any, ids: Any = None) -> Any:
         return _recordable(_key_in(nest).ids)
     if nest is None:
         return _recordable(_key_in(ids).weights) if is_packed(ids) else None
-    if isinstance(nest, Mapping):
+    if isinstance(nest, dict):
         beside = ids if isinstance(ids, Mapping) else {}
         return type(nest)((key, _unpacked(item, beside.get(key))) for key, item in nest.items())
     if not isinstance(nest, list | tuple):
@@ -162,7 +162,7 @@ def _unpacked(nest: Any, ids: Any = None) -> Any:
 
 def _without_absent_weights(nest: Any, is_weights: bool = False) -> Any:
     """Leaves unweighted features out of `(ids, weights)`. Keras traces no signature with a None."""
-    if isinstance(nest, Mapping):
+    if isinstance(nest, dict):
         kept = ((key, item) for key, item in nest.items() if item is not None or not is_weights)
         return type(nest)((key, _without_absent_weights(item, is_weights)) for key, item in kept)
     if type(nest) is tuple and len(nest) == 2:

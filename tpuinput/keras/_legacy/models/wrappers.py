@@ -29,12 +29,10 @@ def install(layer_class: type) -> None:
             return method(model, *arguments, **keywords)
         inputs, *others = arguments
         is_batch = batches.is_batch(inputs) and not is_symbolic(inputs)
-        if is_batch and not batches.is_batch(declared) and keras.layers_in(model):
-            trade = functional.inputs_for
-        elif functional.holds_buffers(keras, inputs):
-            trade = functional.inputs_for if is_batch else functional.around_buffers
-        else:
+        needs_matching = is_batch and not batches.is_batch(declared) and keras.layers_in(model)
+        if not needs_matching and not functional.holds_buffers(keras, inputs):
             return method(model, *arguments, **keywords)
+        trade = functional.inputs_for if is_batch else functional.around_buffers
         with trade(keras, model, inputs) as stand_ins:
             return method(model, stand_ins, *others, **keywords)
 

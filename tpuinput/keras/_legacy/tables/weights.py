@@ -12,7 +12,7 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import TableSpec
 from tpuinput.keras._legacy._compat import VariableView
-from tpuinput.keras._legacy.stored_tables import PARAMETERS, TableReader
+from tpuinput.keras._legacy.tables.stored import PARAMETERS, TableReader
 
 Tables = Mapping[str, TableSpec]
 

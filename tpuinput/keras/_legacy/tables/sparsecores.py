@@ -17,10 +17,11 @@ from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import samples_per_row
 from tpuinput._spec.topology import num_sparsecores
-from tpuinput.keras._legacy import _compat, table_weights
+from tpuinput.keras._legacy import _compat
 from tpuinput.keras._legacy.optimizers import TpuOptimizer, hardware_optimizers
 from tpuinput.keras._legacy.settings import LegacySettings
-from tpuinput.keras._legacy.stored_tables import PARAMETERS, TableReader, load_into, place_in_stack
+from tpuinput.keras._legacy.tables import weights as table_weights
+from tpuinput.keras._legacy.tables.stored import PARAMETERS, TableReader, load_into, place_in_stack
 from tpuinput.keras._legacy.versions import recommenders_layer
 from tpuinput.tf._compat import TableLayout
 from tpuinput.tf._ids.feature_configs import config_of_each, to_feature_configs
