@@ -13,11 +13,7 @@ from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._legacy import batch_size, saving
 from tpuinput.keras._legacy import inputs as _inputs
-from tpuinput.keras._legacy._compat import (
-    get_mask,
-    running_step,
-    set_mask,
-)
+from tpuinput.keras._legacy._compat import get_mask, running_step, set_mask
 from tpuinput.keras._legacy.lookup import lookup_feature, mask_of, output_shape, placeholders
 from tpuinput.keras._legacy.models.wrappers import install
 from tpuinput.keras._legacy.optimizers import Optimizer
@@ -120,6 +116,7 @@ class TPUEmbedding(TableHolder):
         return vectors
 
     def _build_for(self, given: list[FeatureInput], serving: bool) -> None:
+        """Builds the layer where the shapes that Keras would give `build` do not serve."""
         structure = self._settings.structure
         self._is_loaded |= batch_size.is_rebuilding()
         if are_packed(given):
@@ -127,7 +124,7 @@ class TPUEmbedding(TableHolder):
             self.build(structure.unflatten([None] * len(given)))
         elif serving or batch_size.is_rebuilding() or running_step() == "predict":
             self._build_for_any_size(next(iter(given[0].ids.shape), None))
-        else:
+        elif any(_inputs.is_sparse(feature.ids) for feature in given):
             self.build(structure.unflatten(_inputs.shape_of(feature.ids) for feature in given))
 
     def _mask_again(self, given: list[FeatureInput], vectors: Any) -> None:
@@ -173,10 +170,9 @@ class TPUEmbedding(TableHolder):
         settings, on_tpu = self._settings, self._hardware is not None
         for feature in given:
             _inputs.check(feature, cleaned=settings.cleaned)
+        may_vary = not on_tpu and batch_size.may_vary(settings, given, loaded=self._is_loaded)
         size = None
-        if not serving and (
-            on_tpu or not batch_size.may_vary(settings, given, loaded=self._is_loaded)
-        ):
+        if not serving and not may_vary:
             if self._size_is_open and batch_size.static_rows(given):
                 self.build(self._nest(given, (_inputs.shape_of(one.ids) for one in given)))
             size = self._built_plan().per_core_batch_size
@@ -244,7 +240,8 @@ class TPUEmbedding(TableHolder):
         if serving:
             raise SpecError(
                 "The tables are in the TPU's embedding hardware, which cannot serve or be "
-                "exported. Build the model outside the TPU strategy, and restore a checkpoint."
+                "exported. Build the model outside the TPU strategy, and restore a checkpoint; "
+                "or save a .keras file, and load it there."
             )
         if self._settings.plan and view_of(self._settings.plan).replicated:
             raise SpecError(
