@@ -225,12 +225,16 @@ def test_a_keras_3_model_is_refused():
         layer(keras.Input((), batch_size=4, dtype="int32"))
 
     for attempt in (Owns, fit, functional):
-        with pytest.raises(SpecError, match=r"never train.*to_keras_rs_configs"):
+        with pytest.raises(SpecError, match=r"never train.*Unset that variable"):
             attempt()
 
 
-def test_without_legacy_keras_the_layer_says_what_to_set():
+def test_legacy_keras_that_is_asked_for_too_late_is_refused():
     code = """
+import os
+import tensorflow as tf
+tf.keras.Model
+os.environ["TF_USE_LEGACY_KERAS"] = "1"
 from tpuinput import FeatureSpec, TableSpec
 from tpuinput.keras import TPUEmbedding
 TPUEmbedding(FeatureSpec(TableSpec("t", 4, 2)), "sgd")

@@ -52,7 +52,8 @@ def wraps_method(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 def parts_of(keras: KerasVersion, model: Any, data: Any) -> tuple[Any, Any, Any] | None:
     """Returns a batch for `called_on`, its labels and its weights; or None for any other data."""
     data, mask = data if is_padded_step(data) else (data, None)
-    inputs, label, weights = (*data, None, None)[:3] if type(data) is tuple else (data, None, None)
+    parts: tuple[Any, ...] = (*data, None, None) if type(data) is tuple else (data, None, None)
+    inputs, label, weights = parts[:3]
     if not is_batch(inputs):
         is_functional = keras.inputs_of(model) is not None
         if mask is None and not (is_functional and functional.holds_buffers(keras, inputs)):
