@@ -21,6 +21,8 @@ nav:
       - guides/serving.md
       - guides/feed.md
       - guides/keras.md
+      - guides/tf-keras.md
+      - guides/keras-rs.md
       - guides/tensorflow.md
       - guides/tensorflow-sparsecore.md
       - guides/jax.md

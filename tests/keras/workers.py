@@ -44,7 +44,7 @@ def _call(function, *arguments):
 
 @pytest.fixture(scope="package")
 def under():
-    """Gives `under(setup, function, *arguments)`, which returns or raises what the function does."""
+    """Gives `under(setup, function, *arguments)`, which calls the function in that worker."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache

@@ -123,6 +123,7 @@ def backup_and_restore(case, folder):
     with pytest.raises(InterruptedError):
         run(first, keras.callbacks.BackupAndRestore(str(folder)), Record(stop_at=2))
     assert run(second, keras.callbacks.BackupAndRestore(str(folder))).epoch == [2]
+    first._training_state = None  # tf-keras leaves it there, and would skip the epoch.
     first.fit(case.data(), verbose=0)
     assert_same_weights(weights_of(second), weights_of(first))
 

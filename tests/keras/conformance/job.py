@@ -18,7 +18,7 @@ tables.users = { vocabulary_size = 21, dim = 4 }
 tables.films = { vocabulary_size = 150, dim = 3 }
 features.user = { table = "users" }
 features.liked = { table = "films", separator = "|", padding_id = 0 }
-features.seen = { table = "films", separator = "|", padding_id = 0, sequence = true, max_length = 3 }
+features.seen = {table = "films", separator = "|", padding_id = 0, sequence = true, max_length = 3}
 """
 
 

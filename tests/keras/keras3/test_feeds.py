@@ -118,8 +118,10 @@ def test_distribute_feeds_the_replicas_of_a_strategy(folder, style, form):
     expected = job.scores(models.weights_of(model))
     assert first == pytest.approx(np.mean((expected - job.columns()["rating"]) ** 2), 1e-4)
     np.testing.assert_allclose(model.predict(steps, verbose=0), expected, atol=1e-5)
-    assert model.fit(steps, epochs=3, verbose=0).history["loss"][-1] < first / 2
-    with pytest.raises(SpecError, match="tpuinput.tf.distribute"):
+    before = models.weights_of(model)
+    assert model.fit(steps, verbose=0).params["steps"] == len(steps) == 3
+    models.assert_same_weights(models.weights_of(model), job.after_an_epoch(before), 1e-5)
+    with pytest.raises(SpecError, match=r"tf\.distribute"):
         model.fit(case.data())
 
 
@@ -164,3 +166,50 @@ def test_a_functional_model_that_changes_packed_ids_is_refused(folder):
     ]:
         with pytest.raises(SpecError, match=message):
             keras.Model(ids, layer(given)["user"]).predict(case.data(), verbose=0)
+
+
+@runs_under("jax")
+@pytest.mark.parametrize("style", ["functional", "subclassed"])
+def test_a_model_can_be_called_on_a_batch(folder, style):
+    models, case = case_of(folder, style)
+    model, files = case.model(), (folder / "job.toml", folder / "rows.csv")
+    for batch in (next(case.data()), next(tpuinput.read(*files, per_host_batch_size=job.BATCH))):
+        found = model(batch)
+        expected = job.scores(models.weights_of(model), slice(job.BATCH))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    models.assert_scores_plain_ids(model, models.weights_of(model))
+
+
+class EachPosition(keras.Model):
+    def __init__(self, embedding):
+        super().__init__()
+        self.embedding = embedding
+
+    def call(self, ids):
+        return self.embedding(ids)["seen"]
+
+
+@runs_under("tensorflow")
+def test_padded_steps_of_any_dataset_count_their_real_positions(tmp_path):
+    import tensorflow as tf
+
+    from tpuinput.tf import distribute
+
+    table = tpuinput.TableSpec("t", 9, 2)
+    features = {"seen": tpuinput.FeatureSpec(table, sequence=True, max_length=4, padding_id=0)}
+    random = np.random.default_rng(0)
+    ids, labels = {"seen": random.integers(1, 9, (6, 4)) * [1, 1, 1, 0]}, random.random((6, 4, 2))
+    plan = tpuinput.Plan(
+        features, Topology(1, 1, 2), global_batch_size=4, limits={"t": Limits(8, 8)}
+    )
+    model = EachPosition(tpuinput.keras.TPUEmbedding(features, None, plan=plan))
+    model.compile("sgd", "mse", metrics=["mae"])
+    batches = tf.data.Dataset.from_tensor_slices((ids, labels)).batch(4)
+    steps = distribute(batches, None, global_batch_size=4, remainder="pad", plan=plan)
+    found = model.evaluate(steps, verbose=0)
+    vectors = model.embedding.get_embedding_tables()["t"][ids["seen"][:, :3]]
+    errors = vectors - labels[:, :3]
+    assert found == pytest.approx([np.mean(errors**2), np.mean(abs(errors))], 1e-4)
+    model.export(tmp_path, verbose=False)
+    served = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(served.serve(ids)[:, :3], vectors)

@@ -117,7 +117,7 @@ def test_an_id_keeps_its_64_bits_or_is_refused():
         if keras.config.backend() == "tensorflow":
             np.testing.assert_allclose(call(ids), layer(ids))
         else:
-            with pytest.raises(BatchError, match="4294967301.*32 bits"):
+            with pytest.raises(BatchError, match=r"4294967301.*32 bits"):
                 call(ids)
 
 

@@ -104,7 +104,7 @@ def lookup_buffers(plan: Plan, packed: Mapping[str, Any], tables: Mapping[str, A
 
 
 def _partitions(plan: Plan, stack: Stack, packed: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-    """Returns for each place of the buffers the SparseCore that asks, the owner, and if it is used."""
+    """Returns, for each place in the buffers, its asker, its owner and whether it is in use."""
     pointers, local_row, _, _ = packed["stacks"][stack.name]
     cores, per_core = packed["minibatches"].shape[0], plan.topology.sparsecores_per_core
     segment = max(num_sparsecores(plan.topology), ALIGNMENT)

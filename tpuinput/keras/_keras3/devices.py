@@ -14,7 +14,7 @@ from tpuinput.keras._keras3._compat import BACKEND
 from tpuinput.keras._shared.settings import Settings
 
 if TYPE_CHECKING:
-    from tpuinput.keras._keras3.sparsecores import StackedTables
+    from tpuinput.keras._keras3.tables.sparsecores import StackedTables
 
 
 def check_backend() -> None:
@@ -69,7 +69,7 @@ def stacked_tables(settings: Settings) -> "StackedTables | None":
         if jax.default_backend() == "tpu":
             raise ImportError('SparseCores need jax-tpu-embedding: pip install "tpuinput[jax]"')
         return None
-    from tpuinput.keras._keras3.sparsecores import StackedTables, sparsecore_mesh
+    from tpuinput.keras._keras3.tables.sparsecores import StackedTables, sparsecore_mesh
 
     mesh = sparsecore_mesh()
     return None if mesh is None else StackedTables(settings, mesh)

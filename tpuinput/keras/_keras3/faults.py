@@ -16,11 +16,11 @@ from tpuinput._spec.specs import FeatureSpec
 from tpuinput.keras._keras3._compat import BACKEND
 
 
-class _Watch(threading.local):
+class _Watching(threading.local):
     is_on = False
 
 
-_watch = _Watch()
+_watch = _Watching()
 _found: list[BatchError] = []
 
 
@@ -106,7 +106,7 @@ def _assertion(path: str, spec: FeatureSpec, ids: Any, broken: Any) -> Any:
     most = f", at most max_length={spec.max_length} a row" if spec.max_length else ""
     rule = (
         f"feature `{path}` takes ids from 0 to {spec.table.vocabulary_size - 1}{most}, with finite "
-        "weights. Set on_invalid or truncate to allow others. The row that breaks this, and its ids:"
+        "weights. Set on_invalid or truncate to allow others. The first bad row, and its ids:"
     )
     row = ops.argmax(ops.cast(ops.append(broken, True), "int32"))
     return tf.raw_ops.Assert(

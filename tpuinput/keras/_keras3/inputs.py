@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._batch.ids import common_rows, read_feature
+from tpuinput._batch.lengths import cleaned_lengths
 from tpuinput._feed.dense import dense_features
 from tpuinput._pack.minibatches import Agree
 from tpuinput._pack.results import Packed
@@ -96,16 +96,14 @@ def clean_places(
     """Cleans ids on the host, where they still have all their 64 bits."""
     pairs = dense_features(paths, specs, ids, mask, agree)
     lengths = (
-        np.diff(clean(path, spec, rows, mask).ids.offsets).astype(np.int32)
-        if spec.sequence
-        else None
-        for path, spec, rows in zip(paths, specs, ids, strict=True)
+        cleaned_lengths(spec, rows, mask) if spec.sequence else None
+        for spec, rows in zip(specs, ids, strict=True)
     )
     return [clean_place(*pair, length) for pair, length in zip(pairs, lengths, strict=True)]
 
 
 def as_tensors(feature: Given, *, cleaned: bool) -> Given:
-    """Converts every form that `to_ids` takes, and refuses what shapes and types show to be wrong."""
+    """Converts every form that `to_ids` takes, and refuses wrong shapes and types."""
     path, spec, ids, weights = feature
     if is_opaque(ids):
         if weights is not None:

@@ -14,7 +14,7 @@ from tpuinput.keras._keras3 import inputs as _inputs
 from tpuinput.keras._keras3.bits import from_bits
 from tpuinput.keras._keras3.lookup import lookup_dense
 from tpuinput.keras._keras3.model.wrappers import wrap_model_methods
-from tpuinput.keras._keras3.tables import LayerTables
+from tpuinput.keras._keras3.tables.holder import LayerTables
 from tpuinput.keras._shared import functional, saving
 from tpuinput.keras._shared.masks import safe_for_padding
 from tpuinput.keras._shared.other_keras import refuse_use_by

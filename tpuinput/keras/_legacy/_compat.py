@@ -6,15 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 import tf_keras
-from tf_keras.src.engine import compile_utils, data_adapter
+from tf_keras.src.engine import compile_utils
 from tf_keras.src.saving.legacy.saved_model import json_utils
 
 from tpuinput.tf._compat import SUPPORTED, private
 
 # What `compile` makes of its losses and metrics. A `compute_loss` of the user's calls them too.
 LossesContainer, MetricsContainer = compile_utils.LossesContainer, compile_utils.MetricsContainer
-# What decides the steps of an epoch, for `fit`, its validation, `evaluate` and `predict` alike.
-DatasetAdapter = data_adapter.DatasetAdapter
 # The methods that record a model's first input, and give it to every way of exporting.
 SET_SIGNATURE, GET_SIGNATURE = "_set_save_spec", "_get_save_spec"
 # Where `Model.build` traces a model. A `tf.function` would trace it twice if it makes variables.

@@ -64,12 +64,17 @@ def parts_of(keras: KerasVersion, model: Any, data: Any) -> tuple[Any, Any, Any]
     return (inputs, label, weights) if is_early or keras.layers_in(model) else None
 
 
+def no_label() -> SpecError:
+    """Returns the error for a batch that gives a compiled loss nothing to learn."""
+    return SpecError("The model's loss needs a label. Set data.label in the config.")
+
+
 def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:
     """Returns `(batch, labels, weights)` for a step that has a loss."""
     batch, label, weights = parts
     if label is None and _INPUTS not in batch and keras.wants_labels(model):
         if (label := batch.get("label")) is None:
-            raise SpecError("The model's loss needs a label. Set data.label in the config.")
+            raise no_label()
         if keras.inputs_of(model) is None:
             batch = inputs_of(batch)
         weights = parts[0].get("sample_weight") if weights is None else weights

@@ -1,4 +1,4 @@
-"""Has tf-keras take the number of steps from the dataset of `distribute`, as Keras 3 does.
+"""Has tf-keras count and restart the steps of `distribute`, as Keras 3 does.
 
 By itself it asks for `steps_per_epoch` with any distributed dataset, and reads one iterator for all
 epochs. It has no public way to add a kind of input, so the function that picks one is wrapped.
@@ -9,6 +9,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import tensorflow as tf
+
+from tpuinput._spec.errors import SpecError
 from tpuinput.tf._distribute.steps import StepDataset
 
 
@@ -20,15 +23,21 @@ def teach_tf_keras() -> None:
 
 @functools.cache
 def _wrap_selection(adapters: ModuleType) -> None:
-    class CountedStepsAdapter(adapters.DatasetAdapter):  # type: ignore[misc, name-defined]
-        """Treats the steps as tf-keras treats a plain dataset of a known size."""
+    class StepsAdapter(adapters.DatasetAdapter):  # type: ignore[misc, name-defined]
+        """Treats the steps as tf-keras treats a plain dataset."""
 
         def __init__(self, x: StepDataset, *args: Any, steps: int | None, **kwargs: Any) -> None:
-            self._size, self._reads_all = x.cardinality, steps in (None, x.cardinality)
-            super().__init__(x, *args, steps=self._size if steps is None else steps, **kwargs)
+            self._count = count = x.cardinality
+            if steps is None and count == tf.data.INFINITE_CARDINALITY:
+                raise SpecError(
+                    "The dataset never ends. Remove its repeat(); or pass steps_per_epoch to fit, "
+                    "or steps to evaluate and predict."
+                )
+            self._reads_all = steps is None or 0 <= steps == count
+            super().__init__(x, *args, steps=count if steps is None else steps, **kwargs)
 
-        def get_size(self) -> int:
-            return self._size
+        def get_size(self) -> int | None:
+            return self._count if self._count >= 0 else None
 
         def should_recreate_iterator(self) -> bool:
             return self._reads_all
@@ -37,7 +46,6 @@ def _wrap_selection(adapters: ModuleType) -> None:
 
     @functools.wraps(select)
     def select_data_adapter(x: Any, y: Any) -> Any:
-        is_counted = isinstance(x, StepDataset) and x.cardinality >= 0
-        return CountedStepsAdapter if is_counted else select(x, y)
+        return StepsAdapter if isinstance(x, StepDataset) else select(x, y)
 
     vars(adapters)["select_data_adapter"] = select_data_adapter

@@ -210,6 +210,14 @@ class StepDataset(_Pipelines, _compat.DistributedDatasetBase):  # type: ignore[m
         """The steps, or `tf.data.UNKNOWN_CARDINALITY` or `tf.data.INFINITE_CARDINALITY`."""
         return self._steps
 
+    def __len__(self) -> int:
+        if self._steps < 0:
+            raise TypeError("The number of steps is unknown or infinite.")
+        return self._steps
+
+    def __bool__(self) -> bool:
+        return True
+
     @plain_python
     def __iter__(self) -> StepIterator:
         iterators = []

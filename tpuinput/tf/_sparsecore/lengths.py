@@ -29,9 +29,10 @@ def cleaned_lengths(
     """Returns the ids that the spec's rules leave in each row, as int32. It may not check them."""
     gaps = has_gaps(ids, weights)
     rows = graph_rules.read(path, ids, weights if gaps else None)
-    if gaps or spec.padding_id is not None or spec.on_invalid == "drop":
-        rows, _ = graph_rules.clean(graph_rules.in_batch(path), spec, rows, mask)
     if gaps:
+        rows, _ = graph_rules.clean(graph_rules.in_batch(path), spec, rows, mask)
         return before_gaps(rows.dense(None, spec.max_length)[1])
-    lengths = tf.minimum(tf.cast(rows.lengths, tf.int32), spec.max_length)
+    lengths = graph_rules.cleaned_lengths(
+        spec, rows._replace(values=tf.cast(rows.values, tf.int64))
+    )
     return lengths if mask is None else tf.where(mask, lengths, 0)

@@ -1,4 +1,4 @@
-"""Builds a model for plain ids before it sees a batch, so that it is saved and served with those."""
+"""Builds a model for plain ids before it sees a batch, so that its files take plain ids."""
 
 import contextlib
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ from tpuinput._spec import nest
 from tpuinput.keras._keras3 import _compat, inputs
 from tpuinput.keras._keras3.model.version import Keras3
 from tpuinput.keras._shared import batches
+from tpuinput.keras._shared.functional import holds_buffers
+from tpuinput.keras._shared.steps import no_label
 
 
 def outline_of_feed(rounds: Rounds) -> dict[str, Any]:
@@ -24,8 +26,7 @@ def outline_of_feed(rounds: Rounds) -> dict[str, Any]:
     return _outline(batch, view.structure, is_weighted)
 
 
-def outline_of_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """Does the same for a batch of tensors, or for their specs."""
+def _outline_of_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
     features = batch["features"]
     is_pair = type(features) is tuple and len(features) == 2
     ids, weights = features if is_pair else (features, None)
@@ -54,22 +55,41 @@ def symbolic(values: Any) -> Any:
     return keras.tree.map_structure(one, values, none_is_leaf=False)
 
 
+def build_for(version: Keras3, model: keras.Model, x: Any, label: Any, has_loss: bool) -> None:
+    """Builds the model if `x`, or its spec, is a batch or has buffers. Keras does it for others."""
+    if batches.is_batch(x):
+        build(version, model, _outline_of_batch(x), label, has_loss)
+    elif holds_buffers(version, x):
+        structure, leaves = nest.flatten(x, inputs.is_opaque)
+        ids = keras.KerasTensor((None, None), "int32")
+        plain = (ids if inputs.is_opaque(leaf) else symbolic(leaf) for leaf in leaves)
+        _build(version, model, [structure.unflatten(plain)], symbolic(label), has_loss)
+
+
 def build(
-    version: Keras3, model: keras.Model, outline: dict[str, Any], label: Any, learns: bool
+    version: Keras3, model: keras.Model, outline: dict[str, Any], label: Any, has_loss: bool
 ) -> None:
-    """Builds what is not built yet. With `learns`, that includes the loss and the optimizer."""
-    label = outline.get("label") if label is None else symbolic(label)
-    has_loss = learns and version.wants_labels(model)
-    x = version.inputs_of(model)
-    if x is None:
-        x = batches.inputs_of(outline) if has_loss else outline
-        if not all(layer.built for layer in _compat.layers_in(model)):
-            with contextlib.suppress(KeyError):  # The model reads more than a request has.
-                _compat.trace_shapes(model, batches.request_of(outline))
-            _compat.trace_shapes(model, x)
-    else:
-        x = symbolic(x)
-    if learns and (label is not None or not has_loss):
+    """Builds the model for batches of that outline. `label` is None if they hold their own."""
+    takes_label = label is None and has_loss and version.wants_labels(model)
+    label = outline.get("label") if takes_label else symbolic(label)
+    if takes_label and label is None:
+        raise no_label()
+    forms = [batches.request_of(outline), batches.inputs_of(outline)]
+    _build(version, model, forms if takes_label else [*forms, outline], label, has_loss)
+
+
+def _build(
+    version: Keras3, model: keras.Model, forms: list[Any], label: Any, has_loss: bool
+) -> None:
+    """Keras records the first of the forms of input that has all the keys that the model reads."""
+    declared = version.inputs_of(model)
+    if declared is None and not all(layer.built for layer in _compat.layers_in(model)):
+        for x in forms[:-1]:
+            with contextlib.suppress(KeyError):
+                _compat.trace_shapes(model, x)
+        _compat.trace_shapes(model, forms[-1])
+    if has_loss:
         if len(getattr(label, "shape", ())) == 1:
             label = keras.KerasTensor((None, 1), label.dtype)
-        _compat.build_for_steps(model, (x, label, keras.KerasTensor((None,))))
+        x = forms[-1] if declared is None else symbolic(declared)
+        _compat.build_for_steps(model, (x, label, None))

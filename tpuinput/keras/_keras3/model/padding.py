@@ -1,5 +1,6 @@
-"""Leaves a batch's padded rows out of the loss and the metrics of Keras's own steps."""
+"""Makes a padded batch give the losses, gradients and metrics of its real rows alone."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -7,56 +8,89 @@ import keras
 from keras import ops
 
 from tpuinput.keras._keras3 import _compat
+from tpuinput.keras._keras3.model.version import with_rank
 from tpuinput.keras._shared.steps import real_rows, wraps_method
+
+_Method = Callable[..., Any]
+
+
+class _InLoss(threading.local):
+    share: Any = None  # Of the rows of all replicas that are real, while the loss is computed.
+
+
+_in_loss = _InLoss()
 
 
 def leave_out_padding() -> None:
-    """Has a padded batch count as Keras counts a short one."""
+    """Wraps the losses and metrics. They change only inside a step on our batch."""
     wraps_method(keras.Model, _compat.COMPUTE_LOSS)(_compute_loss)
+    wraps_method(keras.Loss, "__call__")(_call_loss)
     wraps_method(_compat.MetricsList, "update_state")(_update_metrics)
 
 
-def _compute_loss(
-    method: Callable[..., Any],
-    model: Any,
-    x: Any = None,
-    y: Any = None,
-    y_pred: Any = None,
-    **more: Any,
-) -> Any:
+def _compute_loss(method: _Method, model: Any, x: Any = None, *more: Any, **named: Any) -> Any:
     if (mask := real_rows()) is None:
-        return method(model, x, y, y_pred, **more)
-    # Weights of 0 are not enough: a mean would still be divided by all the rows.
-    outputs = [one for one in keras.tree.flatten(y_pred) if one is not None]
-    earlier = list(map(_compat.mask_of, outputs))
-    for output, own in zip(outputs, earlier, strict=True):
-        _compat.set_mask(output, mask if own is None else own & _as_rank_of(mask, own))
-    loss = method(model, x, y, y_pred, **more)
-    for output, own in zip(outputs, earlier, strict=True):
-        _compat.set_mask(output, own)
-    # Keras is about to give this loss the weight of the whole batch.
+        return method(model, x, *more, **named)
+    share, replicas = _over_replicas(_share_of(mask))
+    _in_loss.share = share
+    try:
+        loss = method(model, x, *more, **named)
+    finally:
+        _in_loss.share = None
+    # In the epoch's mean, Keras is about to give this loss the weight of the whole batch.
     rows = ops.shape(next(one for one in keras.tree.flatten(x) if one is not None))[0]
-    padded = ops.cast(rows, "float32") * (1 - ops.mean(ops.cast(mask, "float32")))
-    _compat.loss_tracker(model).update_state(ops.stop_gradient(loss) * _replicas(), -padded)
+    padded = ops.cast(rows, "float32") * (1 - share)
+    _compat.loss_tracker(model).update_state(ops.stop_gradient(loss) * replicas, -padded)
     return loss
 
 
-def _update_metrics(
-    method: Callable[..., Any], metrics: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+def _call_loss(
+    method: _Method, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
-    if sample_weight is None and (mask := real_rows()) is not None:
-        sample_weight = ops.cast(mask, "float32")
+    """Masks the rows. Weights of 0 are not enough: a mean would still be divided by all rows."""
+    rows, share = real_rows(), _in_loss.share
+    if share is None or not ops.is_tensor(y_pred) or y_pred.shape[:1] != rows.shape[:1]:
+        return method(loss, y_true, y_pred, sample_weight)
+    own = _compat.mask_of(y_pred)
+    mask = _for_each_value(rows, y_pred)
+    _compat.set_mask(y_pred, mask if own is None else mask & own)
+    try:
+        weights = None if sample_weight is None else _for_each_value(sample_weight, y_pred)
+        value = method(loss, y_true, y_pred, weights)
+    finally:
+        _compat.set_mask(y_pred, own)
+    if loss.reduction in (None, "none", "sum"):
+        return value
+    # Keras divides by this replica's real rows, which would give those of others another weight.
+    return value * ops.cast(ops.divide_no_nan(_share_of(rows), share), value.dtype)
+
+
+def _update_metrics(
+    method: _Method, metrics: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> Any:
+    if (rows := real_rows()) is not None:
+        weights = ops.cast(rows, "float32") if sample_weight is None else sample_weight
+        sample_weight = with_rank(_for_each_value(weights, y_pred), 2)
     return method(metrics, y_true, y_pred, sample_weight)
 
 
-def _as_rank_of(mask: Any, other: Any) -> Any:
-    return mask[(..., *[None] * (len(other.shape) - 1))]
+def _for_each_value(by_row: Any, y_pred: Any) -> Any:
+    """A loss keeps all axes but the last, and Keras would line weights up from the end."""
+    rank = len(y_pred.shape) - 1
+    if len(by_row.shape) != 1 or rank < 2:
+        return by_row
+    return ops.broadcast_to(with_rank(by_row, rank), ops.shape(y_pred)[:-1])
 
 
-def _replicas() -> int:
-    """On TensorFlow, each replica's loss has been divided by their number."""
+def _share_of(mask: Any) -> Any:
+    return ops.mean(ops.cast(mask, "float32"))
+
+
+def _over_replicas(value: Any) -> tuple[Any, int]:
+    """Returns the mean over TensorFlow's replicas, and their number. JAX's arrays are global."""
     if _compat.BACKEND == "jax":
-        return 1
+        return value, 1
     import tensorflow as tf
 
-    return int(tf.distribute.get_strategy().num_replicas_in_sync)
+    context = tf.distribute.get_replica_context()
+    return context.all_reduce("MEAN", value), context.num_replicas_in_sync

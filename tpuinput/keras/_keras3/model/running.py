@@ -1,4 +1,4 @@
-"""`fit`, `evaluate` and `predict` of a model that holds our layer, and their forms for one batch."""
+"""`fit`, `evaluate` and `predict` of a model that holds our layer, and calls on one batch."""
 
 import contextlib
 import inspect
@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
-from tpuinput._spec.errors import SpecError
+from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput.keras._keras3 import _compat, faults, inputs
 from tpuinput.keras._keras3.model import building, feeds
 from tpuinput.keras._keras3.model.version import Keras3
 from tpuinput.keras._keras3.optimizers import check_models_optimizer
-from tpuinput.keras._shared import steps
-from tpuinput.keras._shared.batches import is_batch
+from tpuinput.keras._shared import functional, steps
+from tpuinput.keras._shared.batches import is_batch, is_padded_step
 
 _LOOPS = ("fit", "evaluate", "predict")
 METHODS = (*_LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -23,10 +24,10 @@ def run(
     version: Keras3, name: str, method: Callable[..., Any], model: Any, /, *more: Any, **named: Any
 ) -> Any:
     """Calls one of `METHODS`, with the data as Keras takes it."""
-    call = inspect.signature(method).bind(model, *more, **named)
-    given, has_loss = call.arguments, not name.startswith("predict")
+    bound = inspect.signature(method).bind(model, *more, **named)
+    given, has_loss = bound.arguments, not name.startswith("predict")
     if not _is_ours(version, model, given.get("x")) or (has_loss and not model.compiled):
-        return method(*call.args, **call.kwargs)
+        return method(*bound.args, **bound.kwargs)
     data = given["x"] = _prepared(version, model, given, has_loss)
     if (validation := given.get("validation_data")) is not None:
         given["validation_data"] = _prepared(version, model, {"x": validation}, True)
@@ -43,12 +44,41 @@ def run(
             check_models_optimizer(model.optimizer)
             stacked.follow(model.optimizer)
     with _keeping_weights(model), faults.watching():
-        result = method(*call.args, **call.kwargs)
+        result = method(*bound.args, **bound.kwargs)
     if has_loss:
         return result
     return steps.without_padding(
         result, keras.tree.map_structure, adapter and adapter.order_of_rows
     )
+
+
+def call(
+    version: Keras3, method: Callable[..., Any], model: Any, /, *more: Any, **named: Any
+) -> Any:
+    """Is `Model.__call__`, for a loop, a step or an outer model of the user's own."""
+    try:
+        inputs.check_fits_backend((more, named))
+    except BatchError:
+        if version.layers_in(model):
+            raise
+    data, declared = more[0] if more else None, version.inputs_of(model)
+    is_whole = inputs.is_packed_batch(data) or is_batch(data)
+    if _compat.only_finds_shapes() or not (is_whole or functional.holds_buffers(version, data)):
+        return method(model, *more, **named)
+    if not (layers := version.layers_in(model)) or is_batch(declared):
+        return method(model, *more, **named)
+    data = feeds.one_batch(data, layers)
+    if declared is None:
+        building.build_for(version, model, data, None, has_loss=False)
+        return method(model, data, *more[1:], **named)
+    data = keras.tree.map_structure(_as_tensor, data)  # Keras takes no mixture with NumPy's.
+    trade = functional.inputs_for if is_whole else functional.around_buffers
+    with trade(version, model, data) as stand_ins:
+        return method(model, stand_ins, *more[1:], **named)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    return keras.ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _is_ours(version: Keras3, model: Any, data: Any) -> bool:
@@ -74,13 +104,10 @@ def _prepared(version: Keras3, model: Any, given: Mapping[str, Any], has_loss: b
         return adapter
     data = feeds.one_batch(data, version.layers_in(model))
     element = _element_of(data)
-    batch: Any
-    batch, label, *_ = (
-        (*element, None, None) if type(element) is tuple else (element, given.get("y"))
-    )
-    if is_batch(batch):
-        with _scope_of(model):
-            building.build(version, model, building.outline_of_batch(batch), label, has_loss)
+    step = element[0] if is_padded_step(element) else element
+    x, label, *_ = (*step, None, None) if type(step) is tuple else (step, given.get("y"))
+    with _scope_of(model):
+        building.build_for(version, model, x, label, has_loss)
     if _compat.BACKEND == "jax":
         inputs.check_fits_backend(data)
         if element is not data and (layers := version.layers_in(model)):

@@ -27,7 +27,6 @@ class Keras3(KerasVersion):
     def stand_in(self, symbolic: Any, mask: Any) -> Any:
         shape = (ops.shape(mask)[0], *(dim or 1 for dim in symbolic.shape[1:]))
         zeros = ops.zeros(shape, symbolic.dtype)
-        # As the model would convert it: JAX has no int64 by default, and would copy it each time.
         return ops.convert_to_tensor(zeros, sparse=symbolic.sparse, ragged=symbolic.ragged or None)
 
     def is_opaque(self, leaf: Any) -> bool:
@@ -41,13 +40,15 @@ class Keras3(KerasVersion):
 
     def row_weights(self, mask: Any, weights: Any) -> Any:
         real = ops.cast(mask, "float32")
-        return (
-            real
-            if weights is None
-            else keras.tree.map_structure(lambda w: by_row(real, w), weights)
-        )
+
+        def masked(one: Any) -> Any:
+            return (
+                real if one is None else ops.cast(one, "float32") * with_rank(real, len(one.shape))
+            )
+
+        return keras.tree.map_structure(masked, weights)
 
 
-def by_row(factors: Any, values: Any) -> Any:
-    """Multiplies each row of an array of any rank."""
-    return ops.cast(values, "float32") * factors[(..., *[None] * (len(values.shape) - 1))]
+def with_rank(tensor: Any, rank: int) -> Any:
+    """Adds last axes of size 1."""
+    return tensor[(..., *[None] * (rank - len(tensor.shape)))]

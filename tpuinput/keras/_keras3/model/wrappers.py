@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from tpuinput._spec.errors import BatchError
-from tpuinput.keras._keras3 import _compat, inputs
+from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.model import running
 from tpuinput.keras._keras3.model.padding import leave_out_padding
 from tpuinput.keras._keras3.model.signatures import signature_for
 from tpuinput.keras._keras3.model.version import Keras3
+from tpuinput.keras._shared.batches import is_padded_step
 from tpuinput.keras._shared.steps import take_batches, wraps_method
 
 _Method = Callable[..., Any]
@@ -25,6 +25,8 @@ def wrap_model_methods(layer_class: Any) -> None:
     leave_out_padding()
     for name in running.METHODS:
         wraps_method(keras.Model, name)(partial(running.run, version, name))
+
+    wraps_method(keras.Model, "__call__")(partial(running.call, version))
 
     @wraps_method(keras.Model, "export")
     def export(method: _Method, model: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -42,15 +44,6 @@ def _wrap_for_jax(version: Keras3) -> None:
         if not version.layers_in(model):
             method(model, *arguments, **keywords)
 
-    @wraps_method(keras.Model, "__call__")
-    def call(method: _Method, model: Any, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            inputs.check_fits_backend((arguments, keywords))
-        except BatchError:
-            if version.layers_in(model):
-                raise
-        return method(model, *arguments, **keywords)
-
 
 def _wrap_for_tensorflow(version: Keras3) -> None:
     import tensorflow as tf
@@ -62,7 +55,8 @@ def _wrap_for_tensorflow(version: Keras3) -> None:
             return
         if is_ours and iterator is not None and strategy.num_replicas_in_sync > 1:
             _, _, steps = next(iter(iterator))
-            iterator, data_batch = None, strategy.experimental_local_results(next(steps))[0]
+            step = strategy.experimental_local_results(next(steps))[0]
+            iterator, data_batch = None, step[0] if is_padded_step(step) else step
         method(model, iterator, data_batch)
 
     keras_own = getattr(keras.Model, _compat.DEFAULT_SIGNATURE).fget

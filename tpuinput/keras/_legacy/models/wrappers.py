@@ -7,16 +7,17 @@ import tensorflow as tf
 import tf_keras
 
 from tpuinput.keras._legacy.inputs import is_symbolic
-from tpuinput.keras._legacy.models import epochs, padding, signatures
+from tpuinput.keras._legacy.models import padding, signatures
 from tpuinput.keras._legacy.models.version import TfKeras
 from tpuinput.keras._shared import batches, functional, steps
+from tpuinput.tf._distribute.legacy_fit import teach_tf_keras
 
 
 def install(layer_class: type) -> None:
     """Call it once, with our layer."""
     keras = TfKeras(tf_keras.Model, layer_class)
     steps.take_batches(keras, lambda outputs, change: change(outputs))
-    epochs.install()
+    teach_tf_keras()
     padding.install()
     signatures.install(keras)
 

@@ -12,13 +12,13 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._spec.checks import quoted, suggest
 from tpuinput._spec.errors import ShapeError, SpecError
 from tpuinput._storage.documents import check_version
+from tpuinput.keras._keras3.tables.variables import TABLE, initializer_of, variable_name
 from tpuinput.keras._shared.settings import Settings
 
 if TYPE_CHECKING:
-    from tpuinput.keras._keras3.sparsecores import StackedTables
+    from tpuinput.keras._keras3.tables.sparsecores import StackedTables
 
 WEIGHTS_VERSION = 1
-TABLE = "table"  # Beside the names of an optimizer's slots.
 
 
 class LayerTables:
@@ -102,17 +102,6 @@ class LayerTables:
         if array.shape != (wanted := (table.vocabulary_size, table.dim)):
             raise ShapeError(f'table "{name}" has shape {wanted}, and its values {array.shape}.')
         return array
-
-
-def initializer_of(settings: Settings, name: str) -> Any:
-    """Returns a table's initializer, or a new default one."""
-    stddev = settings.tables[name].dim ** -0.5
-    return settings.initializers[name] or keras.initializers.TruncatedNormal(stddev=stddev)
-
-
-def variable_name(name: str) -> str:
-    """Keras, TensorFlow and HDF5 each give a meaning to some characters of a table's name."""
-    return quote(name, safe="").replace("%", ".").replace("~", ".7E")
 
 
 def _key(name: str, part: str) -> str:

@@ -23,8 +23,8 @@ from tpuinput.jax._meshes import check_devices
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.buffers import check_shapes
 from tpuinput.keras._keras3.optimizers import are_alike, optimizers_by_stack
-from tpuinput.keras._keras3.tables import TABLE, initializer_of, variable_name
-from tpuinput.keras._keras3.updates import STEP_DIGIT, TableUpdates, first_slots
+from tpuinput.keras._keras3.tables.updates import STEP_DIGIT, TableUpdates, first_slots
+from tpuinput.keras._keras3.tables.variables import TABLE, initializer_of, variable_name
 from tpuinput.keras._shared.settings import Settings
 
 _CHUNK_VALUES = 2**24  # Of a table, on every device at once while it is read.

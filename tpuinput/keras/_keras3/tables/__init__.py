@@ -1,0 +1,1 @@
+"""The variables that hold the tables, on SparseCores or elsewhere."""
