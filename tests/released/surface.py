@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import os
 import re
 from pathlib import Path
 
@@ -117,6 +118,7 @@ def flags():
 
 
 if __name__ == "__main__":
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"  # As in the tests.
     rows = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in shown(names()).items())
     print(
         '{"names": {', ",\n".join(rows), f'}}, "flags": {json.dumps(flags(), indent=1)}}}', sep="\n"

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+from tests.conftest import ROOT
 from tests.keras.tpus import on_sparsecores, scope_of
 from tpuinput import FeatureSpec, Limits, Plan, SpecError, TableSpec, Topology
 from tpuinput._train.tf.rehearsal import bridge
@@ -135,6 +136,14 @@ def test_a_subclassed_model_moves_to_sparsecores_and_back_without_the_optimizers
         with scope, pytest.warns(UserWarning, match="starts afresh"):
             model = tf_keras.models.load_model(path)
         np.testing.assert_equal(tables_of(model), expected)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_keras_file_opens(version):
+    """The second is a `OneTable` from SparseCores, with its signature."""
+    path = ROOT / f"tests/released/tf_keras/weights_v{version}.keras"
+    found = tf_keras.models.load_model(path).predict(IDS["a"], verbose=0)
+    np.testing.assert_allclose(found, np.arange(450).reshape(150, 3)[IDS["a"]].mean(1))
 
 
 @pytest.mark.parametrize("way", ["get_weights", "model.h5"])

@@ -166,18 +166,6 @@ def test_a_step_of_the_models_own_gets_the_data_as_it_is():
     assert seen[0] == (["features", "label", "mask"], tf.bool)
 
 
-def test_steps_that_cannot_be_counted_run_to_their_end_in_each_epoch():
-    model = functional(per_core_batch_size=BATCH)
-    model.compile("sgd", "mse")
-    steps = distribute(padded_batches().filter(lambda _: True), None, global_batch_size=BATCH)
-    taken = []
-    count = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda step, logs: taken.append(step))
-    model.fit(steps, epochs=3, callbacks=[count], verbose=0)
-    assert taken == [0, 1] * 3
-    with pytest.raises(SpecError, match="never ends"):
-        model.fit(distribute(padded_batches().repeat(), None, global_batch_size=BATCH), verbose=0)
-
-
 def test_a_mean_over_the_positions_of_a_padded_row_is_no_nan():
     ids = tf_keras.Input((None,), dtype="int32")
     layer = TPUEmbedding(SEEN, None, per_core_batch_size=BATCH, initializer="ones")

@@ -174,5 +174,5 @@ def test_tf_keras_still_asks_for_steps_that_are_not_known(tmp_path):
     dataset = read_dataset(*job, per_host_batch_size=4, state=state).map(as_examples)
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    with pytest.raises(ValueError, match="specify the number of steps"):
+    with pytest.raises(ValueError, match="steps_per_epoch"):
         model.fit(distribute(dataset, None, global_batch_size=4), epochs=2, verbose=0)

@@ -9,8 +9,6 @@ import sys
 from types import ModuleType
 from typing import Any
 
-import tensorflow as tf
-
 from tpuinput._spec.errors import SpecError
 from tpuinput.tf._distribute.steps import StepDataset
 
@@ -28,10 +26,10 @@ def _wrap_selection(adapters: ModuleType) -> None:
 
         def __init__(self, x: StepDataset, *args: Any, steps: int | None, **kwargs: Any) -> None:
             self._count = count = x.cardinality
-            if steps is None and count == tf.data.INFINITE_CARDINALITY:
+            if steps is None and count < 0:  # Keras would end each epoch where the first ended.
                 raise SpecError(
-                    "The dataset never ends. Remove its repeat(); or pass steps_per_epoch to fit, "
-                    "or steps to evaluate and predict."
+                    "The dataset is endless, or does not know its number of steps. Pass "
+                    "steps_per_epoch to fit, or steps to evaluate and predict."
                 )
             self._reads_all = steps is None or 0 <= steps == count
             super().__init__(x, *args, steps=count if steps is None else steps, **kwargs)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import keras
 import tensorflow as tf
 
 from tpuinput._spec import nest
@@ -26,12 +27,23 @@ def for_jax(dataset: tf.data.Dataset, settings: list[Settings]) -> tf.data.Datas
     def converted(element: Any) -> Any:
         batch, *rest = element if type(element) is tuple else (element,)
         if is_batch(batch):
+            _refuse_sharding_by_keras()
             batch = {key: value for key, value in batch.items() if key != "keep"}
             batch["features"] = _cleaned(batch, specs, settings[0])
             return (batch, *rest) if rest else batch
         return tf.nest.map_structure(_checked, element)
 
     return map_elements(dataset, converted)
+
+
+def _refuse_sharding_by_keras() -> None:
+    distribution = keras.distribution.distribution()
+    if jax.process_count() > 1 and distribution and distribution.auto_shard_dataset:
+        raise SpecError(
+            "Keras would give each process only a part of its batches. Use tpuinput.jax.feed; or "
+            "give read_dataset host_index and num_hosts, and the distribution "
+            "auto_shard_dataset=False."
+        )
 
 
 def _cleaned(batch: dict[str, Any], specs: dict[str, Any], first: Settings) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
+from tpuinput._storage.documents import check_version
 from tpuinput.keras._legacy import _compat, batch_size
 from tpuinput.keras._shared import batches, functional
 from tpuinput.keras._shared.steps import wraps_method
@@ -53,7 +54,7 @@ def install(keras: KerasVersion) -> None:
     @wraps_method(base, "get_build_config")
     def _(method: Any, model: Any) -> Any:
         if is_ours(model) and (signature := model.save_spec(dynamic_batch=False)):
-            return {_SIGNATURE: _compat.SpecEncoder().encode(signature)}
+            return {_SIGNATURE: _compat.SpecEncoder().encode(signature), "format_version": 1}
         return method(model)
 
     @wraps_method(base, "build_from_config")
@@ -61,6 +62,7 @@ def install(keras: KerasVersion) -> None:
         if _SIGNATURE not in config:
             method(model, config)
             return
+        check_version("saved signature", config.get("format_version"), 1)
         arguments, keywords = _compat.decode_specs(config[_SIGNATURE])
         _compat.set_signature(model, arguments, keywords)
         _trace(model, arguments, keywords)

@@ -15,6 +15,7 @@ from tpuinput._plan.plan import Plan
 from tpuinput._spec import resolver
 from tpuinput._spec.checks import quoted, round_up
 from tpuinput._spec.errors import SpecError
+from tpuinput._storage.documents import check_version
 from tpuinput.keras._hook import plan_for_build
 from tpuinput.keras._legacy._compat import (
     Layer,
@@ -32,6 +33,8 @@ from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._strategy import is_tpu, topology_of
 
 Hardware = tf.tpu.experimental.HardwareFeature.EmbeddingFeature
+WEIGHTS_VERSION = 2  # It adds the size, and the tables and slots of SparseCores. 1 has no number.
+_VERSION = "format_version"
 _SIZE = "per_core_batch_size"
 
 
@@ -185,6 +188,7 @@ class TableHolder(Layer):
         if self._hardware == Hardware.V1:
             raise table_weights.older_engine_error()
         super().save_own_variables(store)
+        store[_VERSION] = WEIGHTS_VERSION
         if self._plan is not None:
             store[_SIZE] = self._plan.per_core_batch_size
         if self._hardware == Hardware.V2:
@@ -192,6 +196,10 @@ class TableHolder(Layer):
 
     def load_own_variables(self, store: Any) -> None:
         """Reads what `save_own_variables` wrote. A layer that is not built yet builds itself."""
+        if _VERSION in store.keys():  # noqa: SIM118
+            check_version(
+                "Keras layer's weights", int(np.asarray(store[_VERSION])), WEIGHTS_VERSION
+            )
         if self._plan is None and _SIZE in store.keys():  # noqa: SIM118
             self._is_loaded = True
             self._build_for_any_size(int(np.asarray(store[_SIZE])))
