@@ -80,7 +80,7 @@ class Case(NamedTuple):
     def data(self, plan=None, **options):
         files = self.folder / "job.toml", self.folder / "rows.csv"
         plan, options = plan or self.plan, {"shuffle": False, **options}
-        if IS_LEGACY or options.pop("tf_data", False):
+        if options.pop("tf_data", False) or IS_LEGACY:
             from tpuinput.tf import distribute, read_dataset
 
             batches = read_dataset(*files, per_host_batch_size=job.BATCH, **options)

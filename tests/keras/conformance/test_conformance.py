@@ -9,9 +9,11 @@ CHECKS = [
     *("save_weights", "model_checkpoint", "backup_and_restore", "early_stopping"),
     *("mixed_precision", "export"),
 ]
+# Each version of Keras meets both styles and both forms in every run; `--all` adds the rest.
+QUICK = {"tf_keras": ("plain", "packed"), "jax": ("plain",), "v5p-8": ("packed",), "tensorflow": ()}
 CASES = [
-    (setup, style, form)
-    for setup in ("tf_keras", "tensorflow", "jax", "v5p-8")
+    pytest.param(setup, style, form, marks=[] if form in QUICK[setup] else [pytest.mark.large])
+    for setup in QUICK
     for style in ("functional", "subclassed")
     for form in ("plain", "packed")
     if (setup, form) != ("v5p-8", "plain")  # SparseCores learn only from packed input.

@@ -1,9 +1,11 @@
-"""Where the Keras 3 layer refuses to run."""
+"""Where the Keras 3 layer refuses to run, and what it leaves alone."""
 
 import os
 import subprocess
 import sys
+import warnings
 
+import numpy as np
 import pytest
 
 import tpuinput.keras
@@ -53,3 +55,20 @@ def test_another_backend_is_refused():
     command = [sys.executable, "-c", "from tpuinput.keras import TPUEmbedding"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "numpy backend. Set KERAS_BACKEND=jax" in done.stderr
+
+
+@runs_under("tf_keras", "tensorflow", "jax")
+def test_a_model_without_the_layer_trains_and_loads_as_before(tmp_path):
+    from tests.keras.conformance.models import keras
+
+    inputs = {key: keras.Input((1,), name=key) for key in ("features", "mask")}
+    score = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    model = keras.Model(inputs, score(inputs["features"]))
+    model.compile(keras.optimizers.SGD(0.25), "mse")
+    x = {"features": np.ones((2, 1)), "mask": np.zeros((2, 1))}  # Like a batch of padding.
+    model.save(path := str(tmp_path / "model.keras"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*compile.*")
+        loaded = keras.models.load_model(path)
+    loaded.fit(x, np.zeros((2, 1)), verbose=0)
+    assert loaded.predict(x, verbose=0).tolist() == [[0.5], [0.5]]

@@ -213,3 +213,58 @@ def test_padded_steps_of_any_dataset_count_their_real_positions(tmp_path):
     model.export(tmp_path, verbose=False)
     served = tf.saved_model.load(tmp_path)
     np.testing.assert_allclose(served.serve(ids)[:, :3], vectors)
+
+
+@runs_under("tf_keras", "tensorflow", "jax")
+def test_a_loss_or_metric_of_the_whole_batch_is_refused(folder):
+    def whole(y_true, y_pred):
+        return (y_true - y_pred)[0, 0]
+
+    model = case_of(folder)[1].model()
+    for options in ({"loss": whole}, {"loss": "mse", "metrics": [whole]}):
+        model.compile("sgd", **options)
+        with pytest.raises(SpecError, match='"whole" gives one number'):
+            model.evaluate(case_of(folder)[1].data(), verbose=0)
+
+
+@runs_under("tf_keras", "jax")
+@pytest.mark.parametrize("compiled_loss", [None, "mse"])
+def test_a_compute_loss_of_the_models_own_gets_the_label(folder, compiled_loss):
+    models, case = case_of(folder, "subclassed")
+
+    class Own(models.Subclassed):
+        def compute_loss(self, x, y, y_pred, sample_weight, training=True):
+            real = sample_weight[None]
+            return (real @ (y - y_pred) ** 2 / (real @ sample_weight[:, None]))[0, 0]
+
+    model = Own(case.model().embedding)
+    model.compile(models.optimizers.SGD(job.RATE), compiled_loss)
+    model.predict(case.data(), verbose=0)
+    before = models.weights_of(model)
+    model.fit(case.data(), verbose=0)
+    models.assert_same_weights(models.weights_of(model), job.after_an_epoch(before), 1e-5)
+
+
+@runs_under("jax")
+def test_a_plan_with_no_sparsecores_serves_too(folder):
+    models, case = case_of(folder)
+    plan = dataclasses.replace(case.plan, topology=Topology.from_name("v5e-4"), limits={})
+    with keras.RematScope("full"):
+        layer = tpuinput.keras.TPUEmbedding(plan.features, "sgd", plan=plan)
+    model = models.compiled(models.functional(layer), keras.optimizers.SGD(job.RATE))
+    before = models.weights_of(model)
+    model.fit(case.data(plan), verbose=0)
+    models.assert_same_weights(models.weights_of(model), job.after_an_epoch(before), 1e-5)
+
+
+@runs_under("tf_keras", "jax")
+def test_class_weights_for_tf_data_need_the_label_beside_the_batch(folder):
+    models, case = case_of(folder, "functional", "plain")
+    model, batches = case.model(lambda: models.optimizers.SGD(0.0)), case.data(tf_data=True)
+    ratings, weights = job.columns()["rating"], {0: 1.0, 1: 1.0, 2: 5.0, 3: 1.0}
+    with pytest.raises(SpecError, match="Map the dataset"):
+        model.fit(batches, class_weight=weights)
+    pairs = batches.map(lambda batch: (batch, batch["label"]))
+    loss = model.fit(pairs, class_weight=weights, verbose=0).history["loss"]
+    squares = (job.scores(models.weights_of(model)) - ratings) ** 2
+    assert loss == pytest.approx([np.mean(squares * np.where(ratings == 2, 5, 1))], 1e-4)

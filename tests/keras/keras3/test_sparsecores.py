@@ -157,6 +157,12 @@ class AlsoPlain(Dot):
         return super().call(batch) + super().call({"user": [1], "film": [2]})
 
 
+class Penalized(Dot):
+    def call(self, batch):
+        self.add_loss(sum(keras.ops.sum(one**2) for one in self.trainable_weights))
+        return super().call(batch)
+
+
 class Unused(Dot):
     def call(self, batch):
         return keras.ops.stop_gradient(super().call(batch))
@@ -170,6 +176,7 @@ class Unused(Dot):
         ("unused", "trainable to False"),
         ("plain", "only from packed input"),
         ("also plain", "only from packed input"),
+        ("penalty", "penalty on the vectors"),
         ("scaled", "mixed_bfloat16"),
         ("accumulated", "gradient_accumulation_steps"),
         ("no optimizer", "has no optimizer"),
@@ -178,7 +185,9 @@ class Unused(Dot):
 )
 def test_what_would_spoil_the_tables_is_refused(fault, message, tmp_path):
     plan, batches, labels = job()
-    kind = {"twice": Twice, "unused": Unused, "also plain": AlsoPlain}.get(fault, Dot)
+    kind = {"twice": Twice, "unused": Unused, "penalty": Penalized, "also plain": AlsoPlain}.get(
+        fault, Dot
+    )
     model = kind(
         tpuinput.keras.TPUEmbedding(FEATURES, None if fault == "no optimizer" else "sgd", plan=plan)
     )
@@ -232,6 +241,31 @@ def test_a_callback_sets_the_tables_learning_rate_too(tmp_path):
     peer.fit(ids, labels.reshape(-1, 1), 32, epochs=3, callbacks=halve, shuffle=False, verbose=0)
     found = model.embedding.get_embedding_tables()["film"]
     np.testing.assert_allclose(found, layers["film"].get_weights()[0], atol=1e-5)
+
+
+@runs_under("v5p-8")
+@pytest.mark.parametrize("way", ["load_model", "load_weights", "compile"])
+def test_the_tables_keep_sharing_the_models_rate(folder, way, tmp_path):
+    from tests.keras.conformance import job, models
+
+    def model_of():  # The two optimizers are alike, and not the same.
+        return models.compiled(case.model(make_optimizer=fast), fast())
+
+    case, fast = models.Case(folder), functools.partial(keras.optimizers.SGD, 9 * job.RATE)
+    model, path = model_of(), tmp_path / "model.keras"
+    model.optimizer.learning_rate = job.RATE
+    model.fit(case.data(), verbose=0)
+    model.save(path)
+    if way == "load_model":
+        model = keras.saving.load_model(path)
+    elif way == "load_weights":
+        (model := model_of()).optimizer.build(model.trainable_variables)
+        model.load_weights(path)
+    else:
+        model = models.compiled(model_of(), keras.optimizers.SGD(job.RATE))
+    before = models.weights_of(model)
+    model.fit(case.data(), verbose=0)
+    models.assert_same_weights(models.weights_of(model), job.after_an_epoch(before), 1e-5)
 
 
 @runs_under("v5p-8")

@@ -6,6 +6,7 @@ import tensorflow as tf
 import tf_keras
 
 from tests import tf_devices
+from tests.conftest import ROOT
 from tests.keras.test_layer import ragged
 from tpuinput import FeatureSpec, Limits, Plan, ShapeError, TableSpec, Topology
 from tpuinput.keras import TPUEmbedding
@@ -116,3 +117,19 @@ def test_each_format_of_weights(packed, name, tmp_path):
     if status:
         status.expect_partial()
     np.testing.assert_allclose(other(request(4)), plain_scores(packed, 4), atol=1e-5)
+
+
+@tf_keras.utils.register_keras_serializable("tests")
+class Films(tf_keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.embedding = TPUEmbedding(FEATURES, None, plan=PLAN)
+
+    def call(self, ids):
+        return self.embedding(ids)["film"]
+
+
+def test_a_file_that_has_the_shapes_of_buffers_and_no_signature_opens():
+    model = tf_keras.models.load_model(ROOT / "tests/released/tf_keras/weights_v1_packed.keras")
+    found = model({"film": tf.constant([7]), "seen": ragged([[1]])})
+    assert found.numpy().tolist() == [[14, 15]]

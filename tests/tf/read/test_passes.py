@@ -56,6 +56,13 @@ def test_each_iterator_and_each_round_has_the_next_seed(tmp_path, small_blocks, 
 
 
 @each_path
+def test_an_order_that_is_kept_can_be_split(tmp_path, kind):
+    job = job_in(tmp_path, kind)
+    kept = read_dataset(*job, per_host_batch_size=4, shuffle=True, reshuffle_each_iteration=False)
+    assert ids(kept.take(2)) + ids(kept.skip(2)) == of_read(job, [0], shuffle=True)
+
+
+@each_path
 def test_the_largest_seed_is_followed_by_0(tmp_path, kind):
     job = job_in(tmp_path, kind)
     dataset = read_dataset(*job, per_host_batch_size=4, shuffle=True, seed=2**63 - 1)

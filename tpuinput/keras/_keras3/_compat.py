@@ -39,6 +39,8 @@ in_stateless_scope = _private("backend.common.stateless_scope", "in_stateless_sc
 trace_shapes = _private("backend", "compute_output_spec")
 # A `PyDataset` is read by index, and is refused on several processes under the default settings.
 DataAdapter = _private("trainers.data_adapters.data_adapter", "DataAdapter")
+# It has `compile`. Keras would not compile a loaded model whose own class had another.
+Trainer = _private("trainers.trainer", "Trainer")
 # It updates `metrics=`, which are given no weights.
 MetricsList = _private("trainers.compile_utils", "MetricsList")
 
@@ -47,6 +49,10 @@ COMPUTE_LOSS = "_compute_loss"  # Around the public one, which a subclass may re
 FORGET_VALUES = (
     "_purge_model_variables"  # On JAX, before the first step. If that fails, all is lost.
 )
+# They would take a batch of ours for the model's input, with no label. Not every release has both.
+BUILD_ON_FIRST_BATCH = [
+    name for name in ("_symbolic_build", "_maybe_symbolic_build") if hasattr(keras.Model, name)
+]
 DEFAULT_SIGNATURE = "_default_save_signature"  # On TensorFlow, a property. It makes ids floats.
 BUILD_UNDER_STRATEGY = "_maybe_symbolic_build"  # On TensorFlow. It averages the replicas' ids.
 

@@ -61,6 +61,8 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
         refuse_use_by("tf_keras")
         devices.check_backend()
         super().__init__(**{"autocast": False, **kwargs})  # A cast would round the weights.
+        if isinstance(plan, Plan) and not plan.topology.sparsecores_per_core:  # It packs nothing.
+            per_core_batch_size, plan = per_core_batch_size or plan.per_core_batch_size, None
         settings = Settings(
             features=features,
             optimizer=optimizer,
@@ -76,7 +78,7 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
             k: v and keras.initializers.get(v) for k, v in settings.initializers.items()
         }
         if plan is not None:
-            optimizers.optimizers_by_stack(plan, settings.optimizers)
+            optimizers.check_one_for_each_stack(plan, settings.optimizers)
         self.settings = settings
         self.tables: LayerTables | None = None
         self._found_plan: Plan | None = None
@@ -160,6 +162,10 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
         for vectors, (_, mask) in zip(results, found, strict=True):
             _compat.set_mask(vectors, safe_for_padding(mask))
         return self.settings.nested((path for path, *_ in given), results)
+
+    def rematerialized_call(self, layer_call: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Returns the call as it is. Under `RematScope` a lookup would lose its masks."""
+        return layer_call
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> None:
         """Returns None: `call` gives the masks, since buffers have no shape to tell them from."""

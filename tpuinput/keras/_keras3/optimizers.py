@@ -1,5 +1,6 @@
 """The Keras optimizers that SparseCores can apply to a table."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import keras
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._keras3 import _compat
+from tpuinput.keras._shared.settings import Settings
 
 _KINDS = {name: getattr(keras.optimizers, name) for name in ("SGD", "Adagrad", "Adam", "Ftrl")}
 _NOT_ON_SPARSECORES = (
@@ -19,6 +21,7 @@ _NOT_BESIDE_SPARSECORES = (
     "gradient_accumulation_steps",
     "ema_overwrite_frequency",
 )
+_followed: weakref.WeakKeyDictionary[Settings, Any] = weakref.WeakKeyDictionary()
 
 
 def table_optimizer(given: Any) -> keras.Optimizer | None:
@@ -43,24 +46,35 @@ def table_optimizer(given: Any) -> keras.Optimizer | None:
     return optimizer
 
 
-def optimizers_by_stack(plan: Plan, by_table: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the one optimizer of each stack."""
+def check_one_for_each_stack(plan: Plan, by_table: Mapping[str, Any]) -> None:
+    """Refuses a stack whose tables have different optimizers."""
     for stack in plan.stacks.values():
         first, *others = (table.name for table in stack.tables)
         for other in others:
-            if not are_alike(by_table[first], by_table[other]):
+            if not _are_alike(by_table[first], by_table[other]):
                 raise SpecError(
                     f'stack "{stack.name}": tables "{first}" and "{other}" have different '
                     "optimizers, and a stack has one. Put them in different stacks."
                 )
-    return {name: by_table[stack.tables[0].name] for name, stack in plan.stacks.items()}
 
 
-def are_alike(one: Any, other: Any) -> bool:
-    """Tells whether two optimizers have the same class and settings."""
+def follow_model(settings: Settings, optimizer: keras.Optimizer | None) -> None:
+    """Gives the model's optimizer to each table that has one like it, so that they share a rate.
+
+    A table that shared the model's last optimizer also takes one that differs only in its rate.
+    """
+    last = _followed.get(settings)
+    for name, own in settings.optimizers.items():
+        ignored = ["learning_rate"] if own is last else []
+        if _are_alike(own, optimizer, *ignored):
+            settings.optimizers[name] = _followed[settings] = optimizer
+
+
+def _are_alike(one: Any, other: Any, *ignored: str) -> bool:
     if one is other or type(one) is not type(other):
         return one is other
-    return bool(one.get_config() | {"name": ""} == other.get_config() | {"name": ""})
+    blank = dict.fromkeys(["name", *ignored])
+    return bool(one.get_config() | blank == other.get_config() | blank)
 
 
 def check_models_optimizer(optimizer: keras.Optimizer) -> None:

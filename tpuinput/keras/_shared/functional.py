@@ -111,7 +111,8 @@ def _offering(offered: dict[int, _Traded]) -> Iterator[None]:
         if lost := [one.path for key, one in offered.items() if key not in _trades.taken]:
             raise SpecError(
                 f"{quoted(lost)} did not reach TPUEmbedding unchanged. Give each feature an "
-                'Input of integers, such as Input((None,), dtype="int32").'
+                'Input of integers, such as Input((None,), dtype="int32"), and create the model '
+                "itself outside any RematScope."
             )
     finally:
         _trades.offered, _trades.taken = before

@@ -69,19 +69,48 @@ def no_label() -> SpecError:
     return SpecError("The model's loss needs a label. Set data.label in the config.")
 
 
+def check_has_rows(values: Any, name: str) -> None:
+    """Refuses a loss or a metric that gives one number for the whole batch."""
+    if _rank(values) == 0:
+        raise SpecError(
+            f'"{name}" gives one number for the whole batch, so padded rows would count in it. '
+            "Return one for each row, as a mean over axis=-1 does."
+        )
+
+
+def refuse_means_of_whole_batches(mean_class: Any) -> None:
+    """Applies `check_has_rows` to each function that is given as a metric."""
+
+    @wraps_method(mean_class, "update_state")
+    def _(method: Callable[..., Any], mean: Any, values: Any, sample_weight: Any = None) -> Any:
+        if real_rows() is not None and _rank(sample_weight):
+            check_has_rows(values, mean.name)
+        return method(mean, values, sample_weight)
+
+
+def _rank(tensor: Any) -> int | None:
+    shape = getattr(tensor, "shape", ())
+    return shape.rank if hasattr(shape, "rank") else len(shape)
+
+
 def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:
     """Returns `(batch, labels, weights)` for a step that has a loss."""
     batch, label, weights = parts
-    if label is None and _INPUTS not in batch and keras.wants_labels(model):
-        if (label := batch.get("label")) is None:
+    is_compiled = keras.wants_labels(model)
+    has_own_loss = type(model).compute_loss is not keras.model_class.compute_loss
+    if label is None and _INPUTS not in batch and (is_compiled or has_own_loss):
+        label, weights = (
+            batch.get("label"),
+            batch.get("sample_weight") if weights is None else weights,
+        )
+        if is_compiled and label is None:
             raise no_label()
-        if keras.inputs_of(model) is None:
+        if is_compiled and keras.inputs_of(model) is None:
             batch = inputs_of(batch)
-        weights = parts[0].get("sample_weight") if weights is None else weights
     if label is None or batch["mask"] is None:
         return batch, label, weights
     # Keras averages a loss over the last axis, which must not be that of the rows.
-    label = label[:, None] if len(getattr(label, "shape", ())) == 1 else label
+    label = label[:, None] if _rank(label) == 1 else label
     return batch, label, keras.row_weights(batch["mask"], weights)
 
 
@@ -110,7 +139,7 @@ def _model_input(
 
 
 def take_batches(keras: KerasVersion, with_outputs: Callable[..., Any]) -> None:
-    """Wraps the three steps, whose last argument is the data.
+    """Wraps `fit` and the three steps, whose last argument is the data.
 
     Args:
         keras: The version to do it for.
@@ -139,6 +168,16 @@ def take_batches(keras: KerasVersion, with_outputs: Callable[..., Any]) -> None:
             return result
         return with_outputs(result, lambda outputs: {_OUTPUTS: outputs, _REAL: parts[0]["mask"]})
 
+    def fit(method: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
+        data = arguments[0] if arguments else keywords.get("x")
+        if keywords.get("class_weight") and is_batch(getattr(data, "element_spec", None)):
+            raise SpecError(
+                "Keras cannot find the classes in these batches. Map the dataset to "
+                '(batch, batch["label"]); or name a column of weights as data.sample_weight.'
+            )
+        return method(model, *arguments, **keywords)
+
+    wraps_method(base, "fit")(fit)
     wraps_method(base, "train_step")(learn)
     wraps_method(base, "test_step")(learn)
     wraps_method(base, "predict_step")(predict)

@@ -30,6 +30,7 @@ def read_dataset(
     remainder: str = "pad",
     state: Mapping[str, Any] | None = None,
     allow_python: bool = True,
+    reshuffle_each_iteration: bool = True,
     **options: Any,
 ) -> tf.data.Dataset:
     """Returns one epoch of this host's batches, the same as `tpuinput.read` yields.
@@ -54,6 +55,8 @@ def read_dataset(
             its end, the passes are whole. So after step 0 the dataset has no `len`.
         allow_python: False refuses files that TensorFlow ops alone cannot read, for a dataset
             that will run in another process.
+        reshuffle_each_iteration: False makes every pass the first, as for `Dataset.shuffle`. It is
+            needed to split the dataset with `take` and `skip`, or to zip two maps of it.
         **options: The other keywords of `tpuinput.read`, such as `shuffle` and `order_by`.
 
     Returns:
@@ -73,11 +76,12 @@ def read_dataset(
         **options,
     )
     settings, epochs, allow_ops = epoch.settings, [epoch], options.get("filesystem") is None
+    passes_differ = state is not None or settings.shuffle or settings.window
+    if not (reshuffle_each_iteration and passes_differ):
+        return _dataset(epochs, _first_pass, allow_python, allow_ops)
     if state is not None:
         epoch.prepare_whole()
         epochs.append(epoch.whole())
-    elif not settings.shuffle and not settings.window:
-        return _dataset(epochs, _first_pass, allow_python, allow_ops)
     counter = PassCounter(resumes=state is not None)
     dataset = _dataset(epochs, counter.passes, allow_python, allow_ops)
     dataset = dataset.with_options(counting_options())

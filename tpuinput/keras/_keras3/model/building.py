@@ -1,6 +1,7 @@
 """Builds a model for plain ids before it sees a batch, so that its files take plain ids."""
 
 import contextlib
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,14 @@ from tpuinput.keras._keras3.model.version import Keras3
 from tpuinput.keras._shared import batches
 from tpuinput.keras._shared.functional import holds_buffers
 from tpuinput.keras._shared.steps import no_label
+
+# Each `compile` makes a new tracker of the loss, and so needs a new build.
+_built_for: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def is_built_for_steps(model: keras.Model) -> bool:
+    """Tells whether `build` has seen to all that the model was last compiled with."""
+    return model in _built_for and _built_for[model]() is _compat.loss_tracker(model)
 
 
 def outline_of_feed(rounds: Rounds) -> dict[str, Any]:
@@ -71,7 +80,7 @@ def build(
 ) -> None:
     """Builds the model for batches of that outline. `label` is None if they hold their own."""
     takes_label = label is None and has_loss and version.wants_labels(model)
-    label = outline.get("label") if takes_label else symbolic(label)
+    label = outline.get("label") if label is None else symbolic(label)
     if takes_label and label is None:
         raise no_label()
     forms = [batches.request_of(outline), batches.inputs_of(outline)]
@@ -88,8 +97,11 @@ def _build(
             with contextlib.suppress(KeyError):
                 _compat.trace_shapes(model, x)
         _compat.trace_shapes(model, forms[-1])
-    if has_loss:
+    if has_loss and not is_built_for_steps(model):
         if len(getattr(label, "shape", ())) == 1:
             label = keras.KerasTensor((None, 1), label.dtype)
         x = forms[-1] if declared is None else symbolic(declared)
-        _compat.build_for_steps(model, (x, label, None))
+        has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
+        weights = keras.KerasTensor((None,)) if has_own_loss else None  # As the steps give it.
+        _compat.build_for_steps(model, (x, label, weights))
+        _built_for[model] = weakref.ref(_compat.loss_tracker(model))

@@ -9,7 +9,12 @@ from keras import ops
 
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.model.version import with_rank
-from tpuinput.keras._shared.steps import real_rows, wraps_method
+from tpuinput.keras._shared.steps import (
+    check_has_rows,
+    real_rows,
+    refuse_means_of_whole_batches,
+    wraps_method,
+)
 
 _Method = Callable[..., Any]
 
@@ -26,6 +31,7 @@ def leave_out_padding() -> None:
     wraps_method(keras.Model, _compat.COMPUTE_LOSS)(_compute_loss)
     wraps_method(keras.Loss, "__call__")(_call_loss)
     wraps_method(_compat.MetricsList, "update_state")(_update_metrics)
+    refuse_means_of_whole_batches(keras.metrics.Mean)
 
 
 def _compute_loss(method: _Method, model: Any, x: Any = None, *more: Any, **named: Any) -> Any:
@@ -51,6 +57,9 @@ def _call_loss(
     rows, share = real_rows(), _in_loss.share
     if share is None or not ops.is_tensor(y_pred) or y_pred.shape[:1] != rows.shape[:1]:
         return method(loss, y_true, y_pred, sample_weight)
+    unreduced = object.__new__(type(loss))  # `copy` would go through its config.
+    vars(unreduced).update(vars(loss), reduction=None)
+    check_has_rows(method(unreduced, y_true, y_pred), loss.name)
     own = _compat.mask_of(y_pred)
     mask = _for_each_value(rows, y_pred)
     _compat.set_mask(y_pred, mask if own is None else mask & own)

@@ -12,7 +12,7 @@ from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput.keras._keras3 import _compat, faults, inputs
 from tpuinput.keras._keras3.model import building, feeds
 from tpuinput.keras._keras3.model.version import Keras3
-from tpuinput.keras._keras3.optimizers import check_models_optimizer
+from tpuinput.keras._keras3.optimizers import check_models_optimizer, follow_model
 from tpuinput.keras._shared import functional, steps
 from tpuinput.keras._shared.batches import is_batch, is_padded_step
 
@@ -40,9 +40,10 @@ def run(
         own = _Follower(version, adapter)
         given["callbacks"] = [*keras.tree.flatten(given.get("callbacks") or []), own]
     if name in ("fit", "train_on_batch"):
+        share_optimizer(version, model)
         for stacked in _stacks_that_learn(version, model):
             check_models_optimizer(model.optimizer)
-            stacked.follow(model.optimizer)
+            stacked.update_rates()
     with _keeping_weights(model), faults.watching():
         result = method(*bound.args, **bound.kwargs)
     if has_loss:
@@ -75,6 +76,12 @@ def call(
     trade = functional.inputs_for if is_whole else functional.around_buffers
     with trade(version, model, data) as stand_ins:
         return method(model, stand_ins, *more[1:], **named)
+
+
+def share_optimizer(version: Keras3, model: Any) -> None:
+    """Has the tables follow the learning rate of a compiled model, where `follow_model` allows."""
+    for layer in version.layers_in(model):
+        follow_model(layer.settings, model.optimizer)
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from tpuinput.keras._keras3 import _compat
-from tpuinput.keras._keras3.model import running
+from tpuinput.keras._keras3.model import building, running
 from tpuinput.keras._keras3.model.padding import leave_out_padding
 from tpuinput.keras._keras3.model.signatures import signature_for
 from tpuinput.keras._keras3.model.version import Keras3
@@ -27,6 +27,18 @@ def wrap_model_methods(layer_class: Any) -> None:
         wraps_method(keras.Model, name)(partial(running.run, version, name))
 
     wraps_method(keras.Model, "__call__")(partial(running.call, version))
+
+    @wraps_method(_compat.Trainer, "compile")
+    def compile_model(method: _Method, model: Any, *arguments: Any, **keywords: Any) -> None:
+        method(model, *arguments, **keywords)
+        running.share_optimizer(version, model)  # Before loaded weights can change its rate.
+
+    def build(method: _Method, model: Any, iterator: Any = None, data_batch: Any = None) -> None:
+        if not building.is_built_for_steps(model):
+            method(model, iterator, data_batch)
+
+    for name in _compat.BUILD_ON_FIRST_BATCH:
+        wraps_method(keras.Model, name)(build)
 
     @wraps_method(keras.Model, "export")
     def export(method: _Method, model: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -22,8 +22,12 @@ from tpuinput.jax._checkpoint.layout import TableLayout
 from tpuinput.jax._meshes import check_devices
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.buffers import check_shapes
-from tpuinput.keras._keras3.optimizers import are_alike, optimizers_by_stack
-from tpuinput.keras._keras3.tables.updates import STEP_DIGIT, TableUpdates, first_slots
+from tpuinput.keras._keras3.tables.updates import (
+    STEP_DIGIT,
+    TableUpdates,
+    first_slots,
+    without_gradient,
+)
 from tpuinput.keras._keras3.tables.variables import TABLE, initializer_of, variable_name
 from tpuinput.keras._shared.settings import Settings
 
@@ -50,6 +54,15 @@ def sparsecore_mesh() -> Mesh | None:
 
 class _ShardedVariable(_compat.PlacedVariable):
     """Every process gets all of its values, as `get_weights` needs."""
+
+    @property
+    def value(self) -> jax.Array:
+        """Another gradient than the lookup's would be added to the stack's new values."""
+        return without_gradient(self.for_lookup)
+
+    @property
+    def for_lookup(self) -> jax.Array:
+        return super().value
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         value = self.value
@@ -85,7 +98,7 @@ class StackedTables:
         self._layout = TableLayout.of(self._plan)
         stacked = len(self._layout.stacks)
         self.places = {k: at for k, at in self._layout.places.items() if at.array < stacked}
-        self._optimizers = optimizers_by_stack(self._plan, settings.optimizers)
+        self._settings = settings
         self._format = utils.embedding_table_format(mesh, PartitionSpec(mesh.axis_names, None))
         self._by_rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names, None))
         self._whole = NamedSharding(mesh, PartitionSpec())
@@ -113,13 +126,15 @@ class StackedTables:
                 f"{self._plan.topology}. Make the feed's plan for this slice, and fit its limits."
             )
         check_shapes(plan, packed["stacks"], plan.topology.num_cores)
-        arrays = {name: [v.value for v in parts.values()] for name, parts in self.arrays.items()}
+        arrays = {
+            name: [v.for_lookup for v in parts.values()] for name, parts in self.arrays.items()
+        }
         return self._updates.look_up(plan, packed, arrays, self._steps.value, self._rates.value)
 
     def take(self, name: str, ids: jax.Array) -> jax.Array:
         """Returns a table's rows with a gather, which cannot train it."""
         array, place = self._variable(name, TABLE), self.places[name]
-        rows = array.value[place.rows_of(ids, array.shape[0])][..., : place.dim]
+        rows = array.for_lookup[place.rows_of(ids, array.shape[0])][..., : place.dim]
         self._updates.note_gather(self._steps.value)
         return jax.lax.stop_gradient(rows)
 
@@ -157,25 +172,24 @@ class StackedTables:
     def restart(self, steps: int) -> None:
         """Sets the count of updates, and gives the slots their first values."""
         self._steps.assign(np.array(divmod(steps, STEP_DIGIT), np.float32))
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self._optimizers().items():
             for slot, value in first_slots(optimizer).items():
                 variable = self.arrays[name][slot]
                 variable.assign(self._filled(value, variable.shape))
-
-    def follow(self, optimizer: keras.Optimizer) -> None:
-        """Has stacks whose optimizer is like the model's take their learning rate from that one."""
-        for name, own in self._optimizers.items():
-            self._optimizers[name] = optimizer if are_alike(own, optimizer) else own
-        self.update_rates()
 
     def update_rates(self) -> None:
         """Takes up the learning rates that a callback has set."""
         self._rates.assign(self._current_rates())
 
     def _current_rates(self, *_: Any, **__: Any) -> Array:
-        rates = (one.learning_rate if one else 0.0 for one in self._optimizers.values())
+        rates = (one.learning_rate if one else 0.0 for one in self._optimizers().values())
         with jax.ensure_compile_time_eval():
             return np.array([np.asarray(rate) for rate in rates], np.float32)
+
+    def _optimizers(self) -> dict[str, Any]:
+        """Returns each stack's, which `follow_model` may have replaced."""
+        by_table = self._settings.optimizers
+        return {name: by_table[stack.tables[0].name] for name, stack in self._plan.stacks.items()}
 
     def _stack_of(self, name: str) -> str:
         return self._layout.stacks[self.places[name].array]
@@ -191,7 +205,7 @@ class StackedTables:
             return jax.jit(draw, out_shardings=self._by_rows)()
 
         makers: dict[str, Any] = {TABLE: first_values}
-        for slot, value in first_slots(self._optimizers[stack.name]).items():
+        for slot, value in first_slots(self._optimizers()[stack.name]).items():
             makers[slot] = functools.partial(self._filled, value)
         place = functools.partial(_placed, self._by_rows, self._format)
         shape, name = (stack.padded_vocabulary_size, stack.padded_dim), variable_name(stack.name)

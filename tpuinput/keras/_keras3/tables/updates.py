@@ -39,10 +39,27 @@ def first_slots(optimizer: keras.Optimizer | None) -> dict[str, float]:
     return {}
 
 
+def without_gradient(stack: jax.Array) -> jax.Array:
+    """Returns a stack for any other use than its lookup, in such a way that a gradient raises."""
+
+    def refuse(*_: Any) -> None:
+        raise SpecError(
+            "The loss reads a TPUEmbedding's variables, as a penalty on all trainable_weights "
+            "does, and tables on SparseCores learn only from their lookups. Leave that layer's "
+            "variables out. To regularize it, put a penalty on the vectors that it returns."
+        )
+
+    if not isinstance(stack, jax.core.Tracer):
+        return stack
+    identity = jax.custom_vjp(lambda array: array)
+    identity.defvjp(lambda array: (array, None), refuse)
+    return identity(stack)
+
+
 class TableUpdates:
     """One layer's lookups on a mesh, with each stack's optimizer."""
 
-    def __init__(self, mesh: Mesh, optimizers: Mapping[str, Any]) -> None:
+    def __init__(self, mesh: Mesh, optimizers: Callable[[], Mapping[str, Any]]) -> None:
         self._mesh, self._optimizers = mesh, optimizers
         self._rows, self._tables = (PartitionSpec(mesh.axis_names, *more) for more in ((), (None,)))
         # A step that is being traced is known by its value of the count.
@@ -119,7 +136,7 @@ class TableUpdates:
         self, plan: Plan, gradients: Any, given: Any, arrays: _Arrays, step: Any, rates: Any
     ) -> _Arrays:
         by_table: dict[str, embedding_spec.OptimizerSpec] = {}
-        for rate, (name, optimizer) in zip(rates, self._optimizers.items(), strict=True):
+        for rate, (name, optimizer) in zip(rates, self._optimizers().items(), strict=True):
             spec = _spec_of(name, optimizer, rate)
             by_table |= {table.name: spec for table in plan.stacks[name].tables}
         tables = {k: embedding.EmbeddingVariables(v[0], tuple(v[1:])) for k, v in arrays.items()}

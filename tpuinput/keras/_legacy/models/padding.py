@@ -4,6 +4,7 @@ A Keras mask on the outputs is not enough. Keras divides by each replica's own c
 rows, which weights the rows unequally, and gives NaN on a replica that has only padding.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from tpuinput.keras._shared import steps
 
 def install() -> None:
     """Wraps the compiled losses and metrics. They change only inside a step on our batch."""
+    steps.refuse_means_of_whole_batches(tf_keras.metrics.Mean)
 
     @steps.wraps_method(_compat.LossesContainer, "__call__")
     def _(method: Any, container: Any, y_true: Any, y_pred: Any, *more: Any, **named: Any) -> Any:
@@ -59,6 +61,7 @@ class _LossOfRealRows:
             real, y_pred = by_row(real, mask), tf.identity(y_pred)  # A tensor with no mask.
             share = _share_of_all_replicas(real)
         y_true, y_pred, weights = _aligned(y_true, y_pred, by_row(real, sample_weight))
+        _check_has_rows(self._loss, y_true, y_pred)
         if self.reduction != tf_keras.losses.Reduction.SUM:
             weights = tf.math.divide_no_nan(weights, share)
         return self._loss(y_true, y_pred, sample_weight=weights)
@@ -87,6 +90,12 @@ def _of_real_rows(metric: tf_keras.metrics.Metric, rows: tf.Tensor) -> Callable[
         metric.update_state(y_true, y_pred, sample_weight=weights)
 
     return update
+
+
+def _check_has_rows(loss: tf_keras.losses.Loss, y_true: Any, y_pred: Any) -> None:
+    unreduced = copy.copy(loss)
+    unreduced.reduction = tf_keras.losses.Reduction.NONE
+    steps.check_has_rows(unreduced(y_true, y_pred), loss.name)
 
 
 def _aligned(y_true: Any, y_pred: Any, weights: tf.Tensor) -> tuple[Any, Any, tf.Tensor]:

@@ -60,7 +60,7 @@ def install(keras: KerasVersion) -> None:
     @wraps_method(base, "build_from_config")
     def _(method: Any, model: Any, config: Mapping[str, Any]) -> None:
         if _SIGNATURE not in config:
-            method(model, config)
+            method(model, _with_plain_shapes(config))
             return
         check_version("saved signature", config.get("format_version"), 1)
         arguments, keywords = _compat.decode_specs(config[_SIGNATURE])
@@ -86,6 +86,17 @@ def install(keras: KerasVersion) -> None:
                 _export(model, filepath, is_functional=keras.inputs_of(model) is not None)
             else:
                 method(model, filepath)
+
+
+def _with_plain_shapes(config: Any) -> Any:
+    """A file with no signature has the shapes of the first input, which may have been buffers."""
+    if is_packed(config):
+        return None, None
+    if type(config) is dict:
+        return {key: _with_plain_shapes(item) for key, item in config.items()}
+    return (
+        type(config)(map(_with_plain_shapes, config)) if type(config) in (list, tuple) else config
+    )
 
 
 def _export(model: tf_keras.Model, filepath: Any, *, is_functional: bool) -> None:
