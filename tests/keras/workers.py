@@ -51,7 +51,9 @@ def under():
         def worker(name):
             if name.startswith("v") and not importlib.util.find_spec("jax_tpu_embedding"):
                 pytest.skip("needs jax-tpu-embedding")
-            return stack.enter_context(ProcessPoolExecutor(1, FRESH, set_up, (name,)))
+            pool = stack.enter_context(ProcessPoolExecutor(1, FRESH, set_up, (name,)))
+            stack.callback(pool.submit, os._exit, 0)  # Freeing all those models takes seconds.
+            return pool
 
         yield lambda name, *call: worker(name).submit(_call, *call).result(600)
 

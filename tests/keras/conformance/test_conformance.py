@@ -1,6 +1,7 @@
 """Runs every check for each Keras, each style of model, and each form of input."""
 
 import importlib
+import itertools
 
 import pytest
 
@@ -10,13 +11,19 @@ CHECKS = [
     *("mixed_precision", "export"),
 ]
 # Each version of Keras meets both styles and both forms in every run; `--all` adds the rest.
-QUICK = {"tf_keras": ("plain", "packed"), "jax": ("plain",), "v5p-8": ("packed",), "tensorflow": ()}
+QUICK = [
+    ("tf_keras", "functional", "plain"),
+    ("tf_keras", "subclassed", "packed"),
+    ("jax", "subclassed", "plain"),
+    ("v5p-8", "functional", "packed"),
+]
+EVERY = itertools.product(
+    ("tf_keras", "tensorflow", "jax", "v5p-8"), ("functional", "subclassed"), ("plain", "packed")
+)
 CASES = [
-    pytest.param(setup, style, form, marks=[] if form in QUICK[setup] else [pytest.mark.large])
-    for setup in QUICK
-    for style in ("functional", "subclassed")
-    for form in ("plain", "packed")
-    if (setup, form) != ("v5p-8", "plain")  # SparseCores learn only from packed input.
+    pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.large])
+    for case in EVERY
+    if (case[0], case[2]) != ("v5p-8", "plain")  # SparseCores learn only from packed input.
 ]
 
 

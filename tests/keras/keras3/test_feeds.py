@@ -42,7 +42,7 @@ def test_each_epoch_has_the_order_of_the_feeds_own(folder):
     model.compile("sgd", "mse", run_eagerly=True)
     feed = case.data(shuffle=True, seed=5)
     history = model.fit(feed, epochs=2, verbose=0)
-    model.fit(feed, verbose=0)
+    model.fit(feed, callbacks=keras.callbacks.CallbackList(add_history=True, model=model))
     model.fit(case.data(shuffle=True, seed=5), initial_epoch=3, epochs=4, verbose=0)
     batches = case.data(shuffle=True, seed=5, epochs=4)
     expected = np.concatenate([batch["dense"][batch["mask"], 0] for batch in batches])
@@ -268,3 +268,14 @@ def test_class_weights_for_tf_data_need_the_label_beside_the_batch(folder):
     loss = model.fit(pairs, class_weight=weights, verbose=0).history["loss"]
     squares = (job.scores(models.weights_of(model)) - ratings) ** 2
     assert loss == pytest.approx([np.mean(squares * np.where(ratings == 2, 5, 1))], 1e-4)
+
+
+@runs_under("tf_keras", "jax")
+def test_a_mask_of_the_users_own_is_no_padding(folder):
+    models, _ = case_of(folder)
+    feature = tpuinput.FeatureSpec(tpuinput.TableSpec("t", 9, 2))
+    layer = tpuinput.keras.TPUEmbedding(feature, None, per_core_batch_size=2, initializer="ones")
+    inputs = {"features": models.keras.Input((1,), dtype="int32"), "mask": models.keras.Input((2,))}
+    model = models.keras.Model(inputs, layer(inputs["features"]) * inputs["mask"])
+    x = {"features": np.array([[1], [2]]), "mask": np.array([[0.0, 1.0], [0.0, 0.0]])}
+    assert model.predict(x, verbose=0).tolist() == x["mask"].tolist()

@@ -235,7 +235,13 @@ def test_a_callback_sets_the_tables_learning_rate_too(tmp_path):
     model = model_for(plan, keras.optimizers.SGD(1.0))
     model.compile(keras.optimizers.SGD(1.0), "mse")  # Alike, as after load_model.
     peer, layers = peer_for(model.embedding.get_embedding_tables(), keras.optimizers.SGD(1.0))
-    halve = [keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)]
+
+    class Wobble(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch in (3, 7):
+                self.model.optimizer.learning_rate *= 0.8
+
+    halve = [keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2), Wobble()]
     model.fit(feed_of(batches, labels, tmp_path), epochs=3, callbacks=halve, verbose=0)
     ids = {name: np.concatenate([one[name] for one in batches]) for name in SIZES}
     peer.fit(ids, labels.reshape(-1, 1), 32, epochs=3, callbacks=halve, shuffle=False, verbose=0)

@@ -46,9 +46,8 @@ MetricsList = _private("trainers.compile_utils", "MetricsList")
 
 # Methods of `Model` that we wrap.
 COMPUTE_LOSS = "_compute_loss"  # Around the public one, which a subclass may replace.
-FORGET_VALUES = (
-    "_purge_model_variables"  # On JAX, before the first step. If that fails, all is lost.
-)
+# On JAX it empties the variables before the first step, so an error in that step loses them.
+FORGET_VALUES = "_purge_model_variables"
 # They would take a batch of ours for the model's input, with no label. Not every release has both.
 BUILD_ON_FIRST_BATCH = [
     name for name in ("_symbolic_build", "_maybe_symbolic_build") if hasattr(keras.Model, name)
@@ -98,6 +97,11 @@ def wants_labels(model: keras.Model) -> bool:
     """Tells whether `compile` was given a loss or metrics."""
     parts = (getattr(model, name, None) for name in ("_compile_loss", "_compile_metrics"))
     return any(part is not None for part in parts)
+
+
+def has_current_variables(model: keras.Model) -> bool:
+    """On JAX that is so before an epoch's first step, and once a callback has used the model."""
+    return bool(getattr(model, "_jax_state_synced", False))
 
 
 def loss_tracker(model: keras.Model) -> keras.metrics.Mean:

@@ -9,8 +9,17 @@ _NOT_INPUTS = ("label", "sample_weight", "keep", "split", "skipped")
 
 
 def is_batch(data: Any) -> bool:
-    """Tells a batch of ours from a model's other input."""
-    return isinstance(data, Mapping) and "mask" in data and "features" in data
+    """Tells a batch of ours from a model's other input, which may have a mask of its own."""
+    if not isinstance(data, Mapping) or "mask" not in data or "features" not in data:
+        return False
+    mask = data["mask"]
+    return not hasattr(mask, "shape") or (rank_of(mask) == 1 and "bool" in str(mask.dtype))
+
+
+def rank_of(tensor: Any) -> int | None:
+    """Returns the rank of any framework's tensor or spec, 0 for a number, or None if unknown."""
+    shape = getattr(tensor, "shape", ())
+    return shape.rank if hasattr(shape, "rank") else len(shape)
 
 
 def is_padded_step(data: Any) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._shared import functional
-from tpuinput.keras._shared.batches import inputs_of, is_batch, is_padded_step
+from tpuinput.keras._shared.batches import inputs_of, is_batch, is_padded_step, rank_of
 from tpuinput.keras._shared.version import KerasVersion
 
 _OUTPUTS, _REAL = "tpuinput_outputs", "tpuinput_real_rows"
@@ -71,7 +71,7 @@ def no_label() -> SpecError:
 
 def check_has_rows(values: Any, name: str) -> None:
     """Refuses a loss or a metric that gives one number for the whole batch."""
-    if _rank(values) == 0:
+    if rank_of(values) == 0:
         raise SpecError(
             f'"{name}" gives one number for the whole batch, so padded rows would count in it. '
             "Return one for each row, as a mean over axis=-1 does."
@@ -83,14 +83,9 @@ def refuse_means_of_whole_batches(mean_class: Any) -> None:
 
     @wraps_method(mean_class, "update_state")
     def _(method: Callable[..., Any], mean: Any, values: Any, sample_weight: Any = None) -> Any:
-        if real_rows() is not None and _rank(sample_weight):
+        if real_rows() is not None and rank_of(sample_weight):
             check_has_rows(values, mean.name)
         return method(mean, values, sample_weight)
-
-
-def _rank(tensor: Any) -> int | None:
-    shape = getattr(tensor, "shape", ())
-    return shape.rank if hasattr(shape, "rank") else len(shape)
 
 
 def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:
@@ -110,7 +105,7 @@ def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> 
     if label is None or batch["mask"] is None:
         return batch, label, weights
     # Keras averages a loss over the last axis, which must not be that of the rows.
-    label = label[:, None] if _rank(label) == 1 else label
+    label = label[:, None] if rank_of(label) == 1 else label
     return batch, label, keras.row_weights(batch["mask"], weights)
 
 

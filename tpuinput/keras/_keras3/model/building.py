@@ -98,7 +98,7 @@ def _build(
                 _compat.trace_shapes(model, x)
         _compat.trace_shapes(model, forms[-1])
     if has_loss and not is_built_for_steps(model):
-        if len(getattr(label, "shape", ())) == 1:
+        if batches.rank_of(label) == 1:
             label = keras.KerasTensor((None, 1), label.dtype)
         x = forms[-1] if declared is None else symbolic(declared)
         has_own_loss = type(model).compute_loss is not keras.Model.compute_loss

@@ -36,9 +36,12 @@ def run(
         raise SpecError(
             "predict returns its rows in the feed's order. Give the feed shuffle=False."
         )
-    if name in _LOOPS and not isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
-        own = _Follower(version, adapter)
-        given["callbacks"] = [*keras.tree.flatten(given.get("callbacks") or []), own]
+    if name in _LOOPS:
+        own, others = _Follower(version, model, adapter), given.get("callbacks") or []
+        if not isinstance(others, keras.callbacks.CallbackList):
+            given["callbacks"] = [*keras.tree.flatten(others), own]
+        elif name == "fit":  # It hands this list on to `evaluate`.
+            others.append(own)
     if name in ("fit", "train_on_batch"):
         share_optimizer(version, model)
         for stacked in _stacks_that_learn(version, model):
@@ -156,19 +159,23 @@ def _keeping_weights(model: Any) -> Iterator[None]:
 
 
 class _Follower(keras.callbacks.Callback):  # type: ignore[misc]
-    """Tells the feed and the tables of each epoch, after the user's callbacks have run."""
+    """Runs after the other callbacks. Tells the feed of epochs, and the tables of new rates."""
 
     async_safe = True  # Or Keras would wait for each step before it starts the next.
 
-    def __init__(self, version: Keras3, adapter: feeds.FeedAdapter | None) -> None:
+    def __init__(self, version: Keras3, model: Any, adapter: feeds.FeedAdapter | None) -> None:
         super().__init__()
-        self._version, self._adapter = version, adapter
+        # Reading `self.model` would copy the step's state into the variables.
+        self._version, self._followed, self._adapter = version, model, adapter
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._adapter:
             self._adapter.begin_epoch(epoch)
-        for stacked in _stacks_that_learn(self._version, self.model):
-            stacked.update_rates()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if _compat.has_current_variables(self._followed):  # Else none can have set the rate.
+            for stacked in _stacks_that_learn(self._version, self._followed):
+                stacked.update_rates()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         faults.raise_if_found()
