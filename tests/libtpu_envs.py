@@ -25,6 +25,7 @@ REQUIREMENTS = {
         *("--extra=tf", "--extra=keras-rs"),
         *("tensorflow==2.19.1", "tf-keras==2.19.*", "protobuf==5.29.*"),
         *("google-crc32c", "hypothesis", "jax", "pandas", "polars", "psutil", "pytest"),
+        *("flask", "flask-cors", "gcp-storage-emulator", "moto[s3]", "trustme"),
     ],
 }
 # Packages that some registries do not serve.

@@ -80,6 +80,22 @@ def test_commands(page, data_dir, tmp_path):
     follow(blocks(page, "sh"), tmp_path)
 
 
+def test_the_keras_guide_learns_movielens_and_scores_alike_with_no_emulator(data_dir, tmp_path):
+    save_modules(ROOT / "docs/guides/keras.md", tmp_path)
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    shutil.copy(data_dir / "movielens/ratings.csv", tmp_path)
+
+    def run(program):
+        environment = os.environ | {"TF_USE_LEGACY_KERAS": "0"}
+        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
+        done = subprocess.run([sys.executable, program], **options)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return done.stdout
+
+    assert float(re.findall(r"val_rmse: ([\d.]+)", run("train.py"))[-1]) < 0.92
+    run("score.py")
+
+
 @pytest.mark.large
 def test_the_guide_to_buckets(gcs, data_dir, tmp_path):
     gcs.put({"job.toml": (ROOT / "configs/movielens_vocabulary.toml").read_bytes()})

@@ -126,6 +126,13 @@ def test_the_emulator_on_the_oldest_python(install, kind):
     assert_tests_pass(install(kind, OLDEST_PYTHON, "jax", "keras-rs"), "tests/jax/emulate")
 
 
+@pytest.mark.parametrize(("kind", "release"), [("lowest", OLDEST_PYTHON), ("wheel", "3.12")])
+def test_the_keras_extra_trains_on_sparsecores_with_no_tensorflow(install, kind, release):
+    environment = install(kind, release, "jax", "keras")
+    assert "tensorflow" not in environment.versions()
+    assert_tests_pass(environment, "tests/keras/keras3/test_sparsecores.py")
+
+
 def test_every_format_on_the_lowest_arrow_and_numpy(install):
     environment = install("lowest", OLDEST_PYTHON, "tf", "beam")
     environment.install("duckdb", "google-crc32c", "pandas", "polars", "psutil")

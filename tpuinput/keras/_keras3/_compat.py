@@ -24,7 +24,7 @@ def _private(module: str, name: str) -> Any:
         return attrgetter(name)(importlib.import_module(f"keras.src.{module}"))
     except (ImportError, AttributeError):
         raise ImportError(
-            f"This Keras has no {module}.{name}. tpuinput supports Keras 3.12 to 3.16: install one "
+            f"This Keras has no {module}.{name}. tpuinput supports Keras 3.15 and 3.16: install one "
             "of those, or upgrade tpuinput."
         ) from None
 
@@ -40,7 +40,7 @@ trace_shapes = _private("backend", "compute_output_spec")
 # A `PyDataset` is read by index, and is refused on several processes under the default settings.
 DataAdapter = _private("trainers.data_adapters.data_adapter", "DataAdapter")
 # It has `compile`. Keras would not compile a loaded model whose own class had another.
-Trainer = _private("trainers.trainer", "Trainer")
+Trainer = next(base for base in keras.Model.__mro__ if "compile" in vars(base))
 # It updates `metrics=`, which are given no weights.
 MetricsList = _private("trainers.compile_utils", "MetricsList")
 

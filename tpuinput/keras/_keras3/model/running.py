@@ -41,7 +41,7 @@ def run(
         if not isinstance(others, keras.callbacks.CallbackList):
             given["callbacks"] = [*keras.tree.flatten(others), own]
         elif name == "fit":  # It hands this list on to `evaluate`.
-            others.append(own)
+            others.callbacks.append(own)
     if name in ("fit", "train_on_batch"):
         share_optimizer(version, model)
         for stacked in _stacks_that_learn(version, model):
