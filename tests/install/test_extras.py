@@ -111,13 +111,13 @@ def test_the_beam_extra_counts_what_a_local_run_counts(install, tmp_path, kind, 
     assert on_beam["rows"] == 3000 and on_beam["features"] == local["features"]
 
 
-def assert_tests_pass(environment, *arguments):
+def assert_tests_pass(environment, *arguments, **variables):
     """Runs a part of this suite on the installed copy."""
     environment.install("hypothesis", "pytest")
     for part in ("tests", "benchmarks", "configs"):
         shutil.copytree(ROOT / part, environment.folder / part)
     shutil.copy(ROOT / "pyproject.toml", environment.folder)
-    environment.run("python", "-m", "pytest", "--quiet", "--tb=short", *arguments)
+    environment.run("python", "-m", "pytest", "--quiet", "--tb=short", *arguments, **variables)
 
 
 @pytest.mark.parametrize("kind", ["wheel", "lowest"])
@@ -130,7 +130,7 @@ def test_the_emulator_on_the_oldest_python(install, kind):
 def test_the_keras_extra_trains_on_sparsecores_with_no_tensorflow(install, kind, release):
     environment = install(kind, release, "jax", "keras")
     assert "tensorflow" not in environment.versions()
-    assert_tests_pass(environment, "tests/keras/keras3/test_sparsecores.py")
+    assert_tests_pass(environment, "tests/keras/keras3/test_sparsecores.py", KERAS_BACKEND="jax")
 
 
 def test_every_format_on_the_lowest_arrow_and_numpy(install):

@@ -49,8 +49,9 @@ def under():
 
         @functools.cache
         def worker(name):
-            if name.startswith("v") and not importlib.util.find_spec("jax_tpu_embedding"):
-                pytest.skip("needs jax-tpu-embedding")
+            on_jax = SETUPS[name].get("KERAS_BACKEND") == "jax"
+            if on_jax and not importlib.util.find_spec("jax_tpu_embedding"):
+                pytest.skip("needs the jax extra")
             pool = stack.enter_context(ProcessPoolExecutor(1, FRESH, set_up, (name,)))
             stack.callback(pool.submit, os._exit, 0)  # Freeing all those models takes seconds.
             return pool

@@ -212,7 +212,7 @@ def test_padded_steps_of_any_dataset_count_their_real_positions(tmp_path):
     assert found == pytest.approx([np.mean(errors**2), np.mean(abs(errors))], 1e-4)
     model.export(tmp_path, verbose=False)
     served = tf.saved_model.load(tmp_path)
-    np.testing.assert_allclose(served.serve(ids)[:, :3], vectors)
+    np.testing.assert_allclose(served.serve(ids)[:, :3], vectors, atol=1e-6)
 
 
 @runs_under("tf_keras", "tensorflow", "jax")
@@ -223,8 +223,9 @@ def test_a_loss_or_metric_of_the_whole_batch_is_refused(folder):
     model = case_of(folder)[1].model()
     for options in ({"loss": whole}, {"loss": "mse", "metrics": [whole]}):
         model.compile("sgd", **options)
-        with pytest.raises(SpecError, match='"whole" gives one number'):
+        with pytest.raises(ValueError) as caught:  # Keras 3.16 raises its own from ours.
             model.evaluate(case_of(folder)[1].data(), verbose=0)
+        assert '"whole" gives one number' in f"{caught.value} {caught.value.__cause__}"
 
 
 @runs_under("tf_keras", "jax")

@@ -72,6 +72,7 @@ def test_a_stored_model_opens(under, setup):
 
 
 def test_two_processes_train_evaluate_predict_and_save(under, folder, tmp_path):
+    pytest.importorskip("jax_tpu_embedding")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

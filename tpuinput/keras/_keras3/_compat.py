@@ -24,8 +24,8 @@ def _private(module: str, name: str) -> Any:
         return attrgetter(name)(importlib.import_module(f"keras.src.{module}"))
     except (ImportError, AttributeError):
         raise ImportError(
-            f"This Keras has no {module}.{name}. tpuinput supports Keras 3.15 and 3.16: install one "
-            "of those, or upgrade tpuinput."
+            f"This Keras has no {module}.{name}. tpuinput supports Keras 3.15 and 3.16: install "
+            "one of those, or upgrade tpuinput."
         ) from None
 
 
