@@ -12,17 +12,17 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax_tpu_embedding.sparsecore.lib.nn import embedding_spec
 
+from tpuinput._spec.private import private_name
+
 SUPPORTED = "jax-tpu-embedding 0.1.0 to 0.2.0"
 
 
 def _private(module: str, name: str) -> Any:
-    try:
-        return attrgetter(name)(importlib.import_module(module))
-    except (ImportError, AttributeError):
-        raise ImportError(
-            f"The installed {module} has no {name}. tpuinput supports JAX 0.10 to 0.12, with "
-            f"{SUPPORTED}: install those, or upgrade tpuinput."
-        ) from None
+    message = (
+        f"The installed {module} has no {name}. tpuinput supports JAX 0.10 to 0.12, with "
+        f"{SUPPORTED}: install those, or upgrade tpuinput."
+    )
+    return private_name(module, name, if_missing=message)
 
 
 def has_started() -> bool:

@@ -1,23 +1,22 @@
 """Every private name of TensorFlow that we use, each with its reason."""
 
-import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+from tpuinput._spec.private import private_name
 
 SUPPORTED = "TensorFlow 2.19.1 to 2.22"
 
 
 def private(module: str, name: str) -> Any:
     """Returns a name of a module under `tensorflow.python`."""
-    try:
-        return getattr(importlib.import_module(f"tensorflow.python.{module}"), name)
-    except (ImportError, AttributeError):
-        raise ImportError(
-            f"TensorFlow {tf.__version__} has no {module}.{name}. tpuinput supports {SUPPORTED}: "
-            "install one of those, or upgrade tpuinput."
-        ) from None
+    message = (
+        f"TensorFlow {tf.__version__} has no {module}.{name}. tpuinput supports {SUPPORTED}: "
+        "install one of those, or upgrade tpuinput."
+    )
+    return private_name(f"tensorflow.python.{module}", name, if_missing=message)
 
 
 # Keras 3 knows a distributed dataset by this base class, and not by the public interface.

@@ -3,12 +3,12 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import keras
 
 from tpuinput._spec.errors import SpecError
+from tpuinput._spec.private import private_name
 
 BACKEND: str = keras.config.backend()
 
@@ -20,13 +20,11 @@ if BACKEND not in ("jax", "tensorflow"):
 
 
 def _private(module: str, name: str) -> Any:
-    try:
-        return attrgetter(name)(importlib.import_module(f"keras.src.{module}"))
-    except (ImportError, AttributeError):
-        raise ImportError(
-            f"This Keras has no {module}.{name}. tpuinput supports Keras 3.15 and 3.16: install "
-            "one of those, or upgrade tpuinput."
-        ) from None
+    message = (
+        f"This Keras has no {module}.{name}. tpuinput supports Keras 3.15 and 3.16: install "
+        "one of those, or upgrade tpuinput."
+    )
+    return private_name(f"keras.src.{module}", name, if_missing=message)
 
 
 # `compute_mask` would record the mask in a functional model's graph, as a function of the ids.

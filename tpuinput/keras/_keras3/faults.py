@@ -25,7 +25,7 @@ _found: list[BatchError] = []
 
 
 def checked(path: str, spec: FeatureSpec, ids: Any, weights: Any, broken: Any, gains: Any) -> Any:
-    """Returns `gains`, after seeing to it that no row in `broken` goes unnoticed.
+    """Returns `gains`, and reports any row that `broken` marks.
 
     A program that JAX compiled cannot raise without losing the model's weights, which it was
     given to overwrite. In Keras's steps it leaves the row empty and calls back, and `watching`
@@ -88,7 +88,7 @@ def _first(ids: Any, weights: Any, broken: Any) -> tuple[Any, Any, Any]:
 
 
 def _error(path: str, spec: FeatureSpec, row: Any, ids: Any, weights: Any) -> BatchError:
-    """Has NumPy word it, from a batch in which all the rows before that one are empty."""
+    """Returns the error that `clean` raises for the row. Empty rows before it keep its number."""
     parts: list[Any] = [
         None if x is None else [*[[]] * int(row), np.asarray(x).tolist()] for x in (ids, weights)
     ]
@@ -100,7 +100,7 @@ def _error(path: str, spec: FeatureSpec, row: Any, ids: Any, weights: Any) -> Ba
 
 
 def _assertion(path: str, spec: FeatureSpec, ids: Any, broken: Any) -> Any:
-    """It makes no text, which XLA cannot compile."""
+    """Returns an op that fails on a broken row. It joins no strings, since XLA cannot."""
     import tensorflow as tf
 
     most = f", at most max_length={spec.max_length} a row" if spec.max_length else ""

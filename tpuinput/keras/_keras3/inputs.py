@@ -214,7 +214,8 @@ def _check(path: str, spec: FeatureSpec, ids: Any, weights: Any) -> None:
             f'feature "{path}": ids must be integers, not {kind}. {way_out}', path=path
         )
     shape = shape_of(ids)
-    resolver.per_core_batch_size({path: (1, *shape[1:]) if shape else ()})
+    if not shape:
+        resolver.per_core_batch_size({path: shape})  # It has the error for a scalar.
     check_shape(path, spec, shape)
     if weights is None or _is_uneven(ids) or _is_uneven(weights):
         return

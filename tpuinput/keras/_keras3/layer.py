@@ -18,7 +18,7 @@ from tpuinput.keras._keras3.tables.holder import LayerTables
 from tpuinput.keras._shared import functional, saving
 from tpuinput.keras._shared.masks import safe_for_padding
 from tpuinput.keras._shared.other_keras import refuse_use_by
-from tpuinput.keras._shared.settings import Settings, vector_shape
+from tpuinput.keras._shared.settings import NotBuiltError, Settings, vector_shape
 
 _Masked = tuple[Any, Any]  # A feature's vectors, and their mask or None.
 
@@ -89,7 +89,7 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
     def plan(self) -> Plan:
         """The plan that the layer was given, or else the one that `build` found."""
         if (plan := self.settings.plan or self._found_plan) is None:
-            raise _NoValueYetError(
+            raise NotBuiltError(
                 f'Layer "{self.name}" has no plan, since it has not been built for a batch size. '
                 "Call it on a batch, or give it per_core_batch_size."
             )
@@ -214,7 +214,7 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
 
     def _built_tables(self) -> LayerTables:
         if self.tables is None:
-            raise _NoValueYetError(f'Layer "{self.name}" is not built yet. Call it, or call build.')
+            raise NotBuiltError(f'Layer "{self.name}" is not built yet. Call it, or call build.')
         return self.tables
 
     def _from_ids(self, feature: _inputs.Given) -> _Masked:
@@ -266,10 +266,6 @@ def _zeros_for(spec: Any, ids: Any) -> _Masked:
     rows = keras.ops.shape(ids)[0]
     mask = keras.ops.ones((rows, spec.max_length), "bool") if spec.sequence else None
     return keras.ops.zeros(vector_shape(spec, rows)), mask
-
-
-class _NoValueYetError(SpecError, AttributeError):
-    """Also an `AttributeError`, because Keras reads every attribute of a layer when it saves."""
 
 
 wrap_model_methods(TPUEmbedding)

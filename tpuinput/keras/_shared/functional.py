@@ -73,7 +73,7 @@ def holds_buffers(keras: KerasVersion, inputs: Any) -> bool:
 
 @contextlib.contextmanager
 def around_buffers(keras: KerasVersion, model: Any, inputs: Any) -> Iterator[Any]:
-    """Is `inputs_for` for input that follows the model's own, with buffers in the place of ids."""
+    """Like `inputs_for`, for input that has the model's structure but holds buffers."""
     structure, declared = nest.flatten(keras.inputs_of(model))
     given_structure, leaves = nest.flatten(inputs, keras.is_opaque)
     given = dict(zip(given_structure.paths, leaves, strict=True))

@@ -11,6 +11,10 @@ from tpuinput._spec.errors import ShapeError, SpecError
 from tpuinput._spec.specs import FeatureSpec, flatten_features, tables_of
 
 
+class NotBuiltError(SpecError, AttributeError):
+    """Also an `AttributeError`, because Keras reads every attribute of a layer when it saves."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Settings:
     """A layer's checked arguments. Keras leaves a plain object alone, but wraps containers."""

@@ -94,10 +94,8 @@ def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> 
     is_compiled = keras.wants_labels(model)
     has_own_loss = type(model).compute_loss is not keras.model_class.compute_loss
     if label is None and _INPUTS not in batch and (is_compiled or has_own_loss):
-        label, weights = (
-            batch.get("label"),
-            batch.get("sample_weight") if weights is None else weights,
-        )
+        label = batch.get("label")
+        weights = batch.get("sample_weight") if weights is None else weights
         if is_compiled and label is None:
             raise no_label()
         if is_compiled and keras.inputs_of(model) is None:

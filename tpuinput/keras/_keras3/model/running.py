@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpuinput._spec.errors import BatchError, SpecError
+from tpuinput._spec.errors import SpecError
 from tpuinput.keras._keras3 import _compat, faults, inputs
 from tpuinput.keras._keras3.model import building, feeds
 from tpuinput.keras._keras3.model.version import Keras3
@@ -60,16 +60,13 @@ def call(
     version: Keras3, method: Callable[..., Any], model: Any, /, *more: Any, **named: Any
 ) -> Any:
     """Is `Model.__call__`, for a loop, a step or an outer model of the user's own."""
-    try:
-        inputs.check_fits_backend((more, named))
-    except BatchError:
-        if version.layers_in(model):
-            raise
+    if not (layers := version.layers_in(model)):
+        return method(model, *more, **named)
+    inputs.check_fits_backend((more, named))
     data, declared = more[0] if more else None, version.inputs_of(model)
     is_whole = inputs.is_packed_batch(data) or is_batch(data)
-    if _compat.only_finds_shapes() or not (is_whole or functional.holds_buffers(version, data)):
-        return method(model, *more, **named)
-    if not (layers := version.layers_in(model)) or is_batch(declared):
+    is_ours = is_whole or functional.holds_buffers(version, data)
+    if not is_ours or _compat.only_finds_shapes() or is_batch(declared):
         return method(model, *more, **named)
     data = feeds.one_batch(data, layers)
     if declared is None:

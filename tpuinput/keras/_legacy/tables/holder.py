@@ -28,6 +28,7 @@ from tpuinput.keras._legacy.tables import weights as table_weights
 from tpuinput.keras._legacy.tables.sparsecores import SparseCoreTables
 from tpuinput.keras._legacy.tables.stored import StoredTables, load_into, open_for_resharding
 from tpuinput.keras._legacy.versions import recommenders_layer
+from tpuinput.keras._shared.settings import NotBuiltError
 from tpuinput.tf._ids.feature_configs import to_feature_configs
 from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._strategy import is_tpu, topology_of
@@ -59,7 +60,7 @@ class TableHolder(Layer):
 
     def _built_plan(self) -> Plan:
         if self._plan is None:
-            raise _NotBuiltError(f'Layer "{self.name}" is not built yet. Call it, or call build.')
+            raise NotBuiltError(f'Layer "{self.name}" is not built yet. Call it, or call build.')
         return self._plan
 
     @property
@@ -252,10 +253,6 @@ def _in_float32() -> Iterator[None]:
         yield
     finally:
         tf_keras.mixed_precision.set_global_policy(policy)
-
-
-class _NotBuiltError(SpecError, AttributeError):
-    """Also an `AttributeError`, because Keras reads every attribute of a layer when it saves."""
 
 
 def _keep_strings_local(create: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
