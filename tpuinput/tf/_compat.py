@@ -64,6 +64,11 @@ def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(dataset._inputs())
 
 
+def parts_of(value: Any) -> Sequence[Any]:
+    """Returns what a `Composite` is made of, or else the value alone."""
+    return value._parts if isinstance(value, Composite) else [value]
+
+
 def map_until_out_of_range(
     dataset: tf.data.Dataset, function: Callable[..., Any]
 ) -> tf.data.Dataset:

@@ -92,6 +92,20 @@ def shared_seeds(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return _repeated_result(lambda: tf.add_n([seed + one.next_number() for one, seed in found]))
 
 
+_shorter_first: "weakref.WeakSet[tf.data.Dataset]" = weakref.WeakSet()
+
+
+def note_shorter_first_pass(dataset: tf.data.Dataset) -> None:
+    """Records that a state makes the first pass of `dataset` shorter than the later ones."""
+    _shorter_first.add(dataset)
+
+
+def has_shorter_first_pass(data: Any) -> bool:
+    """Tells whether a dataset, or the result of `distribute`, reads from a dataset so noted."""
+    datasets = (one for one in _compat.parts_of(data) if isinstance(one, tf.data.Dataset))
+    return any(step in _shorter_first for one in datasets for step in _steps_of(one))
+
+
 def _steps_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     pending, seen = [dataset], set()
     while pending:

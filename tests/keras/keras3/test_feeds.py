@@ -280,3 +280,18 @@ def test_a_mask_of_the_users_own_is_no_padding(folder):
     model = models.keras.Model(inputs, layer(inputs["features"]) * inputs["mask"])
     x = {"features": np.array([[1], [2]]), "mask": np.array([[0.0, 1.0], [0.0, 0.0]])}
     assert model.predict(x, verbose=0).tolist() == x["mask"].tolist()
+
+
+@runs_under("tf_keras", "jax")
+def test_a_short_first_pass_cannot_shorten_later_epochs(folder):
+    models, case = case_of(folder, "functional", "plain")
+    files = folder / "job.toml", folder / "rows.csv"
+    state = tpuinput.read(*files, per_host_batch_size=job.BATCH).get_state(2)
+    model, resumed = case.model(), case.data(tf_data=True, state=state)
+    with pytest.raises(SpecError, match="first pass short"):
+        model.fit(resumed, epochs=2, verbose=0)
+    model.fit(resumed, verbose=0)  # As the error advises.
+    before = models.weights_of(model)
+    model.fit(case.data(tf_data=True), epochs=2, verbose=0)
+    expected = job.after_an_epoch(job.after_an_epoch(before))
+    models.assert_same_weights(models.weights_of(model), expected, 1e-5)

@@ -7,6 +7,7 @@ layer and the data is ours: a batch, a step of `remainder="pad"`, or buffers for
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -161,19 +162,32 @@ def take_batches(keras: KerasVersion, with_outputs: Callable[..., Any]) -> None:
             return result
         return with_outputs(result, lambda outputs: {_OUTPUTS: outputs, _REAL: parts[0]["mask"]})
 
-    def fit(method: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
-        data = arguments[0] if arguments else keywords.get("x")
-        if keywords.get("class_weight") and is_batch(getattr(data, "element_spec", None)):
+    wraps_method(base, "fit")(_checked_fit)
+    wraps_method(base, "train_step")(learn)
+    wraps_method(base, "test_step")(learn)
+    wraps_method(base, "predict_step")(predict)
+
+
+def _checked_fit(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Refuses what Keras would get wrong with a dataset of `read_dataset`."""
+    given = inspect.signature(method).bind(*arguments, **keywords).arguments
+    data: Any = given.get("x")
+    if hasattr(data, "element_spec"):
+        from tpuinput.tf._passes import has_shorter_first_pass
+
+        if given.get("class_weight") and is_batch(data.element_spec):
             raise SpecError(
                 "Keras cannot find the classes in these batches. Map the dataset to "
                 '(batch, batch["label"]); or name a column of weights as data.sample_weight.'
             )
-        return method(model, *arguments, **keywords)
-
-    wraps_method(base, "fit")(fit)
-    wraps_method(base, "train_step")(learn)
-    wraps_method(base, "test_step")(learn)
-    wraps_method(base, "predict_step")(predict)
+        has_later_epochs = given.get("epochs", 1) - given.get("initial_epoch", 0) > 1
+        if has_later_epochs and not given.get("steps_per_epoch") and has_shorter_first_pass(data):
+            raise SpecError(
+                "This dataset's state makes its first pass short, and Keras would end every epoch "
+                "after that many steps. Finish that pass with a fit of one epoch, and go on with a "
+                "dataset that has no state; or repeat() the dataset, and pass steps_per_epoch."
+            )
+    return method(*arguments, **keywords)
 
 
 def without_padding(result: Any, map_structure: Callable[..., Any], order: Any = None) -> Any:

@@ -15,7 +15,13 @@ from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import FeatureSpec
 from tpuinput._storage.documents import PathLike
 from tpuinput.tf._assertions import plain_python
-from tpuinput.tf._passes import PassCounter, ReadPass, counting_options, note_shared
+from tpuinput.tf._passes import (
+    PassCounter,
+    ReadPass,
+    counting_options,
+    note_shared,
+    note_shorter_first_pass,
+)
 from tpuinput.tf._read.features import element_of
 from tpuinput.tf._read.records import records_dataset
 
@@ -85,6 +91,8 @@ def read_dataset(
     counter = PassCounter(resumes=state is not None)
     dataset = _dataset(epochs, counter.passes, allow_python, allow_ops)
     dataset = dataset.with_options(counting_options())
+    if epoch.first_step:
+        note_shorter_first_pass(dataset)
     if settings.num_hosts > 1 and (settings.shuffle or epochs[1:]):
         note_shared(dataset, counter, epoch.seed * settings.shuffle)
     return dataset
