@@ -6,6 +6,7 @@ The adapters are imported by name, each with its framework: `tpuinput.tf`, `tpui
 
 from tpuinput._analysis.check import Finding, check
 from tpuinput._analysis.offline.prepare import prepare
+from tpuinput._analysis.offline.statistics import build_statistics
 from tpuinput._analysis.offline.vocabularies import build_vocabularies
 from tpuinput._analysis.profile import Profile, profile
 from tpuinput._batch.id_batch import IdBatch
@@ -50,6 +51,7 @@ __all__ = [
     "SpecError",
     "TableSpec",
     "Topology",
+    "build_statistics",
     "build_vocabularies",
     "check",
     "feed",

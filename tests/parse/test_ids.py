@@ -113,7 +113,7 @@ def test_ids_parse_as_python_parses_them(texts, is_hex):
 
 @given(st.lists(st.floats(-(2.0**100), 2.0**100) | st.integers(-(10**9), 10**9), min_size=1))
 def test_numbers_parse_as_python_parses_them(numbers):
-    values = fixed_numbers(pa.array(map(str, numbers)), Data(), 1)
+    values = fixed_numbers(pa.array(map(str, numbers)), Data(), 1, False).values
     assert values.tolist() == np.array(numbers, np.float32).tolist()
 
 

@@ -14,7 +14,7 @@ from tests.samples import config_of, written
 from tpuinput import BatchError
 from tpuinput._batch.id_batch import trimmed
 from tpuinput._order.corpus import Corpus
-from tpuinput._parse.bad_rows import parse_block
+from tpuinput._parse.features import parse_block
 from tpuinput._sources.memory import column_of
 
 JOB = """

@@ -25,6 +25,7 @@ _NOTABLE_SKEW = 2
 
 def advise(config: Config, plan: Plan, result: dict[str, Any]) -> list[str]:
     advice = [*_on_sample(result), *_on_fit(plan, result), *_on_replication(result)]
+    advice += on_joins(result)
     kinds = {
         "with words that may be no words": _on_odd_words,
         "with one very common id": _on_hot_ids,
@@ -46,6 +47,16 @@ def _on_sample(result: dict[str, Any]) -> Iterator[str]:
             "A bad id, a longer row or a burst of one id among them can still stop the job. "
             "Leave out --sample to check them all."
         )
+
+
+def on_joins(result: dict[str, Any]) -> Iterator[str]:
+    for name, join in result["joins"].items():
+        if join["unmatched_share"] >= _NOTABLE_UNKNOWN:
+            yield (
+                f"{percent(join['unmatched_share'])} of the rows have no match in [joins.{name}], "
+                f"so its columns are empty there. The first: {join['first_unmatched']}. Keys "
+                'match as words, so "007" is not 7.'
+            )
 
 
 def worth_replicating(
@@ -79,7 +90,7 @@ def worth_replicating(
                 "skew": max(skews.get(name, 1) for name in chosen),
                 "bytes_per_core": cost,
                 "max_lengths": {
-                    p: w for p, w in widths.items() if w > 1 or config.sources[p].separator
+                    p: w for p, w in widths.items() if w > 1 or config.sources[p].is_multivalent
                 },
                 "to_unstack": [name for names in listed for name in names if name in chosen],
             }
@@ -166,7 +177,7 @@ def _on_table_sizes(config: Config, plan: Plan, result: dict[str, Any]) -> Itera
     folded = set()  # A hashed or wrapped id changes with the table's size.
     for source in sources_of(config):
         feature = result["features"][source.path]
-        if source.reads_words or feature["invalid_ids"] or feature["wrapped_ids"]:
+        if not source.reads_integers or feature["invalid_ids"] or feature["wrapped_ids"]:
             folded.add(feature["table"])
         if feature["ids"]:
             largest[feature["table"]] = max(feature["max_id"], largest.get(feature["table"], 0))
@@ -188,7 +199,7 @@ def _on_losses(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[_
         dropped = feature["invalid_ids"] if spec.on_invalid == "drop" else 0
         cut = feature["truncated_ids"] if spec.truncate != "error" else 0
         total = feature["ids"] + dropped + cut
-        if not total and not feature["invalid_ids"]:
+        if not total and not source.cross and not feature["invalid_ids"]:
             yield 1, f"{path} has no id in any row. Is {quoted(source.columns)} the right column?"
         unknown = feature.get("unknown_share", 0)
         if unknown >= _NOTABLE_UNKNOWN and not result["problems"]:

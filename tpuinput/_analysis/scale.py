@@ -39,8 +39,8 @@ def scale_advice(config: Config, widths: Sequence[int], largest: np.ndarray) -> 
     peaks = (part.max(initial=0) for part in np.split(largest, np.cumsum(widths, dtype=int)))
     return [
         f'Dense column "{name}" has values as large as {peak:.2g}, too large for a model to train '
-        f'on. Take "{name}" out of dense, or set dense_transform = "log1p" under [data], which '
-        f"applies to all dense columns.{again}"
+        f'on. Take "{name}" out of dense, or set dense_transform = {{ "{name}" = "log1p" }} under '
+        f'[data]; "standard" suits a column that varies little beside its size.{again}'
         for name, peak in zip(names, peaks, strict=False)
         if peak >= _TOO_LARGE
     ]

@@ -17,9 +17,10 @@ from tpuinput._analysis.pools import as_rows, joined
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
 from tpuinput._analysis.runners.runner import Runner
 from tpuinput._analysis.scale import largest_magnitudes, scale_advice
-from tpuinput._analysis.tallies import FeatureTally
+from tpuinput._analysis.tallies import FeatureTally, JoinTally
 from tpuinput._analysis.words import in_natural_order
 from tpuinput._batch.id_batch import IdBatch
+from tpuinput._config.columns import used_joins
 from tpuinput._config.model import Config, dense_widths, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.epoch import MAX_BATCH_SIZE
@@ -29,6 +30,7 @@ from tpuinput._pack.results import Stats
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
+from tpuinput._parse.joins.joined import JoinedChunk, chunk_of
 from tpuinput._parse.plain.parser import plain_rows
 from tpuinput._parse.rows import Rows
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
@@ -60,6 +62,7 @@ class _Tallies:
         self.largest_dense = np.zeros(sum(dense_widths(config)), np.float32)  # By magnitude.
         narrowed = {feature.path: feature.spec for feature in view_of(plan).replicated}
         shards, raw = num_sparsecores(plan.topology), (config.prepared_from or config).sources
+        self.joins = {join.name: JoinTally(join.name) for join in used_joins(config)}
         self.features: dict[str, FeatureTally] = {}
         for one in sources_of(config):
             source = dataclasses.replace(one, spec=narrowed.get(one.path, one.spec))
@@ -81,6 +84,9 @@ class _Tallies:
                 good = rows.good()
                 pairs = zip(self.features.values(), good.ids, strict=True)
                 ids = [tally.add(chunk, raw) for tally, raw in pairs]
+                if isinstance(chunk, JoinedChunk) and len(good):
+                    for join in self.joins.values():
+                        join.add(chunk, ~rows.skipped[chunk.loaded])
                 if any(tally.examples for tally in self.features.values()):
                     self.packing = None  # No limits can come of this run, but counting goes on.
                 dense = largest_magnitudes(rows.numbers)[: len(self.largest_dense)]
@@ -101,6 +107,8 @@ class _Tallies:
         self.largest_dense = np.maximum(self.largest_dense, later.largest_dense)
         for path, tally in self.features.items():
             tally.merge(later.features[path])
+        for name, join in self.joins.items():
+            join.merge(later.joins[name])
         if self.packing and later.packing:
             self.packing.merge(later.packing)
         else:
@@ -126,7 +134,7 @@ def _batches(parts: Iterable[Rows], size: int) -> Iterator[list[IdBatch]]:
 
 def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
     """Bad ids are left for the tallies to count, unless their rows are skipped."""
-    chunk, strict = Chunk(config, block), config.data.skips_bad_rows
+    chunk, strict = chunk_of(config, block), config.data.skips_bad_rows
     rows = plain_rows(config, block, check_ids=strict)
     return chunk, rows_of(chunk, strict=strict) if rows is None else rows
 
@@ -204,6 +212,7 @@ def survey(
         "headroom": headroom,
         "packed_batches": packing.batches if packing else 0,
         "features": {path: tally.result() for path, tally in features.items()},
+        "joins": {name: tally.result() for name, tally in found.joins.items()},
         "limits": {},
         "stacks": {},
         "held_out": packing and packing.held_out(),

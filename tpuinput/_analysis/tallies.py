@@ -1,4 +1,4 @@
-"""What `profile` counts of each feature. No tally grows with the rows."""
+"""What `profile` counts of each feature and join. No tally grows with the rows."""
 
 import contextlib
 import dataclasses
@@ -10,12 +10,14 @@ import numpy as np
 
 import tpuinput._analysis._counters as _counters
 from tpuinput._analysis.words import count_of
-from tpuinput._batch.cleaning import clean, first_fault
+from tpuinput._batch.cleaning import clean, first_fault, lenient
 from tpuinput._batch.id_batch import Array, IdBatch, held_by, holding, trimmed
-from tpuinput._config.model import FeatureSource
+from tpuinput._config.columns import columns_behind
+from tpuinput._config.model import FeatureSource, joins_of
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
+from tpuinput._parse.joins.joined import JoinedChunk
 from tpuinput._parse.words import Words, words_in
 from tpuinput._plan.memory import table_bytes
 from tpuinput._sources.layouts import matches
@@ -80,11 +82,7 @@ class FeatureTally:
         is_small = table_bytes(source.spec.table) <= MOST_REPLICATED_BYTES
         self.loads = np.zeros(shards * is_small, np.int64)
         self._source, spec, self.table = source, source.spec, source.spec.table.name
-        self._lenient = dataclasses.replace(
-            spec,
-            on_invalid=spec.on_invalid.replace("error", "drop"),
-            truncate=spec.truncate.replace("error", "keep_first" if spec.max_length else "error"),
-        )
+        self._lenient = lenient(spec)
         self._uncut = dataclasses.replace(spec, max_length=None, sequence=False, truncate="error")
         self.counts: Counter[str] = Counter()  # Of ids by kind, such as "unknown".
         self._least: dict[str, int] = {}
@@ -109,7 +107,7 @@ class FeatureTally:
         if self._source.reads_words:
             for name in self._source.columns:
                 with contextlib.suppress(Fault):  # Parsing has dealt with it.
-                    cells = chunk.columns[name][:_ODD_ROWS]
+                    cells = chunk.cells(name)[:_ODD_ROWS]
                     self._look_at(words_in(cells, chunk.data, self._source))
             self._odd_words = Counter(dict(self._odd_words.most_common(_COMMON_IDS_KEPT)))
         if vocabulary := self.vocabulary:
@@ -184,7 +182,7 @@ class FeatureTally:
         if kind not in self.examples:
             error = first_fault(spec, raw)
             assert error is not None
-            self.examples[kind] = chunk.place(error.row, self._source.columns)
+            self.examples[kind] = chunk.place(error.row, columns_behind(chunk.config, self._source))
 
     def problems(self) -> list[str]:
         """Words each kind of bad id, with its count, its first example and the way out."""
@@ -237,4 +235,31 @@ class FeatureTally:
             "odd_words": dict(self._odd_words.most_common(8)),
             "commonest_id": top_id,
             "commonest_id_count": top_count,
+        }
+
+
+class JoinTally:
+    """The rows whose key a side table lacks."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._rows, self._unmatched, self._example = name, 0, 0, ""
+
+    def add(self, chunk: JoinedChunk, is_good: Array) -> None:
+        join = next(one for one in joins_of(chunk.config) if one.name == self._name)
+        unmatched = (chunk.matches(join).rows < 0) & is_good
+        self._rows += int(np.count_nonzero(is_good))
+        self._unmatched += int(np.count_nonzero(unmatched))
+        if self._unmatched and not self._example:
+            self._example = chunk.place(int(unmatched.argmax()), join.keys)
+
+    def merge(self, later: Self) -> None:
+        self._rows += later._rows
+        self._unmatched += later._unmatched
+        self._example = self._example or later._example
+
+    def result(self) -> dict[str, str | float | None]:
+        return {
+            "unmatched_rows": self._unmatched,
+            "unmatched_share": self._unmatched / self._rows,
+            "first_unmatched": self._example or None,
         }

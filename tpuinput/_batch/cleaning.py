@@ -3,6 +3,7 @@
 The kernel and `tpuinput.tf.clean` apply the same rules; tests hold them to these results.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,15 @@ def clean(
         return _apply_rules(spec, batch, mask, terms)
     except Fault as fault:
         raise fault.in_batch(path) from None
+
+
+def lenient(spec: FeatureSpec) -> FeatureSpec:
+    """Returns rules that remove what the spec's refuse."""
+    return replace(
+        spec,
+        on_invalid=spec.on_invalid.replace("error", "drop"),
+        truncate=spec.truncate.replace("error", "keep_first" if spec.max_length else "error"),
+    )
 
 
 def first_fault(spec: FeatureSpec, batch: IdBatch) -> Fault | None:

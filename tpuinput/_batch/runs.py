@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged
+from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform, width_of
 
 
 def cut(batch: IdBatch, start: int, stop: int) -> IdBatch:
@@ -29,9 +29,11 @@ def join(parts: Sequence[IdBatch]) -> IdBatch:
 
 def take(batch: IdBatch, rows: Array) -> IdBatch:
     """Returns a copy of the rows with these numbers, in that order."""
-    lengths = np.diff(batch.offsets)[rows]
-    offsets = offsets_of(lengths)
-    picks = np.repeat(batch.offsets[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
+    if (width := width_of(batch)) > 0 and batch.weights is None:
+        return uniform(batch.values.reshape(-1, width).take(rows, 0).ravel(), len(rows), width)
+    starts = batch.offsets[:-1].take(rows)
+    offsets = offsets_of(lengths := batch.offsets[1:].take(rows) - starts)
+    picks = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
     weights = None if batch.weights is None else batch.weights[picks]
     return ragged(batch.values[picks], offsets, weights)
 

@@ -24,6 +24,7 @@ from tpuinput._train.stopping import StoppedError
 _COMMANDS = {
     "plan": ("CONFIG", "Shows how the batch splits, the stacks, and memory a chip."),
     "vocabulary": ("CONFIG FILE...", "Counts the values, and writes the vocabulary files."),
+    "statistics": ("CONFIG FILE...", "Measures means, deviations and quantiles, and writes them."),
     "prepare": ("CONFIG FILE...", "Writes shuffled shards of ids, with their config and limits."),
     "profile": ("CONFIG FILE...", "Reads, checks and measures every row, and fits limits."),
     "check": ("CONFIG", "Says whether the job is fit to launch."),

@@ -14,9 +14,11 @@ from tpuinput._cli import output
 from tpuinput._cli.output import Table
 from tpuinput._cli.target import define_limit_flags, define_runner_flags, load_target
 from tpuinput._config.limits_file import MAX_LIMITS_BYTES, save_limits
+from tpuinput._config.model import statistics_of
 from tpuinput._console import progress_bar, tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._pack.pack import check_packable
+from tpuinput._parse.joins.side_table import side_files
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage import objects
 from tpuinput._storage.documents import check_writable, exists, write_document
@@ -37,7 +39,9 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     corpus = Corpus(target.config, files)
     if options.out is not None:
         check_packable(target.plan, needs_limits=False)
-    _check_targets([options.out, options.report], [path, *(file.name for file in corpus.files)])
+    inputs = [path, *(file.name for file in [*corpus.files, *side_files(target.config)])]
+    inputs += [one.path for one in [statistics_of(target.config)] if one]
+    _check_targets([options.out, options.report], inputs)
 
     started = time.monotonic()
 
@@ -171,8 +175,13 @@ def _tables(result: dict[str, Any]) -> list[Table]:
         "buffer full",
         "skew",
     )
+    joins = [
+        (name, f"{join['unmatched_rows']:,}", percent(join["unmatched_share"]))
+        for name, join in result["joins"].items()
+    ]
     tables = [
         Table("Features", by_feature + ("wrapped",) * wraps + ("unknown",) * looks_up, features),
+        Table("Joins", ("side table", "rows with no match", "share"), joins),
         Table("Limits", by_stack, stacks),
     ]
     return [table for table in tables if table.rows]

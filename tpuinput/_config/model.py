@@ -1,19 +1,25 @@
 """A loaded config: a job's features, and where in the data each one is."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tpuinput._batch.id_batch import Array
+from tpuinput._config.counts import shares_of
+from tpuinput._config.statistics import Statistics
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._plan.stacking import Stacking
+from tpuinput._spec.checks import suggest
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.nest import Structure
 from tpuinput._spec.specs import FeatureSpec
 from tpuinput._spec.topology import Topology
 
 PARSES = ("int", "hex", "hash", "vocabulary", "int64_bytes")
+TIME_PARTS = {"hour": 24, "weekday": 7, "day": 31, "month": 12}  # With the ids that each has.
+TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # In a second.
 SPLIT_COLUMN = "split/place"  # In prepared data.
 
 
@@ -24,7 +30,7 @@ class Data:
     columns: tuple[str, ...] | None = None
     label: str | tuple[str, ...] | None = None
     dense: tuple[str, ...] = ()
-    dense_transform: str = "none"
+    dense_transform: str | Mapping[str, str] = "none"
     delimiter: str | None = None
     encoding: str | None = None
     decimal: str = "."
@@ -47,6 +53,9 @@ class Data:
     rules_version: int = 2  # It is 1 in a checkpoint up to format 2, and a prepared folder of 1.
     on_bad_row: str = "error"
     max_bad_rows: float | None = None
+    time: str | None = None
+    time_unit: str | None = None
+    statistics: str | None = None
 
     @property
     def skips_bad_rows(self) -> bool:
@@ -57,6 +66,12 @@ class Data:
     def labels(self) -> tuple[str, ...]:
         """The label's columns, whether there is none, one or a list."""
         return _names(self.label)
+
+    @property
+    def transforms(self) -> tuple[str, ...]:
+        """The transform of each dense column."""
+        given = self.dense_transform
+        return tuple(given if isinstance(given, str) else given.get(k, "none") for k in self.dense)
 
 
 def value_rules(data: Data, *, is_text: bool) -> Data:
@@ -93,14 +108,20 @@ class FeatureSource:
 
     path: str
     spec: FeatureSpec
-    column: str | tuple[str, ...]
-    parse: str
+    column: str | tuple[str, ...]  # A cross has none.
+    parse: str  # One of `PARSES`, or for a derived feature "buckets", "time" or "cross".
     separator: str  # Empty for one id a cell.
     weights: str | None
     padding: str | None = None
     lists: bool = True
     vocabulary: Vocabulary | None = None  # That of its table.
     has_steps: bool = False  # Whether it is a sequence in a feature list. Only the files tell.
+    boundaries: tuple[float, ...] = ()  # Each is a float32. Under `quantiles`, the statistics'.
+    quantiles: int | None = None
+    time_part: str | None = None
+    time_unit: str | None = None
+    cross: tuple[str, ...] = ()  # The paths of other features.
+    crosses_lists: bool = False  # Whether one of those is multivalent.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -110,7 +131,8 @@ class FeatureSource:
     @property
     def is_multivalent(self) -> bool:
         """Whether the config itself says that a row may have several ids."""
-        return bool(self.separator or self.columns[1:]) or self.parse == "int64_bytes"
+        has_lists = bool(self.separator or self.columns[1:]) or self.parse == "int64_bytes"
+        return has_lists or self.crosses_lists
 
     @property
     def is_weighted(self) -> bool:
@@ -118,9 +140,31 @@ class FeatureSource:
         return bool(self.weights) or self.has_steps
 
     @property
+    def reads_integers(self) -> bool:
+        """Whether the cells are the ids themselves, and so may lie outside the table."""
+        return self.parse in ("int", "hex", "int64_bytes")
+
+    @property
     def reads_words(self) -> bool:
         """Whether ids come from words, by a hash or a vocabulary."""
         return self.parse in ("hash", "vocabulary")
+
+
+@dataclass(frozen=True)
+class Join:
+    """A `[joins.NAME]` section. Its files are listed when they are first read."""
+
+    name: str
+    files: tuple[str, ...] = field(compare=False)  # As the config gives them, less credentials.
+    paths: tuple[str, ...] = field(repr=False)  # In full.
+    keys: tuple[str, ...]  # Columns of the rows.
+    side_keys: tuple[str, ...]  # The side table's column for each.
+    layout: Data  # Only the keys that say how its files are laid out.
+    # What its first use listed and read. The config goes on with that if the files change.
+    held: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"held": {}}
 
 
 @dataclass(frozen=True)
@@ -153,6 +197,8 @@ class Config:
     _vocabularies: tuple[tuple[str, Vocabulary], ...] = ()
     prepared_from: "Config | None" = None
     _binary_labels: tuple[str, ...] = ()
+    _joins: tuple[Join, ...] = ()
+    _statistics: Statistics | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (origin := state.get("prepared_from")) and "rules_version" not in vars(origin.data):
@@ -172,13 +218,34 @@ class Config:
 
     @property
     def sources(self) -> dict[str, FeatureSource]:
-        """By path: each `spec`, `column`, `parse`, `separator`, `weights` and `vocabulary`."""
+        """By path, each one's `spec`, `vocabulary`, and keys such as `column` and `boundaries`."""
         return {source.path: source for source in self._sources}
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
         """By table, each vocabulary's `name`, `path`, `oov_buckets`, `size` and `digest`."""
         return dict(self._vocabularies)
+
+    def sampling_probabilities(self, table: str) -> Array:
+        """Returns each id's share of the uses that `tpuinput vocabulary` counted.
+
+        A retrieval model that takes a batch's other items as negatives subtracts the logarithm of
+        these from its scores, which is known as the logQ correction.
+
+        Args:
+            table: The name of a table that has a vocabulary.
+
+        Returns:
+            float32 `[vocabulary_size]`, with a sum of 1. An id that no counted row had gets 0.
+        """
+        raw = self.prepared_from or self
+        users = {one.spec.table.name: one for one in sources_of(raw) if one.vocabulary}
+        if table not in users:
+            raise SpecError(
+                f'There is no table "{table}" with a vocabulary, and only such a table\'s values '
+                f"are counted.{suggest(table, users)}"
+            )
+        return shares_of(raw.vocabularies[table], users[table].spec.table.vocabulary_size)
 
     def plan(
         self,
@@ -239,6 +306,24 @@ def with_sources(config: Config, sources: Iterable[FeatureSource]) -> Config:
     return replace(config, _sources=tuple(sources))
 
 
+def joins_of(config: Config) -> tuple[Join, ...]:
+    return config._joins  # noqa: SLF001
+
+
+def with_joins(config: Config, joins: Iterable[Join]) -> Config:
+    return replace(config, _joins=tuple(joins))
+
+
+def detached(config: Config) -> Config:
+    """Returns an equal config that holds no side table, for a cache to keep."""
+    return with_joins(config, map(replace, joins_of(config))) if joins_of(config) else config
+
+
+def statistics_of(config: Config) -> Statistics | None:
+    """Returns the statistics file, if a feature or a dense column needs it."""
+    return config._statistics  # noqa: SLF001
+
+
 def dense_widths(config: Config) -> tuple[int, ...]:
     """Returns the numbers that each dense column has in a row."""
     return config._dense_widths or (1,) * len(config.data.dense)  # noqa: SLF001
@@ -257,38 +342,6 @@ def with_binary_labels(config: Config, labels: Iterable[str]) -> Config:
     return replace(config, _binary_labels=tuple(labels))
 
 
-def input_columns(config: Config) -> tuple[str, ...]:
-    """Returns the columns that a model reads."""
-    names = [name for one in sources_of(config) for name in (*one.columns, one.weights) if name]
-    return tuple(dict.fromkeys([*names, *config.data.dense]))
-
-
-def default_split(config: Config) -> tuple[str, ...]:
-    """Returns the columns that decide a holdout unless `split_by` does."""
-    ids = (name for one in sources_of(config) for name in one.columns)
-    return tuple(dict.fromkeys([*ids, *config.data.dense]))
-
-
-def split_sources(config: Config) -> dict[str, FeatureSource | None]:
-    """Returns how each column under `split_by` is read: as a feature, or for None as numbers."""
-    word = FeatureSource("", FeatureSpec(sources_of(config)[0].spec.table), "", "hash", "", None)
-    found = {k: replace(word, path=k, column=k, lists=False) for k in config.data.split_by}
-    features = {name: one for one in reversed(sources_of(config)) for name in one.columns}
-    every = found | dict.fromkeys(config.data.dense) | features
-    return {name: every[name] for name in sorted(config.data.split_by)}
-
-
-def separator_of(config: Config, column: str) -> str:
-    users = (one for one in sources_of(config) if column in (*one.columns, one.weights))
-    return next((one.separator for one in users), "")
-
-
-def position_in(column: str) -> tuple[str, int]:
-    """Returns "X" and 3 for "X[3]", and any other name with -1."""
-    found = re.fullmatch(r"(?s)(.+)\[([0-9]{1,9})\]", column)
-    return (found[1], int(found[2])) if found else (column, -1)
-
-
 def structure_of(config: Config) -> Structure:
     return config._structure  # noqa: SLF001
 
@@ -304,23 +357,3 @@ def check_plan_of(config: Config, plan: Plan) -> None:
                 "with config.plan().",
                 path=path,
             )
-
-
-def needed_columns(config: Config) -> dict[str, str]:
-    """Returns each column that the config reads, with its first user in words."""
-    needed: dict[str, str] = {}
-    for source in sources_of(config):
-        for name in source.columns:
-            needed.setdefault(name, f'feature "{source.path}"')
-        if source.weights:
-            needed.setdefault(source.weights, f'the weights of feature "{source.path}"')
-    data = config.data
-    for user, names in (
-        ("the label", data.labels),
-        ("the dense input", data.dense),
-        ("the sample weight", _names(data.sample_weight)),
-        ("keep", data.keep),
-        ("split_by", [SPLIT_COLUMN] if data.split_by and config.prepared_from else data.split_by),
-    ):
-        needed |= {name: user for name in names if name not in needed}
-    return needed

@@ -70,7 +70,7 @@ class Vocabulary:
     def lines(self) -> bytes:
         """Returns the file as plain UTF-8, with a line feed after each value."""
         lines = _read(self.path, verbatim=True)
-        if _digest(lines) != self.digest:
+        if digest_of(lines) != self.digest:
             raise _changed(self)
         return lines
 
@@ -149,7 +149,7 @@ def _load(path: str, stamp: tuple[int, ...], *, verbatim: bool) -> _Loaded:
     ends = np.stack([data[offsets[:-1]], data[offsets[1:] - 1]])
     spaced = np.flatnonzero(np.isin(ends, list(b" \t\v\f")).any(axis=0)).tolist()
     by_word = {data[offsets[line] : offsets[line + 1]].tobytes(): line for line in spaced}
-    versions, digest = _versions_of(path), _digest(lines)
+    versions, digest = _versions_of(path), digest_of(lines)
     digests = frozenset([digest])
     for old in list(versions):
         if _digest_of_first(old.size, lines) == old.digest:
@@ -169,10 +169,10 @@ def _read(path: str, *, verbatim: bool) -> bytes:
     return lines and lines + b"\n"
 
 
-def _digest(lines: bytes) -> str:
+def digest_of(lines: bytes) -> str:
     return hashlib.sha256(lines).hexdigest()[:32]
 
 
 def _digest_of_first(size: int, lines: bytes) -> str | None:
     ends = np.flatnonzero(np.frombuffer(b"\n" + lines, np.uint8) == ord("\n"))
-    return _digest(lines[: ends[size]]) if size < len(ends) else None
+    return digest_of(lines[: ends[size]]) if size < len(ends) else None

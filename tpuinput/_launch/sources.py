@@ -1,4 +1,4 @@
-"""What a launch copies: tpuinput's code for --install, that of --model, and vocabularies."""
+"""What a launch copies: tpuinput's code for --install, that of --model, and a config's files."""
 
 import ast
 import hashlib
@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tpuinput import SpecError
-from tpuinput._config.vocabulary import Vocabulary
+from tpuinput._config.columns import used_joins
+from tpuinput._config.model import statistics_of
 from tpuinput._launch.host.install import REQUIREMENTS
+from tpuinput._storage.listing import list_paths
 from tpuinput._train.job.job import Job
 from tpuinput._train.user_model import ModelLocation, module_file
 
@@ -36,30 +38,38 @@ def digest(framework: str) -> str:
     return total.hexdigest()
 
 
-def vocabularies_beside(job: Job, hosts_see: Callable[[str], bool]) -> list[Path]:
-    """Returns the vocabularies that go with a copy of the config, as paths from its folder."""
-    names = [one.name for one in _needed_vocabularies(job) if not hosts_see(one.name)]
-    for name in names:
+def files_beside(job: Job, folder: Path, hosts_see: Callable[[str], bool]) -> list[Path]:
+    """Returns the files that go with a copy of the config, as paths from its folder."""
+    found = set()
+    for name, path in _named_files(job):
+        if hosts_see(name):
+            continue
         if name.startswith(("/", "~", "file:")) or ".." in Path(name).parts:
             raise SpecError(
                 f'The hosts get what is beside or below the config, and "{name}" is not. Move it.'
             )
-    return sorted(set(map(Path, names)))
+        # A side table may be a folder or a glob.
+        found |= {Path(file.path).relative_to(folder) for file in list_paths([path])}
+    return sorted(found)
 
 
-def refuse_unseen_vocabularies(job: Job, hosts_see: Callable[[str], bool]) -> None:
+def refuse_unseen_files(job: Job, hosts_see: Callable[[str], bool]) -> None:
     """For a config that the hosts read where it is."""
-    for one in _needed_vocabularies(job):
-        if not hosts_see(one.path):
+    for _, path in _named_files(job):
+        if not hosts_see(path):
             raise SpecError(
-                f'The hosts cannot see "{one.path}". Put it beside the config, and give its name '
+                f'The hosts cannot see "{path}". Put it beside the config, and give its name '
                 "there without a folder."
             )
 
 
-def _needed_vocabularies(job: Job) -> list[Vocabulary]:
+def _named_files(job: Job) -> list[tuple[str, str]]:
+    """Returns each file that the hosts read for the config: its name there, and its full path."""
     # Prepared data has ids, so only a warm start reads the words behind them.
-    return list((job.origin if job.options.warm_start else job.config).vocabularies.values())
+    words = (job.origin if job.options.warm_start else job.config).vocabularies.values()
+    named = [(one.name, one.path) for one in (*words, statistics_of(job.config)) if one]
+    joins = used_joins(job.config)
+    return named + [pair for one in joins for pair in zip(one.files, one.paths, strict=True)]
 
 
 def model_files(location: ModelLocation) -> list[Path]:

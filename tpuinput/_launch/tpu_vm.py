@@ -79,9 +79,9 @@ class _Launch:
         options, limits = self._options, job.options.limits
         local = [Path(Place.of(one).path) for one in (config, *limits) if not _is_uri(one)]
         if _is_uri(config):
-            sources.refuse_unseen_vocabularies(job, _is_uri)
+            sources.refuse_unseen_files(job, _is_uri)
         else:
-            names = sources.vocabularies_beside(job, _is_uri)
+            names = sources.files_beside(job, local[0].parent, _is_uri)
             local += sorted({local[0].parent / name.parts[0] for name in names})
         commands = self.preparation(local)
         for_host = self._identity() + [f"--python={options.python}"] * bool(options.python)

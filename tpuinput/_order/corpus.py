@@ -12,12 +12,12 @@ import numpy as np
 from pyarrow import fs
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, sources_of, with_sources
+from tpuinput._config.model import Config, detached, joins_of, sources_of, with_sources
 from tpuinput._order.entry_points import EntryPoint, EntryPoints
 from tpuinput._order.workers import Prefetches, thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
-from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import with_widths_of
+from tpuinput._parse.joins.joined import chunk_of
 from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
 from tpuinput._sources.formats import open_source
@@ -66,7 +66,6 @@ def _index(file: File, config: Config, most_seek_points: int) -> Index:
     return open_source(file, config).index(most_seek_points)
 
 
-@cached_by_file
 def _with_shapes(file: File, config: Config) -> Config | None:
     """Returns None for a file with no rows. A fault is left for the step that holds its row."""
     for rows in (SAMPLE_ROWS, 1):
@@ -74,7 +73,7 @@ def _with_shapes(file: File, config: Config) -> Config | None:
             blocks = open_source(file, config).blocks(0, rows, NO_SEEK_POINTS, small=True)
             if (block := next(blocks, None)) is None:
                 return None
-            chunk, sources = Chunk(config, block), sources_of(config)
+            chunk, sources = chunk_of(config, block), sources_of(config)
             stepped = {name for name, column in chunk.columns.items() if has_steps(column)}
             found = (
                 replace(one, has_steps=one.spec.sequence and not stepped.isdisjoint(one.columns))
@@ -84,10 +83,15 @@ def _with_shapes(file: File, config: Config) -> Config | None:
     return config
 
 
+_with_known_shapes = cached_by_file(_with_shapes)
+
+
 def _with_first_shapes(config: Config, files: Sequence[File]) -> Config:
     if not config.data.dense and not any(one.spec.sequence for one in sources_of(config)):
         return config
-    return next(filter(None, (_with_shapes(file, config) for file in files)), config)
+    # A side table has a say, and may have changed where the file has not.
+    with_shapes = _with_shapes if joins_of(config) else _with_known_shapes
+    return next(filter(None, (with_shapes(file, config) for file in files)), config)
 
 
 class Corpus:
@@ -155,7 +159,7 @@ class Corpus:
     def index(self, number: int) -> Index:
         file, most = self.files[number], self.most_seek_points
         if (file, most) not in self._indexes:
-            self.learn(number, _index(file, self.given_config, most))
+            self.learn(number, _index(file, detached(self.given_config), most))
             if file.is_remote and file.size <= downloads.TINY_BYTES:
                 self.digest(file, self.samples)  # A state would fetch its bytes again for that.
         return self._indexes[file, most]

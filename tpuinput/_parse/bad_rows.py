@@ -1,32 +1,16 @@
-"""Parses a block under `on_bad_row`, and holds the skipped rows to `max_bad_rows`."""
+"""Counts the skipped rows, and holds them to `max_bad_rows`."""
 
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tpuinput._config.model import Config, Data
-from tpuinput._parse.chunks import Chunk
-from tpuinput._parse.features import rows_of
-from tpuinput._parse.plain.parser import plain_rows
-from tpuinput._parse.rows import Rows
-from tpuinput._sources.blocks import Block
+from tpuinput._config.model import Data
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Number, Parts, joined
 
 KEPT_ERRORS = 5
 DEFAULT_SHARE = 0.001
 _FEW_ROWS = 10  # Allowed by default, however small the share makes it, if they are at most half.
-
-
-def parse_block(config: Config, block: Block, *, check_ids: bool = True) -> Rows:
-    """Returns all the block's rows. One that is skipped is empty, and has its error beside it.
-
-    Without `check_ids`, and unless rows are skipped, the kernel is left to find the ids that only
-    cleaning refuses.
-    """
-    check_ids = check_ids or config.data.skips_bad_rows
-    rows = plain_rows(config, block, check_ids=check_ids)
-    return rows_of(Chunk(config, block), check_ids=check_ids) if rows is None else rows
 
 
 def most_bad_rows(data: Data, rows: int) -> int:

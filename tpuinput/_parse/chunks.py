@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from tpuinput._batch.id_batch import Array
+from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._config import model
+from tpuinput._config.columns import needed_columns, position_in, separator_of
+from tpuinput._parse.columns import kept_values
 from tpuinput._parse.faults import BadCells, WrongType
 from tpuinput._parse.words import position_of
 from tpuinput._sources.blocks import Block
@@ -43,17 +45,46 @@ class Chunk:
         self.columns = dict(self._load())
         self.data = model.value_rules(config.data, is_text=block.unit == "line")
         self.unreadable: dict[str, tuple[int, str]] = {}  # By path: how many items, and the first.
-        for name in model.needed_columns(config).keys() - self.columns.keys():
-            (whole, position), separator = model.position_in(name), model.separator_of(config, name)
+        for name in needed_columns(config).keys() - self.columns.keys():
+            (whole, position), separator = position_in(name), separator_of(config, name)
             if whole in self.columns:
                 self.columns[name] = self.read(whole, position_of, position, separator)
             else:  # Its folders name it, or it is optional.
                 value = pa.scalar(partitions_of(block.file).get(plain_name(name)), pa.string())
                 self.columns[name] = pa.repeat(value, len(self.loaded))
 
+    def cells(self, name: str) -> ArrowColumn:
+        """Returns any column that the config uses. `columns` has only those of the file."""
+        return self.columns[name]
+
+    def kept(self, name: str) -> Array:
+        """Returns a column under `keep`."""
+        return self.read(name, kept_values, self.block.unit)
+
+    def known_width(self, name: str) -> int | None:
+        """Returns the numbers in a dense column, if more than the chunk's cells tells that."""
+        return None
+
+    def unit_of(self, name: str) -> str:
+        """Returns what the format that holds this column calls a row."""
+        return self.block.unit
+
+    def already_parsed(
+        self, name: str, parse: Callable[..., IdBatch], *more: Any
+    ) -> IdBatch | None:
+        """Returns what `read` would, if that is known without parsing the cells."""
+        return None
+
+    def read_rows(
+        self, name: str, parse: Callable[..., IdBatch], *more: Any, path: str | None = None
+    ) -> IdBatch:
+        """Is `read`, for a function that gives a row for each cell."""
+        known = self.already_parsed(name, parse, *more)
+        return self.read(name, parse, *more, path=path) if known is None else known
+
     def read(self, name: str, parse: Callable[..., _T], *more: Any, path: str | None = None) -> _T:
         """Returns `parse(column, data, *more)`. A cell that is skipped is read as a null."""
-        column, data = self.columns[name], self.data
+        column, data = self.cells(name), self.data
         if data.missing and data.rules_version == 1:
             column, data = _under_first_rules(plain(column), data)
 
@@ -81,8 +112,8 @@ class Chunk:
         fault_of: Callable[[int], Fault | None] | None = None,
     ) -> None:
         """Raises the fault's error, or notes its rows. `fault_of` gives a row its own reason."""
-        kind = self.columns[names[0]].type
-        if isinstance(fault, WrongType) and self.block.unit == "row" and "union" not in str(kind):
+        kind, unit = self.cells(names[0]).type, self.unit_of(names[0])
+        if isinstance(fault, WrongType) and unit == "row" and "union" not in str(kind):
             raise self.error(fault, names, path) from None
         if not self.config.data.skips_bad_rows:
             self._refuse_other_headers(fault.rows[:1])
@@ -111,23 +142,33 @@ class Chunk:
         return errors
 
     def error(self, fault: Fault, names: Sequence[str], path: str | None = None) -> BatchError:
-        reason, cell = fault.reason, self._cell(fault.row, names[0])
+        reason, cell = fault.reason, self.cell(fault.row, names[0])
         text = cell[:_SHOWN_VALUES] if isinstance(cell, str) else ""
         if isinstance(item := cell[0] if isinstance(cell, list) and cell else cell, dict) and item:
             reason = f'it has fields. Name one, as in column = "{names[0]}.{next(iter(item))}".'
         elif text and plain_name(text) == plain_name(names[0]):
             reason = SECOND_HEADER
         elif self.block.starts_file and fault.row == 0 and text[:1].isalpha():
-            reason += _NO_ROW
+            reason += _NO_ROW * (names[0] in self.columns)
         message, row = f"{self.place(fault.row, names)}: {reason}", self.block.numbers[fault.row]
         value = cell if fault.value is None else fault.value
         return BatchError(message, path=path, row=int(row), value=value)
 
     def place(self, row: int, names: Sequence[str]) -> str:
-        cell = ", ".join(repr(self._cell(row, name)) for name in names)
+        cell = ", ".join(repr(self.cell(row, name)) for name in names)
         listed, more = ", ".join(f'"{name}"' for name in names), "..." * (len(cell) > 80)
         where = f"{self.block.file.name}, {self.block.unit} {self.block.numbers[row]}"
         return f"{where}, column {listed}, cell {cell[:80]}{more}"
+
+    def cell(self, row: int, column: str) -> Any:
+        """Returns a cell as a message shows it."""
+        try:
+            scalar = self.cells(column)[row]
+            is_list = isinstance(scalar, pa.ListScalar) and scalar.is_valid
+            value = scalar.values[:_SHOWN_VALUES].to_pylist() if is_list else scalar.as_py()
+        except (ValueError, OverflowError):  # Text that is not UTF-8, or a time Python cannot hold.
+            return "?"
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _load(self) -> Columns:
         whole, load = self.block, self.block.load
@@ -171,15 +212,6 @@ class Chunk:
         is_same = np.all([is_named(column, name) for name, column in cells.items()], 0)
         for number in (int(self.block.numbers[row]) for row in rows[is_header & ~is_same]):
             raise BatchError(f"{self.block.file.name}, line {number}: {SECOND_HEADER}", row=number)
-
-    def _cell(self, row: int, column: str) -> Any:
-        try:
-            scalar = self.columns[column][row]
-            is_list = isinstance(scalar, pa.ListScalar) and scalar.is_valid
-            value = scalar.values[:_SHOWN_VALUES].to_pylist() if is_list else scalar.as_py()
-        except (ValueError, OverflowError):  # Text that is not UTF-8, or a time Python cannot hold.
-            return "?"
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _under_first_rules(column: pa.Array, data: model.Data) -> tuple[pa.Array, model.Data]:

@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from tpuinput._batch import id_batch
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, select, uniform, width_of
-from tpuinput._config.model import Data
+from tpuinput._config.model import Config, Data, dense_widths, statistics_of
 from tpuinput._parse import _cells, faults
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import Walk, cells_of, checked, stored_numbers
 from tpuinput._parse.faults import BadCells, rows_holding
 from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, nulled
+from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
 
 
@@ -44,33 +45,37 @@ def missing_numbers(data: Data) -> Array:
     return _cells.parse_numbers(cells_of(words, b"\0", "", Data(decimal=data.decimal)))[0]
 
 
+def number_rows(column: ArrowColumn, data: Data, separator: str) -> IdBatch:
+    return numbers_in(column, data, separator)[0]
+
+
 def fixed_numbers(
-    column: ArrowColumn, data: Data, width: int, required: str | None = None
-) -> Array:
-    """Returns `width` numbers a row, flat. A missing one is 0, or NaN if it is `required`."""
+    column: ArrowColumn, data: Data, width: int, keeps_nan: bool, role: str | None = None
+) -> IdBatch:
+    """Returns `width` numbers a row. A missing one is 0, or NaN with `keeps_nan`."""
     rows, has_nan = numbers_in(column, data, "")
     if width_of(rows) == width and not has_nan:
-        return rows.values
+        return rows
     if has_nan:  # Alone, it stands for a whole list.
         lengths = np.diff(rows.offsets)
         rows = select(rows, ~np.isnan(rows.values) | np.repeat(lengths > 1, lengths))
-    starts = rows.offsets[:-1]
+    starts, missing = rows.offsets[:-1], np.nan if keeps_nan else 0
     lengths = rows.offsets[1:] - starts
     if np.count_nonzero(lengths) != np.count_nonzero(lengths == width):
         wrong = np.flatnonzero((lengths != width) & (lengths > 0))
-        raise BadCells(wrong, faults.wrong_width(lengths[wrong[0]], width, required))
+        raise BadCells(wrong, faults.wrong_width(lengths[wrong[0]], width, role))
     if width == 1:  # An empty row takes the number at the front. Indexing by a mask is far slower.
-        front = np.array([np.nan if required else 0], np.float32)
-        numbers: Array = np.concatenate([front, rows.values]).take((starts + 1) * lengths)
-        return numbers
-    numbers = np.zeros((len(lengths), width), np.float32)
-    numbers[lengths > 0] = np.nan_to_num(rows.values).reshape(-1, width)
-    return numbers.ravel()
+        front = np.array([missing], np.float32)
+        numbers = np.concatenate([front, rows.values]).take((starts + 1) * lengths)
+    else:
+        numbers = np.full((len(lengths), width), missing, np.float32)
+        numbers[lengths > 0] = np.nan_to_num(rows.values, nan=missing).reshape(-1, width)
+    return uniform(numbers.ravel(), len(lengths), width)
 
 
 def required_numbers(chunk: Chunk, name: str, role: str) -> Array:
     """Returns a column in which each row must have one number, such as "the label"."""
-    numbers = chunk.read(name, fixed_numbers, 1, role)
+    numbers = chunk.read_rows(name, fixed_numbers, 1, True, role).values
     if (missing := np.isnan(numbers)).any():
         chunk.refuse(BadCells(np.flatnonzero(missing), [f"{role} is missing."]), [name])
     return numbers
@@ -94,7 +99,41 @@ def first_width(column: ArrowColumn, data: Data) -> int:
     return int(next(iter(lengths[is_filled]), 1))
 
 
-def signed_log1p(values: Array) -> None:
+def transform_dense(config: Config, numbers: Array) -> None:
+    """Works in place on `[rows, n]`, whose first columns are the dense ones."""
+    data, cuts = config.data, offsets_of(dense_widths(config)).tolist()
+    if data.dense_transform == "none":
+        return
+    if data.dense_transform == "log1p":
+        _signed_log1p(numbers[:, : cuts[-1]])
+        return
+    for name, transform, start, stop in zip(
+        data.dense, data.transforms, cuts, cuts[1:], strict=False
+    ):
+        values = numbers[:, start:stop]
+        if transform == "log1p":
+            _signed_log1p(values)
+        elif transform == "standard":
+            mean, scale = standard_scaling(config, name, stop - start)
+            with np.errstate(over="ignore"):
+                values[:] = np.nan_to_num((values - mean) / scale)
+
+
+def standard_scaling(config: Config, name: str, width: int) -> tuple[Array, Array]:
+    """Returns what "standard" subtracts and divides by. A constant column is divided by 1."""
+    statistics = statistics_of(config)
+    assert statistics is not None
+    _, mean, deviation = statistics.moments(name)
+    if len(mean) != width:
+        raise BatchError(
+            f'Dense column "{name}" has {width} numbers here, and {len(mean)} in '
+            f"{statistics.name}. Set dense_widths under [data], or write the statistics again."
+        )
+    scale = np.array(deviation, np.float32)
+    return np.array(mean, np.float32), np.where(scale < np.finfo(np.float32).tiny, 1, scale)
+
+
+def _signed_log1p(values: Array) -> None:
     """Works in place. NumPy vectorises log on more CPUs than log1p."""
     sums = 1 + (sizes := np.abs(values))
     rounding = (sizes - (sums - 1)) / sums

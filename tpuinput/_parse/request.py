@@ -6,8 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from tpuinput._config import model
-from tpuinput._parse.chunks import Chunk
+from tpuinput._config.columns import join_of, needed_columns, used_joins
 from tpuinput._parse.features import rows_of, with_widths_of
+from tpuinput._parse.joins.joined import chunk_of
+from tpuinput._parse.joins.side_table import side_tables
 from tpuinput._parse.rows import Rows, widened
 from tpuinput._sources import memory
 from tpuinput._sources.blocks import Block
@@ -27,6 +29,7 @@ class RequestParser:
         others = (name for one in sources if not one.reads_words for name in one.columns)
         self._words = {name for one in sources for name in one.columns}
         self._words -= {*others, *data.keep, *data.dense}
+        side_tables(config)  # So that no request waits for them, or finds a fault in them.
 
     def __reduce__(self) -> tuple[type["RequestParser"], tuple[model.Config]]:
         return RequestParser, (self._config,)
@@ -41,19 +44,30 @@ class RequestParser:
             config, _ = self._for_names(tuple(table.schema.names))
             columns, size = Fields(_REQUEST, config, table.schema).pick(table, 0), len(table)
         block = Block(_REQUEST, "row", range(1, size + 1), lambda: columns)
-        chunk = Chunk(config, block, serving=True)
+        chunk = chunk_of(config, block, serving=True)
         chunk.data = model.value_rules(config.data, is_text=True)
+        if model.joins_of(config) and not config.dense_widths:
+            widths = tuple(chunk.known_width(name) or 1 for name in config.data.dense)
+            chunk.config = model.with_dense_widths(config, widths)
         try:
             rows = rows_of(chunk)
         except BatchError:  # Most dense columns hold one number, so we look for vectors last.
-            config = chunk.config = with_widths_of(chunk)
+            chunk.config = config
+            chunk.config = with_widths_of(chunk)
             rows = rows_of(chunk)
-        return Rows(list(map(widened, rows.ids)), rows.numbers, rows.kept).batch(config, size)
+        rows = Rows(list(map(widened, rows.ids)), rows.numbers, rows.kept)
+        return rows.batch(chunk.config, size)
 
     def _config_for(self, names: tuple[Hashable, ...]) -> tuple[model.Config, tuple[str, ...]]:
         """Returns the config less what only training needs, and its columns if all are there."""
         config, data, tops = self._config, self._config.data, set(map(str, names))
         absent = {one for one in lacking(_REQUEST, config, tops) if one.split(".")[0] not in tops}
+        # A row with no match has no label, and must be scored all the same.
+        absent |= {
+            one for one in (*data.labels, data.sample_weight) if one and join_of(config, one)
+        }
+        for join, joined in used_joins(config).items():
+            absent |= set() if absent.isdisjoint(join.keys) else {*joined}
         data = replace(
             data,
             on_bad_row="error",
@@ -62,7 +76,7 @@ class RequestParser:
             keep=tuple(name for name in data.keep if name not in absent),
             split_by=data.split_by * absent.isdisjoint([*data.split_by, model.SPLIT_COLUMN]),
         )
-        needed = tuple(model.needed_columns(config := replace(config, data=data)))
+        needed = tuple(needed_columns(config := replace(config, data=data)))
         return config, needed * set(names).issuperset(needed)
 
 

@@ -189,14 +189,14 @@ def _picked(
 def _joined_others(parts: Sequence[RowRun]) -> tuple[tuple[Array, ...], Array | None]:
     """Returns the kept columns, and the errors."""
     kept = ([column[a:b] for column in rows.kept] for rows, a, b in parts)
-    joined = tuple(map(_joined_kept, zip(*kept, strict=True))) if parts[0][0].kept else ()
+    joined = tuple(map(joined_kept, zip(*kept, strict=True))) if parts[0][0].kept else ()
     if all(rows.bad is None for rows, _, _ in parts):
         return joined, None
     errors = [np.full(b - a, None) if x.bad is None else x.bad[a:b] for x, a, b in parts]
     return joined, np.concatenate(errors)
 
 
-def _joined_kept(parts: Sequence[Array]) -> Array:
+def joined_kept(parts: Sequence[Array]) -> Array:
     """Files may differ in a column's type, and a common one could round its values."""
     is_mixed = len({part.dtype for part in parts}) > 1
     return np.concatenate(parts, dtype=object if is_mixed else None)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of
 from tpuinput._config import model
+from tpuinput._config.columns import split_sources
 from tpuinput._config.model import Config, Data, FeatureSource
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
@@ -51,8 +52,9 @@ def places_in(chunk: Chunk, raw: Mapping[str, Words | IdBatch], dense: dict[str,
         return words_in(column, rules_for(chunk.config, source, data), source)
 
     def sums(name: str, source: FeatureSource | None) -> Any:
-        if source is None:  # Adding 0 makes -0 the same as 0.
-            return mixed((dense[name] + 0).view(np.int32).astype(np.int64)).sum(axis=1)
+        if source is None:  # A missing number is 0, and adding 0 makes -0 the same.
+            bits = (np.nan_to_num(dense[name]) + 0).view(np.int32)
+            return mixed(bits.astype(np.int64)).sum(axis=1)
         rows = raw[name] if name in raw else chunk.read(name, other_words, source)
         if isinstance(rows, Words):
             keys, counts, rows = _keys_of_words(rows.plain)[rows.rows.values], True, rows.rows
@@ -65,7 +67,7 @@ def places_in(chunk: Chunk, raw: Mapping[str, Words | IdBatch], dense: dict[str,
 
     if chunk.config.prepared_from:
         return required_numbers(chunk, model.SPLIT_COLUMN, "the split")
-    return np.asarray(places_of(starmap(sums, model.split_sources(chunk.config).items()))) / 2**24
+    return np.asarray(places_of(starmap(sums, split_sources(chunk.config).items()))) / 2**24
 
 
 def _keys_of_words(words: pa.Array) -> Array:

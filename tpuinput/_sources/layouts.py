@@ -82,6 +82,22 @@ def nulled(column: ArrowColumn, rows: Array) -> pa.Array:
     return taken(plain(column), pa.array(np.arange(len(column)), mask=is_null))
 
 
+def stacked(parts: Sequence[ArrowColumn]) -> pa.Array:
+    """Returns the columns one below the other. Where their types differ, each keeps its own."""
+    by_type: dict[pa.DataType, list[pa.Array]] = {}
+    codes, places = [], []
+    for part in map(plain, parts):
+        alike = by_type.setdefault(part.type, [])
+        codes.append(np.full(len(part), list(by_type).index(part.type), np.int8))
+        places.append(np.arange(len(part), dtype=np.int32) + sum(map(len, alike)))
+        is_narrow = part.type in (pa.string(), pa.binary())  # Together they may pass 2 GiB.
+        alike.append(part.cast(f"large_{part.type}") if is_narrow else part)
+    fields = list(map(pa.concat_arrays, by_type.values()))
+    if len(fields) == 1:
+        return fields[0]
+    return pa.UnionArray.from_dense(*(pa.array(np.concatenate(x)) for x in (codes, places)), fields)
+
+
 def is_list(column: ArrowColumn) -> bool:
     return hasattr(column, "value_lengths") and not isinstance(column, pa.MapArray)
 

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, needed_columns, position_in
+from tpuinput._config.columns import needed_columns, position_in
+from tpuinput._config.model import Config
 from tpuinput._sources import blocks
 from tpuinput._sources.blocks import Block, Index
 from tpuinput._sources.layouts import ArrowColumn, Columns, array_of, lists_of, plain

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, needed_columns, position_in
+from tpuinput._config.columns import needed_columns, position_in, used_columns
+from tpuinput._config.model import Config, joins_of
 from tpuinput._sources.layouts import (
     ArrowColumn,
     Columns,
@@ -80,6 +81,8 @@ def find_columns(
             others = len(lacking(file, config, names) - {wanted, *optional})
             empty = f'If its cells are all empty here, set optional = ["{wanted}"] under [data].'
             empty *= wanted not in (*config.data.labels, config.data.sample_weight)
+            for join in joins_of(config)[:1] if wanted in used_columns(config) else ():
+                empty += f' A column of a side table is named as in "{join.name}.{wanted}".'
             if config.prepared_from:
                 hint = "This config is for prepared data. Read raw files with the first config."
             raise BatchError(

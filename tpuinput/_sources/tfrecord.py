@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array, offsets_of
-from tpuinput._config.model import Config, position_in
+from tpuinput._config.columns import position_in
+from tpuinput._config.model import Config
 from tpuinput._sources import _decoders, blocks, names
 from tpuinput._sources.blocks import MAX_ROW_BYTES, NO_SEEK_POINTS, Block, Index, StoredRows
 from tpuinput._sources.layouts import RECORD_STEP, RECORD_VALUE, Columns, lists_of, words_array

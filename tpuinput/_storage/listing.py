@@ -83,6 +83,11 @@ def list_files(
     return found
 
 
+def list_paths(paths: Sequence[str]) -> list[File]:
+    """Is `list_files` for what a config names, which is never a table in memory."""
+    return [file for files in _expand_all(paths, None) for file in files]
+
+
 def _expand_all(given: Sequence[File | str], system: fs.FileSystem | None) -> list[list[File]]:
     def expand(item: File | str) -> list[File]:
         if isinstance(item, File):

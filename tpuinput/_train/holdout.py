@@ -8,7 +8,8 @@ import numpy as np
 
 from tpuinput import Config, IdBatch
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import FeatureSource, default_split, sources_of
+from tpuinput._config.columns import default_split
+from tpuinput._config.model import FeatureSource, sources_of
 
 BUCKETS = 2**16  # Of a place by ids.
 

@@ -15,8 +15,8 @@ from tpuinput._config.model import Config, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import map_ahead, thread_pool
 from tpuinput._parse.bad_rows import BadRows, merged
-from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
+from tpuinput._parse.joins.joined import chunk_of
 from tpuinput._parse.words import readable_words
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.layouts import buffers_of, words_array
@@ -40,7 +40,7 @@ class ValueCounts:
 
     def add(self, block: Block) -> tuple[int, list[BatchError]]:
         """Returns the block's rows, and the errors of those skipped. It reads no other column."""
-        chunk = Chunk(self._config, block)
+        chunk = chunk_of(self._config, block)
         columns = [
             (source.spec.table.name, chunk.read(name, readable_words, source, path=source.path))
             for source in sources_of(self._config)
@@ -88,13 +88,13 @@ def count_values(
         rows = _count_blocks(counts, bad, blocks, corpus.count_all, corpus.num_threads)
     else:
         rows, pieces = count_rows(corpus, runner), pieces_of(corpus)
-        for key, found in runner.shuffle(
-            partial(_scatter, config, rows), pieces, partial(_gather, config)
-        ):
-            if isinstance(found, BadRows):
-                bad.merge(found)
-            else:
-                counts.merge(tables[key // _KEYS], found)
+        with runner.shared(config) as shared:
+            scatter, gather = partial(_scatter, shared, rows), partial(_gather, shared)
+            for key, found in runner.shuffle(scatter, pieces, gather):
+                if isinstance(found, BadRows):
+                    bad.merge(found)
+                else:
+                    counts.merge(tables[key // _KEYS], found)
     bad.check_all(rows)
     return counts, rows, bad
 

@@ -13,8 +13,9 @@ from tpuinput._analysis.offline import _native
 from tpuinput._analysis.offline.counting import Counted
 from tpuinput._analysis.words import count_of
 from tpuinput._batch.id_batch import Array
+from tpuinput._config.counts import counts_file, counts_path, read_counts
 from tpuinput._config.model import Config, sources_of
-from tpuinput._config.vocabulary import Vocabulary
+from tpuinput._config.vocabulary import Vocabulary, digest_of
 from tpuinput._config.vocabulary_forms import refuse_other_forms
 from tpuinput._parse.spelling import spelling_of
 from tpuinput._parse.words import buckets_of, lines_of
@@ -33,8 +34,10 @@ class _Choice(NamedTuple):
     others: Array  # For every word: its old id, its bucket if it stays unknown, or -1.
 
 
-def contents(config: Config, table: str, counted: Counted, shards: int) -> tuple[bytes, Figures]:
-    """Returns the old lines and those to add, and the figures to report."""
+def contents(
+    config: Config, table: str, counted: Counted, shards: int
+) -> tuple[dict[str, bytes], Figures]:
+    """Returns by path the vocabulary with its new lines, and its counts; and the figures."""
     source = next(s for s in sources_of(config) if s.vocabulary and s.spec.table.name == table)
     old = config.vocabularies[table]
     words, used = counted.words, counted.counts[:, 0] > 0
@@ -53,7 +56,7 @@ def contents(config: Config, table: str, counted: Counted, shards: int) -> tuple
             "zero byte, a byte-order mark, or bytes that are not text.",
             stacklevel=1,
         )
-    new, figures = _order(old, counted, known, fits, shards)
+    new, uses, figures = _order(old, counted, known, fits, shards)
     end, nothing = (pa.scalar(text, words.type) for text in (b"\n", b""))
     data, offsets = buffers_of(compute.binary_join_element_wise(new, end, nothing))
     text = (old.lines() if old.size else b"") + data[: offsets[-1]].tobytes()
@@ -66,7 +69,9 @@ def contents(config: Config, table: str, counted: Counted, shards: int) -> tuple
             f'table "{table}": its values, such as {first!r}, look like '
             "another form of vocabulary. Set verbatim = true for the table, and run this again."
         ) from None
-    return text, figures
+    if old.size and (before := read_counts(old)) is not None:
+        uses[: len(before)] += before
+    return {old.path: text, counts_path(old): counts_file(digest_of(text), uses)}, figures
 
 
 def _fit_lines(words: pa.Array) -> Array:
@@ -80,8 +85,8 @@ def _fit_lines(words: pa.Array) -> Array:
 
 def _order(
     old: Vocabulary, counted: Counted, known: Array, fits: Array, shards: int
-) -> tuple[pa.Array, Figures]:
-    """Returns the words to add after those of `old`, and the figures to report.
+) -> tuple[pa.Array, Array, Figures]:
+    """Returns the words to add after those of `old`, each id's uses, and the figures to report.
 
     `known` has each word's line in `old`, or -1; `fits` tells whether a line can hold it.
     """
@@ -102,12 +107,19 @@ def _order(
     lines[choice.ids - old.oov_buckets - old.size] = choice.new
     sizes = {"size": old.size + len(lines), "added": len(lines), "ids": int(uses.sum())}
     figures = {"distinct": int(np.count_nonzero(uses)), **_figures(old, choice, uses, shards)}
-    return words.take(lines), {
-        **sizes,
-        **figures,
-        "oov_buckets": old.oov_buckets,
-        "held_out": trial,
-    }
+    by_id, has_id = np.zeros(old.oov_buckets + sizes["size"], np.int64), choice.others >= 0
+    np.add.at(by_id, choice.others[has_id], uses[has_id])
+    by_id[choice.ids] = uses[choice.new]
+    return (
+        words.take(lines),
+        by_id,
+        {
+            **sizes,
+            **figures,
+            "oov_buckets": old.oov_buckets,
+            "held_out": trial,
+        },
+    )
 
 
 def _choose(

@@ -4,13 +4,15 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpuinput._analysis.profile import STEPS
+from tpuinput._config.columns import default_split
 from tpuinput._config.limits_file import save_limits
 from tpuinput._config.loading import as_config, load_config
-from tpuinput._config.model import Config, default_split
+from tpuinput._config.model import Config
 from tpuinput._pack.fit import check_headroom
 from tpuinput._spec.checks import one_of, whole_number
 from tpuinput._spec.errors import BatchError
@@ -48,8 +50,8 @@ def prepare(
 ) -> dict[str, Any]:
     """Parses and cleans every row, shuffles them all, and writes even shards of integer ids.
 
-    `out` gets `data/`, a `config.toml` that reads it, copies of the vocabularies, and for a TPU
-    with SparseCores `limits.json`. It appears whole or not at all.
+    `out` gets `data/`, a `config.toml` that reads it, copies of the vocabularies and side tables,
+    and for a TPU with SparseCores `limits.json`. It appears whole or not at all.
 
     Args:
         config: A config from `load_config`, or its path or URI.
@@ -79,6 +81,7 @@ def prepare(
     from tpuinput._analysis.runners.runner import LocalRunner
     from tpuinput._analysis.survey import check_steps, survey
     from tpuinput._order.corpus import Corpus
+    from tpuinput._parse.joins.copies import used_cells
 
     one_of("format", format, FORMATS)
     seed = whole_number("seed", seed, minimum=0, maximum=2**63 - 1)
@@ -95,7 +98,9 @@ def prepare(
     config = replace(config, data=replace(config.data, split_by=split_by))
     corpus = Corpus(config, files, filesystem, num_threads)
     cluster = beam_runner(runner, beam_flags)
-    text = prepared_config.text_of(corpus.config, top, format, has_split=has_split)
+    side_tables = used_cells(raw or config)
+    names = {join: name for join, (name, _) in side_tables.items()}
+    text = prepared_config.text_of(corpus.config, top, format, names, has_split=has_split)
 
     target = Place.of(out)
     with drafted_folder(target, CONFIG_FILE) as draft, tempfile.TemporaryDirectory() as scratch:
@@ -122,8 +127,10 @@ def prepare(
             if packing:
                 save_limits(fitted, limits := Path(scratch, LIMITS_FILE))
                 objects.put(draft / LIMITS_FILE, limits.read_bytes())
-            for name, vocabulary in prepared_config.copies_of(config).values():
-                objects.put(draft / name, vocabulary.lines())
+            for name, content in chain(
+                side_tables.values(), prepared_config.vocabulary_files(config)
+            ):
+                objects.put(draft / name, content)
             objects.put(draft / CONFIG_FILE, text.encode())
     size = sum(file.size for file in output.files)
     return {

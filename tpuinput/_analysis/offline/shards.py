@@ -14,7 +14,8 @@ from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import offsets_of
 from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, dense_widths, sources_of
 from tpuinput._order.shuffle import permuted
-from tpuinput._parse.bad_rows import BadRows, merged, parse_block
+from tpuinput._parse.bad_rows import BadRows, merged
+from tpuinput._parse.features import parse_block
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import BatchError

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tpuinput._config.counts import counts_path
 from tpuinput._config.loading import load_with
 from tpuinput._config.model import vocabularies_of
 from tpuinput._config.vocabulary import Vocabulary, with_contents
@@ -29,6 +30,8 @@ def build_vocabularies(
 ) -> dict[str, Any]:
     """Counts each table's values over all its features, and writes the config's vocabulary files.
 
+    Beside each goes a file of the counts, for `Config.sampling_probabilities`.
+
     The order of the lines balances the SparseCores. The same rows give the same files, whatever
     their order, the threads or the workers. No file is replaced until all have been written.
 
@@ -51,6 +54,7 @@ def build_vocabularies(
     from tpuinput._analysis.runners.choice import beam_runner
     from tpuinput._analysis.runners.runner import LocalRunner
     from tpuinput._order.corpus import Corpus
+    from tpuinput._parse.joins.side_table import side_files
 
     if extend and overwrite:
         raise SpecError("extend keeps the ids, and overwrite replaces them. Give one.")
@@ -70,17 +74,19 @@ def build_vocabularies(
     vocabularies, tpu = vocabularies_of(config), tpu or config.tpu
     shards = max(num_sparsecores(Topology.from_name(tpu)), 1) if tpu else 1
     corpus = Corpus(config, files, filesystem, num_threads)
-    _check_targets(vocabularies, [config_path, *(file.name for file in corpus.files)])
+    inputs = (file.name for file in [*corpus.files, *side_files(config)])
+    _check_targets(vocabularies, [config_path, *inputs])
     counts, rows, bad = counting.count_values(corpus, config, beam_runner(runner, beam_flags))
     if not rows:
         raise corpus.empty()
 
-    contents, tables = {}, {}
+    contents, tables = dict[str, bytes](), {}
     # Each table in hand takes several times its counts' memory.
     local = LocalRunner(min(corpus.num_threads, 2), None)
     found = local.map(lambda k: lines.contents(config, k, counts.take(k), shards), [*vocabularies])
-    for (name, old), (text, figures) in zip(vocabularies.items(), found, strict=True):
-        contents[old.path], tables[name] = text, {"file": old.name, **figures}
+    for (name, old), (written, figures) in zip(vocabularies.items(), found, strict=True):
+        contents |= written
+        tables[name] = {"file": old.name, **figures}
     write_together(contents)
     counted = {"rows": rows - bad.count, **bad.results()}
     return counted | {"tpu": tpu, "sparsecores": shards * (shards > 1), "tables": tables}
@@ -91,9 +97,10 @@ def _check_targets(vocabularies: dict[str, Vocabulary], inputs: Sequence[PathLik
         raise SpecError('No feature uses a vocabulary. Give its table vocabulary = "FILE".')
     taken = {Place.of(one).real for one in inputs}
     for name, vocabulary in vocabularies.items():
-        if (path := Place.of(vocabulary.path).real) in taken:
+        paths = {Place.of(one).real for one in (vocabulary.path, counts_path(vocabulary))}
+        if paths & taken:
             raise SpecError(
                 f'table "{name}": {vocabulary.name} is also an input, or another table\'s '
                 "vocabulary. Give each table a file of its own."
             )
-        taken.add(path)
+        taken |= paths

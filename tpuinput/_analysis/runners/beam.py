@@ -20,6 +20,7 @@ from tpuinput._analysis.runners.probe import probe, refuse_local
 from tpuinput._analysis.runners.runner import Gather, P, R, Scatter, T
 from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sources
 from tpuinput._config.vocabulary import Vocabulary
+from tpuinput._parse.joins.copies import with_files_in
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage import objects
 from tpuinput._storage.files import File
@@ -87,9 +88,11 @@ class BeamRunner:
             for one in vocabularies_of(config).values():
                 copies[one] = replace(one, path=(folder / one.digest).full)
                 with objects.naming(folder, ", the temporary folder, cannot be written"):
-                    objects.put(folder / one.digest, one.lines())
+                    objects.put(
+                        folder / one.digest, one.lines() if one.size else b""
+                    )  # It may be unwritten.
             sources = (replace(s, vocabulary=copies.get(s.vocabulary)) for s in sources_of(config))
-            yield with_sources(config, sources)
+            yield with_files_in(folder / "joins", with_sources(config, sources))
 
     def _options(self) -> PipelineOptions:
         return PipelineOptions(self._flags, runner=self._name, no_wait_until_finish=False)

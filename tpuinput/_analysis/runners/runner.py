@@ -39,7 +39,7 @@ class Runner(Protocol):
         """Returns each key's result, in the keys' order. A task that is retried counts once."""
 
     def shared(self, config: Config) -> AbstractContextManager[Config]:
-        """Gives the config with its vocabularies where the workers can read them."""
+        """Gives the config with its vocabularies and side tables where workers can read them."""
 
 
 class LocalRunner:

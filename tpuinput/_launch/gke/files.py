@@ -57,12 +57,12 @@ class PodFiles:
                 raise SpecError(f'The pods cannot see "{place}". Copy it to where they can. {how}')
 
     def config_in_pod(self, job: Job, config: str) -> str:
-        """Returns the config's place in a pod. Its vocabularies stay beside it."""
+        """Returns the config's place in a pod. The files that it names stay beside it."""
         if self.can_see(config):
-            sources.refuse_unseen_vocabularies(job, self.can_see)
+            sources.refuse_unseen_files(job, self.can_see)
             return config
         local = Path(Place.of(config).path)
-        for name in sources.vocabularies_beside(job, self.can_see):
+        for name in sources.files_beside(job, local.parent, self.can_see):
             self._carry(local.parent / name, f"config/{name.as_posix()}")
         return self._carry(local, f"config/{local.name}")
 
@@ -87,7 +87,7 @@ class PodFiles:
     def too_large(self) -> SpecError:
         name, file = max(self.carried.items(), key=lambda item: item[1].stat().st_size)
         advice = {
-            "config": "Copy the config and its vocabularies to a bucket, and give its URI.",
+            "config": "Copy the config and the files that it names to a bucket, and give its URI.",
             "limits": "Copy it to a bucket, and give --limits its URI.",
             "model": "Keep the model's folder on a --volume with the same path on this machine.",
         }

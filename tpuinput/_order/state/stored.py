@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tpuinput._config.model import vocabularies_of
+from tpuinput._config.model import statistics_of, vocabularies_of
 from tpuinput._order import manifest
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.entry_points import EntryPoint
@@ -54,6 +54,8 @@ def state_at(schedule: Schedule, step: int, seed: int) -> dict[str, Any]:
     if vocabularies := vocabularies_of(schedule.corpus.given_config):
         words = {name: [x.oov_buckets, x.size, x.digest] for name, x in vocabularies.items()}
         state["vocabularies"] = words
+    if statistics := statistics_of(schedule.corpus.given_config):
+        state["statistics"] = statistics.digest
     return state
 
 
@@ -86,6 +88,7 @@ def resumed(state: object, corpus: Corpus, settings: ReadSettings, seed: int) ->
             return Resumed(schedule_of_old_state(state, corpus, settings), {})
         _check_row_settings(state.get("read_by", {}), corpus)
         _check_vocabularies(state.get("vocabularies", {}), corpus)
+        _check_statistics(state.get("statistics"), corpus)
         return _from_dict(state, corpus, settings)
     except Error:
         raise
@@ -131,6 +134,14 @@ def _check_vocabularies(stored: Mapping[str, Any], corpus: Corpus) -> None:
                 "ids would differ. Put it back; it may only grow, as under `tpuinput vocabulary "
                 "--extend`. Or start the epoch again."
             )
+
+
+def _check_statistics(digest: str | None, corpus: Corpus) -> None:
+    if digest and (now := statistics_of(corpus.given_config)) and now.digest != digest:
+        raise SpecError(
+            f"{now.name} has changed since the state was saved, so the features would differ. Put "
+            "it back, or start the epoch again."
+        )
 
 
 def _from_dict(state: Mapping[str, Any], corpus: Corpus, settings: ReadSettings) -> Resumed:

@@ -14,7 +14,7 @@ from tpuinput._order.corpus import Corpus
 from tpuinput._order.parts import Run
 from tpuinput._order.steps.segments import BlockSlice, ParsedBlock, Segment, ShuffleWindow, Step
 from tpuinput._order.workers import ahead
-from tpuinput._parse.bad_rows import parse_block
+from tpuinput._parse.features import parse_block
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import Error

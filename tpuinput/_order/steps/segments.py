@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config
-from tpuinput._parse.bad_rows import parse_block
+from tpuinput._parse.features import parse_block
 from tpuinput._parse.rows import RowRun, Rows, gathering, join, no_rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import Error

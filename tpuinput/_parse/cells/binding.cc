@@ -55,6 +55,11 @@ NB_MODULE(_cells, m) {
   m.def("parse_numbers",
         [](const Cells& cells) { return Fields<float>(Run(cells, ParseNumbers)); });
 
+  m.def("parse_times", [](const Cells& cells, uint32_t per_second) {
+    return Fields<int64_t>(
+        Run(cells, [&](auto& all, auto& rules) { return ParseTimes(all, rules, per_second); }));
+  });
+
   m.def("split_words", [](const Cells& cells, int spaces, bool keep_empty) {
     WordTable distinct;
     auto parsed = Run(cells, [&](auto& column, auto& rules) {

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "lists.h"
+#include "times.h"
 
 namespace tpuinput::cells {
 namespace {
@@ -225,6 +226,23 @@ Parsed<float> ParseNumbers(const Column& column, const Rules& rules) {
                   IsAmong(item, rules.missing) || ParseNumber(item, rules.decimal, number);
               valid ? parsed.values.push_back(static_cast<float>(number)) : parsed.Refuse(item);
             });
+      });
+}
+
+Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per_second) {
+  ListReader list;
+  return ParseColumn<int64_t, Shortcut::kNone>(
+      column, rules, [&](auto cell, bool lists, auto& parsed) {
+        const Listed listed = lists ? list.Words(cell, rules.separator) : Listed::kNo;
+        ForEachItem(cell, listed, list, rules, parsed, [&](auto item) {
+          if ((item = Trim(item)).empty()) return;
+          if (IsAmong(item, rules.missing) || EqualsLower(item, "nan") || EqualsLower(item, "nat"))
+            return parsed.KeepPlace(parsed.missing);
+          int64_t time;
+          const bool valid = (per_second && ParseUnixTime(item, rules.decimal, per_second, time)) ||
+                             ParseIsoTime(item, time);
+          valid ? parsed.values.push_back(time) : parsed.Refuse(item);
+        });
       });
 }
 

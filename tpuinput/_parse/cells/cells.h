@@ -1,4 +1,4 @@
-// Parses a column of text cells into ids, numbers or words. Each rule looks at one cell.
+// Parses a column of text cells into ids, numbers, times or words. Each rule looks at one cell.
 
 #pragma once
 
@@ -43,6 +43,10 @@ Parsed<uint64_t> ParseIds(const Column& column, const Rules& rules, bool hex,
 
 // A missing number is NaN.
 Parsed<float> ParseNumbers(const Column& column, const Rules& rules);
+
+// Gives the seconds of times.h. A cell is parted as one of words is. NaN and NaT are missing. With
+// `per_second` 0, a number is refused.
+Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per_second);
 
 enum class Spaces { kKeep, kStripCells, kStripWords };
 

@@ -8,8 +8,9 @@ import weakref
 import numpy as np
 
 from tpuinput._config import model
+from tpuinput._config.columns import needed_columns, used_joins
 from tpuinput._config.model import Config
-from tpuinput._parse.numbers import signed_log1p
+from tpuinput._parse.numbers import transform_dense
 from tpuinput._parse.plain import _plain
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import MAX_LIST_VALUES, Block
@@ -31,8 +32,7 @@ def plain_rows(config: Config, block: Block, *, check_ids: bool) -> Rows | None:
     if not (table := rules.parse(*loaded)):
         return None
     rows = Rows.of(table)
-    if config.data.dense_transform == "log1p":
-        signed_log1p(rows.numbers[:, : sum(model.dense_widths(config))])
+    transform_dense(config, rows.numbers)
     return rows
 
 
@@ -40,7 +40,9 @@ def _rules_of(config: Config, check_ids: bool) -> _plain.PlainRules | None:
     data, rules = config.data, _plain.PlainRules()
     if data.missing or data.keep or (data.split_by and not config.prepared_from):
         return None
-    places = {name: place for place, name in enumerate(model.needed_columns(config))}
+    if "standard" in data.transforms or used_joins(config):
+        return None
+    places = {name: place for place, name in enumerate(needed_columns(config))}
     for source in model.sources_of(config):
         spec = source.spec
         if source.parse not in ("int", "hex") or source.is_weighted or source.columns[1:]:

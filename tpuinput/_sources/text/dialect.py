@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpuinput._config.model import Config, needed_columns, sources_of
+from tpuinput._config.columns import needed_columns
+from tpuinput._config.model import Config, sources_of
 from tpuinput._sources.names import TYPE_NAME, find_columns, lacking, plain_name
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import MISSING_WORD

@@ -15,7 +15,8 @@ from pyarrow import compute
 from pyarrow import json as arrow_json
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, Data, position_in, sources_of
+from tpuinput._config.columns import position_in
+from tpuinput._config.model import Config, Data, joins_of, sources_of
 from tpuinput._sources import _decoders, names
 from tpuinput._sources.blocks import MAX_ROW_BYTES, StoredRows
 from tpuinput._sources.layouts import (
@@ -86,6 +87,7 @@ class _JsonSplitter(Splitter):
         super().__init__(file, rules, FileDialect(UNIT_SEPARATOR, 1, {}, 0, True))
         self._paths, self._config = paths, config
         ids = [name for one in sources_of(config) for name in one.columns] + [*config.data.split_by]
+        ids += [key for join in joins_of(config) for key in join.keys]
         self._ids = {*ids, *(position_in(name)[0] for name in ids)}
         self._keys = {key for path in paths.values() for key in path}
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, sources_of
+from tpuinput._config.model import Config, joins_of, sources_of
 from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import MAX_ROW_BYTES, StoredRows
 from tpuinput._sources.layouts import Columns, matches, words_array
@@ -53,6 +53,7 @@ class Splitter:
         # A blank line in a file of one column could be a row.
         self.doubts_blanks = dialect.num_cells == 1 and not data.empty_lines and not data.label
         words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
+        words |= {key for join in joins_of(config) for key in join.keys}
         self._doubted = words & set(dialect.places) if data.backslash_escapes is None else ()
 
     def columns(self, lines: StoredRows, rows: Array | None = None) -> Columns:

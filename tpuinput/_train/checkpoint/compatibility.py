@@ -5,6 +5,8 @@ import re
 from typing import Any
 
 from tpuinput import SpecError
+from tpuinput._config.columns import for_serving, used_joins
+from tpuinput._config.model import PARSES, statistics_of
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.job.job import Job, with_data
 
@@ -39,10 +41,20 @@ def _settings_of(job: Job) -> dict[str, Any]:
 def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
     """Returns what turns the files into ids and numbers: for `[data]`, and for each feature."""
     data, sources = job.origin.data, job.origin.sources
-    hashes = any(source.reads_words for source in sources.values())
-    of_data = _stored(data, "label", "sample_weight", "dense_transform", "columns", "decimal")
+    hashes = any(source.reads_words for source in sources.values()) or bool(used_joins(job.origin))
+    has_times = any(source.time_part for source in sources.values())
+    of_data = _stored(data, "label", "sample_weight", "columns", "decimal")
+    of_data["dense_transform"] = data.dense_transform
+    if not isinstance(data.dense_transform, str):
+        of_data["dense_transform"] = dict(zip(data.dense, data.transforms, strict=True))
+    if statistics := statistics_of(job.origin):
+        of_data["statistics"] = statistics.digest
+    # What a side table holds may change, as the rows of a new day do.
+    for join in used_joins(for_serving(job.origin)):
+        of_data[f"key of [joins.{join.name}]"] = dict(zip(join.keys, join.side_keys, strict=True))
     # Where nothing is hashed, any other word stopped the run, and so trained nothing.
-    missing = (word for word in data.missing if hashes or re.fullmatch(r"[\da-fA-F.+-]+", word))
+    readable = r"[\da-fA-F.+-]+" + r"|\d{4}.*" * has_times
+    missing = (word for word in data.missing if hashes or re.fullmatch(readable, word))
     of_data["missing"] = sorted(missing)
     if hashes:
         of_data |= _stored(data, "encoding", "quoting", "hash_floats", "backslash_escapes")
@@ -54,6 +66,9 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
     for path, source in sources.items():
         rule = _stored(source, "column", "parse", "separator", "weights", "padding")
         rule |= _stored(source.spec.table, "combiner", "vocabulary_size")
+        if source.parse not in PARSES:
+            rule |= _stored(source, "quantiles", "time_part", "time_unit", "cross")
+            rule["boundaries"] = [] if source.quantiles else list(source.boundaries)
         if source.vocabulary:
             rule["vocabulary"] = _stored(source.vocabulary, "oov_buckets", "size", "digest")
         keys = ("max_length", "sequence", "truncate", "padding_id", "on_invalid")
@@ -111,7 +126,8 @@ def _grown(saved: RunRecord, job: Job) -> RunRecord:
             alike = then.get("oov_buckets") == words.oov_buckets
             keeps_rows = alike and words.starts_with(then["size"], then["digest"])
         else:
-            keeps_rows = not source.reads_words and old["on_invalid"] != "mod"
+            is_hashed = source.reads_words or source.cross
+            keeps_rows = not is_hashed and old["on_invalid"] != "mod"
         if keeps_rows:
             new = now.rules[place]
             rules[place] = old | {key: new[key] for key in new.keys() & _SIZE_KEYS}
@@ -156,6 +172,11 @@ def check_unchanged(found: FoundCheckpoint, job: Job, *, training: bool, remedy:
         raise SpecError(f'"{path}" was trained with {how}, or use another --model_dir.')
 
     def refuse(name: str, then: Any, value: Any) -> SpecError:
+        if name == f"{_DATA}: statistics" and (statistics := statistics_of(job.origin)):
+            return SpecError(
+                f'"{path}" was trained with other figures than {statistics.name} now has. Put the '
+                "old file back, or train anew in another --model_dir."
+            )
         return SpecError(
             f'"{path}" was trained with {name} = {then}, and now it is {value}. {remedy}',
             value=value,
@@ -189,9 +210,8 @@ def _only_takes_more(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool
     if key == "padding_id":
         inside = new[key] is None or 0 <= new[key] < new["vocabulary_size"]
         return old[key] is None and old["on_invalid"] == "error" and not inside
-    return (
-        key in ("hash_floats", "quoting", "backslash_escapes", "strip_spaces") and old[key] is None
-    )
+    asked = ("hash_floats", "quoting", "backslash_escapes", "strip_spaces", "time_unit")
+    return key in asked and old[key] is None
 
 
 def _is_no_shorter(old: dict[str, Any], new: dict[str, Any]) -> bool:

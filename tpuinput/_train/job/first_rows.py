@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tpuinput import BatchError, Config, IdBatch, Topology, profile, read, to_ids
+from tpuinput._analysis.advice import on_joins
 from tpuinput._analysis.scale import scale_advice
 from tpuinput._analysis.unknown import unused_first_token
+from tpuinput._config.columns import used_joins
 from tpuinput._config.model import dense_widths, sources_of, vocabularies_of
 from tpuinput._console import tell
 from tpuinput._order.corpus import Corpus
@@ -30,7 +32,7 @@ def with_first_rows(job: Job) -> Job:
     _, ids = flatten(to_ids(job.plan.features, batch["features"]))  # The plan's may be narrower.
     widths = widths_in(job.config, job.files)
     if not options.eval_only:
-        if _doubts_a_vocabulary(job, ids):
+        if used_joins(job.config) or _doubts_a_vocabulary(job, ids):
             # It refuses one that knows no value, by rows from all over the files.
             plan = job.config.plan(
                 topology=Topology(1, 1),
@@ -38,7 +40,10 @@ def with_first_rows(job: Job) -> Job:
                 stacking=None,
                 replicate_below=0,
             )
-            profile(job.config, job.files, plan, sample=SAMPLED_ROWS)
+            for advice in on_joins(
+                profile(job.config, job.files, plan, sample=SAMPLED_ROWS).results
+            ):
+                tell(f"warning: {advice}")
         _check_scale(job, scale_advice(job.config, widths, np.abs(batch["dense"]).max(axis=0)))
     if options.task == "auto":
         is_binary = np.isin(batch["label"].reshape(ROWS_SEEN, -1), (0, 1)).all(axis=0)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from tpuinput import Error, FeatureSpec, SpecError, Topology, check, load_config, load_limits
+from tpuinput._config.columns import used_joins
 from tpuinput._config.model import vocabularies_of
 from tpuinput._console import UsageError, tell
 from tpuinput._storage.places import Place, shown
@@ -82,6 +83,7 @@ def _check_pod(job: Job) -> None:
         raise UsageError(f"{pod}. Name the TPU VM with --tpu_name.")
     texts = [file for file in job.files + options.eval_files if _NOT_TFRECORD.search(shown(file))]
     texts += [vocabulary.name for vocabulary in vocabularies_of(job.config).values()]
+    texts += [name for join in used_joins(job.config) for name in join.files]
     if texts:
         raise SpecError(
             f'{pod}, which read without Python and so cannot read "{shown(texts[0])}". Write the '

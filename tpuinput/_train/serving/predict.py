@@ -13,7 +13,8 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from tpuinput import BatchError, Config, SpecError, read
-from tpuinput._config.model import input_columns
+from tpuinput._config.columns import input_columns
+from tpuinput._config.model import joins_of
 from tpuinput._console import tell
 from tpuinput._storage import drafts, objects
 from tpuinput._storage.places import Place, shown
@@ -34,7 +35,8 @@ def check(job: Job) -> None:
         raise SpecError(f'The scores\' column is "{min(both)}". Take that out of keep.')
     if job.options.predictions:
         target = Place.of(job.options.predictions)
-        inputs = map(Place.of, job.options.predict + job.files + job.options.eval_files)
+        sides = [path for join in joins_of(job.config) for path in join.paths]
+        inputs = map(Place.of, job.options.predict + job.files + job.options.eval_files + sides)
         with objects.naming(target, " cannot be written"):
             if objects.is_file(target):
                 is_taken = any(_matches(pattern, target) for pattern in inputs)

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpuinput._config import model
+from tpuinput._config.columns import split_sources
 from tpuinput._config.model import Config, FeatureSource, sources_of, structure_of
 from tpuinput._parse import faults, split
 from tpuinput._parse.ids import invalid_id
@@ -118,7 +119,7 @@ def places(config: Config, columns: Columns) -> tf.Tensor:
 
     if config.prepared_from:
         return columns[model.SPLIT_COLUMN].fixed(1)[:, 0]
-    each = (sums(columns[name], one) for name, one in model.split_sources(config).items())
+    each = (sums(columns[name], one) for name, one in split_sources(config).items())
     return tf.cast(split.places_of(each, shift), tf.float32) / 2**24
 
 

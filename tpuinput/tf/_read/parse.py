@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpuinput._config import model
+from tpuinput._config.columns import input_columns, position_in, separator_of
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config
 from tpuinput._parse.spelling import spelling_of
@@ -54,14 +55,14 @@ class ParseModule(tf.Module):  # type: ignore[misc]
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return model.input_columns(self._config)
+        return input_columns(self._config)
 
     @plain_python
     def __call__(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         config, data, blank = self._config, self._data, ""
         if data.missing and data.rules_version == 1:
             data, blank = replace(data, missing=()), model.missing_cell(data)
-        given = {k: k if k in columns else model.position_in(k)[0] for k in self.columns}
+        given = {k: k if k in columns else position_in(k)[0] for k in self.columns}
         if missing := [k for k in given if given[k] not in columns and k not in data.optional]:
             raise ShapeError(f"The columns lack {quoted(missing)}. Give a dict of tensors.")
         tensors = {k: _as_tensor(k, columns[k]) for k in given.values() if k in columns}
@@ -75,7 +76,7 @@ class ParseModule(tf.Module):  # type: ignore[misc]
                     tensor = tf.where(matches(tensor, blank), "", tensor)
                 flat, is_cells = read(name, tensor, None), tensor.shape.rank == 1
                 column = Column(name, flat.ragged(flat.values), is_cells, data, _place, checks)
-                position, separator = model.position_in(name)[1], model.separator_of(config, name)
+                position, separator = position_in(name)[1], separator_of(config, name)
                 cells[name] = column if whole == name else column.position(position, separator)
             widths = config.dense_widths or tuple(_width(tensors.get(k)) for k in data.dense)
             config = model.with_dense_widths(config, widths)

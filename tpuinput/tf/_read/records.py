@@ -9,7 +9,8 @@ import pyarrow as pa
 import tensorflow as tf
 
 from tpuinput._config import model
-from tpuinput._config.model import Config, FeatureSource, needed_columns, sources_of
+from tpuinput._config.columns import input_columns, needed_columns, split_sources
+from tpuinput._config.model import Config, FeatureSource, sources_of
 from tpuinput._order.epoch import Epoch
 from tpuinput._order.workers import thread_pool
 from tpuinput._parse import faults
@@ -143,7 +144,7 @@ def _needs_no_parsing(config: Config, dtypes: Mapping[str, tf.DType | None]) -> 
     """Python is faster at numerals and separators, so those are left to it."""
     data, sources = config.data, sources_of(config)
     numeric = [*data.labels, *data.dense, data.sample_weight, *(one.weights for one in sources)]
-    others = [] if config.prepared_from else filter(None, model.split_sources(config).values())
+    others = [] if config.prepared_from else filter(None, split_sources(config).values())
 
     def is_plain(source: FeatureSource, dtype: tf.DType | None) -> bool:
         if source.vocabulary:  # A table in the graph would stay on the client of a pod.
@@ -210,7 +211,7 @@ def _columns(
     config: Config, serialized: tf.Tensor, schemas: Sequence[_Schema], schema_of_row: tf.Tensor
 ) -> dict[str, tf.RaggedTensor]:
     words = {name for one in sources_of(config) if one.reads_words for name in one.columns}
-    words |= set(config.data.split_by) - set(model.input_columns(config))
+    words |= set(config.data.split_by) - set(input_columns(config))
     found: dict[str, list[tf.RaggedTensor]] = {}
     for number, schema in enumerate(schemas):
         # Each schema sees the records of the others as empty.

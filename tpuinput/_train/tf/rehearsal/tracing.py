@@ -7,7 +7,8 @@ import pyarrow as pa
 import tensorflow as tf
 
 from tpuinput import Error, FeatureSpec, Topology
-from tpuinput._config.model import dense_widths, input_columns
+from tpuinput._config.columns import model_columns
+from tpuinput._config.model import dense_widths, with_joins
 from tpuinput._console import tell
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.job import Job, changed_features, plan_to_trace
@@ -58,7 +59,7 @@ def _one_row(job: Job) -> pa.Table:
     """Returns a table with the job's columns. Its files may be where only the hosts reach."""
     data = job.config.data
     numbers = filter(None, (*data.labels, data.sample_weight))
-    columns = dict.fromkeys([*input_columns(job.config), *data.keep], pa.nulls(1))
+    columns = dict.fromkeys([*model_columns(job.config), *data.keep], pa.nulls(1))
     columns |= dict.fromkeys(numbers, (0,))
     return pa.table(columns)
 
@@ -81,6 +82,7 @@ def _shrunk(job: Job, cores: int) -> Job:
     )
     widths = dense_widths(job.config)  # As the table has them.
     # The table has no columns for a split, and the cores' program is the same for any holdout.
+    small = dataclasses.replace(small, config=with_joins(job.config, ()))  # It has those columns.
     return dataclasses.replace(small, files=[_one_row(job)], found_widths=widths, holdout=Holdout())
 
 

@@ -1,0 +1,115 @@
+"""The columns that a config reads, and which of them come from side tables."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, Join, joins_of, sources_of
+from tpuinput._spec.specs import FeatureSpec, TableSpec
+
+
+def join_of(config: Config, column: str) -> Join | None:
+    """Returns the join that gives a column such as "movies.genres", or None."""
+    return next((one for one in joins_of(config) if column.startswith(f"{one.name}.")), None)
+
+
+def used_columns(config: Config) -> dict[str, str]:
+    """Returns each column that the config names, joined or not, with its first user in words."""
+    used: dict[str, str] = {}
+    for source in sources_of(config):
+        for name in source.columns:
+            used.setdefault(name, f'feature "{source.path}"')
+        if source.weights:
+            used.setdefault(source.weights, f'the weights of feature "{source.path}"')
+    data = config.data
+    for user, names in (
+        ("the label", data.labels),
+        ("the dense input", data.dense),
+        ("the sample weight", filter(None, [data.sample_weight])),
+        ("keep", data.keep),
+        ("split_by", [SPLIT_COLUMN] if data.split_by and config.prepared_from else data.split_by),
+    ):
+        used |= {name: user for name in names if name not in used}
+    return used
+
+
+def used_joins(config: Config) -> dict[Join, list[str]]:
+    """Returns the joins that give some column, each with those columns."""
+    found: dict[Join, list[str]] = {}
+    for name in used_columns(config) if joins_of(config) else ():
+        if join := join_of(config, name):
+            found.setdefault(join, []).append(name)
+    return found
+
+
+def needed_columns(config: Config) -> dict[str, str]:
+    """Returns each column that the files must have, with its first user in words."""
+    needed = used_columns(config)
+    for join, names in used_joins(config).items():
+        needed = {name: user for name, user in needed.items() if name not in names}
+        needed |= {key: f"the key of [joins.{join.name}]" for key in join.keys if key not in needed}
+    return needed
+
+
+def model_columns(config: Config) -> tuple[str, ...]:
+    """Returns the columns that a model reads, joined or not."""
+    names = [name for one in sources_of(config) for name in (*one.columns, one.weights) if name]
+    return tuple(dict.fromkeys([*names, *config.data.dense]))
+
+
+def input_columns(config: Config) -> tuple[str, ...]:
+    """Returns the columns that a request to a model brings."""
+    return _with_keys(config, model_columns(config))
+
+
+def default_split(config: Config) -> tuple[str, ...]:
+    """Returns the columns that decide a holdout unless `split_by` does.
+
+    A side table has no say, since a row must keep its side when that table changes.
+    """
+    ids = (name for one in sources_of(config) for name in one.columns)
+    return _with_keys(config, [*ids, *config.data.dense])
+
+
+def _with_keys(config: Config, names: Iterable[str]) -> tuple[str, ...]:
+    """Puts a join's keys in the place of its columns."""
+    each = (join.keys if (join := join_of(config, name)) else [name] for name in names)
+    return tuple(dict.fromkeys(name for group in each for name in group))
+
+
+def one_word(column: str) -> FeatureSource:
+    """Returns a feature that takes each cell of a column as a word, brackets and all."""
+    spec = FeatureSpec(TableSpec("any", 1, 1))
+    return FeatureSource(column, spec, column, "hash", "", None, lists=False)
+
+
+def split_sources(config: Config) -> dict[str, FeatureSource | None]:
+    """Returns how each column under `split_by` is read: as a feature, or for None as numbers."""
+    found = {name: one_word(name) for name in config.data.split_by}
+    features = {name: one for one in reversed(sources_of(config)) for name in one.columns}
+    every = found | dict.fromkeys(config.data.dense) | features
+    return {name: every[name] for name in sorted(config.data.split_by)}
+
+
+def columns_behind(config: Config, source: FeatureSource) -> tuple[str, ...]:
+    """Returns the columns to name in a message about a feature, which may be a cross."""
+    parts = map(config.sources.__getitem__, source.cross) if source.cross else [source]
+    return tuple(dict.fromkeys(name for part in parts for name in part.columns))
+
+
+def separator_of(config: Config, column: str) -> str:
+    users = (one for one in sources_of(config) if column in (*one.columns, one.weights))
+    return next((one.separator for one in users), "")
+
+
+def position_in(column: str) -> tuple[str, int]:
+    """Returns "X" and 3 for "X[3]", and any other name with -1."""
+    found = re.fullmatch(r"(?s)(.+)\[([0-9]{1,9})\]", column)
+    return (found[1], int(found[2])) if found else (column, -1)
+
+
+def for_serving(config: Config) -> Config:
+    """Returns the config of a model's raw input, with nothing that only training reads."""
+    config = config.prepared_from or config
+    data = replace(config.data, label=None, sample_weight=None, keep=(), split_by=())
+    return replace(config, data=data)

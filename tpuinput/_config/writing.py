@@ -1,0 +1,39 @@
+"""A loaded config's sections as plain data, for the configs that tpuinput writes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tpuinput._config.columns import used_joins
+from tpuinput._config.data_section import DATA_KEYS
+from tpuinput._config.feature_sections import SOURCE_KEYS, SPEC_KEYS
+from tpuinput._config.model import PARSES, Config, Data, FeatureSource
+
+
+def keys_of(owner: Any, *keys: str) -> dict[str, Any]:
+    """Returns those of the attributes that are set."""
+    found = {key: getattr(owner, key) for key in keys}
+    found = {key: dict(one) if isinstance(one, Mapping) else one for key, one in found.items()}
+    return {key: value for key, value in found.items() if value not in (None, "", ())}
+
+
+def data_keys(data: Data) -> dict[str, Any]:
+    """Returns `[data]`, but for the name of the statistics file."""
+    # Earlier releases know no on_bad_row, and can read a folder that does without it.
+    left_out = {"statistics", *["on_bad_row"] * (not data.skips_bad_rows)}
+    return keys_of(data, *(key for key in DATA_KEYS if key not in left_out))
+
+
+def feature_keys(source: FeatureSource) -> dict[str, Any]:
+    """Returns a feature's section, but for its table."""
+    left_out = [] if source.parse in PARSES else ["parse", "lists"]
+    left_out += ["boundaries"] * bool(source.quantiles)
+    keys = (key for key in SOURCE_KEYS if key not in left_out)
+    return keys_of(source, *keys) | keys_of(source.spec, *SPEC_KEYS[1:])
+
+
+def join_keys(config: Config, files: Mapping[str, str]) -> dict[str, Any]:
+    """Returns `[joins]`, where `files` has by join the name of its side table's copy."""
+    return {
+        one.name: {"files": files[one.name], "key": dict(zip(one.keys, one.side_keys, strict=True))}
+        for one in used_joins(config)
+    }

@@ -1,0 +1,111 @@
+"""A column of times, and a part of each, such as its hour."""
+
+import re
+from functools import cache, partial
+
+import numpy as np
+import pyarrow as pa
+
+from tpuinput._batch.id_batch import Array, IdBatch, uniform, with_values
+from tpuinput._config.model import TIME_UNITS, Data, FeatureSource
+from tpuinput._parse import _cells, faults
+from tpuinput._parse.columns import (
+    Walk,
+    cells_of,
+    checked,
+    is_present,
+    stored_numbers,
+    with_missing,
+)
+from tpuinput._parse.faults import BadCells, rows_holding
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn
+
+DAY = 24 * 3600
+# Of the years 1 to 9999. Milliseconds that are taken for seconds lie past them.
+FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799
+NO_UNIT = (
+    'a time that is a number needs its unit. Under [data], set time_unit = "s", "ms", "us" or '
+    '"ns", of the time since 1970. A date such as 20240131 must be written as 2024-01-31.'
+)
+NO_TIME = "is no time. Write it in ISO 8601, as 2024-01-31 or 2024-01-31T18:30:00+01:00."
+ROUNDED = "a float32 is too coarse for a time. Store it as an integer or a timestamp."
+
+
+def out_of_range(unit: str | None) -> str:
+    advice = f' If it is a number, its unit may be finer than time_unit = "{unit}".'
+    return f"the time is outside the years 1 to 9999.{advice if unit else ''}"
+
+
+def seconds_in(column: ArrowColumn, data: Data, source: FeatureSource) -> IdBatch:
+    """Returns each time as whole seconds since 1970 in UTC, with the missing flagged."""
+    unit = source.time_unit
+
+    def read(values: pa.Array, lists: bytes) -> IdBatch:
+        if values.type.id not in TEXT_TYPES:
+            return _stored_seconds(values, unit)
+        cells = cells_of(values, lists, source.separator, data)
+        parsed = _cells.parse_times(cells, TIME_UNITS[unit] if unit else 0)
+        try:
+            return checked(parsed, parsed[0], None, partial(_why_no_time, source, data))
+        except faults.Unreadable as fault:  # `profile` goes on past those, but only in ids.
+            raise BadCells(fault.rows, [fault.reason], fault.value) from None
+
+    rows = Walk(read).rows(column)
+    if data.missing and (absent := np.isin(rows.values, missing_seconds(data, unit))).any():
+        rows = with_missing(rows, absent)
+    outside = (rows.values < FIRST_SECOND) | (rows.values > LAST_SECOND)
+    if outside.any() and (bad := outside & is_present(rows)).any():
+        raise BadCells(rows_holding(rows.offsets, bad), [out_of_range(unit)])
+    return rows
+
+
+@cache
+def missing_seconds(data: Data, unit: str | None) -> Array:
+    """Returns the times that are missing however they are written."""
+    cells = cells_of(pa.array(data.missing, pa.string()), b"\0", "", Data(decimal=data.decimal))
+    values, _, _, nans, *_ = _cells.parse_times(cells, TIME_UNITS[unit] if unit else 0)
+    return np.delete(values, [] if nans is None else nans)
+
+
+def time_parts(seconds: IdBatch, source: FeatureSource) -> IdBatch:
+    values = seconds.values
+    if source.time_part == "hour":
+        parts = values // 3600 - values // DAY * 24
+    elif source.time_part == "weekday":
+        parts = (values // DAY + 3) % 7  # 1970 began on a Thursday.
+    else:
+        days = (values // DAY).astype("M8[D]")
+        months = days.astype("M8[M]")
+        parts = days - months if source.time_part == "day" else months.view(np.int64) % 12
+    return with_values(seconds, parts.astype(np.int32))
+
+
+def _stored_seconds(values: pa.Array, unit: str | None) -> IdBatch:
+    kind, size = values.type, len(values)
+    if pa.types.is_date(kind):
+        values = values.cast(kind := pa.timestamp("ms"))
+    if pa.types.is_timestamp(kind):  # With a zone or without, it is stored as UTC.
+        return uniform(values.view(pa.int64()).to_numpy() // TIME_UNITS[kind.unit], size, 1)
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
+        reason = f"the column holds {kind}. Store timestamps, ISO 8601 text or integers."
+        raise faults.WrongType(np.arange(size), [reason])
+    numbers = stored_numbers(values)
+    gaps = numbers != numbers  # Pandas stores integers with gaps as floats.
+    if not unit and not gaps.all():
+        raise faults.WrongType(np.flatnonzero(~gaps), [NO_UNIT])
+    if numbers.dtype.kind == "f":
+        numbers = np.floor(np.where(gaps, 0, numbers))
+        if numbers.itemsize < 8 and (coarse := np.abs(numbers.astype(float)) >= 2**24).any():
+            raise BadCells(np.flatnonzero(coarse), [ROUNDED])
+    if numbers.dtype.kind != "i" and (huge := np.abs(numbers.astype(float)) >= 2**63).any():
+        raise BadCells(np.flatnonzero(huge), [out_of_range(unit)])
+    rows = uniform(numbers.astype(np.int64, copy=False) // TIME_UNITS[unit or "s"], size, 1)
+    return with_missing(rows, gaps) if gaps.any() else rows
+
+
+def _why_no_time(source: FeatureSource, data: Data, item: str) -> str:
+    if re.fullmatch(rf"-?\d+(\{data.decimal}\d*)?", item, re.ASCII):
+        return out_of_range(source.time_unit) if source.time_unit else NO_UNIT
+    if item.rstrip().endswith(("]", ")", "}")) and item.lstrip()[:1] in "[({":
+        return faults.why_no_words(source.separator, item).removesuffix(f" {faults.AS_TEXT}")
+    return f"{item[:60]!r} {NO_TIME} {faults.if_it_means_missing(item) or ''}".rstrip()

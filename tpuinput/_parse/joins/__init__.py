@@ -1,0 +1,1 @@
+"""Side tables, and the columns that they add to the rows."""
