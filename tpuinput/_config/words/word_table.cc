@@ -9,6 +9,7 @@ namespace tpuinput::cells {
 namespace {
 
 constexpr int64_t kRun = 32;  // Words whose slots are fetched together.
+constexpr size_t kCachedBytes = 1 << 20;
 constexpr uint32_t kLong = ~uint32_t{0};
 constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
 
@@ -35,6 +36,7 @@ template <typename Visit>
 void WordTable::ForEachPlace(const Column& words, int64_t first, int64_t count, Visit visit) const {
   Slot wanted[kRun];
   size_t starts[kRun];
+  bool has_long = false;
   for (int64_t i = 0; i < count; ++i) {
     const std::string_view word = words.at(first + i);
     if (const uint32_t size = word.size(); word.size() <= 11) {
@@ -42,8 +44,20 @@ void WordTable::ForEachPlace(const Column& words, int64_t first, int64_t count, 
       wanted[i] = {Head(words, word), static_cast<uint32_t>(next) | size << 24};
     } else {
       wanted[i] = {std::hash<std::string_view>()(word), kLong};
+      has_long = true;
     }
     __builtin_prefetch(&slots_[starts[i] = Start(wanted[i])]);
+  }
+  if (has_long && data.size() > kCachedBytes) {
+    // A long word is compared with its stored bytes, which take two more fetches to reach.
+    int32_t likely[kRun];
+    for (int64_t i = 0; i < count; ++i) {
+      size_t place = starts[i];
+      while (slots_[place].number >= 0 && slots_[place].key != wanted[i].key)
+        place = (place + 1) & (slots_.size() - 1);
+      __builtin_prefetch(&offsets[likely[i] = std::max(slots_[place].number, 0)]);
+    }
+    for (int64_t i = 0; i < count; ++i) __builtin_prefetch(data.data() + offsets[likely[i]]);
   }
   for (int64_t i = 0; i < count; ++i) {
     const std::string_view word = words.at(first + i);

@@ -60,6 +60,13 @@ NB_MODULE(_cells, m) {
         Run(cells, [&](auto& all, auto& rules) { return ParseTimes(all, rules, per_second); }));
   });
 
+  m.def("plain_integers", [](Input<uint8_t> data, Input<int64_t> offsets) {
+    std::vector<int64_t> numbers;
+    const bool all =
+        WithoutGil([&] { return ParsePlainIntegers(ToColumn(data, offsets), numbers); });
+    return all ? ToNumpy(numbers) : nb::none();
+  });
+
   m.def("split_words", [](const Cells& cells, int spaces, bool keep_empty) {
     WordTable distinct;
     auto parsed = Run(cells, [&](auto& column, auto& rules) {

@@ -141,6 +141,29 @@ bool ParseNumber(std::string_view text, char decimal, double& number) {
   return text.find_first_of("xX") == kNone && end == terminated.c_str() + terminated.size();
 }
 
+bool AppendDigits(std::string_view text, uint64_t& number) {
+  bool valid = true;
+  for (char c : text) {
+    valid &= static_cast<uint8_t>(c - '0') < 10;
+    number = 10 * number + static_cast<uint8_t>(c - '0');
+  }
+  return valid;
+}
+
+// Digits on both sides of the mark. So few are exact in a double, so one division rounds rightly.
+bool ParseShortFraction(std::string_view text, char decimal, double& number) {
+  static constexpr double kPowers[] = {1,   1e1, 1e2,  1e3,  1e4,  1e5,  1e6, 1e7,
+                                       1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14};
+  size_t mark = 0;
+  while (mark < text.size() && text[mark] != decimal) ++mark;
+  uint64_t digits = 0;
+  if (text.size() > 16 || !mark || mark + 1 >= text.size() ||
+      !AppendDigits(text.substr(0, mark), digits) || !AppendDigits(text.substr(mark + 1), digits))
+    return false;
+  number = static_cast<double>(digits) / kPowers[text.size() - mark - 1];
+  return true;
+}
+
 enum class Shortcut { kNone, kHex, kDecimal };
 
 // Parses a cell that is empty or holds one value of the usual kind. Returns false for any other.
@@ -218,6 +241,9 @@ Parsed<float> ParseNumbers(const Column& column, const Rules& rules) {
   ListReader list;
   return ParseColumn<float, Shortcut::kDecimal>(
       column, rules, [&](auto cell, bool lists, auto& parsed) {
+        if (double number; rules.separator.empty() && !IsAmong(cell, rules.missing) &&
+                           ParseShortFraction(cell, rules.decimal, number))
+          return parsed.values.push_back(static_cast<float>(number));
         ForEachItem(
             cell, lists ? list.Numerals(cell) : Listed::kNo, list, rules, parsed, [&](auto item) {
               double number = NAN;
@@ -244,6 +270,21 @@ Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per
           valid ? parsed.values.push_back(time) : parsed.Refuse(item);
         });
       });
+}
+
+bool ParsePlainIntegers(const Column& column, std::vector<int64_t>& numbers) {
+  numbers.assign(column.num_cells, INT64_MIN);
+  for (int64_t i = 0; i < column.num_cells; ++i) {
+    std::string_view cell = column.at(i);
+    if (cell.empty()) continue;
+    const bool minus = cell[0] == '-';
+    cell.remove_prefix(minus);
+    uint64_t magnitude = 0;
+    if (cell.empty() || cell.size() > 18 || !AppendDigits(cell, magnitude)) return false;
+    if (cell[0] == '0' && (minus || cell.size() > 1)) return false;
+    numbers[i] = (minus ? -1 : 1) * static_cast<int64_t>(magnitude);
+  }
+  return true;
 }
 
 Parsed<int32_t> SplitWords(const Column& column, const Rules& rules, Spaces spaces, bool keep_empty,

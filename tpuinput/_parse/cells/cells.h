@@ -48,6 +48,10 @@ Parsed<float> ParseNumbers(const Column& column, const Rules& rules);
 // `per_second` 0, a number is refused.
 Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per_second);
 
+// Gives a number for each cell, if each is empty or spells one as a stored integer is spelled, in
+// up to 18 digits. An empty cell gives INT64_MIN. Otherwise it returns false.
+bool ParsePlainIntegers(const Column& column, std::vector<int64_t>& numbers);
+
 enum class Spaces { kKeep, kStripCells, kStripWords };
 
 // The values are the words' numbers in `distinct`.

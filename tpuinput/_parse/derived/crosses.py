@@ -1,11 +1,12 @@
 """Every combination of some features' ids, hashed into a table."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tpuinput._batch.cleaning import clean, lenient
-from tpuinput._batch.id_batch import IdBatch, offsets_of, ragged, select, uniform, width_of
+from tpuinput._batch.cleaning import all_in_table, clean, lenient
+from tpuinput._batch.id_batch import IdBatch, ragged, select, uniform, width_of, with_values
 from tpuinput._config.columns import columns_behind
 from tpuinput._config.model import FeatureSource
 from tpuinput._parse.chunks import Chunk
@@ -30,28 +31,30 @@ def too_many_combinations(path: str, count: Number) -> Parts:
 
 def ids_to_cross(source: FeatureSource, ids: IdBatch) -> IdBatch:
     """Returns a feature's clean ids, but for those of weight 0. It refuses none."""
-    found = clean(source.path, lenient(source.spec), ids).ids
-    if found.weights is not None:
-        return select(found, found.weights != 0)
-    is_same = width_of(ids) > 0 and len(found.values) == len(ids.values)
-    return uniform(found.values, len(ids), width_of(ids)) if is_same else found
+    spec = source.spec
+    if spec.padding_id is None and not spec.max_length and all_in_table(spec, ids.values):
+        ids = with_values(ids, ids.values.astype(np.int32, copy=False))
+    else:
+        ids = clean(source.path, lenient(spec), ids).ids
+    return ids if ids.weights is None else select(ids, ids.weights != 0)
 
 
 def crossed(chunk: Chunk, source: FeatureSource, parts: Sequence[IdBatch]) -> IdBatch:
     """Takes what `ids_to_cross` gave for each of the cross's features."""
-    counts = np.ones(len(parts[0]))  # Floats, which cannot wrap.
-    for part in parts:
-        counts *= width_of(part) if width_of(part) > 0 else np.diff(part.offsets)
-    if len(over := np.flatnonzero(counts > MAX_COMBINATIONS)):
+    rows, size = len(parts[0]), source.spec.table.vocabulary_size
+    features = [
+        (np.require(one.values, np.int32, ("C", "A")), None if width_of(one) == 1 else one.offsets)
+        for one in parts
+    ]
+    ids, offsets, too_long = _derived.cross(features, rows, size, MAX_COMBINATIONS)
 
-        def fault_of(row: int) -> Fault:
-            return Fault(row, too_many_combinations(source.path, f"{counts[row]:.0f}"))
+    def fault_of(row: int) -> Fault:
+        count = math.prod(int(one.offsets[row + 1] - one.offsets[row]) for one in parts)
+        return Fault(row, too_many_combinations(source.path, count))
 
-        every = BadCells(over, [fault_of(over[0]).reason])
+    if len(too_long):
+        every = BadCells(too_long, [fault_of(too_long[0]).reason])
         chunk.refuse(every, columns_behind(chunk.config, source), source.path, fault_of)
-    offsets = offsets_of(np.where(counts > MAX_COMBINATIONS, 0, counts).astype(np.int64))
-    features = [(np.require(one.values, np.int32, ("C", "A")), one.offsets) for one in parts]
-    ids = _derived.cross(features, offsets, source.spec.table.vocabulary_size)
     if len(ids) and min(map(width_of, parts)) > 0:
-        return uniform(ids, len(counts), int(counts[0]))
+        return uniform(ids, rows, len(ids) // rows)
     return ragged(ids, offsets)

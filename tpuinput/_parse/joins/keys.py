@@ -1,5 +1,6 @@
 """Finds a side table's row by its key. A key is a word, so 7, "7" and 7.0 are the same one."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from tpuinput._batch.id_batch import Array, select, width_of
 from tpuinput._config import _words
 from tpuinput._config.columns import one_word
 from tpuinput._config.model import Data, FeatureSource
+from tpuinput._parse import _cells
 from tpuinput._parse.faults import BadCells
 from tpuinput._parse.spelling import Spelling, spelling_of
 from tpuinput._parse.words import readable_words
@@ -46,15 +48,15 @@ def key_rules(name: str, data: Data) -> tuple[FeatureSource, Spelling]:
 
 def keys_in(column: ArrowColumn, data: Data, name: str) -> Keys:
     column, (source, spelling) = layouts.plain(column), key_rules(name, data)
-    if pa.types.is_integer(column.type) and column.type != pa.uint64():  # No text is needed.
-        values = column.cast(pa.int64())
-        absent = [word for word in spelling.absent_words if word.lstrip("-").isdigit()]
-        if not values.null_count and not absent:
-            return Keys(values, None)
-        keys = Keys(values.fill_null(0), None)
-        is_absent = np.isin(keys.values, _integers_among(pa.array(absent, pa.large_binary()))[0])
-        is_absent |= np.asarray(values.is_null())
-        return keys._replace(places=np.where(is_absent, -1, np.arange(len(values))))
+    if integers := _plain_integers(column):  # No word is needed.
+        numbers, is_absent = integers
+        if absent := [word for word in spelling.absent_words if re.fullmatch(_INTEGER, word)]:
+            is_absent |= np.isin(numbers, _integers_among(pa.array(absent, pa.large_binary()))[0])
+        if not is_absent.any():
+            return Keys(pa.array(numbers), None)
+        return Keys(
+            pa.array(numbers[~is_absent]), np.where(is_absent, -1, np.cumsum(~is_absent) - 1)
+        )
     words = readable_words(column, spelling.data, source)
     rows = words.rows if words.rows.weights is None else select(words.rows, words.rows.weights > 0)
     if width_of(rows) == 1:
@@ -64,6 +66,23 @@ def keys_in(column: ArrowColumn, data: Data, name: str) -> Keys:
     places = np.full(len(lengths), -1)
     places[lengths > 0] = rows.values
     return Keys(words.plain, places)
+
+
+def _plain_integers(column: pa.Array) -> tuple[Array, Array] | None:
+    """Returns each cell as an int64, and which cells are empty; or None if one is anything else."""
+    if column.type.id in layouts.TEXT_TYPES:
+        numbers = _cells.plain_integers(*buffers_of(column))
+        if numbers is None:
+            return None
+        return numbers, (numbers == np.iinfo(np.int64).min) | _nulls_in(column)
+    if pa.types.is_integer(column.type) and column.type != pa.uint64():
+        filled = column.fill_null(0) if column.null_count else column
+        return filled.to_numpy().astype(np.int64, copy=False), _nulls_in(column)
+    return None
+
+
+def _nulls_in(column: pa.Array) -> Array:
+    return np.array(column.is_null()) if column.null_count else np.zeros(len(column), bool)
 
 
 def _integers_among(words: pa.Array) -> tuple[Array, Array]:
@@ -145,6 +164,7 @@ class KeyIndex:
         numbers = numbers.ravel()
         self._row_of = np.full(count + 1, -1, np.int32)  # The last is for -1.
         self._row_of[numbers[::-1]] = self.rows[::-1]  # Of several, the first stays.
+        self._are_rows = np.array_equal(self._row_of[:-1], np.arange(count))
         self.repeat = None
         for at in np.flatnonzero(self._row_of[numbers] != self.rows)[:1]:
             self.repeat = int(self.rows[at]), int(self._row_of[numbers[at]])
@@ -153,4 +173,4 @@ class KeyIndex:
         """Returns the side table's row for each key, or -1."""
         each = list(map(KeyColumn.find, self.columns, keys))
         found = self._combinations.find(*_as_words(np.stack(each, 1))) if each[1:] else each[0]
-        return self._row_of.take(found)
+        return found if self._are_rows else self._row_of.take(found)

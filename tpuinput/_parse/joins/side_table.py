@@ -214,6 +214,10 @@ class SideTable:
         if any(part.weights is not None for part in parts):
             parts = [with_missing(part, np.zeros(0, int)) for part in parts]
         whole, widths = runs.join(parts), set(map(id_batch.width_of, parts))
+        if whole.values.dtype == np.int64 and not (whole.values >> 31).any():
+            whole = id_batch.with_values(
+                whole, whole.values.astype(np.int32)
+            )  # Half as much to gather from.
         if len(widths) == 1 and (width := widths.pop()) > 0:
             whole = uniform(whole.values, len(self), width, whole.weights)
         empty = parse(pa.nulls(1, pa.string()), self._data, *more)
@@ -236,5 +240,5 @@ def gathered(column: ParsedColumn, rows: Array) -> IdBatch:
         values = runs.take(whole, rows * is_found).values.reshape(-1, width)
         values[~is_found] = column.empty.values
         return uniform(values.ravel(), len(rows), width)
-    found = runs.take(whole, rows[is_found])
-    return ragged(found.values, found.offsets[offsets_of(is_found)], found.weights)
+    found, offsets = runs.take(whole, rows[is_found]), offsets_of(is_found)
+    return ragged(found.values, offsets if width == 1 else found.offsets[offsets], found.weights)

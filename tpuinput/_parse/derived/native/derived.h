@@ -9,17 +9,24 @@
 namespace tpuinput::derived {
 
 // Returns for each value how many of the boundaries, which never fall, are at most that value.
-std::vector<int32_t> Buckets(const float* values, size_t size, const std::vector<float>& boundaries);
+std::vector<int32_t> Buckets(const float* values, size_t size,
+                             const std::vector<float>& boundaries);
 
-// Row i of a feature is ids[offsets[i], offsets[i + 1]).
 struct Feature {
   const int32_t* ids;
-  const int64_t* offsets;
+  const int64_t* offsets;  // Row i is ids[offsets[i], offsets[i + 1]). Null for one id a row.
+
+  int64_t start(size_t row) const { return offsets ? offsets[row] : static_cast<int64_t>(row); }
 };
 
-// Returns the ids of tf.sparse.cross_hashed, with the last feature changing fastest. `offsets` cuts
-// the result: each row has the product of the features' lengths, or 0 to be left out.
-std::vector<int32_t> Cross(const std::vector<Feature>& features, const int64_t* offsets,
-                           size_t rows, uint64_t num_buckets);
+struct Crossed {
+  std::vector<int32_t> ids;
+  std::vector<int64_t> offsets;
+  std::vector<int64_t> too_long;  // The rows that pass `max_length`, and so are left empty.
+};
+
+// Returns the ids of tf.sparse.cross_hashed, with the last feature changing fastest.
+Crossed Cross(const std::vector<Feature>& features, size_t rows, int32_t num_buckets,
+              int32_t max_length);
 
 }  // namespace tpuinput::derived
