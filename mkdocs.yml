@@ -10,6 +10,7 @@ nav:
       - tutorials/criteo.md
       - tutorials/jax.md
   - Guides:
+      - guides/features.md
       - guides/preparing.md
       - guides/limits.md
       - guides/compile-check.md

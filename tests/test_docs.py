@@ -27,7 +27,7 @@ def name_of(page):
 
 
 def runs_whole(page):
-    """These make their own data, and their commands and their Python depend on each other."""
+    """Their commands and their Python depend on each other."""
     return page.parent.name == "tutorials" or page.stem == "daily"
 
 
@@ -62,7 +62,10 @@ def follow(steps, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
-def test_page(page, tmp_path):
+def test_page(page, tmp_path, request):
+    if page.stem == "ranking":
+        for file in request.getfixturevalue("data_dir").glob("movielens/*.csv"):
+            shutil.copy(file, tmp_path)
     follow(blocks(page, "python|sh" if runs_whole(page) else "python"), tmp_path)
 
 

@@ -41,7 +41,7 @@ def test_profile_names_each_large_column_and_no_ordinary_count(tmp_path, log, op
     pair, when = advised(one_feature(tmp_path, data=DENSE), log, **options)
     assert '"pair" has values as large as 4e+12' in pair
     assert '"when" has values as large as 1.7e+09' in when
-    assert 'Take "when" out of dense, or set dense_transform = "log1p"' in when
+    assert 'Take "when" out of dense, or set dense_transform = { "when" = "log1p" }' in when
 
 
 @pytest.mark.parametrize("data", [f'{DENSE}\ndense_transform = "log1p"', 'dense = ["views"]', ""])

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <ctime>
 #include <map>
 #include <string>
 
 #include "cells.h"
+#include "derived.h"
 #include "examples.h"
 #include "lists.h"
 #include "pages.h"
@@ -13,6 +15,7 @@
 #include "records.h"
 #include "rows.h"
 #include "split.h"
+#include "times.h"
 #include "word_table.h"
 
 using namespace tpuinput::cells;
@@ -68,6 +71,48 @@ void FuzzCells(const Column& column, std::string_view separator, bool flag) {
     }
   }
   Require(num_bad == ids.num_bad);
+}
+
+// Short cuts and times must agree with the C library.
+void FuzzNumerals(const Column& column, std::string_view separator) {
+  const Rules rules{separator, {"NA"}, '.', "\1"};
+  const auto times = ParseTimes(column, rules, 1000);
+  RequireOffsets(times.offsets, times.values.size());
+  const auto numbers = ParseNumbers(column, rules);
+  std::vector<int64_t> integers;
+  const bool plain = ParsePlainIntegers(column, integers);
+  for (int64_t i = 0; i < column.num_cells; ++i) {
+    const std::string cell(column.at(i));
+    Require(!plain || cell.empty() || std::to_string(integers[i]) == cell);
+    if (cell.find_first_not_of("0123456789.") == cell.npos &&
+        numbers.offsets[i + 1] > numbers.offsets[i]) {
+      const float number = std::strtod(cell.c_str(), nullptr);
+      Require(numbers.values[numbers.offsets[i]] == number);
+    }
+    if (int64_t seconds; cell.size() == 10 && ParseIsoTime(cell, seconds)) {
+      std::tm day{};
+      Require(strptime(cell.c_str(), "%Y-%m-%d", &day) && timegm(&day) == seconds);
+    }
+  }
+}
+
+// The cells' bytes serve as ids, and as numbers.
+void FuzzDerived(const Column& column, int32_t max_length) {
+  using namespace tpuinput::derived;
+  const std::vector<int32_t> ids(column.data.begin(), column.data.end()), ones(column.num_cells);
+  const Feature lists{ids.data(), column.offsets};
+  const auto crossed = Cross({lists, {ones.data(), nullptr}, lists}, ones.size(), 7, max_length);
+  RequireOffsets(crossed.offsets, crossed.ids.size());
+  for (int64_t i = 0; i < column.num_cells; ++i) {
+    const int64_t count = column.at(i).size() * column.at(i).size();
+    Require(crossed.offsets[i + 1] - crossed.offsets[i] == (count > max_length ? 0 : count));
+  }
+  const std::vector<float> values(ids.begin(), ids.end());
+  std::vector<float> cuts(values.begin(), values.begin() + values.size() / 2);
+  std::sort(cuts.begin(), cuts.end());
+  const auto buckets = Buckets(values.data(), values.size(), cuts);
+  for (size_t i = 0; i < values.size(); ++i)
+    Require(buckets[i] == std::upper_bound(cuts.begin(), cuts.end(), values[i]) - cuts.begin());
 }
 
 // Any bytes, written as Python writes a list of them, must come back.
@@ -199,6 +244,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
       {data.data(), data.size()}, offsets.data(), static_cast<int64_t>(offsets.size()) - 1};
   const std::string_view separators[] = {"", "|", ",", " ", ", ", "::"};
   FuzzCells(column, separators[input[0] % 6], input[1] & 1);
+  FuzzNumerals(column, separators[input[0] % 6]);
+  FuzzDerived(column, 1 + input[1]);
   FuzzList(column);
   FuzzTable(column);
   FuzzExamples(column);

@@ -15,6 +15,7 @@ from tests.samples import SHOP, config_of, example, rows_of, tfrecord, written
 from tpuinput import Error
 
 NAMES = ("_config/words", "_sources/decoders", "_parse/cells", "_analysis/offline/native")
+NAMES += ("_parse/derived/native",)
 FOLDERS = [ROOT / "tpuinput" / name for name in NAMES]
 PARQUET = ROOT / "tpuinput/_sources/parquet/native"
 APART = ("binding", "slices")  # The one needs Python, and the other a file.
@@ -25,6 +26,8 @@ SEEDS = [
     b"[np.str_('\\u00e9'), b'\\xff']\xfe[\"\\ud83d\\ude00\"]\xfe(1,)",
     b"80000000\xfe12345678\xfe0x1F\xfe-9223372036854775808\xfe260.0\xfe1e-3\xfetrue\xfe18446744073709551615",
     b"[10, 20]\xfe['a', \"b\"]\xfe1|2||3",
+    b"2024-02-29\xfe1900-03-01\xfe20240506T213000,5-0530\xfe2024-05-06 21:30 UTC\xfe-1.5\xfe0.1234",
+    b"7\xfe-12\xfe\xfe999999999999999999",
     example(a=[1, -1], b=[0.5]) + b"\xfe" + example(a=[b"word"], c=[]),
 ]
 

@@ -87,7 +87,7 @@ def test_a_raw_timestamp_is_refused_with_a_remedy_that_works(train, tmp_path):
     rows = written(tmp_path, "row,hour,time,label\n" + "".join(lines))
     with pytest.raises(tpuinput.BatchError, match=r'^Dense column "time" [^\n]*$') as refusal:
         train(written(tmp_path, text, "job.toml"), rows)
-    remedy = re.search(r'set (dense_transform = "\w+")', str(refusal.value))[1]
+    remedy = re.search(r"set (dense_transform = \{.*?\})", str(refusal.value))[1]
     assert train(written(tmp_path, f"{text}data.{remedy}", "job.toml"), rows)["rmse"] < 2
 
 

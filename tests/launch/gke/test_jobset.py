@@ -1,5 +1,6 @@
 """What `tpuinput launch --jobset` prints, and what it refuses."""
 
+import json
 import re
 import subprocess
 import sys
@@ -207,6 +208,24 @@ def test_small_files_of_this_machine_go_along(capfd, words_config, tmp_path):
     changed = printed_by(capfd, *arguments)
     assert changed.config_maps[0]["metadata"] != printed.config_maps[0]["metadata"]
     assert changed.jobset["metadata"] == printed.jobset["metadata"]
+
+
+def test_side_tables_and_statistics_go_along(capfd, tmp_path):
+    job = WORDS_CONFIG.replace("[data]", '[data]\nstatistics = "s.json"')
+    job += (
+        'x = { table = "users2", column = "films.year", quantiles = 2 }\n[tables.users2]\ndim = 8\n'
+    )
+    job += '[joins.films]\nfiles = "films/*.csv"\nkey = "user"\n'
+    figures = {"format_version": 1, "dense": {}, "quantiles": {"films.year": {"2": [1, 2, 3]}}}
+    files = {"job.toml": job, "users.txt": "a\n", "s.json": json.dumps(figures)}
+    files |= {"films/a.csv": "user,year\na,1\n", "films/b.csv": "user,year\nb,3\n"}
+    (tmp_path / "real/films").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real")
+    for name, text in (files | {"films/notes.txt": "Not for the pods."}).items():
+        (tmp_path / "real" / name).write_text(text)
+    printed = printed_by(capfd, tmp_path / "link/job.toml", ROWS)
+    expected = {f"config/{name}": text.encode() for name, text in files.items()}
+    assert printed.files(printed.pod["volumes"][-1]) == expected
 
 
 @pytest.mark.parametrize("word", ["w" * 40, "<" * 10], ids=["long", "escaped"])

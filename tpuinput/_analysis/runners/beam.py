@@ -85,13 +85,15 @@ class BeamRunner:
     def shared(self, config: Config) -> Iterator[Config]:
         with temporary_folder(self._parent) as folder:
             copies: dict[Vocabulary | None, Vocabulary] = {}
-            for one in vocabularies_of(config).values():
+            # One with no digest is yet to be written.
+            for one in (one for one in vocabularies_of(config).values() if one.digest):
                 copies[one] = replace(one, path=(folder / one.digest).full)
                 with objects.naming(folder, ", the temporary folder, cannot be written"):
-                    objects.put(
-                        folder / one.digest, one.lines() if one.size else b""
-                    )  # It may be unwritten.
-            sources = (replace(s, vocabulary=copies.get(s.vocabulary)) for s in sources_of(config))
+                    objects.put(folder / one.digest, one.lines())
+            sources = (
+                replace(s, vocabulary=copies.get(s.vocabulary, s.vocabulary))
+                for s in sources_of(config)
+            )
             yield with_files_in(folder / "joins", with_sources(config, sources))
 
     def _options(self) -> PipelineOptions:

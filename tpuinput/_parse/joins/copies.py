@@ -27,17 +27,11 @@ def used_cells(config: Config) -> dict[str, tuple[str, bytes]]:
 def _copy(config: Config, join: Join, names: list[str]) -> tuple[str, bytes]:
     side = side_table(config, join)
     stored = [*join.side_keys, *(name.removeprefix(f"{join.name}.") for name in names)]
-    table = pa.table({name: _typed(side.stored(name), side.unit) for name in stored})
+    table = pa.table({name: side.stored(name) for name in stored})
     with pa.ipc.new_file(sink := pa.BufferOutputStream(), table.schema) as writer:
         writer.write_table(table, BLOCK_ROWS)
     content = b"".join(with_checksums(sink.getvalue()))
     return f"{_FOLDER}/{join.name}-{hashlib.sha256(content).hexdigest()[:16]}.arrow", content
-
-
-def _typed(column: pa.Array, unit: str) -> pa.Array:
-    """A text file's cells are held as bytes, and are UTF-8."""
-    is_text = unit == "line" and column.type == pa.large_binary()
-    return column.view(pa.large_string()) if is_text else column
 
 
 def with_files_in(folder: Place, config: Config) -> Config:

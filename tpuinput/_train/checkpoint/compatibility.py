@@ -6,7 +6,7 @@ from typing import Any
 
 from tpuinput import SpecError
 from tpuinput._config.columns import for_serving, used_joins
-from tpuinput._config.model import PARSES, statistics_of
+from tpuinput._config.model import PARSES, Data, statistics_of
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.job.job import Job, with_data
 
@@ -44,9 +44,7 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
     hashes = any(source.reads_words for source in sources.values()) or bool(used_joins(job.origin))
     has_times = any(source.time_part for source in sources.values())
     of_data = _stored(data, "label", "sample_weight", "columns", "decimal")
-    of_data["dense_transform"] = data.dense_transform
-    if not isinstance(data.dense_transform, str):
-        of_data["dense_transform"] = dict(zip(data.dense, data.transforms, strict=True))
+    of_data["dense_transform"] = _transforms_of(data)
     if statistics := statistics_of(job.origin):
         of_data["statistics"] = statistics.digest
     # What a side table holds may change, as the rows of a new day do.
@@ -74,6 +72,15 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
         keys = ("max_length", "sequence", "truncate", "padding_id", "on_invalid")
         rules[f'feature "{path}"'] = rule | _stored(source.spec, *keys)
     return rules
+
+
+def _transforms_of(data: Data) -> str | dict[str, str]:
+    """Returns one name if all columns have the same, however the config writes that."""
+    if isinstance(data.dense_transform, str):
+        return data.dense_transform
+    if len(set(data.transforms)) > 1:
+        return dict(zip(data.dense, data.transforms, strict=True))
+    return next(iter(data.transforms), "none")
 
 
 def _stored(settings: Any, *keys: str) -> dict[str, Any]:

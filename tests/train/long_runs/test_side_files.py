@@ -1,0 +1,53 @@
+"""A run goes on with a newer side table, but not with other statistics or other features."""
+
+import shutil
+
+import pytest
+
+import tpuinput
+from tests.released.objects import HERE
+
+
+@pytest.fixture
+def run(train, tmp_path, monkeypatch):
+    shutil.copytree(HERE / "derived", tmp_path / "job")
+    monkeypatch.chdir(tmp_path / "job")
+
+    def call(epochs, *job):
+        flags = ["--framework=jax", "--model_dir=run", "--eval_files=rows.csv", "--hidden_units=2"]
+        return train(*(job or ("job.toml", "rows.csv")), *flags, f"--epochs={epochs}")
+
+    return call
+
+
+def test_what_may_change_between_two_starts(run, capfd):
+    def edited(name, old, new):
+        with open(name) as file:
+            before = file.read()
+        with open(name, "w") as file:
+            file.write(before.replace(old, new))
+
+    assert run(1)["step"] == 1
+    assert "warning: 33% of the rows have no match in [joins.films]" in capfd.readouterr().err
+    for name, old, new, message in [
+        ("statistics.json", "4.0", "4.5", "other figures than statistics.json now has"),
+        ("job.toml", '"hour" }', '"hour", time_unit = "ms" }', "time_unit = 's'"),
+        ("job.toml", '["genres", "price"]', '["price", "genres"]', "cross"),
+        ("job.toml", 'key = "film"', 'key = { row = "film" }', "key of"),
+    ]:
+        edited(name, old, new)
+        with pytest.raises(tpuinput.SpecError, match=message):
+            run(2)
+        edited(name, new, old)
+    edited("films.csv", "20,Drama,6\n", "20,Drama,6\n30,Comedy,3\n")
+    capfd.readouterr()
+    assert run(2)["step"] == 2
+    assert "no match" not in capfd.readouterr().err
+
+
+def test_a_model_of_prepared_data_scores_raw_rows(run, train):
+    flags = ["--framework=jax", "--model_dir=run"]
+    train("prepared/config.toml", "prepared/data", *flags)
+    prepared = train("prepared/config.toml", *flags, "--predict=prepared/data")
+    raw = train("job.toml", *flags, "--predict=rows.csv")
+    assert sorted(raw.splitlines()) == sorted(prepared.splitlines()) and raw.count("\n") == 4
