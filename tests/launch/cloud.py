@@ -52,7 +52,7 @@ if name == "train" and "SAVES" in os.environ:
     signal.signal(signal.SIGTERM, save)
 if name == "train":
     from tpuinput._cli import main, train
-    from tpuinput._train import user_model
+    from tpuinput._model import user_model
     from tpuinput._train.job.loading import load_job
     _, flags = main.command_of("train")
     config, *files = flags(sys.argv[4:])[1:]

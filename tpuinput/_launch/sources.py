@@ -10,9 +10,9 @@ from tpuinput import SpecError
 from tpuinput._config.columns import used_joins
 from tpuinput._config.model import statistics_of
 from tpuinput._launch.host.install import REQUIREMENTS
+from tpuinput._model.user_model import ModelLocation, module_file
 from tpuinput._storage.listing import list_paths
 from tpuinput._train.job.job import Job
-from tpuinput._train.user_model import ModelLocation, module_file
 
 PACKAGE = Path(__file__).resolve().parents[1]
 HOST_CODE = PACKAGE / "_launch/host"

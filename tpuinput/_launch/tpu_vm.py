@@ -13,9 +13,9 @@ from tpuinput._launch import gcloud, sources
 from tpuinput._launch.gcloud import Command, TpuVm
 from tpuinput._launch.host import LaunchError, folder
 from tpuinput._launch.processes import on_signals
+from tpuinput._model import user_model
 from tpuinput._spec.topology import parse_tpu
 from tpuinput._storage.places import Place
-from tpuinput._train import user_model
 from tpuinput._train.job.job import Job
 from tpuinput._train.job.loading import load_job
 from tpuinput._train.job.options import TrainOptions

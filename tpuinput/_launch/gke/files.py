@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from tpuinput import SpecError
 from tpuinput._console import UsageError
 from tpuinput._launch import sources
+from tpuinput._model import user_model
 from tpuinput._storage.places import BUCKET_SCHEMES, Place
-from tpuinput._train import user_model
 from tpuinput._train.job.job import Job
 from tpuinput._train.job.options import TrainOptions
 

@@ -15,9 +15,9 @@ from jax_tpu_embedding.sparsecore.lib.nn.embedding_spec import AdagradSlotVariab
 
 import tpuinput.jax
 from tpuinput import BatchError, Plan, ShapeError, SpecError
+from tpuinput._model import user_model
 from tpuinput._storage import objects
 from tpuinput._storage.places import Place
-from tpuinput._train import user_model
 from tpuinput._train.checkpoint import copies
 from tpuinput._train.checkpoint import record as records
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord

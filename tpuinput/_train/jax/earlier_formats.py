@@ -9,7 +9,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpuinput._train import user_model
+from tpuinput._model import user_model
 from tpuinput._train.jax.model import PADDING, JaxRankingModel, State
 from tpuinput.jax._checkpoint.layout import TablePlace
 

@@ -13,13 +13,15 @@ from jax_tpu_embedding.sparsecore.lib.nn.embedding import EmbeddingVariables
 
 import tpuinput.jax
 from tpuinput import SpecError
+from tpuinput._model import architecture
 from tpuinput._plan.plan import view_of
-from tpuinput._train import architecture, metrics, user_model
+from tpuinput._train import metrics
 from tpuinput._train.jax.tables import combined, table_shardings
-from tpuinput._train.jax.tower import TowerInputs, Variables, tower_of
 from tpuinput._train.job.job import Job
 from tpuinput._train.metrics import Totals
 from tpuinput.jax._checkpoint.layout import TableLayout
+from tpuinput.jax._tower import FlaxTower, Variables
+from tpuinput.jax._tower_inputs import TowerInputs
 
 # {"weights" | "accumulators": {"tables": [a TableLayout's arrays], "tower": Variables}}
 State = dict[str, dict[str, Any]]
@@ -31,7 +33,8 @@ class JaxRankingModel:
 
     def __init__(self, job: Job, mesh: Mesh | AbstractMesh) -> None:
         self.job, self.mesh, plan = job, mesh, job.plan
-        self.layout, self._tower = TableLayout.of(plan), tower_of(job)
+        self.layout = TableLayout.of(plan)
+        self.tower = FlaxTower(job.tower_sizes, job.hidden_units, job.options.model)
         self._rows = PartitionSpec(mesh.axis_names)
         self._tables = PartitionSpec(mesh.axis_names, None)
         self._options: dict[str, Any] = {
@@ -70,14 +73,7 @@ class JaxRankingModel:
         return jax.random.split(jax.random.key(self.job.options.seed), len(self.layout.places) + 1)
 
     def _first_state(self) -> State:
-        shapes = architecture.embedding_shapes(self.job.plan)
-        inputs = TowerInputs(
-            embeddings={path: jnp.zeros((1, *shape)) for path, shape in shapes.items()},
-            dense=jnp.zeros((1, sum(self.job.widths))),
-            mask=jnp.ones(1, bool),
-        )
-        with user_model.explained(self.job.options.model):
-            tower = self._tower.init(self._keys()[-1], inputs)
+        tower = self.tower.init(self._keys()[-1])
         for path, array in jax.tree.leaves_with_path(tower):
             if not array.size:
                 raise SpecError(
@@ -181,12 +177,8 @@ class JaxRankingModel:
                 found = combined(spec, weights["tables"][array], *ids)
             embeddings[path] = found.reshape(rows, *shapes[path])
         inputs = TowerInputs(embeddings=embeddings, dense=batch["dense"], mask=batch["mask"])
-        with user_model.explained(job.options.model):
-            scores, changed = self._tower.apply(
-                weights["tower"], inputs, self._keys()[-1] if key is None else key, key is not None
-            )
-        user_model.check_scores(job.options.model, scores, rows, len(job.binary))
-        return scores.reshape(rows, -1).astype(jnp.float32), changed
+        training, key = key is not None, self._keys()[-1] if key is None else key
+        return self.tower.apply(weights["tower"], inputs, key, training=training)
 
     def _totals(self, scores: jax.Array, batch: Mapping[str, Any], training: bool) -> Totals:
         binary, label = self.job.binary, metrics.labels_of(jnp, batch)

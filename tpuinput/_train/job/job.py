@@ -7,6 +7,7 @@ from typing import Any
 from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits
 from tpuinput._config.model import dense_widths
 from tpuinput._console import tell
+from tpuinput._model.architecture import TowerSizes, binary_outputs, embedding_shapes
 from tpuinput._pack.machine import memory_limit
 from tpuinput._plan.memory import table_bytes
 from tpuinput._plan.plan import view_of
@@ -54,8 +55,11 @@ class Job:
 
     @property
     def binary(self) -> tuple[bool, ...]:
-        kinds = tuple(kind == "binary" for kind in self.task.split(","))
-        return kinds if kinds[1:] else kinds * len(self.config.data.labels)
+        return binary_outputs(self.task, len(self.config.data.labels))
+
+    @property
+    def tower_sizes(self) -> TowerSizes:
+        return TowerSizes(len(self.binary), sum(self.widths), embedding_shapes(self.plan))
 
     @property
     def packs(self) -> bool:

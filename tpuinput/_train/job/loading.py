@@ -10,8 +10,8 @@ from tpuinput import Error, FeatureSpec, SpecError, Topology, check, load_config
 from tpuinput._config.columns import used_joins
 from tpuinput._config.model import vocabularies_of
 from tpuinput._console import UsageError, tell
+from tpuinput._model import user_model
 from tpuinput._storage.places import Place, shown
-from tpuinput._train import user_model
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import JAX_CLUSTER, direct_path, matches_itself
 from tpuinput._train.job.job import Job, changed_features, with_data

@@ -16,9 +16,9 @@ from tpuinput import BatchError, Config, SpecError, read
 from tpuinput._config.columns import input_columns
 from tpuinput._config.model import joins_of
 from tpuinput._console import tell
+from tpuinput._model.architecture import score_names, scores_of
 from tpuinput._storage import drafts, objects
 from tpuinput._storage.places import Place, shown
-from tpuinput._train.architecture import score_names
 from tpuinput._train.backend import TrainedModel
 from tpuinput._train.job.first_rows import ROWS_SEEN, widths_in
 from tpuinput._train.job.job import Job, with_data
@@ -128,7 +128,7 @@ def _scored(trained: TrainedModel) -> Iterator[pa.Table]:
             )
         for batch, outputs in trained.outputs(config, files):
             mask = np.asarray(batch["mask"])
-            scores = np.where(job.binary, np.exp(-np.logaddexp(0, -outputs)), outputs)[mask]
+            scores = scores_of(outputs, job.binary)[mask]
             cells = {name: column[mask] for name, column in batch.get("keep", {}).items()}
             columns = {name: kept.array_of(one, name in as_text) for name, one in cells.items()}
             yield pa.table(columns | dict(zip(score_names(config), scores.T, strict=True)))

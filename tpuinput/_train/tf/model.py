@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_recommenders as tfrs
 
+from tpuinput._model import architecture, user_model
 from tpuinput._plan.plan import view_of
-from tpuinput._train import architecture, metrics, user_model
+from tpuinput._train import metrics
 from tpuinput._train.job.job import Job
 from tpuinput.keras import TPUEmbedding
 
@@ -161,7 +162,7 @@ def _cross_network(job: Job, seeds: Iterator[int]) -> tf.keras.Model:
 
 def _users_tower(flag: str, job: Job) -> tf.keras.layers.Layer:
     tf.keras.utils.set_random_seed(job.options.seed)
-    tower = user_model.create(flag, architecture.model_arguments(job))
+    tower = user_model.create(flag, job.tower_sizes._asdict())
     if not isinstance(tower, tf.keras.layers.Layer):
         raise user_model.wrong_kind(flag, tower, "a tf-keras model or layer")
     rows, shapes = job.plan.per_core_batch_size, architecture.embedding_shapes(job.plan)

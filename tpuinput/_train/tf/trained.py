@@ -13,7 +13,7 @@ import tensorflow as tf
 import tpuinput.tf
 from tpuinput import Config, IdBatch, read
 from tpuinput._batch.id_batch import Array
-from tpuinput._train.architecture import score_names
+from tpuinput._model.architecture import score_names
 from tpuinput._train.job.job import Job
 from tpuinput._train.serving.serve import job_to_serve
 from tpuinput._train.tf.checkpoints import TfCheckpoints

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,32 +10,59 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 
-from tpuinput._train import architecture, user_model
-from tpuinput._train.job.job import Job
+from tpuinput._model import architecture, user_model
+from tpuinput._model.architecture import TowerSizes
+from tpuinput._model.user_model import UserModel
+from tpuinput.jax._tower_inputs import TowerInputs, abstract_inputs
 
 _NnxPath = tuple[str | int, ...]
 Variables = dict[str, dict[str, Any]]  # By collection. Adagrad trains those under "params".
 
 
-class TowerInputs(TypedDict):
-    embeddings: dict[str, jax.Array]
-    dense: jax.Array
-    mask: jax.Array
+class FlaxTower:
+    """With no `model` it is the built-in one."""
+
+    def __init__(
+        self, sizes: TowerSizes, hidden_units: tuple[int, ...], model: UserModel | None
+    ) -> None:
+        self._sizes, self._model = sizes, model
+        self._module = (
+            _users_tower(model, sizes)
+            if model
+            else _LinenTower(_CrossNetwork(hidden_units, sizes.num_outputs))
+        )
+
+    def init(self, key: jax.Array) -> Variables:
+        inputs = jax.tree.map(jnp.zeros_like, abstract_inputs(self._sizes, 1))
+        inputs["mask"] = jnp.ones(1, bool)
+        with user_model.explained(self._model):
+            return self._module.init(key, self._in_order(inputs))
+
+    def apply(
+        self, variables: Variables, inputs: TowerInputs, key: jax.Array, *, training: bool
+    ) -> tuple[jax.Array, Variables]:
+        """Returns `[rows, labels]`, and the collections other than "params" as they then are."""
+        with user_model.explained(self._model):
+            outputs, changed = self._module.apply(variables, self._in_order(inputs), key, training)
+        rows, flag = len(inputs["mask"]), user_model.flag_of(self._model or "")
+        user_model.check_scores(flag, outputs, rows, self._sizes.num_outputs)
+        return outputs.reshape(rows, -1).astype(jnp.float32), changed
+
+    def _in_order(self, inputs: TowerInputs) -> TowerInputs:
+        """JAX sorts a dict's keys, which puts "a-b" before "a/b". A model may go by the order."""
+        ordered = {path: inputs["embeddings"][path] for path in self._sizes.embedding_shapes}
+        return TowerInputs(embeddings=ordered, dense=inputs["dense"], mask=inputs["mask"])
 
 
-def tower_of(job: Job) -> "_LinenTower | _NnxTower":
-    """Its `apply` gives the scores, and the collections other than "params" as they then are."""
-    if not (flag := job.options.model):
-        return _LinenTower(_CrossNetwork(job.hidden_units, len(job.binary)))
-
+def _users_tower(given: UserModel, sizes: TowerSizes) -> "_LinenTower | _NnxTower":
     def create(key: jax.Array) -> nn.Module | nnx.Module:
-        return user_model.create(flag, architecture.model_arguments(job) | {"rngs": nnx.Rngs(key)})
+        return user_model.create(given, sizes._asdict() | {"rngs": nnx.Rngs(key)})
 
     model = create(jax.random.key(0))
     if isinstance(model, nnx.Module):
         return _NnxTower(create)
     if not isinstance(model, nn.Module):
-        raise user_model.wrong_kind(flag, model, "a Flax module")
+        raise user_model.wrong_kind(user_model.flag_of(given), model, "a Flax module")
     return _LinenTower(model)
 
 

@@ -12,12 +12,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpuinput import Error, ShapeError, SpecError
 from tpuinput._console import UsageError
 from tpuinput._spec.checks import quoted, suggest
+from tpuinput._spec.errors import Error, ShapeError, SpecError
 from tpuinput._storage.places import Place
 
-_LIBRARY = re.compile(r"/(site-packages|dist-packages|tpuinput/_train|lib/python[\d.]+)/")
+_LIBRARY = re.compile(
+    r"/(site-packages|dist-packages|tpuinput/(_train|_model|jax)|lib/python[\d.]+)/"
+)
+
+UserModel = str | Callable[..., Any]  # The text of --model, or the class or function that it names.
 
 
 class ModelLocation(NamedTuple):
@@ -52,9 +56,16 @@ def module_file(folder: Path, module: str) -> Path | None:
     return next(filter(os.path.isfile, (path / "__init__.py", Path(f"{path}.py"))), None)
 
 
-def create(flag: str, arguments: Mapping[str, Any]) -> Any:
+def flag_of(model: UserModel) -> str:
+    """Returns the model's name for messages."""
+    if isinstance(model, str):
+        return model
+    return f"{model.__module__}:{getattr(model, '__name__', type(model).__name__)}"
+
+
+def create(model: UserModel, arguments: Mapping[str, Any]) -> Any:
     """Calls NAME with those of the arguments that it has a parameter for."""
-    factory = _imported(flag)
+    factory, flag = _imported(model) if isinstance(model, str) else model, flag_of(model)
     # NNX's metaclass hides a class's signature.
     call = functools.partial(factory.__init__, None) if inspect.isclass(factory) else factory
     parameters = inspect.signature(call).parameters
@@ -65,7 +76,7 @@ def create(flag: str, arguments: Mapping[str, Any]) -> Any:
                 f'--model={flag} needs "{name}", and the trainer gives only {quoted(arguments)}. '
                 + ("Pass --framework=jax." if name == "rngs" else "Give that parameter a default.")
             )
-    with explained(flag):
+    with explained(model):
         return factory(**{name: value for name, value in arguments.items() if name in parameters})
 
 
@@ -87,12 +98,15 @@ def _imported(flag: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def explained(flag: str | None) -> Iterator[None]:
-    """Turns a failure of the user's model into an error that shows the user's lines of it."""
+def explained(flag: UserModel | None) -> Iterator[None]:
+    """Turns a failure of the user's model into an error that shows the user's lines of it.
+
+    A caller that passes the class itself gets Python's own traceback.
+    """
     try:
         yield
     except Exception as error:
-        if not flag or isinstance(error, Error):
+        if not (flag and isinstance(flag, str)) or isinstance(error, Error):
             raise
         folder = str(locate(flag).folder)
         frames = [

@@ -1,0 +1,1 @@
+"""What training and serving both know of a model, with no framework."""
