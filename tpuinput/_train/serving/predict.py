@@ -131,7 +131,7 @@ def _scored(trained: TrainedModel) -> Iterator[pa.Table]:
             scores = scores_of(outputs, job.binary)[mask]
             cells = {name: column[mask] for name, column in batch.get("keep", {}).items()}
             columns = {name: kept.array_of(one, name in as_text) for name, one in cells.items()}
-            yield pa.table(columns | dict(zip(score_names(config), scores.T, strict=True)))
+            yield pa.table(columns | dict(zip(score_names(job.config), scores.T, strict=True)))
 
 
 def _groups(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
