@@ -21,6 +21,7 @@ from tests.conftest import ROOT
 from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.train.runs import script, weights_in
 from tpuinput._cli.main import main
+from tpuinput.jax import load_model
 
 pytestmark = pytest.mark.usefixtures("emulation_ends")
 CONFIG = """
@@ -129,12 +130,16 @@ def test_scores_give_the_metrics_and_come_in_order(run, tmp_path):
 def test_the_export_alone_gives_the_scores(run, exported):
     folder, text = exported
     about, rows = json.loads((folder / "export.json").read_text()), columns_of(run.new.read_text())
-    sample = ROOT / f"tests/released/export_{run.framework}_v1.json"
+    sample = ROOT / f"tests/released/export_{run.framework}_v2.json"
     assert about == json.loads(sample.read_text())
+    ids = tpuinput.parse(folder / about["config"])(rows)["features"]
+    assert ids == tpuinput.parse(run.config)(rows)["features"]
     users, films = (np.load(folder / about["tables"][name]["rows"]) for name in ("users", "films"))
     words = (folder / about["tables"]["films"]["vocabulary"]).read_text().split()
     assert (users.shape, films.shape, sorted(words)) == ((20, 3), (9, 5), list("ABCDEFG"))
     if run.framework == "tensorflow":
+        with pytest.raises(tpuinput.SpecError, match=r"Use tf\.saved_model\.load"):
+            load_model(folder)
         cells = {name: rows[column] for column, name in about["inputs"].items()}
         lists = {"user_id": [[user] for user in rows["user id"]], "age": rows["age"]}
         lists["films"] = [[*cell.split("|"), "", ""][:3] for cell in rows["films"]]
@@ -157,6 +162,7 @@ def test_the_export_alone_gives_the_scores(run, exported):
     hidden = dense(1, x * dense(0, x) + x)
     expected = dense(2, hidden / (1 + np.exp(-hidden)))[:, 0]
     np.testing.assert_allclose(scores_of(text), expected, atol=1e-5)
+    np.testing.assert_allclose(load_model(folder)(rows), expected, atol=1e-5)
 
 
 def test_tensorboard_gets_the_loss_the_metrics_and_the_input(run):

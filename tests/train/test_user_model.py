@@ -14,6 +14,7 @@ import tensorflow as tf
 from flax import traverse_util
 
 import tpuinput
+import tpuinput.jax
 from tests.conftest import ROOT
 from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.test_docs import save_modules
@@ -165,6 +166,7 @@ def test_the_guides_transformer_is_rehearsed_scored_and_exported(train, home, jo
     model = importlib.import_module("transformer").Transformer(1)
     found = jax.jit(model.apply, static_argnums=2)({"params": params}, inputs, False)
     np.testing.assert_allclose(found[:, 0], scores, atol=1e-4)
+    np.testing.assert_allclose(tpuinput.jax.load_model("export")(cells), scores, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,7 @@ from tpuinput.jax._from_specs import from_feature_specs
 
 if TYPE_CHECKING:
     from tpuinput.jax._checkpoint.args import Restore, Save
+    from tpuinput.jax._serving.loading import load_model
 
 __all__ = [
     "Restore",
@@ -30,6 +31,7 @@ __all__ = [
     "feed",
     "from_feature_specs",
     "install",
+    "load_model",
     "preprocess_sparse_dense_matmul_input",
     "preprocess_sparse_dense_matmul_input_from_sparse_tensor",
     "to_feature_specs",
@@ -37,12 +39,18 @@ __all__ = [
     "uninstall",
 ]
 
+# Few programs need these, and Orbax and NNX are slow to load.
+_LAZY = {
+    "Restore": "_checkpoint.args",
+    "Save": "_checkpoint.args",
+    "load_model": "_serving.loading",
+}
+
 
 def __getattr__(name: str) -> object:
-    """Orbax is slow to load, so it waits until `Save` or `Restore` is asked for."""
-    if name not in ("Restore", "Save"):
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("tpuinput.jax._checkpoint.args"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import flax.linen as nn
 import jax
@@ -13,10 +13,23 @@ from flax import nnx, traverse_util
 from tpuinput._model import architecture, user_model
 from tpuinput._model.architecture import TowerSizes
 from tpuinput._model.user_model import UserModel
-from tpuinput.jax._tower_inputs import TowerInputs, abstract_inputs
 
 _NnxPath = tuple[str | int, ...]
 Variables = dict[str, dict[str, Any]]  # By collection. Adagrad trains those under "params".
+
+
+class TowerInputs(TypedDict):
+    embeddings: dict[str, jax.Array]
+    dense: jax.Array
+    mask: jax.Array
+
+
+def abstract_inputs(sizes: TowerSizes, rows: int) -> TowerInputs:
+    def of(*shape: int, dtype: type = np.float32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, *shape), dtype)
+
+    embeddings = {path: of(*shape) for path, shape in sizes.embedding_shapes.items()}
+    return TowerInputs(embeddings=embeddings, dense=of(sizes.num_dense), mask=of(dtype=bool))
 
 
 class FlaxTower:
@@ -28,7 +41,7 @@ class FlaxTower:
         self._sizes, self._model = sizes, model
         self._module = (
             _users_tower(model, sizes)
-            if model
+            if model is not None
             else _LinenTower(_CrossNetwork(hidden_units, sizes.num_outputs))
         )
 

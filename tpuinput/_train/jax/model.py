@@ -20,8 +20,7 @@ from tpuinput._train.jax.tables import combined, table_shardings
 from tpuinput._train.job.job import Job
 from tpuinput._train.metrics import Totals
 from tpuinput.jax._checkpoint.layout import TableLayout
-from tpuinput.jax._tower import FlaxTower, Variables
-from tpuinput.jax._tower_inputs import TowerInputs
+from tpuinput.jax._tower import FlaxTower, TowerInputs, Variables
 
 # {"weights" | "accumulators": {"tables": [a TableLayout's arrays], "tower": Variables}}
 State = dict[str, dict[str, Any]]
@@ -34,7 +33,7 @@ class JaxRankingModel:
     def __init__(self, job: Job, mesh: Mesh | AbstractMesh) -> None:
         self.job, self.mesh, plan = job, mesh, job.plan
         self.layout = TableLayout.of(plan)
-        self.tower = FlaxTower(job.tower_sizes, job.hidden_units, job.options.model)
+        self.tower = FlaxTower(job.tower_sizes, job.hidden_units, job.options.model or None)
         self._rows = PartitionSpec(mesh.axis_names)
         self._tables = PartitionSpec(mesh.axis_names, None)
         self._options: dict[str, Any] = {

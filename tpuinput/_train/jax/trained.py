@@ -6,18 +6,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import traverse_util
 
 import tpuinput.jax
 from tpuinput import Config, Topology
 from tpuinput._batch.id_batch import Array
+from tpuinput._console import tell
 from tpuinput._train.jax import devices
 from tpuinput._train.jax.checkpoints import JaxCheckpoints
 from tpuinput._train.jax.model import JaxRankingModel
 from tpuinput._train.job.job import Job
 from tpuinput._train.serving.serve import job_to_serve
+from tpuinput.jax._serving import programs, rebuilding
 
 TOWER = "tower.npz"
+PROGRAMS = "programs.npz"
 
 
 class JaxTrainedModel:
@@ -41,7 +43,19 @@ class JaxTrainedModel:
         return np.asarray(self._weights["tables"][self._model.layout.places[name].array])
 
     def save(self, folder: Path) -> dict[str, str]:
-        """Writes the tower's variables, with keys like `Dense_0/kernel` or `batch_stats/...`."""
-        variables = traverse_util.flatten_dict(self._weights["tower"], sep="/")
-        np.savez(folder / TOWER, **{k.removeprefix("params/"): v for k, v in variables.items()})
-        return {"tower": TOWER}
+        """Writes the tower's variables, and for a user's model its programs if JAX can."""
+        variables, flag = self._weights["tower"], self.job.options.model
+        np.savez(folder / TOWER, **(named := rebuilding.by_name(variables)))
+        if not flag:
+            return {"tower": TOWER}
+        function = rebuilding.serving_function(self._model.tower, variables)
+        try:
+            by_rows: dict[str, Any] = programs.serialized(function, named, self.job.tower_sizes)
+        except Exception as error:  # The export is whole without them.
+            tell(
+                f"warning: JAX cannot store --model={flag} as a program, so give its code to "
+                f"tpuinput.jax.load_model as model=. The cause: {error!s:.500}"
+            )
+            return {"tower": TOWER}
+        np.savez(folder / PROGRAMS, **by_rows)
+        return {"tower": TOWER, "programs": PROGRAMS}

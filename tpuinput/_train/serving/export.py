@@ -1,4 +1,4 @@
-"""--export: the tables in the order of their ids, and the model above them."""
+"""--export: the tables in the order of their ids, the model above them, and its config."""
 
 import json
 import urllib.parse
@@ -7,14 +7,14 @@ import numpy as np
 
 from tpuinput import SpecError
 from tpuinput._console import tell
+from tpuinput._model.export_folder import FORMAT_VERSION, INDEX_FILE
 from tpuinput._plan.plan import view_of
 from tpuinput._storage import drafts
 from tpuinput._storage.places import Place, shown
 from tpuinput._train.backend import TrainedModel
+from tpuinput._train.serving.raw_config import CONFIG_FILE, config_files
 
-FORMAT_VERSION = 1
 TABLES = "tables"
-_ABOUT = "export.json"
 
 
 def check(target: str, model_dir: str | None) -> None:
@@ -22,31 +22,39 @@ def check(target: str, model_dir: str | None) -> None:
     place = Place.of(target)
     if model_dir and place.real == Place.of(model_dir).real:
         raise SpecError("Give --export another folder than --model_dir.")
-    drafts.check_new_folder(place, _ABOUT, "Give --export a new folder, or an empty one")
+    drafts.check_new_folder(place, INDEX_FILE, "Give --export a new folder, or an empty one")
 
 
 def write(trained: TrainedModel, target: str) -> None:
     """Writes the folder, whole or not at all."""
-    job, step, tables = trained.job, trained.found.record.step, {}
-    with drafts.staged_folder(Place.of(target), _ABOUT) as folder:
+    job, step, tables, vocabularies = trained.job, trained.found.record.step, {}, {}
+    model = (job.options.model or "").rpartition("/")[2]  # Its folder is of this machine.
+    with drafts.staged_folder(Place.of(target), INDEX_FILE) as folder:
         (folder / TABLES).mkdir(parents=True)
         for table in view_of(job.plan).tables.values():
             stem = f"{TABLES}/{urllib.parse.quote(table.name, safe='')}"
             np.save(folder / f"{stem}.npy", trained.table(table.name))
             entry: dict[str, str | int] = {"rows": f"{stem}.npy", "combiner": table.combiner}
             if words := job.origin.vocabularies.get(table.name):
+                vocabularies[table.name] = f"{stem}.txt"
                 (folder / f"{stem}.txt").write_bytes(words.lines())
                 entry |= {"vocabulary": f"{stem}.txt", "oov_buckets": words.oov_buckets}
+                entry["vocabulary_digest"] = words.digest
             tables[table.name] = entry
+        for name, content in config_files(job.config, job.widths, vocabularies).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
         about = {
             "format_version": FORMAT_VERSION,
             "framework": job.options.framework,
             "step": step,
             "task": job.task,
+            "labels": list(job.config.data.labels),
             "hidden_units": list(job.hidden_units),
-            **({"model": job.options.model} if job.options.model else {}),
+            **({"model": model} if model else {}),
+            "config": CONFIG_FILE,
             "tables": tables,
             **trained.save(folder),
         }
-        (folder / _ABOUT).write_text(json.dumps(about, indent=2) + "\n")
+        (folder / INDEX_FILE).write_text(json.dumps(about, indent=2) + "\n")
     tell(f"exported step {step} to {shown(target)}")

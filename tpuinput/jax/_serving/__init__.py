@@ -1,0 +1,1 @@
+"""`load_model`: an export of the trainer, which scores raw columns."""

@@ -1,0 +1,65 @@
+"""What `load_model` returns."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tpuinput._batch.cleaning import clean
+from tpuinput._batch.id_batch import Array
+from tpuinput._batch.runs import cut
+from tpuinput._config.columns import input_columns
+from tpuinput._config.model import Config, sources_of, structure_of
+from tpuinput._feed.parse import parse
+from tpuinput._model.architecture import scores_of
+from tpuinput._spec.errors import BatchError
+from tpuinput.jax._serving.compiled import CompiledTower
+from tpuinput.jax._serving.vectors import vectors_of
+
+
+class ServedModel:
+    """Scores a request's raw columns. Threads may share one.
+
+    Attributes:
+        columns: The columns that a request brings.
+        labels: The label of each score, in order.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        tables: Mapping[str, Array],
+        tower: CompiledTower,
+        labels: tuple[str, ...],
+        binary: Sequence[bool],
+    ) -> None:
+        self.columns, self.labels = input_columns(config), labels
+        self._sources, self._structure = sources_of(config), structure_of(config)
+        self._parse, self._tables, self._tower, self._binary = parse(config), tables, tower, binary
+        # The first request parses whole columns of side tables, so none of the user's should be it.
+        with suppress(BatchError):
+            self({name: [None] for name in self.columns})
+
+    def __call__(self, columns: Any) -> Array:
+        """Returns float32 `[rows]` for one label, and `[rows, labels]` for several."""
+        batch = self._parse(columns)
+        parsed, dense = self._structure.match(batch["features"], "the batch"), batch["dense"]
+        features = [
+            (source, clean(source.path, source.spec, ids).ids)
+            for source, ids in zip(self._sources, parsed, strict=True)
+        ]
+        outputs = np.empty((len(dense), len(self._binary)), np.float32)
+        for start, stop, size in self._tower.chunks(len(dense)):
+            embeddings = {
+                one.path: vectors_of(
+                    one.spec, self._tables[one.spec.table.name], cut(ids, start, stop), size
+                )
+                for one, ids in features
+            }
+            padded = np.zeros((size, dense.shape[1]), np.float32)
+            padded[: stop - start] = dense[start:stop]
+            mask = np.arange(size) < stop - start
+            outputs[start:stop] = self._tower(embeddings, padded, mask)[: stop - start]
+        scores = scores_of(outputs, self._binary)
+        return scores if len(self._binary) > 1 else scores[:, 0]
