@@ -36,6 +36,10 @@ def out_of_range(unit: str | None) -> str:
     return f"the time is outside the years 1 to 9999.{advice if unit else ''}"
 
 
+def holds_no_times(kind: object) -> str:
+    return f"the column holds {kind}. Store timestamps, ISO 8601 text or integers."
+
+
 def seconds_in(column: ArrowColumn, data: Data, source: FeatureSource) -> IdBatch:
     """Returns each time as whole seconds since 1970 in UTC, with the missing flagged."""
     unit = source.time_unit
@@ -87,8 +91,7 @@ def _stored_seconds(values: pa.Array, unit: str | None) -> IdBatch:
     if pa.types.is_timestamp(kind):  # With a zone or without, it is stored as UTC.
         return uniform(values.view(pa.int64()).to_numpy() // TIME_UNITS[kind.unit], size, 1)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
-        reason = f"the column holds {kind}. Store timestamps, ISO 8601 text or integers."
-        raise faults.WrongType(np.arange(size), [reason])
+        raise faults.WrongType(np.arange(size), [holds_no_times(kind)])
     numbers = stored_numbers(values)
     gaps = numbers != numbers  # Pandas stores integers with gaps as floats.
     if not unit and not gaps.all():
