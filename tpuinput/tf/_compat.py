@@ -1,6 +1,7 @@
 """Every private name of TensorFlow that we use, each with its reason."""
 
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -43,6 +44,10 @@ ObjectGraph = private("checkpoint.checkpoint", "trackable_object_graph_pb2").Tra
 OBJECT_GRAPH_KEY = private("trackable.base", "OBJECT_GRAPH_PROTO_KEY")
 # The same elements under another spec of the same encoding. `map` cannot say that.
 WithSpec = private("data.ops.dataset_ops", "_RestructuredDataset")
+# The name under which a resource is freed with its last handle, as a variable's is.
+anonymous_name = private("eager.context", "anonymous_name")
+# The base of TensorFlow's tables. tf-keras's `export` saves no other kind of resource.
+LookupInterface = private("ops.lookup_ops", "LookupInterface")
 # These classes are not exported.
 _MapDataset = private("data.ops.map_op", "_MapDataset")
 DefaultStrategies = tuple(
@@ -57,6 +62,13 @@ PerReplicaSpec = private("distribute.values", "PerReplicaSpec")
 def one_replica(spec: tf.TypeSpec) -> tf.TypeSpec:
     """Returns the first spec inside a per-replica spec, which has no public accessor."""
     return spec._component_specs[0] if isinstance(spec, PerReplicaSpec) else spec
+
+
+def asset_of(
+    resource: tf.saved_model.experimental.TrackableResource, path: Path
+) -> tf.saved_model.Asset:
+    """Returns an asset that is saved with a resource, whose attributes are not tracked."""
+    return resource._track_trackable(tf.saved_model.Asset(str(path)), path.name)
 
 
 def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:

@@ -1,82 +1,37 @@
 """A column's cells as numbers, integers or words, in TensorFlow ops. `_parse` is the definition."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
+from tpuinput._batch.id_batch import Array
 from tpuinput._config.model import Data, FeatureSource
 from tpuinput._parse import faults
 from tpuinput._parse.ids import invalid_id, missing_ids
 from tpuinput._parse.numbers import missing_numbers
 from tpuinput._parse.spelling import NO_SEPARATOR, Spelling
-from tpuinput._sources.unreadable import SKIP_ADVICE
 from tpuinput._spec.rules import Parts
-from tpuinput.tf import _assertions
-from tpuinput.tf._assertions import first_true, forbid
-from tpuinput.tf._ids.graph_rules import Place
+from tpuinput._spec.specs import FeatureSpec
+from tpuinput.tf._assertions import first_true
 from tpuinput.tf._read import lists, numerals
 from tpuinput.tf._read.numerals import is_in, matches, selected
-from tpuinput.tf._read.skipping import Skips
+from tpuinput.tf._read.refusals import CheckedColumn
 from tpuinput.tf._read.words import spelled
 
 
 @dataclass(frozen=True)
-class Column:
-    """Its methods add to `checks`, and their results count only once those have passed."""
+class Column(CheckedColumn):
+    """A column of a request or of some records."""
 
-    name: str
     cells: tf.RaggedTensor
     may_be_lists: tf.Tensor | bool  # For each value, or for all.
     data: Data
-    row_place: Place
-    checks: list[tf.Tensor]  # Of the whole batch.
-    serving: bool = True  # Otherwise the rows are a file's, which a config may skip.
-    skips: Skips | None = None  # With it, a bad row is noted there, and must fail no later op.
-
-    def place(self, row: tf.Tensor) -> Parts:
-        return [*self.row_place(row), f', column "{self.name}": ']
-
-    def refuse(
-        self,
-        bad: tf.Tensor,
-        reason: str | Callable[[tf.Tensor], Parts],
-        items: tf.RaggedTensor | None = None,
-        *,
-        skippable: bool = True,
-        quoted: bool = True,
-    ) -> None:
-        """Fails at the first row that `bad` marks, or at the first such of ragged `items`."""
-
-        def message(at: tf.Tensor) -> Parts:
-            why = [reason] if isinstance(reason, str) else reason(at)
-            if skippable and not self.serving and not self.skips:
-                why = [*why, " ", SKIP_ADVICE]
-            if items is None:
-                return [*self.place(at), *why]
-            row = tf.math.count_nonzero(items.row_splits <= at) - 1
-            if not quoted:
-                return [*self.place(row), *why]
-            stored = _assertions.text([items.values[at]])
-            item = tf.strings.unicode_transcode(stored, "UTF-8", "UTF-8")
-            return [*self.place(row), '"', item, '": ', *why]
-
-        if self.skips and skippable:
-            self.skips.add(bad, None if items is None else items.row_splits, message)
-            return
-        with self.after_checks():  # A fault comes before any that it causes.
-            self.checks.append(forbid(bad, message))
-
-    def after_checks(self) -> AbstractContextManager[None]:
-        scope: AbstractContextManager[None] = tf.control_dependencies(self.checks[-1:])
-        return scope
 
     def position(self, position: int, separator: str) -> "Column":
         rows = self.cells
         if rows.dtype == tf.string:
-            rows = self._items(separator or NO_SEPARATOR, nulls=True, of_words=True)
+            rows = self.items(separator or NO_SEPARATOR, nulls=True, of_words=True)
             rows = rows.with_values(tf.where(rows.values == lists.NULL, "", rows.values))
         return replace(self, cells=rows[:, position : position + 1], may_be_lists=True)
 
@@ -94,9 +49,17 @@ class Column:
         return rows.with_values(values)
 
     def fixed(
-        self, width: int, required: str | None = None, mask: tf.Tensor | bool = True
+        self,
+        width: int,
+        required: str | None = None,
+        mask: tf.Tensor | bool = True,
+        *,
+        keeps_nan: bool = False,
     ) -> tf.Tensor:
-        """Returns `[batch, width]`. A missing number is 0, unless `required` names the column."""
+        """Returns `[batch, width]`. A missing number is 0, or NaN with `keeps_nan`.
+
+        It is refused if `required` names the column.
+        """
         lengths = (rows := self.numbers("")).row_lengths()
         numbers = rows.to_tensor(np.nan, shape=[None, width])
         is_empty = (lengths <= 1) & tf.math.is_nan(numbers[:, 0])
@@ -104,7 +67,7 @@ class Column:
         self.refuse(wrong, lambda row: faults.wrong_width(lengths[row], width, required))
         if required:
             self.refuse(is_empty & mask, f"{required} is missing.")
-        return tf.where(tf.math.is_nan(numbers), 0.0, numbers)
+        return numbers if keeps_nan else tf.where(tf.math.is_nan(numbers), 0.0, numbers)
 
     def integers(self, source: FeatureSource) -> tuple[tf.RaggedTensor, tf.Tensor | None]:
         """Returns ragged int64, and which of them only keep a place, or None if none can."""
@@ -157,7 +120,7 @@ class Column:
             text += f"{data.decimal}0" * (rows.dtype.is_floating and spelling.keeps_floats)
             return rows.with_values(text), text, absent | is_in(text, spelling.absent)
         nulls = source.spec.on_invalid == "drop"
-        rows = self._items(source.separator, nulls, of_words=True, as_text=not source.lists)
+        rows = self.items(source.separator, nulls, of_words=True, as_text=not source.lists)
         rows = rows.with_values(tf.strings.strip(rows.values)) if spelling.strips_first else rows
         written = bare = (rows := selected(rows, rows.values != "")).values
         if spelling.strips and not spelling.strips_first:
@@ -178,9 +141,10 @@ class Column:
         exact, plain = spelled(spelling, written, bare)
         return rows.with_values(exact), plain, absent | is_in(plain, spelling.absent)
 
-    def _items(
+    def items(
         self, separator: str, nulls: bool, *, of_words: bool, as_text: bool = False
     ) -> tf.RaggedTensor:
+        """Returns the items of text, empty ones too. Unless `nulls`, a list may hold no null."""
         cells, may_be_lists = self.cells.values, tf.identity(not as_text and self.may_be_lists)
         cells = tf.strings.strip(cells) if self.data.strip_spaces == "cells" else cells
         found, bad = lists.items(cells, may_be_lists, separator, self.data.missing, of_words)
@@ -196,7 +160,7 @@ class Column:
         return rows
 
     def _numerals(self, separator: str, *, nulls: bool) -> tf.RaggedTensor:
-        rows = self._items(separator, nulls, of_words=False)
+        rows = self.items(separator, nulls, of_words=False)
         text = tf.strings.strip(rows.values)
         return selected(rows.with_values(numerals.plain(text, self.data.missing)), text != "")
 
@@ -209,3 +173,12 @@ class Column:
         safe, nan = (tf.abs(values) < exact) & (values == tf.floor(values)), tf.math.is_nan(values)
         self.refuse(~safe & ~nan, faults.rounded(values.dtype.name, exact), rows)
         return tf.cast(tf.where(safe, values, 0), tf.int64), nan
+
+
+def within_int64(spec: FeatureSpec, ids: Array) -> Array:
+    """Trades each id that int64 cannot hold for one that `clean` treats alike."""
+    size, ids, large = spec.table.vocabulary_size, ids.copy(), ids >= 2**63
+    # Still outside the table, with the same remainder, and far from any padding id.
+    base = 2**62 if spec.padding_id is None or spec.padding_id < 2**61 else 2**60
+    ids[large] = ids[large] % size + base // size * size
+    return ids.astype(np.int64)

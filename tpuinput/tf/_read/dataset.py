@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpuinput._batch.id_batch import Array, IdBatch, ragged, select
+from tpuinput._config.columns import used_joins
 from tpuinput._config.model import Config, sources_of, structure_of
 from tpuinput._feed.skipped import SkippedRows
 from tpuinput._order.epoch import Epoch
@@ -22,6 +23,7 @@ from tpuinput.tf._passes import (
     note_shared,
     note_shorter_first_pass,
 )
+from tpuinput.tf._read.columns import within_int64
 from tpuinput.tf._read.features import element_of
 from tpuinput.tf._read.records import records_dataset
 
@@ -46,9 +48,9 @@ def read_dataset(
     counted first, and `len` gives the steps of a pass.
 
     TFRecord files are read by TensorFlow ops, so that dataset can be checkpointed or sent to a
-    tf.data service, with `shuffle=True` too. Other formats, records that need text parsed, and
-    `shuffle_buffer_size` alone go through `tpuinput.read` in this process. So do all files under
-    `on_bad_row = "skip"`, unless `allow_python` is False.
+    tf.data service, with `shuffle=True` too. Other formats, records that need text parsed,
+    vocabularies, joins, and `shuffle_buffer_size` alone go through `tpuinput.read` in this process.
+    So do all files under `on_bad_row = "skip"`, unless `allow_python` is False.
 
     Args:
         config: A config from `load_config`, or its path.
@@ -141,6 +143,11 @@ def _needs_python(epoch: Epoch) -> SpecError:
             "shuffle_buffer_size alone needs Python, and this dataset must be TensorFlow ops "
             "alone. Pass shuffle=True, and TFRecord files whose ids are integers."
         )
+    for join in used_joins(epoch.corpus.given_config):
+        return SpecError(
+            f"[joins.{join.name}] needs Python, and this dataset must be TensorFlow ops alone. "
+            "Write the joined rows beforehand, with `tpuinput prepare --format=tfrecord`."
+        )
     return SpecError(
         "These files need Python to be read, and this dataset must be TensorFlow ops alone. "
         "Write them as TFRecord files whose ids are integers, with `tpuinput prepare "
@@ -215,14 +222,8 @@ def _as_spec(values: Array, spec: tf.TensorSpec) -> Array:
 
 
 def _as_int64(spec: FeatureSpec, ids: IdBatch) -> IdBatch:
-    """Trades each id that int64 cannot hold for one that `clean` treats alike."""
     if ids.values.dtype == np.int64:
         return ids
     if spec.padding_id is not None and spec.padding_id >= 2**63:
         ids = select(ids, ids.values != spec.padding_id)
-    size, values = spec.table.vocabulary_size, ids.values.copy()
-    large = values >= 2**63
-    # Still outside the table, with the same remainder, and far from any padding id.
-    base = 2**62 if spec.padding_id is None or spec.padding_id < 2**61 else 2**60
-    values[large] = values[large] % size + base // size * size
-    return ragged(values.astype(np.int64), ids.offsets, ids.weights)
+    return ragged(within_int64(spec, ids.values), ids.offsets, ids.weights)

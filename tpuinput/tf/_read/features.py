@@ -1,16 +1,19 @@
-"""A batch's features, dense input and split, from its columns. `_parse/chunks.py` defines them."""
+"""A batch's features, dense input and split, from its columns. `_parse` is the definition."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tpuinput._batch.id_batch import Array
 from tpuinput._config import model
-from tpuinput._config.columns import split_sources
+from tpuinput._config.columns import columns_behind, split_sources
 from tpuinput._config.model import Config, FeatureSource, sources_of, structure_of
 from tpuinput._parse import faults, split
 from tpuinput._parse.ids import invalid_id
+from tpuinput._parse.numbers import standard_scaling
 from tpuinput._parse.spelling import spelling_of
 from tpuinput._spec import rules
 from tpuinput._spec.checks import INT32_MAX
@@ -20,10 +23,14 @@ from tpuinput.tf._ids import graph_rules
 from tpuinput.tf._ids.graph_rules import GraphIds
 from tpuinput.tf._read import lists
 from tpuinput.tf._read.columns import Column
+from tpuinput.tf._read.derived import crosses, times
+from tpuinput.tf._read.derived.buckets import buckets_in
+from tpuinput.tf._read.joins.joined import JoinedColumn
 from tpuinput.tf._read.numerals import is_in
+from tpuinput.tf._read.refusals import CheckedColumn, together
 from tpuinput.tf._read.words import VocabularyLookup, keys_of_words
 
-Columns = Mapping[str, Column]
+Columns = Mapping[str, Column | JoinedColumn]
 Lookups = Mapping[str, VocabularyLookup]  # By table.
 
 
@@ -52,12 +59,8 @@ def parsed(
     config: Config, columns: Columns, lookups: Lookups, size: int | None, **others: Any
 ) -> dict[str, Any]:
     """Returns the element of checked features and dense input, with `others`' keys too."""
-    features = [_feature(source, columns, lookups) for source in sources_of(config)]
-    data, widths = config.data, model.dense_widths(config)
-    parts = [columns[name].fixed(width) for name, width in zip(data.dense, widths, strict=True)]
-    dense = tf.concat([tf.zeros([tf.size(features[0].lengths), 0]), *parts], axis=1)
-    if data.dense_transform == "log1p":
-        dense = tf.sign(dense) * tf.math.log1p(tf.abs(dense))
+    features = _features(config, columns, lookups)
+    dense = _dense(config, columns, tf.size(features[0].lengths))
     first, others = next(iter(columns.values())), {"dense": dense, **others}
     for source, rows in zip(sources_of(config), features, strict=True):
         if source.spec.sequence:
@@ -97,16 +100,21 @@ def _emptied(
     }
 
 
-def places(config: Config, columns: Columns) -> tf.Tensor:
+def places(config: Config, columns: Mapping[str, Column]) -> tf.Tensor:
     """Returns the key "split"."""
     shift, widths = tf.bitwise.right_shift, model.dense_widths(config)
 
     def sums(column: Column, source: FeatureSource | None) -> tf.Tensor:
         if source is None:
             numbers = column.fixed(widths[config.data.dense.index(column.name)])
-            keys = tf.bitcast(tf.where(numbers == 0, 0.0, numbers), tf.int32)
-            return tf.reduce_sum(split.mixed(tf.cast(keys, tf.int64), shift), 1)
-        if source.reads_words:
+            return tf.reduce_sum(split.mixed(_keys_of_numbers(numbers), shift), 1)
+        if source.parse == "buckets":
+            rows = column.numbers(source.separator)
+            keys, absent = _keys_of_numbers(rows.values), tf.math.is_nan(rows.values)
+        elif source.parse == "time":
+            rows, absent = times.seconds_in(column, source)
+            keys = rows.values
+        elif source.reads_words:
             spelling = spelling_of(source, split.rules_for(config, source, column.data))
             rows, plain, absent = column.words(source, spelling)
             keys = keys_of_words(plain)
@@ -123,9 +131,54 @@ def places(config: Config, columns: Columns) -> tf.Tensor:
     return tf.cast(split.places_of(each, shift), tf.float32) / 2**24
 
 
+def _keys_of_numbers(numbers: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.bitcast(tf.where(numbers == 0, 0.0, numbers), tf.int32), tf.int64)
+
+
+def _dense(config: Config, columns: Columns, size: tf.Tensor) -> tf.Tensor:
+    data, parts = config.data, [tf.zeros([size, 0])]
+    is_all_log1p = data.dense_transform == "log1p"  # Then one set of ops does for all columns.
+    each = zip(data.dense, model.dense_widths(config), data.transforms, strict=True)
+    for name, width, transform in each:
+        if isinstance(column := columns[name], JoinedColumn):
+            values = column.dense()
+        else:
+            values = column.fixed(width, keeps_nan=transform == "standard")
+        if transform == "standard":
+            values = _standardized(values, *standard_scaling(config, name, width))
+        parts.append(_signed_log1p(values) if transform == "log1p" and not is_all_log1p else values)
+    dense = tf.concat(parts, axis=1)
+    return _signed_log1p(dense) if is_all_log1p else dense
+
+
+def _standardized(values: tf.Tensor, mean: Array, scale: Array) -> tf.Tensor:
+    scaled = tf.clip_by_value((values - mean) / scale, tf.float32.min, tf.float32.max)
+    return tf.where(tf.math.is_nan(values), 0.0, scaled)
+
+
+def _signed_log1p(values: tf.Tensor) -> tf.Tensor:
+    return tf.sign(values) * tf.math.log1p(tf.abs(values))
+
+
+def _features(config: Config, columns: Columns, lookups: Lookups) -> list[GraphIds]:
+    sources, found = config.sources, dict[str, GraphIds]()
+    to_cross = cache(lambda path: crosses.ids_to_cross(sources[path], found[path]))
+    for source in sorted(sources.values(), key=lambda one: bool(one.cross)):
+        behind = together([columns[name] for name in columns_behind(config, source)])
+        if source.cross:
+            rows = crosses.crossed(behind, source, list(map(to_cross, source.cross)))
+        else:
+            rows = _feature(source, columns, lookups)
+        is_in_table = not (source.reads_integers or source.reads_words)
+        if source.spec.max_length or not is_in_table:
+            _check_clean(behind, source.spec, rows)
+        found[source.path] = rows
+    return [found[path] for path in sources]
+
+
 def _feature(source: FeatureSource, columns: Columns, lookups: Lookups) -> GraphIds:
     parts = [_ids(source, columns[name], lookups) for name in source.columns]
-    ids, first = tf.concat([rows for rows, _ in parts], 1), columns[source.columns[0]]
+    ids = tf.concat([rows for rows, _ in parts], 1)
     rows = GraphIds(ids.values, ids.row_splits)
     if source.weights:  # Each id's place in its row, until it has a weight.
         rows = rows._replace(weights=tf.ragged.range(rows.lengths).values)
@@ -133,7 +186,10 @@ def _feature(source: FeatureSource, columns: Columns, lookups: Lookups) -> Graph
         each = [part.with_values(is_in(part.values, []) if x is None else x) for part, x in parts]
         rows = rows.select(~(tf.concat(each, 1) if each[1:] else each[0]).values)
     if source.weights:
-        given = (column := columns[source.weights]).numbers(source.separator)
+        if isinstance(column := columns[source.weights], JoinedColumn):
+            given = column.weights(source)
+        else:
+            given = column.numbers(source.separator)
         counts, found = ids.row_lengths(), given.row_lengths()
         wrong = (rows.lengths > 0) & (counts != found)
         column.refuse(wrong, lambda row: rules.uneven_weights(counts[row], found[row]))
@@ -147,16 +203,19 @@ def _feature(source: FeatureSource, columns: Columns, lookups: Lookups) -> Graph
             rows = rows._replace(weights=tf.gather(padded, tf.minimum(at, given.row_splits[-1])))
             is_nan, items = tf.math.is_nan(rows.weights), rows.ragged(rows.weights)
             column.refuse(is_nan, lambda _: rules.infinite_weight("nan"), items, quoted=False)
-    if not first.serving:
-        _refuse_unclean(first, source.spec, rows)
-    elif rules.may_refuse_ids(source.spec):  # Only the refusals count: the ids go on as they are.
-        with first.after_checks():
-            stored = GraphIds(tf.identity(rows.values), tf.identity(rows.splits))
-        first.checks.append(graph_rules.clean(first.place, source.spec, stored, None)[0].splits)
     return rows
 
 
-def _refuse_unclean(column: Column, spec: FeatureSpec, rows: GraphIds) -> None:
+def _check_clean(column: CheckedColumn, spec: FeatureSpec, rows: GraphIds) -> None:
+    if not column.serving:
+        _refuse_unclean(column, spec, rows)
+    elif rules.may_refuse_ids(spec):  # Only the refusals count: the ids go on as they are.
+        with column.after_checks():
+            stored = GraphIds(tf.identity(rows.values), tf.identity(rows.splits))
+        column.checks.append(graph_rules.clean(column.place, spec, stored, None)[0].splits)
+
+
+def _refuse_unclean(column: CheckedColumn, spec: FeatureSpec, rows: GraphIds) -> None:
     """Refuses what cleaning would, but row by row, so that each can be skipped."""
     ids, padding = rows.values, spec.padding_id
     outside = (ids < 0) | (ids >= spec.table.vocabulary_size)
@@ -179,9 +238,17 @@ def _refuse_unclean(column: Column, spec: FeatureSpec, rows: GraphIds) -> None:
 
 
 def _ids(
-    source: FeatureSource, column: Column, lookups: Lookups
+    source: FeatureSource, column: Column | JoinedColumn, lookups: Lookups
 ) -> tuple[tf.RaggedTensor, tf.Tensor | None]:
     """Returns what `Column.integers` does. A word with no id gets an invalid one."""
+    if isinstance(column, JoinedColumn):
+        return column.ids(source)
+    if source.parse == "buckets":
+        numbers = (rows := column.numbers(source.separator)).values
+        return rows.with_values(buckets_in(numbers, source)), tf.math.is_nan(numbers)
+    if source.parse == "time":
+        rows, absent = times.seconds_in(column, source)
+        return rows.with_values(times.time_parts(rows.values, source)), absent
     if not source.reads_words:
         return column.integers(source)
     rows, plain, absent = column.words(source, spelling_of(source, column.data))

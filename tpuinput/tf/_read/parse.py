@@ -7,7 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from tpuinput._config import model
-from tpuinput._config.columns import input_columns, position_in, separator_of
+from tpuinput._config.columns import (
+    for_serving,
+    input_columns,
+    join_of,
+    position_in,
+    separator_of,
+    used_joins,
+)
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config
 from tpuinput._parse.spelling import spelling_of
@@ -20,6 +27,8 @@ from tpuinput.tf._elements import static_rows
 from tpuinput.tf._ids.graph_rules import read
 from tpuinput.tf._read import features
 from tpuinput.tf._read.columns import Column
+from tpuinput.tf._read.joins.joined import joined_columns
+from tpuinput.tf._read.joins.stored import StoredTable
 from tpuinput.tf._read.numerals import matches
 from tpuinput.tf._read.words import VocabularyLookup
 from tpuinput.tf._rows import Component, common_rows
@@ -29,13 +38,16 @@ def parse(config: Config | PathLike) -> "ParseModule":
     """Returns a function from raw columns to the ids and dense values that `read` gives.
 
     It uses standard TensorFlow ops alone, so a SavedModel that calls it needs no tpuinput. It is a
-    `tf.Module`: keep it as an attribute of what you save, and its vocabularies become assets.
+    `tf.Module`: keep it as an attribute of what you save, and its vocabularies and side tables
+    become assets. A side table is read and parsed here, and only the columns that a feature or the
+    dense input reads are kept.
 
     The function takes a dict with a tensor for each column that a feature or the dense input
-    reads; its attribute `columns` names them. `[batch]` text is cells, as a text file has them.
-    `[batch, n]` text, ragged or padded with `""`, is lists. Numbers are taken as stored ones are,
-    but a float is a word only if it is whole. It returns `"features"`, `"dense"` and any
-    `"lengths"` as `read_dataset` does. A cell that `read` refuses raises `InvalidArgumentError`.
+    reads, and for a joined one its key; its attribute `columns` names them. `[batch]` text is
+    cells, as a text file has them. `[batch, n]` text, ragged or padded with `""`, is lists. Numbers
+    are taken as stored ones are, but a float is a word or a key only if it is whole. It returns
+    `"features"`, `"dense"` and any `"lengths"` as `read_dataset` does. A cell that `read` refuses
+    raises `InvalidArgumentError`, as does a row that matches such a cell of a side table.
 
     Args:
         config: A config from `load_config`, or its path.
@@ -46,11 +58,14 @@ def parse(config: Config | PathLike) -> "ParseModule":
 class ParseModule(tf.Module):  # type: ignore[misc]
     def __init__(self, config: Config) -> None:
         super().__init__(name="parse")
-        self._config, self._lines = config, dict[str, VocabularyLookup]()
+        config = for_serving(replace(config, prepared_from=None))  # Prepared rows are read as such.
+        self._config, self._lines = model.detached(config), dict[str, VocabularyLookup]()
+        self._sides = {join.name: StoredTable(config, join) for join in used_joins(config)}
         self._data = model.value_rules(config.data, is_text=True)
         for source in model.sources_of(config):
             table, vocabulary = source.spec.table.name, source.vocabulary
-            if vocabulary and vocabulary.size and table not in self._lines:
+            is_joined = all(join_of(config, name) for name in source.columns)
+            if vocabulary and vocabulary.size and table not in self._lines and not is_joined:
                 self._lines[table] = VocabularyLookup(vocabulary, spelling_of(source, self._data))
 
     @property
@@ -75,12 +90,29 @@ class ParseModule(tf.Module):  # type: ignore[misc]
                 if blank and tensor.dtype == tf.string and tensor.shape.rank == 1:
                     tensor = tf.where(matches(tensor, blank), "", tensor)
                 flat, is_cells = read(name, tensor, None), tensor.shape.rank == 1
-                column = Column(name, flat.ragged(flat.values), is_cells, data, _place, checks)
+                rows = flat.ragged(flat.values)
+                column = Column(rows, is_cells, data, name=name, row_place=_place, checks=checks)
                 position, separator = position_in(name)[1], separator_of(config, name)
                 cells[name] = column if whole == name else column.position(position, separator)
-            widths = config.dense_widths or tuple(_width(tensors.get(k)) for k in data.dense)
-            config = model.with_dense_widths(config, widths)
-            return features.parsed(config, cells, self._lines, known and known[1])
+            joined = {
+                one.name: one
+                for join, names in used_joins(config).items()
+                for one in joined_columns(join, self._sides[join.name], names, cells)
+            }
+            widths = (self._width(name, tensors.get(name)) for name in data.dense)
+            config = model.with_dense_widths(config, config.dense_widths or tuple(widths))
+            return features.parsed(config, cells | joined, self._lines, known and known[1])
+
+    def _width(self, name: str, given: Component | None) -> int:
+        """Returns the numbers in a dense column, where the config does not say."""
+        if join := join_of(self._config, name):
+            return self._sides[join.name].widths[name]
+        if given is not None and given.shape.rank == 2 and given.shape[1]:
+            return int(given.shape[1])
+        statistics, data = model.statistics_of(self._config), self._data
+        if statistics and data.transforms[data.dense.index(name)] == "standard":
+            return len(statistics.moments(name).mean)
+        return 1
 
 
 def _place(row: tf.Tensor) -> Parts:
@@ -100,7 +132,3 @@ def _as_tensor(name: str, column: Any) -> Component:
     if column.shape.rank not in (1, 2):
         raise ShapeError(f'column "{name}" has shape {column.shape}. Give [batch] or [batch, n].')
     return column
-
-
-def _width(column: Component | None) -> int:
-    return (column.shape[1] or 1) if column is not None and column.shape.rank == 2 else 1

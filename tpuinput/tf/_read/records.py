@@ -9,7 +9,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from tpuinput._config import model
-from tpuinput._config.columns import input_columns, needed_columns, split_sources
+from tpuinput._config.columns import input_columns, needed_columns, split_sources, used_joins
 from tpuinput._config.model import Config, FeatureSource, sources_of
 from tpuinput._order.epoch import Epoch
 from tpuinput._order.workers import thread_pool
@@ -49,8 +49,10 @@ def records_dataset(
     config = corpus.config
     if not epoch.settings.shuffle and epoch.settings.window:
         return None
-    if not all(map(_has_client_for, corpus.files)):
+    # A side table would stay on the client of a pod, as a vocabulary would.
+    if used_joins(config) or not all(map(_has_client_for, corpus.files)):
         return None
+    config = model.with_joins(config, ())  # What is cached by it must hold no side table.
     sources = []
     with thread_pool(corpus.files_at_once if corpus.is_remote else 1) as pool:
         for source in pool.map(corpus.source, range(len(corpus.files))):
@@ -149,6 +151,8 @@ def _needs_no_parsing(config: Config, dtypes: Mapping[str, tf.DType | None]) -> 
     def is_plain(source: FeatureSource, dtype: tf.DType | None) -> bool:
         if source.vocabulary:  # A table in the graph would stay on the client of a pod.
             return False
+        if source.parse == "buckets":
+            return dtype in (tf.int64, tf.float32)
         if dtype is not tf.string or source.parse == "int64_bytes":
             return dtype is (tf.string if source.parse == "int64_bytes" else tf.int64)
         return source.parse == "hash" and not source.separator
@@ -170,7 +174,9 @@ def _element(
     data, columns, checks = model.value_rules(config.data, is_text=False), {}, list[tf.Tensor]()
     for name, rows in lists.items():  # A value that is alone in its list is a cell.
         alone = rows.dtype == tf.string and tf.gather(rows.row_lengths() == 1, rows.value_rowids())
-        columns[name] = Column(name, rows, alone, data, place, checks, serving=False, skips=skips)
+        columns[name] = Column(
+            rows, alone, data, name=name, row_place=place, checks=checks, serving=False, skips=skips
+        )
     several = {name: rows.row_lengths() > 1 for name, rows in lists.items()}
     for source in sources_of(config) if data.batched_records is None else ():
         for name in source.columns if source.parse == "int64_bytes" else ():

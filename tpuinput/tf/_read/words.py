@@ -14,13 +14,19 @@ from tpuinput._parse.words import other_spellings
 from tpuinput.tf._read.numerals import is_in, matches, replaced
 
 
+def asset_folder(owner: tf.Module) -> Path:
+    """Returns a new folder for a module's assets, which goes when the module does."""
+    folder = Path(tempfile.mkdtemp(prefix="tpuinput-"))
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 class VocabularyLookup(tf.Module):  # type: ignore[misc]
     """A vocabulary's tables. Its file becomes an asset of what holds it."""
 
     def __init__(self, vocabulary: Vocabulary, spelling: Spelling) -> None:
         super().__init__(name="lines")
-        folder = Path(tempfile.mkdtemp(prefix="tpuinput-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        folder = asset_folder(self)
         # TensorFlow knows no encodings, so it gets a plain copy.
         (path := folder / f"{vocabulary.digest}.txt").write_bytes(vocabulary.lines())
         whole, number = tf.lookup.TextFileIndex.WHOLE_LINE, tf.lookup.TextFileIndex.LINE_NUMBER

@@ -1,0 +1,1 @@
+"""Features that are computed: buckets, parts of a time, and crosses."""

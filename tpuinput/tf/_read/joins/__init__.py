@@ -1,0 +1,1 @@
+"""Side tables that a SavedModel carries, and the columns that they add to a request."""
