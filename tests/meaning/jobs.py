@@ -5,9 +5,11 @@ A cell is None, a value, or a list of values. A value is a bool, an int, a float
 
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import farmhash
 import numpy as np
+import tensorflow as tf
 import tomli_w
 
 SIZE = 1009
@@ -24,6 +26,16 @@ VALUES = {
     "bool": [True, False],
     "float": [260.0, 7.0, 0.0, -1.0, 100000.0, 2.5],
     "numeral": ["7", " 260 ", "260.0", "+1", "007", "-1", "NA", "True"],
+    "time": ["2024-02-29", "2024-02-29T23:30:00-01:00", "19691231T235959Z", "1709164800", "NA"],
+    "seconds": [0, -1, 1709164800, -(2**35)],
+}
+BOUNDARIES = [0, 2.5, 260]
+SIDE_TABLE = {
+    "1": ("3|4", "2"),
+    "7": ("", "0.5"),
+    "260": ("5", ""),
+    "007": ("6", "9"),
+    "-1": ("8", "1"),
 }
 KINDS = {
     "word": ["text", "text", "int", "bool", "float"],
@@ -68,18 +80,31 @@ class Job:
             if kind == "float" and name != "number":  # Unasked, only stored floats are taken.
                 data.setdefault("hash_floats", "as_integers")
             kinds[name] = kind, "separator" in feature and rng.random() < 0.6
+        kinds["amount"] = rng.choice(KINDS["id"]), False
+        kinds["when"] = rng.choice(["time", "seconds"]), False
+        kinds["key"] = rng.choice(["int", "float", "numeral"]), False
         return cls(data, features, rng.choice([1, 3]), kinds)
 
     def write(self, folder):
         (folder / "words.txt").write_text("".join(f"{word}\n" for word in VOCABULARY))
         words = {"vocabulary": "words.txt", "oov_buckets": self.buckets, "dim": 1}
         fixed = {"dense": ["dense"], "label": "row", "split_by": list(self.kinds), "quoting": True}
+        lines = (f"{key},{tags},{price}\n" for key, (tags, price) in SIDE_TABLE.items())
+        (folder / "side.csv").write_text("".join(["id,tags,price\n", *lines]))
+        derived = {
+            "amount": {"boundaries": BOUNDARIES},
+            "when": {"time_part": "day", "time_unit": "s"},
+            "tags": {"column": "side.tags", "separator": "|"},
+            "price": {"column": "side.price", "boundaries": BOUNDARIES},
+            "crossed": {"cross": ["hashed", "amount", "tags"]},
+        }
         config = {
             "global_batch_size": 16,
             "tpu": "v3-8",
             "data": self.data | fixed | {"backslash_escapes": False},
             "tables": {"plain": {"vocabulary_size": SIZE, "dim": 1}, "words": words},
-            "features": self.features,
+            "joins": {"side": {"files": "side.csv", "key": {"key": "id"}}},
+            "features": self.features | {k: x | {"table": "plain"} for k, x in derived.items()},
         }
         (folder / "job.toml").write_text(tomli_w.dumps(config))
         return folder / "job.toml"
@@ -88,7 +113,9 @@ class Job:
         def cell(name):
             kind, in_lists = self.kinds[name]
             values = VALUES[kind] + DOUBTFUL_WORDS * (doubtful and kind == "text" and not in_lists)
-            values = values + ["x"] * (doubtful and kind == "numeral")
+            values = values + ["x"] * (
+                doubtful and kind in ("numeral", "time") and rng.random() < 0.3
+            )
             if rng.random() < 0.15:
                 return None
             return rng.choices(values, k=rng.randrange(4)) if in_lists else rng.choice(values)
@@ -98,7 +125,33 @@ class Job:
     def meaning(self, row):
         """Returns each feature's clean ids and the dense value, or raises `Refused`."""
         found = {name: self._ids(name, row[name]) for name in self.features}
+        key = self._key(row["key"])
+        tags, price = SIDE_TABLE.get(key, ("", ""))
+        found |= {"amount": self._buckets(row["amount"]), "price": self._buckets(price or None)}
+        found |= {"when": self._days(row["when"]), "tags": list(map(int, re.findall(r"\d+", tags)))}
+        each = (np.int64(found[name]) for name in ("hashed", "amount", "tags"))
+        parts = [tf.SparseTensor(np.argwhere([ids >= 0]), ids, [1, len(ids)]) for ids in each]
+        found["crossed"] = tf.sparse.cross_hashed(parts, SIZE).values.numpy().tolist()
         return found | {"dense": float(np.float32(sum(self._numbers(row["dense"], ""))))}
+
+    def _key(self, cell):
+        word = re.sub(r"\.0$", "", self._stripped("" if cell is None else str(cell)))
+        word = self._as_number(word)
+        return None if word in self.data.get("missing", []) else word
+
+    def _buckets(self, cell):
+        return [sum(one >= low for low in BOUNDARIES) for one in self._numbers(cell, "")]
+
+    def _days(self, cell):
+        if cell is None or str(cell) in self.data.get("missing", []):
+            return []
+        if re.fullmatch(r"-?\d+", str(cell)):
+            return [datetime.fromtimestamp(int(cell), UTC).day - 1]
+        try:
+            time = datetime.fromisoformat(cell)
+        except ValueError:
+            raise Refused from None
+        return [(time.astimezone(UTC) if time.tzinfo else time).day - 1]
 
     def _items(self, cell, separator):
         cells = cell if isinstance(cell, list) else [] if cell is None else [cell]

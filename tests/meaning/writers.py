@@ -12,7 +12,7 @@ from pyarrow import feather, parquet
 
 from tests.samples import example, tfrecord
 
-TYPES = {"int": pa.int64(), "bool": pa.bool_(), "float": pa.float64()}
+TYPES = {"int": pa.int64(), "seconds": pa.int64(), "bool": pa.bool_(), "float": pa.float64()}
 
 
 def as_text(job, rows, style=repr):
