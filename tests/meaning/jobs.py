@@ -143,15 +143,18 @@ class Job:
         return [sum(one >= low for low in BOUNDARIES) for one in self._numbers(cell, "")]
 
     def _days(self, cell):
-        if cell is None or str(cell) in self.data.get("missing", []):
+        missing = self.data.get("missing", [])
+        if cell is None or cell in missing:
             return []
         if re.fullmatch(r"-?\d+", str(cell)):
-            return [datetime.fromtimestamp(int(cell), UTC).day - 1]
-        try:
-            time = datetime.fromisoformat(cell)
-        except ValueError:
-            raise Refused from None
-        return [(time.astimezone(UTC) if time.tzinfo else time).day - 1]
+            time = datetime.fromtimestamp(int(cell), UTC)
+        else:
+            try:
+                time = datetime.fromisoformat(cell)
+            except ValueError:
+                raise Refused from None
+        time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+        return [] if f"{time.timestamp():.0f}" in missing else [time.day - 1]
 
     def _items(self, cell, separator):
         cells = cell if isinstance(cell, list) else [] if cell is None else [cell]

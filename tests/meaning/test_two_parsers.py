@@ -57,9 +57,15 @@ JOBS = [
 ]
 TIME_JOBS = [
     ("time_part='hour'", ""),
-    ("time_part='weekday'\nseparator='|'\nweights='w'", "time_unit='s'\n" + MISSING),
+    pytest.param(
+        "time_part='weekday'\nseparator='|'\nweights='w'",
+        "time_unit='s'\n" + MISSING,
+        marks=pytest.mark.large,
+    ),
     ("time_part='day'\nseparator=','", "time_unit='ns'\nmissing=['0001-01-01', 'NA']"),
-    ("time_part='month'\ncolumn='x[0]'", "time_unit='ms'\ndecimal=','"),
+    pytest.param(
+        "time_part='month'\ncolumn='x[0]'", "time_unit='ms'\ndecimal=','", marks=pytest.mark.large
+    ),
 ]
 UNIX_TIMES = [
     *["0", "-1", "260", "-0.5", "-0.0", "-3600,01", "1709164800", "1709164800.75", "1709164800,"],
@@ -162,6 +168,7 @@ def compare(config, names, rows):
     for row in [*(row for row in rows if row not in taken), *taken[:20]]:
         both([row])
     assert len(rows) / 50 < len(taken) < len(rows) and both(taken)
+    assert traced(dict.fromkeys(specs, tf.zeros([0], tf.string)))["dense"].shape[0] == 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -284,6 +291,7 @@ def test_joins(tmp_path, seed):
         ("time_part='hour'", ""),
         ("time_part='day'", "time_unit='s'\nmissing=['260']"),
         ("time_part='weekday'", "time_unit='ns'"),
+        ("time_part='month'", "time_unit='ms'"),
         ("column='side.y'", "missing=['-1']\n[joins.side]\nfiles='side.csv'\nkey='x'"),
     ],
 )

@@ -14,7 +14,7 @@ import tpuinput
 import tpuinput.tf
 from tests import tf_devices
 from tests.meaning.graphs import unoptimized  # noqa: F401
-from tests.samples import config_of
+from tests.samples import config_of, one_feature, tfrecord
 from tpuinput.tf._read.joins import assets, stored
 
 JOB = """
@@ -113,7 +113,8 @@ def test_in_a_keras_model_under_a_strategy(tmp_path, package):
 
     with (strategy := tf_devices.mirrored(2)).scope():
         check(model := Served(users(tmp_path, 50)))
-    assert not model.weights
+    checkpoint = tf.train.Checkpoint(model=model).write(str(tmp_path / "checkpoint"))
+    assert not model.weights and len(tf.train.list_variables(checkpoint)) == 1  # Its object graph.
     step = tf.function(lambda keys: strategy.run(model, [keys]), autograph=False)
     check(lambda keys: strategy.experimental_local_results(step(keys))[1])
     check(lambda keys: next(iter(tf.data.Dataset.from_tensors(keys).map(model))))
@@ -138,6 +139,24 @@ def test_a_bad_cell_is_refused_by_its_key(tmp_path, monkeypatch):
             parse({"a": [1, key], "b": ["k", "k"]})
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"row 0.*write `a\[0\]`"):
         parse({"a": [[1, 2]], "b": ["k"]})
+
+
+def test_an_empty_step_is_refused(tmp_path):
+    def record(key, *steps):
+        message = tf.train.SequenceExample()
+        message.context.feature["id"].int64_list.value.append(key)
+        for ids in steps:
+            message.feature_lists.feature_list["x"].feature.add().int64_list.value.extend(ids)
+        return message.SerializeToString()
+
+    (tmp_path / "side.tfrecord").write_bytes(tfrecord([record(1, [5], [6]), record(2, [5], [])]))
+    feature = "column = 'side.x'\nsequence = true\nmax_length = 2"
+    config = one_feature(tmp_path, feature, "[joins.side]\nfiles = 'side.tfrecord'\nkey = 'id'")
+    parse = tpuinput.tf.parse(config)
+    assert parse({"id": [1]})["features"]["x"].to_list() == [[5, 6]]
+    for one in (parse, tpuinput.parse(config)):
+        with pytest.raises((tpuinput.BatchError, tf.errors.OpError), match="a step is empty"):
+            one({"id": [1, 2]})
 
 
 def test_a_side_table_in_which_no_row_has_a_key(tmp_path):
