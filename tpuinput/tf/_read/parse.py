@@ -28,7 +28,7 @@ from tpuinput.tf._ids.graph_rules import read
 from tpuinput.tf._read import features
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.joins.joined import joined_columns
-from tpuinput.tf._read.joins.stored import StoredTable
+from tpuinput.tf._read.joins.stored import ServedSideTable
 from tpuinput.tf._read.numerals import matches
 from tpuinput.tf._read.words import VocabularyLookup
 from tpuinput.tf._rows import Component, common_rows
@@ -60,7 +60,7 @@ class ParseModule(tf.Module):  # type: ignore[misc]
         super().__init__(name="parse")
         config = for_serving(replace(config, prepared_from=None))  # Prepared rows are read as such.
         self._config, self._lines = model.detached(config), dict[str, VocabularyLookup]()
-        self._sides = {join.name: StoredTable(config, join) for join in used_joins(config)}
+        self._sides = {join.name: ServedSideTable(config, join) for join in used_joins(config)}
         self._data = model.value_rules(config.data, is_text=True)
         for source in model.sources_of(config):
             table, vocabulary = source.spec.table.name, source.vocabulary

@@ -9,7 +9,7 @@ from tpuinput._config.model import FeatureSource, Join
 from tpuinput._parse.joins.keys import SEVERAL_VALUES, key_rules
 from tpuinput._spec.rules import Parts
 from tpuinput.tf._read.columns import Column
-from tpuinput.tf._read.joins.stored import StoredRows, StoredTable, whole_key
+from tpuinput.tf._read.joins.stored import ServedRows, ServedSideTable, whole_key
 from tpuinput.tf._read.numerals import selected
 from tpuinput.tf._read.refusals import CheckedColumn, in_quotes
 
@@ -18,7 +18,7 @@ from tpuinput.tf._read.refusals import CheckedColumn, in_quotes
 class JoinedColumn(CheckedColumn):
     """It gives what a `Column` would make of the side table's cells."""
 
-    table: StoredTable
+    table: ServedSideTable
     rows: tf.Tensor  # For each row of the request, the side table's.
 
     def ids(self, source: FeatureSource) -> tuple[tf.RaggedTensor, tf.Tensor | None]:
@@ -33,7 +33,7 @@ class JoinedColumn(CheckedColumn):
         """Returns `[batch, width]`. A missing number is NaN under "standard", and 0 otherwise."""
         return self._checked(self.table.dense[self.name]).dense(self.rows)
 
-    def _checked(self, stored: StoredRows) -> StoredRows:
+    def _checked(self, stored: ServedRows) -> ServedRows:
         if found := stored.faults(self.rows):
             faults, reasons = found
             self.refuse(faults > 0, lambda row: [tf.gather(reasons, faults[row])])
@@ -41,7 +41,7 @@ class JoinedColumn(CheckedColumn):
 
 
 def joined_columns(
-    join: Join, table: StoredTable, names: Sequence[str], columns: Mapping[str, Column]
+    join: Join, table: ServedSideTable, names: Sequence[str], columns: Mapping[str, Column]
 ) -> Iterator[JoinedColumn]:
     """Looks the request's keys up, and yields these columns of the side table."""
     keys = [_keys_in(columns[name]) for name in join.keys]

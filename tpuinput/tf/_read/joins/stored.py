@@ -31,7 +31,7 @@ _BAD_CELL = "the side table's cell cannot be read. tpuinput.parse tells why."
 _EMPTY_STEP = "a step is empty, which a served side table cannot hold. Give each step an id."
 
 
-class StoredRows(tf.Module):  # type: ignore[misc]
+class ServedRows(tf.Module):  # type: ignore[misc]
     """One parsed column. After the rows that have a key comes an empty one, for no match.
 
     Args:
@@ -84,7 +84,7 @@ class StoredRows(tf.Module):  # type: ignore[misc]
         return tf.cast(self._faults.gather(rows), tf.int32), list(self._reasons)
 
 
-class StoredTable(tf.Module):  # type: ignore[misc]
+class ServedSideTable(tf.Module):  # type: ignore[misc]
     """What a model reads of one side table.
 
     Attributes:
@@ -102,7 +102,7 @@ class StoredTable(tf.Module):  # type: ignore[misc]
 
         def stored(
             name: str, parse: ParseRows, *more: Any, fit: Callable[[IdBatch], IdBatch] = lambda x: x
-        ) -> StoredRows:
+        ) -> ServedRows:
             column, keyed = table.parsed(name, parse, *more), table.index.rows
             rows = column.rows if len(keyed) == len(table) else runs.take(column.rows, keyed)
             reasons = {}
@@ -115,11 +115,11 @@ class StoredTable(tf.Module):  # type: ignore[misc]
                 reasons |= dict.fromkeys(bad, _BAD_CELL)
                 reasons |= {row: why(keyed[row]) for row in bad[:_WORDED_CELLS]}
             path = folder / f"{join.name}-{next(files)}"
-            return StoredRows(fit(rows), column.empty, reasons, path)
+            return ServedRows(fit(rows), column.empty, reasons, path)
 
         self.keys = AssetWords(_whole_keys(table.index), folder / f"{join.name}-keys")
-        self.ids, self.weights = dict[str, dict[str, StoredRows]](), dict[str, StoredRows]()
-        self.dense, self.widths = dict[str, StoredRows](), dict[str, int]()
+        self.ids, self.weights = dict[str, dict[str, ServedRows]](), dict[str, ServedRows]()
+        self.dense, self.widths = dict[str, ServedRows](), dict[str, int]()
         for source in model.sources_of(config):
             self.ids[source.path] = {
                 name: stored(name, strict_ids, source, fit=partial(_as_int64, source))
