@@ -1,6 +1,6 @@
 """Times one request to `tpuinput.jax.load_model`, beside the SavedModel of the same config.
 
-    python benchmarks/serving/latency.py FOLDER [--rows 1,100,1000] [--requests 1000] [--nopeer]
+    benchmarks/run serving FOLDER [--rows 1,100,1000] [--requests 1000] [--nopeer]
 
 FOLDER has ratings.csv and movies.csv of MovieLens. Each model is the built-in one, trained for an
 epoch. A request is a dict of lists of text, with rows drawn at random, and a time runs from that

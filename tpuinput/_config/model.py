@@ -316,7 +316,9 @@ def with_joins(config: Config, joins: Iterable[Join]) -> Config:
 
 def detached(config: Config) -> Config:
     """Returns an equal config that holds no side table, for a cache to keep."""
-    return with_joins(config, map(replace, joins_of(config))) if joins_of(config) else config
+    if config.prepared_from:
+        config = replace(config, prepared_from=detached(config.prepared_from))
+    return with_joins(config, map(replace, joins_of(config)))
 
 
 def statistics_of(config: Config) -> Statistics | None:

@@ -89,8 +89,8 @@ _with_known_shapes = cached_by_file(_with_shapes)
 def _with_first_shapes(config: Config, files: Sequence[File]) -> Config:
     if not config.data.dense and not any(one.spec.sequence for one in sources_of(config)):
         return config
-    # A side table has a say, and may have changed where the file has not.
-    with_shapes = _with_shapes if joins_of(config) else _with_known_shapes
+    # A cache would give back an equal config, with side tables that may since have changed.
+    with_shapes = _with_shapes if joins_of(config.prepared_from or config) else _with_known_shapes
     return next(filter(None, (with_shapes(file, config) for file in files)), config)
 
 
