@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from tpuinput._config import model
-from tpuinput._config.columns import join_of, needed_columns, used_joins
+from tpuinput._config.columns import needed_columns, used_joins
 from tpuinput._parse.features import rows_of, with_widths_of
 from tpuinput._parse.joins.joined import chunk_of
 from tpuinput._parse.joins.side_table import side_tables
@@ -29,7 +29,7 @@ class RequestParser:
         others = (name for one in sources if not one.reads_words for name in one.columns)
         self._words = {name for one in sources for name in one.columns}
         self._words -= {*others, *data.keep, *data.dense}
-        side_tables(config)  # So that no request waits for them, or finds a fault in them.
+        side_tables(config)  # A missing file or a repeated key is found now, not by a request.
 
     def __reduce__(self) -> tuple[type["RequestParser"], tuple[model.Config]]:
         return RequestParser, (self._config,)
@@ -62,12 +62,10 @@ class RequestParser:
         """Returns the config less what only training needs, and its columns if all are there."""
         config, data, tops = self._config, self._config.data, set(map(str, names))
         absent = {one for one in lacking(_REQUEST, config, tops) if one.split(".")[0] not in tops}
-        # A row with no match has no label, and must be scored all the same.
-        absent |= {
-            one for one in (*data.labels, data.sample_weight) if one and join_of(config, one)
-        }
+        # A joined label is left out too, since a row with no match must still be scored.
         for join, joined in used_joins(config).items():
-            absent |= set() if absent.isdisjoint(join.keys) else {*joined}
+            has_key = absent.isdisjoint(join.keys)
+            absent |= {k for k in joined if not has_key or k in (*data.labels, data.sample_weight)}
         data = replace(
             data,
             on_bad_row="error",

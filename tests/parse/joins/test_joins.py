@@ -12,6 +12,7 @@ import tpuinput
 from tests.parse.derived.tables import WRITERS, read_all, saved
 from tests.samples import config_of
 from tpuinput._parse import features
+from tpuinput._parse.joins import side_table
 
 MODEL = """
 [data]
@@ -195,6 +196,13 @@ def test_profile_reports_the_share_with_no_match(tmp_path):
     assert found.results["joins"]["films"]["unmatched_share"] == 0.5
     assert found.results["features"]["x"]["empty_rows"] == 30
     assert any(re.search(r"50% .*joins.films.*row 3", advice) for advice in found.advice)
+
+
+def test_a_side_table_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(side_table, "MAX_SIDE_ROWS", 2)
+    assert ids_for(small(tmp_path, "id,x\n7,1\n8,2\n"), 8) == [[2]]
+    with pytest.raises(tpuinput.CapacityError, match="may have 2 rows"):
+        ids_for(small(tmp_path, "id,x\n7,1\n8,2\n9,3\n"), 8)
 
 
 def test_a_side_table_in_a_bucket(tmp_path, bucket):

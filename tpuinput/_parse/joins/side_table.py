@@ -34,7 +34,6 @@ from tpuinput._storage.files import File
 from tpuinput._storage.listing import list_paths
 
 MAX_SIDE_ROWS, MAX_SIDE_BYTES = 2**28, 32 * 2**30  # The bytes are of the columns that are used.
-_lock = threading.RLock()  # So that threads do not each read or parse the same table.
 _T = TypeVar("_T")
 
 ParseRows = Callable[..., IdBatch]  # From a column, `[data]` and more, to a row for each cell.
@@ -53,7 +52,7 @@ def side_tables(config: Config) -> dict[Join, "SideTable"]:
 
 def side_table(config: Config, join: Join) -> "SideTable":
     names = columns.used_joins(config)[join]
-    with _lock:
+    with _lock_of(join):
         held: list[SideTable] = join.held.setdefault("tables", [])
         for table in held:
             if table.names.issuperset(names):
@@ -71,10 +70,16 @@ def side_files(config: Config) -> list[File]:
 
 def files_of(join: Join) -> list[File]:
     """Returns the side table's files, as they were when they were first asked for."""
-    with _lock, within(f"[joins.{join.name}]"):
+    with _lock_of(join), within(f"[joins.{join.name}]"):
         if "files" not in join.held:
             join.held["files"] = list_paths(join.paths)
         return list(join.held["files"])
+
+
+def _lock_of(join: Join) -> "threading.RLock":
+    """Threads must not each read the same table, nor wait for that of another config."""
+    lock: threading.RLock = join.held.setdefault("lock", threading.RLock())
+    return lock
 
 
 @contextmanager
@@ -115,7 +120,7 @@ class SideTable:
         self.names, self._join, self._data = frozenset(names), join, config.data
         self._chunks: list[Chunk] = []
         self._known: dict[Hashable, Any] = {}
-        keys, bad, size = [], BadRows(config.data), 0
+        keys, bad, rows, size = [], BadRows(config.data), 0, 0
         side = _config_of_files(config, join, names)
         for file in files_of(join):
             source = open_source(file, side)
@@ -126,18 +131,18 @@ class SideTable:
                 if (errors := chunk.take_errors()) is not None:
                     bad.add(filter(None, errors))
                 size += sum(column.nbytes for column in chunk.columns.values())
-                self._check_size(size)
+                self._check_size(rows := rows + len(block.numbers), size)
         if not self._chunks:
             raise BatchError(f"There are no rows in {quoted(join.files, most=3)}.")
         self._starts = offsets_of([len(chunk.loaded) for chunk in self._chunks])
-        bad.check_all(len(self) + bad.count)
+        bad.check_all(rows)
         self.index = KeyIndex([KeyColumn(parts) for parts in zip(*keys, strict=True)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _check_size(self, size: int) -> None:
-        if size > MAX_SIDE_BYTES or sum(len(one.loaded) for one in self._chunks) > MAX_SIDE_ROWS:
+    def _check_size(self, rows: int, size: int) -> None:
+        if rows > MAX_SIDE_ROWS or size > MAX_SIDE_BYTES:
             raise CapacityError(
                 f"A side table is held in memory, and may have {MAX_SIDE_ROWS:,} rows and "
                 f"{MAX_SIDE_BYTES >> 30} GiB. Write the columns of {self._join.files[0]} into the "
@@ -192,7 +197,7 @@ class SideTable:
 
     def _once(self, key: Hashable, work: Callable[[], _T]) -> _T:
         if key not in self._known:
-            with _lock:
+            with _lock_of(self._join):
                 if key not in self._known:
                     self._known[key] = work()
         known: _T = self._known[key]
@@ -215,9 +220,8 @@ class SideTable:
             parts = [with_missing(part, np.zeros(0, int)) for part in parts]
         whole, widths = runs.join(parts), set(map(id_batch.width_of, parts))
         if whole.values.dtype == np.int64 and not (whole.values >> 31).any():
-            whole = id_batch.with_values(
-                whole, whole.values.astype(np.int32)
-            )  # Half as much to gather from.
+            # Gathering waits on memory, and this halves it.
+            whole = id_batch.with_values(whole, whole.values.astype(np.int32))
         if len(widths) == 1 and (width := widths.pop()) > 0:
             whole = uniform(whole.values, len(self), width, whole.weights)
         empty = parse(pa.nulls(1, pa.string()), self._data, *more)
