@@ -124,12 +124,12 @@ def times_of(rng):
     )
 
 
-def write_statistics(folder, **columns):
+def write_statistics(folder, missing=(), **columns):
     """Takes each column's means and deviations."""
     dense = {
         k: {"values": [9] * len(x), "mean": x, "deviation": y} for k, (x, y) in columns.items()
     }
-    document = {"format_version": 1, "dense": dense, "quantiles": {}}
+    document = {"format_version": 1, "missing": missing, "dense": dense, "quantiles": {}}
     (folder / "statistics.json").write_text(json.dumps(document))
 
 
@@ -237,7 +237,9 @@ hour = {{ table = "t", column = "two.at", time_part = "hour" }}
 crossed = {{ table = "t", cross = ["ids", "mixed", "hour"] }}
 """
 KEYS = ["7", "007", "8", "1", "-5", str(2**63), "a", "a:1", "1:a", "é", "[7]", "a\nb", "2.5"]
+KEYS += ["2024-01-31", "2024-01-31T09:30:00.50Z"]
 OTHER_KEYS = [" 7 ", "7.0", "8.", "True", "1e+00", "NA", "-1", "", "9", "1.23457E+11", "+7"]
+OTHER_KEYS += ["2024-01-31 00:00:00.000+00:00", "2024-01-31 09:30:00.5", "2024-01-31 09:30:00"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -270,7 +272,7 @@ def test_joins(tmp_path, seed):
         }
 
     (tmp_path / "words.txt").write_text("red\nblue\n")
-    write_statistics(tmp_path, **{"two.v": ([1, 3], [2, 0])})
+    write_statistics(tmp_path, ["-1"], **{"two.v": ([1, 3], [2, 0])})
     with (tmp_path / "one.csv").open("w", encoding="utf-8", newline="") as file:
         lines = map(of_one, ["", *KEYS, "NA"])
         csv.writer(file).writerows([["id", "ids", "w", "word", "n"], *lines])

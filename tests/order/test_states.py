@@ -148,7 +148,7 @@ def test_one_of_many_files_rewritten_at_the_same_size_is_named(tmp_path, config,
 
 @pytest.mark.parametrize("kind", ["csv", "tfrecord"])
 def test_counting_sees_a_change_between_the_samples(tmp_path, config, monkeypatch, kind):
-    monkeypatch.setattr(corpus, "SAMPLE_BYTES", 2)
+    monkeypatch.setattr("tpuinput._sources.digests.SAMPLE_BYTES", 2)
     ids = list(range(1000, 3000))
     path = write_rows(tmp_path / f"a.{kind}", ids)
     _, state = run(config, path, 2, 4, None, 1)

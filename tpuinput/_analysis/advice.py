@@ -25,7 +25,6 @@ _NOTABLE_SKEW = 2
 
 def advise(config: Config, plan: Plan, result: dict[str, Any]) -> list[str]:
     advice = [*_on_sample(result), *_on_fit(plan, result), *_on_replication(result)]
-    advice += on_joins(result)
     kinds = {
         "with words that may be no words": _on_odd_words,
         "with one very common id": _on_hot_ids,
@@ -47,16 +46,6 @@ def _on_sample(result: dict[str, Any]) -> Iterator[str]:
             "A bad id, a longer row or a burst of one id among them can still stop the job. "
             "Leave out --sample to check them all."
         )
-
-
-def on_joins(result: dict[str, Any]) -> Iterator[str]:
-    for name, join in result["joins"].items():
-        if join["unmatched_share"] >= _NOTABLE_UNKNOWN:
-            yield (
-                f"{percent(join['unmatched_share'])} of the rows have no match in [joins.{name}], "
-                f"so its columns are empty there. The first: {join['first_unmatched']}. Keys "
-                'match as words, so "007" is not 7.'
-            )
 
 
 def worth_replicating(
@@ -166,9 +155,11 @@ def _on_hot_ids(config: Config, plan: Plan, result: dict[str, Any]) -> Iterator[
                 where = "its stack's" if name == feature["table"] else f'stack "{name}"\'s'
                 text = (
                     f"One id ({feature['commonest_id']}) is {percent(share)} of {member.path} and "
-                    f"sets {where} limit of {limit['max_ids_per_partition']:,} ids a partition. "
-                    'If it means "no value", leave those cells empty or set padding_id.'
+                    f"sets {where} limit of {limit['max_ids_per_partition']:,} ids a partition."
                 )
+                if not (source := (config.prepared_from or config).sources[member.path]).cross:
+                    way = "set padding_id" if source.reads_integers else "list it under missing"
+                    text += f' If it means "no value", leave those cells empty or {way}.'
                 yield share, text
 
 

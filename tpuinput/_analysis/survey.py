@@ -12,15 +12,16 @@ import numpy as np
 
 from tpuinput._analysis import unknown
 from tpuinput._analysis.advice import advise, worth_replicating
+from tpuinput._analysis.derived.matches import JoinTally
+from tpuinput._analysis.derived.sample import time_advice
 from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._analysis.pools import as_rows, joined
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
 from tpuinput._analysis.runners.runner import Runner
 from tpuinput._analysis.scale import largest_magnitudes, scale_advice
-from tpuinput._analysis.tallies import FeatureTally, JoinTally
+from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
 from tpuinput._batch.id_batch import IdBatch
-from tpuinput._config.columns import used_joins
 from tpuinput._config.model import Config, dense_widths, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.epoch import MAX_BATCH_SIZE
@@ -30,7 +31,7 @@ from tpuinput._pack.results import Stats
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
-from tpuinput._parse.joins.joined import JoinedChunk, chunk_of
+from tpuinput._parse.joins.joined import chunk_of
 from tpuinput._parse.plain.parser import plain_rows
 from tpuinput._parse.rows import Rows
 from tpuinput._plan.limits import ORDERS, Coverage, Limits
@@ -62,7 +63,7 @@ class _Tallies:
         self.largest_dense = np.zeros(sum(dense_widths(config)), np.float32)  # By magnitude.
         narrowed = {feature.path: feature.spec for feature in view_of(plan).replicated}
         shards, raw = num_sparsecores(plan.topology), (config.prepared_from or config).sources
-        self.joins = {join.name: JoinTally(join.name) for join in used_joins(config)}
+        self.joins = JoinTally(config)
         self.features: dict[str, FeatureTally] = {}
         for one in sources_of(config):
             source = dataclasses.replace(one, spec=narrowed.get(one.path, one.spec))
@@ -84,9 +85,7 @@ class _Tallies:
                 good = rows.good()
                 pairs = zip(self.features.values(), good.ids, strict=True)
                 ids = [tally.add(chunk, raw) for tally, raw in pairs]
-                if isinstance(chunk, JoinedChunk) and len(good):
-                    for join in self.joins.values():
-                        join.add(chunk, ~rows.skipped[chunk.loaded])
+                self.joins.add(chunk, ~rows.skipped[chunk.loaded])
                 if any(tally.examples for tally in self.features.values()):
                     self.packing = None  # No limits can come of this run, but counting goes on.
                 dense = largest_magnitudes(rows.numbers)[: len(self.largest_dense)]
@@ -107,8 +106,7 @@ class _Tallies:
         self.largest_dense = np.maximum(self.largest_dense, later.largest_dense)
         for path, tally in self.features.items():
             tally.merge(later.features[path])
-        for name, join in self.joins.items():
-            join.merge(later.joins[name])
+        self.joins.merge(later.joins)
         if self.packing and later.packing:
             self.packing.merge(later.packing)
         else:
@@ -212,7 +210,7 @@ def survey(
         "headroom": headroom,
         "packed_batches": packing.batches if packing else 0,
         "features": {path: tally.result() for path, tally in features.items()},
-        "joins": {name: tally.result() for name, tally in found.joins.items()},
+        "joins": found.joins.results(),
         "limits": {},
         "stacks": {},
         "held_out": packing and packing.held_out(),
@@ -224,7 +222,8 @@ def survey(
         result |= _stack_results(plan, packing)
         result["replicate"] = worth_replicating(config, plan, features)
     too_large = scale_advice(config, dense_widths(config), found.largest_dense)
-    result["advice"] = too_large + advise(config, plan, result)
+    result["advice"] = too_large + found.joins.advice() + time_advice(corpus)
+    result["advice"] += advise(config, plan, result)
     return Survey(result, plan, packing)
 
 

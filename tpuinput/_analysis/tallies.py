@@ -1,4 +1,4 @@
-"""What `profile` counts of each feature and join. No tally grows with the rows."""
+"""What `profile` counts of each feature. No tally grows with the rows."""
 
 import contextlib
 import dataclasses
@@ -13,11 +13,10 @@ from tpuinput._analysis.words import count_of
 from tpuinput._batch.cleaning import clean, first_fault, lenient
 from tpuinput._batch.id_batch import Array, IdBatch, held_by, holding, trimmed
 from tpuinput._config.columns import columns_behind
-from tpuinput._config.model import FeatureSource, joins_of
+from tpuinput._config.model import FeatureSource
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
-from tpuinput._parse.joins.joined import JoinedChunk
 from tpuinput._parse.words import Words, words_in
 from tpuinput._plan.memory import table_bytes
 from tpuinput._sources.layouts import matches
@@ -235,31 +234,4 @@ class FeatureTally:
             "odd_words": dict(self._odd_words.most_common(8)),
             "commonest_id": top_id,
             "commonest_id_count": top_count,
-        }
-
-
-class JoinTally:
-    """The rows whose key a side table lacks."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._rows, self._unmatched, self._example = name, 0, 0, ""
-
-    def add(self, chunk: JoinedChunk, is_good: Array) -> None:
-        join = next(one for one in joins_of(chunk.config) if one.name == self._name)
-        unmatched = (chunk.matches(join).rows < 0) & is_good
-        self._rows += int(np.count_nonzero(is_good))
-        self._unmatched += int(np.count_nonzero(unmatched))
-        if self._unmatched and not self._example:
-            self._example = chunk.place(int(unmatched.argmax()), join.keys)
-
-    def merge(self, later: Self) -> None:
-        self._rows += later._rows
-        self._unmatched += later._unmatched
-        self._example = self._example or later._example
-
-    def result(self) -> dict[str, str | float | None]:
-        return {
-            "unmatched_rows": self._unmatched,
-            "unmatched_share": self._unmatched / self._rows,
-            "first_unmatched": self._example or None,
         }

@@ -134,6 +134,7 @@ def _needs_statistics(config: Config) -> str:
 
 def _with_statistics(config: Config, statistics: Statistics) -> Config:
     """Takes the boundaries from it, and any dense widths. It must have each mean that is used."""
+    statistics.check_missing(config.data.missing)
     sources = tuple(
         replace(one, boundaries=statistics.boundaries(one.columns[0], one.quantiles))
         if one.quantiles

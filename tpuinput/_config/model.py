@@ -164,7 +164,8 @@ class Join:
     held: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"held": {}}
+        """A copy reads the files again, and keeps only what tells it that they are the same."""
+        return vars(self) | {"held": {k: one for k, one in self.held.items() if k == "digests"}}
 
 
 @dataclass(frozen=True)

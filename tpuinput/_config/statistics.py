@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class Statistics:
         name: The file, as the config gives it, but for a URI's credentials and options.
         path: Its full path or URI.
         digest: Tells its figures from any others, however the file is laid out.
+        missing: The words under `missing` that left values out of the figures.
         dense: By column.
         quantiles: By column and number of buckets, the values from the least to the greatest.
     """
@@ -42,6 +44,7 @@ class Statistics:
     name: str = field(compare=False)
     path: str = field(compare=False, repr=False)
     digest: str = ""
+    missing: tuple[str, ...] = field(default=(), compare=False)
     dense: Mapping[str, Moments] = field(default_factory=dict, compare=False, repr=False)
     quantiles: Mapping[str, Mapping[int, Sequence[float]]] = field(
         default_factory=dict, compare=False, repr=False
@@ -51,6 +54,7 @@ class Statistics:
         """Returns the file's content as plain data."""
         return {
             "format_version": FORMAT_VERSION,
+            "missing": list(self.missing),
             "dense": {name: one._asdict() for name, one in self.dense.items()},
             "quantiles": {
                 name: {str(count): values for count, values in one.items()}
@@ -60,6 +64,13 @@ class Statistics:
 
     def text(self) -> str:
         return json.dumps(self.document(), indent=2, sort_keys=True) + "\n"
+
+    def check_missing(self, missing: Sequence[str]) -> None:
+        if (now := numerals_among(missing)) != self.missing:
+            raise SpecError(
+                f"{self.name} was measured with the numbers {list(self.missing)} under missing, "
+                f"and now they are {list(now)}. {_AGAIN}"
+            )
 
     def moments(self, column: str) -> Moments:
         if column not in self.dense:
@@ -80,6 +91,11 @@ class Statistics:
         return tuple(np.where(values[1:] == values[:-1], above[1:], values[1:]).tolist())
 
 
+def numerals_among(missing: Sequence[str]) -> tuple[str, ...]:
+    """Any other word stops the measuring unless it is listed, and so has changed no figure."""
+    return tuple(sorted({word.strip() for word in missing if re.match(r"\s*[+-]?[.,]?\d", word)}))
+
+
 def read_statistics(statistics: Statistics) -> Statistics:
     """Returns it with the figures of its file."""
     if not exists(place := Place.of(statistics.path)):
@@ -98,6 +114,7 @@ def with_figures(statistics: Statistics, document: Any) -> Statistics:
         raise SpecError(f"This is no statistics file of tpuinput. {_AGAIN}")
     check_version("statistics file", document["format_version"], FORMAT_VERSION)
     try:
+        missing = tuple(map(str, document["missing"]))
         dense = {name: _moments(one) for name, one in document["dense"].items()}
         quantiles = {
             name: {int(count): _quantiles(int(count), values) for count, values in one.items()}
@@ -105,7 +122,7 @@ def with_figures(statistics: Statistics, document: Any) -> Statistics:
         }
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise SpecError(f"The statistics are damaged ({error!r:.100}). {_AGAIN}") from None
-    filled = replace(statistics, dense=dense, quantiles=quantiles)
+    filled = replace(statistics, missing=missing, dense=dense, quantiles=quantiles)
     return replace(filled, digest=hashlib.sha256(filled.text().encode()).hexdigest()[:32])
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,8 +17,8 @@ from tpuinput._order.workers import Prefetches, thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
 from tpuinput._parse.features import with_widths_of
 from tpuinput._parse.joins.joined import chunk_of
-from tpuinput._sources import _decoders
 from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
+from tpuinput._sources.digests import sampled_digest, samples_for
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.memory import HeldTable
@@ -30,8 +29,6 @@ from tpuinput._storage.files import File, cached_by_file
 from tpuinput._storage.listing import list_files
 from tpuinput._storage.remote import REQUESTS_AT_ONCE, downloads
 
-SAMPLE_BYTES = 2**16
-_SAMPLES, _FEWEST_SAMPLES = 128, 4  # Of all the files together, and of each.
 _MAX_DEFAULT_THREADS = 64  # Each holds a block or a batch in memory.
 _MOST_SEEK_POINTS = 2**16  # Over all files, unless many. The shuffle's layout depends on it.
 _SAMPLED_FILES = 3
@@ -43,22 +40,6 @@ _ROWS_AHEAD, _SPANS_AHEAD = 8192, 3
 def seek_points_for(num_files: int) -> int:
     """Returns the most seek points to keep of each file."""
     return max(_MOST_SEEK_POINTS // num_files, 4)
-
-
-@cached_by_file
-def _digest(file: File, samples: int) -> int:
-    if isinstance(file, HeldTable):
-        return zlib.crc32(file.sample(0), file.size % 2**32)
-    digest, last = zlib.crc32(b"%d" % file.size), max(file.size - SAMPLE_BYTES, 0)
-    count = min(samples, -(-file.size // SAMPLE_BYTES))
-    starts = [last * number // max(count - 1, 1) for number in range(count)]
-    if download := file.download([(start, start + SAMPLE_BYTES) for start in starts]):
-        download.start(is_due=True)
-    with file.reading(), file.open_stored(download) as stored:
-        for start in starts:
-            sample = stored.read_at(SAMPLE_BYTES, start)
-            digest = _decoders.crc32c(np.frombuffer(sample, np.uint8), digest)
-    return digest
 
 
 @cached_by_file
@@ -111,7 +92,7 @@ class Corpus:
         # For work on each file, which in a bucket is mostly waiting.
         self.files_at_once = max(self.num_threads, REQUESTS_AT_ONCE * self.is_remote)
         self.most_seek_points = seek_points_for(len(self.files))
-        self.samples = max(_SAMPLES // len(self.files), _FEWEST_SAMPLES)
+        self.samples = samples_for(len(self.files))
         self.entry_points = EntryPoints()
         # Subsets share these.
         self._counts: dict[File, int] = {}
@@ -150,7 +131,7 @@ class Corpus:
     def digest(self, file: File, samples: int) -> int:
         """Digests a file's size, and so many pieces of it from its start to its end."""
         if (file, samples) not in self._digests:
-            self.learn_digest(file, samples, _digest(file, samples))
+            self.learn_digest(file, samples, sampled_digest(file, samples))
         return self._digests[file, samples]
 
     def learn_digest(self, file: File, samples: int, digest: int) -> None:

@@ -19,7 +19,7 @@ from tpuinput._parse.words import position_of
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, Columns, matches, nulled, plain
 from tpuinput._sources.names import SECOND_HEADER, partitions_of, plain_name
-from tpuinput._sources.unreadable import UnreadableRows, with_skip_advice
+from tpuinput._sources.unreadable import SKIP_ADVICE, UnreadableRows
 from tpuinput._spec.errors import BatchError
 from tpuinput._spec.rules import Fault
 
@@ -32,13 +32,15 @@ _NO_ROW = " If the line is no row, set skip_lines under [data], and columns if i
 class Chunk:
     """Under `on_bad_row = "skip"` it notes bad rows and goes on, until `take_errors`.
 
+    `never_skips` is for rows to which that setting does not apply, so that no error advises it.
+
     Attributes:
         block: The rows that `columns` has, which leaves out lines and records that cannot load.
         loaded: Their places in the block that was given.
     """
 
-    def __init__(self, config: model.Config, block: Block, *, serving: bool = False) -> None:
-        self.config, self.block, self._serving = config, block, serving
+    def __init__(self, config: model.Config, block: Block, *, never_skips: bool = False) -> None:
+        self.config, self.block, self._never_skips = config, block, never_skips
         self._size, self.loaded = len(block.numbers), np.arange(len(block.numbers))
         # For each check that failed: its rows' places, and what words the error of such a place.
         self._refusals: list[tuple[Array, Callable[[int], BatchError]]] = []
@@ -117,8 +119,7 @@ class Chunk:
             raise self.error(fault, names, path) from None
         if not self.config.data.skips_bad_rows:
             self._refuse_other_headers(fault.rows[:1])
-            error = self.error(fault, names, path)
-            raise (error if self._serving else with_skip_advice(error)) from None
+            raise self._with_advice(self.error(fault, names, path)) from None
         reason = fault.reason
 
         def explain(row: int) -> BatchError:
@@ -177,7 +178,7 @@ class Chunk:
                 return load()
             except UnreadableRows as unreadable:
                 if not self.config.data.skips_bad_rows:
-                    raise unreadable.first_error() from None
+                    raise self._with_advice(unreadable.explain(int(unreadable.rows[0]))) from None
                 self._note(unreadable.rows, unreadable.explain)
                 rows = self.loaded = np.delete(self.loaded, unreadable.rows)
             numbers, load = np.asarray(whole.numbers)[rows], partial(whole.load, rows)
@@ -186,6 +187,11 @@ class Chunk:
             )
             if not len(rows):
                 return {}
+
+    def _with_advice(self, error: BatchError) -> BatchError:
+        if not self._never_skips:
+            error.args = (f"{error} {SKIP_ADVICE}",)
+        return error
 
     def _note(self, rows: Array, explain: Callable[[int], BatchError]) -> None:
         loaded = self.loaded

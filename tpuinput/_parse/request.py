@@ -44,7 +44,7 @@ class RequestParser:
             config, _ = self._for_names(tuple(table.schema.names))
             columns, size = Fields(_REQUEST, config, table.schema).pick(table, 0), len(table)
         block = Block(_REQUEST, "row", range(1, size + 1), lambda: columns)
-        chunk = chunk_of(config, block, serving=True)
+        chunk = chunk_of(config, block, never_skips=True)
         chunk.data = model.value_rules(config.data, is_text=True)
         if model.joins_of(config) and not config.dense_widths:
             widths = tuple(chunk.known_width(name) or 1 for name in config.data.dense)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.columns import needed_columns, position_in, used_columns
+from tpuinput._config.columns import needed_columns, position_in, used_columns, used_joins
 from tpuinput._config.model import Config, joins_of
 from tpuinput._sources.layouts import (
     ArrowColumn,
@@ -68,6 +68,12 @@ def find_columns(
     optional = config.data.optional
     for place, name in enumerate(names):
         alike.setdefault(plain_name(name), []).append(place)
+    for join, joined in used_joins(config).items():
+        for name in (one for one in joined if plain_name(position_in(one)[0]) in alike):
+            raise BatchError(
+                f'{file.name} has a column "{name}", and so has [joins.{join.name}]. Give the join '
+                "another name, and name the column that you mean."
+            )
     for wanted, user in needed.items():
         name = wanted if plain_name(wanted) in alike else position_in(wanted)[0]
         places = alike.get(plain_name(name), [])
@@ -82,7 +88,8 @@ def find_columns(
             empty = f'If its cells are all empty here, set optional = ["{wanted}"] under [data].'
             empty *= wanted not in (*config.data.labels, config.data.sample_weight)
             for join in joins_of(config)[:1] if wanted in used_columns(config) else ():
-                empty += f' A column of a side table is named as in "{join.name}.{wanted}".'
+                side = f'If it is a column of a side table, name it as in "{join.name}.{wanted}".'
+                hint = f"{side} {hint or empty}"
             if config.prepared_from:
                 hint = "This config is for prepared data. Read raw files with the first config."
             raise BatchError(
@@ -120,7 +127,7 @@ class Fields:
     def __init__(self, file: File, config: Config, schema: pa.Schema) -> None:
         paths: list[FieldPath] = [(name,) for name in schema.names]
         known, ranges = set(map(plain_name, schema.names)), {}
-        if lacking(file, config, schema.names):
+        if joins_of(config) or lacking(file, config, schema.names):
             ranges = _range_indexes(schema)
             more = [*(path for field in schema for path in _inner(field)), *ranges]
             paths += [path for path in more if plain_name(".".join(path)) not in known]

@@ -22,11 +22,3 @@ class UnreadableRows(Exception):
     def __init__(self, rows: Array, explain: Callable[[int], BatchError]) -> None:
         super().__init__()
         self.rows, self.explain = rows, explain
-
-    def first_error(self) -> BatchError:
-        return with_skip_advice(self.explain(int(self.rows[0])))
-
-
-def with_skip_advice(error: BatchError) -> BatchError:
-    error.args = (f"{error} {SKIP_ADVICE}",)
-    return error

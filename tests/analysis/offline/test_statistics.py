@@ -93,6 +93,18 @@ def test_the_tools_run_in_either_order_and_overwrite_only_when_told(tmp_path, ca
     assert len(tpuinput.load_config(job).sources["finer"].boundaries) == 4
 
 
+def test_figures_from_before_a_number_was_declared_missing_are_refused(tmp_path):
+    table = pa.table({"at": [-999, 1, 3], "x": [1, 2, 3]})
+    tpuinput.build_statistics(job := job_in(tmp_path), table)
+    job.write_text(JOB.replace("[data]", '[data]\nmissing = ["NA"]'))
+    tpuinput.load_config(job)
+    job.write_text(JOB.replace("[data]", '[data]\nmissing = ["NA", "-999"]'))
+    with pytest.raises(tpuinput.SpecError, match=r"now they are \['-999'\].*--overwrite"):
+        tpuinput.load_config(job)
+    tpuinput.build_statistics(job, table, overwrite=True)
+    assert [row[0] for row in read_all(job, table)["dense"]] == [0, -1, 1]
+
+
 def test_bad_rows_stop_it_or_are_left_out(tmp_path):
     (rows := tmp_path / "rows.csv").write_text("at,x\n1,1\n1000,oops\n3,3\n")
     with pytest.raises(tpuinput.BatchError, match="line 3"):

@@ -216,7 +216,8 @@ def test_side_tables_and_statistics_go_along(capfd, tmp_path):
         'x = { table = "users2", column = "films.year", quantiles = 2 }\n[tables.users2]\ndim = 8\n'
     )
     job += '[joins.films]\nfiles = "films/*.csv"\nkey = "user"\n'
-    figures = {"format_version": 1, "dense": {}, "quantiles": {"films.year": {"2": [1, 2, 3]}}}
+    figures = {"format_version": 1, "missing": [], "dense": {}}
+    figures["quantiles"] = {"films.year": {"2": [1, 2, 3]}}
     files = {"job.toml": job, "users.txt": "a\n", "s.json": json.dumps(figures)}
     files |= {"films/a.csv": "user,year\na,1\n", "films/b.csv": "user,year\nb,3\n"}
     (tmp_path / "real/films").mkdir(parents=True)

@@ -4,6 +4,7 @@ import pickle
 import re
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -140,11 +141,44 @@ def test_the_advice_on_a_side_tables_layout_works(tmp_path):
     with pytest.raises(tpuinput.BatchError, match=r"go under \[joins.films\]"):
         ids_for(small(tmp_path, "7::1\n8::2\n"), 8)
     assert ids_for(small(tmp_path, "7::1\n8::2\n", join='columns = ["id", "x"]'), 8) == [[2]]
-    side = "id,x\n7,1\n8,2,3\n9,4\n"
-    with pytest.raises(tpuinput.BatchError, match=r"line 3.*on_bad_row"):
-        ids_for(small(tmp_path, side), 8)
-    with pytest.warns(UserWarning, match="line 3"):
-        assert ids_for(small(tmp_path, side, 'on_bad_row = "skip"'), 8, 9) == [[], [4]]
+    with pytest.raises(tpuinput.BatchError, match=r"optional and .* under \[joins.films\]"):
+        ids_for(small(tmp_path, "id,y\n7,1\n"), 7)
+    assert ids_for(small(tmp_path, "id,y\n7,1\n", join='optional = ["x"]'), 7) == [[]]
+    with pytest.raises(tpuinput.BatchError, match=r'as in "films.x"'):
+        ids_for(small(tmp_path, "id,x\n7,1\n", feature=""), 7)
+
+
+@pytest.mark.parametrize("data", ["", 'on_bad_row = "skip"'])
+def test_a_bad_line_of_a_side_table_is_never_skipped(tmp_path, data):
+    with pytest.raises(tpuinput.BatchError, match="line 3") as refusal:
+        ids_for(small(tmp_path, "id,x\n7,1\n8,2,3\n9,4\n", data), 9)
+    assert "on_bad_row" not in str(refusal.value)
+
+
+def test_a_column_that_the_rows_have_too_is_refused(tmp_path):
+    config = small(tmp_path, "id,x\n7,1\n")
+    (tmp_path / "rows.csv").write_text("id,films.x\n7,2\n")
+    for rows in (tmp_path / "rows.csv", pa.table({"id": [7], "films": [{"x": 2}]})):
+        with pytest.raises(tpuinput.BatchError, match="Give the join another name"):
+            read_all(config, rows)
+
+
+def test_a_time_is_one_key_however_pandas_saves_it(tmp_path):
+    times = pd.Series(pd.to_datetime(["2024-01-01", "2024-01-01 09:30:00.5"], format="ISO8601"))
+    config = small(tmp_path, "id,x\n2024-01-01,1\n2024-01-01T09:30:00.500Z,2\n")
+    utc = times.dt.tz_localize("UTC")
+    for keys in (times, utc, utc.dt.tz_convert("Asia/Tokyo"), times.astype(str), utc.astype(str)):
+        assert read_all(config, pd.DataFrame({"id": keys}))["x"] == [[1], [2]]
+    assert ids_for(config, times[0].date(), "2024-01-01 00:00:01") == [[1], []]
+
+
+def test_a_pickled_parser_refuses_another_side_table(tmp_path):
+    stored = pickle.dumps(tpuinput.parse(small(tmp_path, "id,x\n7,1\n")))
+    small(tmp_path, "id,x\n7,1\n")
+    assert pickle.loads(stored)({"id": [7]})["features"]["x"].tolist() == [[1]]
+    small(tmp_path, "id,x\n7,2\n")
+    with pytest.raises(tpuinput.SpecError, match="has changed since this config read it"):
+        pickle.loads(stored)
 
 
 def test_the_rows_layout_does_not_apply_to_the_side_table(tmp_path):

@@ -10,6 +10,7 @@ import tpuinput
 from tests.parse.derived.tables import read_all, saved
 from tests.parse.joins.test_joins import films_and_rows
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*have no match")
 JOB = """
 tpu = "v5p-8"
 global_batch_size = 16
@@ -109,6 +110,18 @@ def test_a_row_keeps_its_side_of_a_holdout_when_the_side_table_changes(tmp_path)
     before = places("before")
     shutil.rmtree(tmp_path / "films/source=csv")
     assert places("after") == before and len(before.unique()) == 150
+
+
+def test_prepare_warns_of_rows_with_no_match_and_of_times_in_1970(tmp_path):
+    job, rows = job_in(tmp_path)
+    job.write_text(JOB.replace('time_unit = "s"', 'time_unit = "ms"'))
+    with pytest.warns(UserWarning) as warned:
+        tpuinput.prepare(job, rows, tmp_path / "out")
+    matches, times = (str(one.message) for one in warned)
+    assert "no match in [joins.films]" in matches and 'rows.csv, line 2, column "id"' in matches
+    assert '"films.released" is within a year of 1970' in times
+    config = tpuinput.load_config(job)
+    assert times in tpuinput.profile(config, rows, config.plan()).advice
 
 
 def test_no_tool_writes_over_a_side_table(tmp_path):

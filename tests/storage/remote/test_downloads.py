@@ -183,7 +183,7 @@ def test_a_host_downloads_about_its_share(gcs, config, small_ranges, layout):
 
 @pytest.mark.parametrize("format", ["parquet", "arrow", "csv"])
 def test_resuming_downloads_little_of_what_was_read(gcs, config, small_ranges, monkeypatch, format):
-    monkeypatch.setattr("tpuinput._order.corpus.SAMPLE_BYTES", 64)
+    monkeypatch.setattr("tpuinput._sources.digests.SAMPLE_BYTES", 64)
     monkeypatch.setattr("tpuinput._storage.encodings.HEAD_BYTES", 64)
     table = table_of(2**19, 1)
     write, options = LAYOUTS.get(format, (csv.write_csv, {}))

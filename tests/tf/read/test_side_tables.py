@@ -164,3 +164,8 @@ def test_a_side_table_in_which_no_row_has_a_key(tmp_path):
     parquet.write_table(pa.table(table), tmp_path / "users.parquet")
     found = outputs_of(tpuinput.tf.parse(config_of(tmp_path, JOB)), ["", "0"])
     assert found["tags"].numpy().tolist() == [[-1, -1]] * 2 and not found["v"].numpy().any()
+
+
+def test_a_request_of_no_rows_outside_a_graph(tmp_path):
+    batch = tpuinput.tf.parse(one_feature(tmp_path))({"x": tf.constant([], tf.string)})
+    assert batch["features"]["x"].to_list() == []

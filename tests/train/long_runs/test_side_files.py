@@ -28,7 +28,9 @@ def test_what_may_change_between_two_starts(run, capfd):
             file.write(before.replace(old, new))
 
     assert run(1)["step"] == 1
-    assert "warning: 33% of the rows have no match in [joins.films]" in capfd.readouterr().err
+    assert (
+        "warning: 33% of a sample's rows have no match in [joins.films]" in capfd.readouterr().err
+    )
     for name, old, new, message in [
         ("statistics.json", "4.0", "4.5", "other figures than statistics.json now has"),
         ("job.toml", '"hour" }', '"hour", time_unit = "ms" }', "time_unit = 's'"),
@@ -43,6 +45,17 @@ def test_what_may_change_between_two_starts(run, capfd):
     capfd.readouterr()
     assert run(2)["step"] == 2
     assert "no match" not in capfd.readouterr().err
+
+
+def test_scoring_and_exporting_warn_of_a_spoiled_side_table(run, train, capfd):
+    run(1)
+    with open("films.csv", "w") as file:
+        file.write("film,genres,price\nf10,Drama,2\nf20,Drama,oops\n")
+    capfd.readouterr()
+    train("job.toml", "--model_dir=run", "--predict=rows.csv", "--export=model")
+    told = capfd.readouterr().err
+    assert "100% of a sample's rows have no match" in told and "cell 'f10'" in told
+    assert "[joins.films] has 1 row with a bad cell" in told and "films.csv, line 3" in told
 
 
 def test_a_model_of_prepared_data_scores_raw_rows(run, train):

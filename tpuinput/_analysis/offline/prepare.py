@@ -1,6 +1,7 @@
 """`prepare`: parses once, and writes shuffled shards with a config and limits for them."""
 
 import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -74,6 +75,7 @@ def prepare(
         The figures, as `tpuinput prepare --json` prints them.
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
+    from tpuinput._analysis.derived.sample import doubts_about
     from tpuinput._analysis.offline import prepared_config
     from tpuinput._analysis.offline.shards import Sharding, shards_needed
     from tpuinput._analysis.runners import pieces
@@ -99,6 +101,8 @@ def prepare(
     corpus = Corpus(config, files, filesystem, num_threads)
     cluster = beam_runner(runner, beam_flags)
     side_tables = used_cells(raw or config)
+    for doubt in doubts_about(corpus):
+        warnings.warn(doubt, stacklevel=2)
     names = {join: name for join, (name, _) in side_tables.items()}
     text = prepared_config.text_of(corpus.config, top, format, names, has_split=has_split)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpuinput._config.loading import load_with
 from tpuinput._config.model import sources_of, statistics_of, with_sources
-from tpuinput._config.statistics import with_figures
+from tpuinput._config.statistics import numerals_among, with_figures
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage.documents import Files, PathLike, check_writable, exists, write_document
 from tpuinput._storage.places import Place, shown
@@ -82,7 +82,8 @@ def build_statistics(
     empty = [name for name in scaled if not any(dense[name].values)]
     for name in empty + [name for name, one in quantiles.items() if not all(one.values())]:
         raise BatchError(f'Column "{name}" has no value in any row. Is it the right column?')
-    figures = replace(target, dense=dense, quantiles=quantiles).document()
+    missing = numerals_among(config.data.missing)
+    figures = replace(target, missing=missing, dense=dense, quantiles=quantiles).document()
     written = with_figures(target, figures)
     write_document(target.path, written.text())
     return {

@@ -6,12 +6,13 @@ from itertools import islice
 from typing import Any
 
 from tpuinput._config.model import sources_of
-from tpuinput._order.corpus import SAMPLE_BYTES, Corpus, seek_points_for
+from tpuinput._order.corpus import Corpus, seek_points_for
 from tpuinput._order.entry_points import EntryPoint
 from tpuinput._order.parts import Part, PartLayout, ReadSettings
 from tpuinput._order.periods import natural_key
 from tpuinput._order.remaining import RowsTaken, extended
 from tpuinput._order.schedule import Period, Schedule
+from tpuinput._sources.digests import SAMPLE_BYTES
 from tpuinput._spec.checks import whole_number
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage.files import File

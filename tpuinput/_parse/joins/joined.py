@@ -15,8 +15,8 @@ from tpuinput._sources.blocks import Block
 from tpuinput._sources.layouts import ArrowColumn
 
 
-def chunk_of(config: Config, block: Block, *, serving: bool = False) -> Chunk:
-    return (JoinedChunk if joins_of(config) else Chunk)(config, block, serving=serving)
+def chunk_of(config: Config, block: Block, *, never_skips: bool = False) -> Chunk:
+    return (JoinedChunk if joins_of(config) else Chunk)(config, block, never_skips=never_skips)
 
 
 class Matches(NamedTuple):
@@ -27,11 +27,11 @@ class Matches(NamedTuple):
 class JoinedChunk(Chunk):
     """It gives what a file would that had those columns. Keys are looked up at their first use."""
 
-    def __init__(self, config: Config, block: Block, *, serving: bool = False) -> None:
+    def __init__(self, config: Config, block: Block, *, never_skips: bool = False) -> None:
         self._joins = {name: join for join, names in used_joins(config).items() for name in names}
         self._matches: dict[str, Matches] = {}
         self._gathered: dict[str, ArrowColumn] = {}
-        super().__init__(config, block, serving=serving)
+        super().__init__(config, block, never_skips=never_skips)
 
     def matches(self, join: Join) -> Matches:
         if join.name not in self._matches:

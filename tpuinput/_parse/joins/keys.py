@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 
 from tpuinput._batch.id_batch import Array, select, width_of
 from tpuinput._config import _words
@@ -21,6 +22,14 @@ from tpuinput._sources import layouts
 from tpuinput._sources.layouts import ArrowColumn, buffers_of, matches
 
 SEVERAL_VALUES = 'a join\'s key is one value, and this is a list. For its first, write "{}[0]".'
+# Writers spell one time in several ways. In order, these give a time in UTC one spelling, which at
+# midnight is its date. The TensorFlow parser shares them.
+TIME_SPELLINGS = {
+    r"^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(?:(\.\d*[1-9])0*|\.0*)? ?(?:Z|UTC|\+00|\+00:?00)?$": (
+        r"\1 \2\3"
+    ),
+    r"^(\d{4}-\d\d-\d\d) 00:00:00$": r"\1",
+}
 _INTEGER = r"^(0|-?[1-9][0-9]*)$"  # As one is spelled when it is stored.
 
 
@@ -57,7 +66,10 @@ def keys_in(column: ArrowColumn, data: Data, name: str) -> Keys:
         return Keys(
             pa.array(numbers[~is_absent]), np.where(is_absent, -1, np.cumsum(~is_absent) - 1)
         )
+    if pa.types.is_timestamp(column.type):
+        column = column.view(pa.timestamp(column.type.unit))  # It is stored in UTC.
     words = readable_words(column, spelling.data, source)
+    words = words._replace(plain=_with_plain_times(words.plain))
     rows = words.rows if words.rows.weights is None else select(words.rows, words.rows.weights > 0)
     if width_of(rows) == 1:
         return Keys(words.plain, rows.values)
@@ -66,6 +78,15 @@ def keys_in(column: ArrowColumn, data: Data, name: str) -> Keys:
     places = np.full(len(lengths), -1)
     places[lengths > 0] = rows.values
     return Keys(words.plain, places)
+
+
+def _with_plain_times(words: pa.Array) -> pa.Array:
+    stored, cuts = buffers_of(words)
+    long = cuts[:-1][np.diff(cuts) >= len("2024-01-31 00:00:00")]
+    if (stored[long + len("2024-01-31 00")] == ord(":")).any():  # Few columns need the patterns.
+        for pattern, plain in TIME_SPELLINGS.items():
+            words = compute.replace_substring_regex(words, pattern, plain)
+    return words
 
 
 def _plain_integers(column: pa.Array) -> tuple[Array, Array] | None:

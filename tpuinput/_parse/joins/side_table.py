@@ -16,7 +16,6 @@ from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, row_of,
 from tpuinput._config import columns, model
 from tpuinput._config.data_section import LAYOUT_KEYS
 from tpuinput._config.model import Config, Data, Join
-from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import with_missing
 from tpuinput._parse.faults import BadCells
@@ -25,10 +24,11 @@ from tpuinput._parse.numbers import first_width
 from tpuinput._parse.rows import joined_kept
 from tpuinput._sources import layouts
 from tpuinput._sources.blocks import NO_SEEK_POINTS
+from tpuinput._sources.digests import sampled_digest, samples_for
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import ArrowColumn
 from tpuinput._spec.checks import quoted
-from tpuinput._spec.errors import BatchError, CapacityError, Error, within
+from tpuinput._spec.errors import BatchError, CapacityError, Error, SpecError, within
 from tpuinput._spec.rules import Fault
 from tpuinput._storage.files import File
 from tpuinput._storage.listing import list_paths
@@ -72,7 +72,14 @@ def files_of(join: Join) -> list[File]:
     """Returns the side table's files, as they were when they were first asked for."""
     with _lock_of(join), within(f"[joins.{join.name}]"):
         if "files" not in join.held:
-            join.held["files"] = list_paths(join.paths)
+            files = list_paths(join.paths)
+            digests = [sampled_digest(file, samples_for(len(files))) for file in files]
+            if join.held.setdefault("digests", digests) != digests:
+                raise SpecError(
+                    f"{quoted(join.files, most=3)} has changed since this config read it, before "
+                    "it was pickled or copied. Load the config again."
+                )
+            join.held["files"] = files
         return list(join.held["files"])
 
 
@@ -88,8 +95,10 @@ def _naming(join: Join) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        where = f"settings such as columns or delimiter go under [joins.{join.name}]"
-        error.args = (f"{error} This file is a side table, so {where}.",)
+        where = f"go under [joins.{join.name}], and not [data]"
+        error.args = (
+            f"{error} For this side table, optional and the keys for text files {where}.",
+        )
         raise
 
 
@@ -100,7 +109,7 @@ def _config_of_files(config: Config, join: Join, names: Sequence[str]) -> Config
     for source in model.sources_of(config):  # They tell a reader the separators and the words.
         for name in filter(names.__contains__, (*source.columns, source.weights)):
             sources.append(replace(source, column=str(name).removeprefix(prefix), weights=None))
-    rules = ("missing", "decimal", "strip_spaces", "hash_booleans", "on_bad_row", "max_bad_rows")
+    rules = ("missing", "decimal", "strip_spaces", "hash_booleans")
     settings = {key: getattr(data, key) for key in rules}
     settings |= {key: getattr(join.layout, key) for key in LAYOUT_KEYS}
     settings["empty_lines"] = join.layout.empty_lines or "skip"  # A row needs its key.
@@ -120,22 +129,19 @@ class SideTable:
         self.names, self._join, self._data = frozenset(names), join, config.data
         self._chunks: list[Chunk] = []
         self._known: dict[Hashable, Any] = {}
-        keys, bad, rows, size = [], BadRows(config.data), 0, 0
+        keys, rows, size = [], 0, 0
         side = _config_of_files(config, join, names)
         for file in files_of(join):
             source = open_source(file, side)
             for block in source.blocks(0, sys.maxsize, NO_SEEK_POINTS, small=False):
-                if len((chunk := Chunk(side, block)).loaded):
-                    keys.append([chunk.read(name, keys_in, name) for name in join.side_keys])
-                    self._chunks.append(chunk)
-                if (errors := chunk.take_errors()) is not None:
-                    bad.add(filter(None, errors))
+                # Skipping a line would silently empty the cells of all the rows that match it.
+                self._chunks.append(chunk := Chunk(side, block, never_skips=True))
+                keys.append([chunk.read(name, keys_in, name) for name in join.side_keys])
                 size += sum(column.nbytes for column in chunk.columns.values())
                 self._check_size(rows := rows + len(block.numbers), size)
         if not self._chunks:
             raise BatchError(f"There are no rows in {quoted(join.files, most=3)}.")
         self._starts = offsets_of([len(chunk.loaded) for chunk in self._chunks])
-        bad.check_all(rows)
         self.index = KeyIndex([KeyColumn(parts) for parts in zip(*keys, strict=True)])
 
     def __len__(self) -> int:
@@ -155,7 +161,7 @@ class SideTable:
             chunk, row = self._chunk_with(again)
             cells = [chunk.cell(row, name) for name in self._join.side_keys]
             raise BatchError(
-                f"{chunk.place(row, self._join.side_keys)}: {self.place(first)} has the same key, "
+                f"{self.key_place(again)}: {self.place(first)} has the same key, "
                 f"and [joins.{self._join.name}] needs one row for each. Remove one of them.",
                 row=int(chunk.block.numbers[row]),
                 value=tuple(cells) if cells[1:] else cells[0],
@@ -165,6 +171,11 @@ class SideTable:
         """Words where a row is in the files."""
         chunk, at = self._chunk_with(row)
         return f"{chunk.block.file.name}, {chunk.block.unit} {chunk.block.numbers[at]}"
+
+    def key_place(self, row: int) -> str:
+        """Words where a row is, and its key."""
+        chunk, at = self._chunk_with(row)
+        return chunk.place(at, self._join.side_keys)
 
     @property
     def unit(self) -> str:

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tpuinput import BatchError, Config, IdBatch, Topology, profile, read, to_ids
-from tpuinput._analysis.advice import on_joins
+from tpuinput._analysis.derived.sample import doubts_about
 from tpuinput._analysis.scale import scale_advice
 from tpuinput._analysis.unknown import unused_first_token
-from tpuinput._config.columns import used_joins
-from tpuinput._config.model import dense_widths, sources_of, vocabularies_of
+from tpuinput._config.model import dense_widths, joins_of, sources_of, vocabularies_of
 from tpuinput._console import tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._spec.nest import flatten
@@ -31,8 +30,10 @@ def with_first_rows(job: Job) -> Job:
         batch = next(read(config, job.files, per_host_batch_size=ROWS_SEEN))
     _, ids = flatten(to_ids(job.plan.features, batch["features"]))  # The plan's may be narrower.
     widths = widths_in(job.config, job.files)
+    for files in filter(None, (job.files, options.eval_files)):
+        warn_of_doubts(job.config, files)
     if not options.eval_only:
-        if used_joins(job.config) or _doubts_a_vocabulary(job, ids):
+        if _doubts_a_vocabulary(job, ids):
             # It refuses one that knows no value, by rows from all over the files.
             plan = job.config.plan(
                 topology=Topology(1, 1),
@@ -40,16 +41,19 @@ def with_first_rows(job: Job) -> Job:
                 stacking=None,
                 replicate_below=0,
             )
-            for advice in on_joins(
-                profile(job.config, job.files, plan, sample=SAMPLED_ROWS).results
-            ):
-                tell(f"warning: {advice}")
+            profile(job.config, job.files, plan, sample=SAMPLED_ROWS)
         _check_scale(job, scale_advice(job.config, widths, np.abs(batch["dense"]).max(axis=0)))
     if options.task == "auto":
         is_binary = np.isin(batch["label"].reshape(ROWS_SEEN, -1), (0, 1)).all(axis=0)
         kinds = ["binary" if one else "regression" for one in is_binary]
         job = dataclasses.replace(job, task=",".join(kinds) if len(set(kinds)) > 1 else kinds[0])
     return dataclasses.replace(job, found_widths=job.origin.dense_widths or widths)
+
+
+def warn_of_doubts(config: Config, files: Sequence[str]) -> None:
+    if joins_of(config) or any(source.time_unit for source in sources_of(config)):
+        for doubt in doubts_about(Corpus(config, files)):
+            tell(f"warning: {doubt}")
 
 
 def widths_in(config: Config, files: Sequence[str]) -> tuple[int, ...]:

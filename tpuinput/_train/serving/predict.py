@@ -20,7 +20,7 @@ from tpuinput._model.architecture import score_names, scores_of
 from tpuinput._storage import drafts, objects
 from tpuinput._storage.places import Place, shown
 from tpuinput._train.backend import TrainedModel
-from tpuinput._train.job.first_rows import ROWS_SEEN, widths_in
+from tpuinput._train.job.first_rows import ROWS_SEEN, warn_of_doubts, widths_in
 from tpuinput._train.job.job import Job, with_data
 from tpuinput._train.serving import kept
 
@@ -30,7 +30,7 @@ _ROWS_OF_GROUP = 2**18
 def check(job: Job) -> None:
     """Reads the first rows of the files, and refuses a result that cannot be written."""
     for files in job.options.predict:
-        _first_rows(job.config, files)
+        warn_of_doubts(_first_rows(job.config, files)[0], [files])
     if both := set(score_names(job.config)) & set(job.config.data.keep):
         raise SpecError(f'The scores\' column is "{min(both)}". Take that out of keep.')
     if job.options.predictions:

@@ -3,11 +3,13 @@
 import dataclasses
 
 from tpuinput import CapacityError, SpecError, Topology
+from tpuinput._console import tell
 from tpuinput._storage.places import shown
 from tpuinput._train.checkpoint import compatibility
 from tpuinput._train.checkpoint.record import FoundCheckpoint
 from tpuinput._train.job.job import Job, fits_memory
 from tpuinput._train.serving import export, predict
+from tpuinput._train.serving.side_cells import unservable_rows
 
 
 def check(job: Job) -> None:
@@ -19,6 +21,8 @@ def check(job: Job) -> None:
         )
     if job.options.export:
         export.check(job.options.export, job.options.model_dir)
+        for message in unservable_rows(job.config):
+            tell(f"warning: {message}")
     if job.options.predict:
         predict.check(job)
 

@@ -71,7 +71,7 @@ def parsed(
     ids, splits, weights = zip(*features, strict=True)
     with tf.control_dependencies(first.checks):
         splits, others = tf.nest.map_structure(tf.identity, (splits, others))
-    cuts = [tf.ensure_shape(one, [size and size + 1]) for one in splits]
+    cuts = [tf.ensure_shape(one, [None if size is None else size + 1]) for one in splits]
     others = tf.nest.map_structure(lambda x: tf.ensure_shape(x, [size, *x.shape[1:]]), others)
     return element_of(config, ids, weights, cuts, others)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from tpuinput._config.model import FeatureSource, Join
-from tpuinput._parse.joins.keys import SEVERAL_VALUES, key_rules
+from tpuinput._parse.joins.keys import SEVERAL_VALUES, TIME_SPELLINGS, key_rules
 from tpuinput._spec.rules import Parts
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.joins.stored import ServedRows, ServedSideTable, whole_key
@@ -65,6 +65,8 @@ def joined_columns(
 def _keys_in(column: Column) -> tf.Tensor:
     """Returns each row's key as a word, or "" if it has none. No side table has that key."""
     rows, plain, absent = column.words(*key_rules(column.name, column.data))
+    for pattern, spelling in TIME_SPELLINGS.items():
+        plain = tf.strings.regex_replace(plain, pattern, spelling)
     rows = selected(rows.with_values(plain), ~absent)
     column.refuse(rows.row_lengths() > 1, SEVERAL_VALUES.format(column.name))
     return rows.to_tensor("", shape=[None, 1])[:, 0]

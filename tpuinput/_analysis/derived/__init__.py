@@ -1,0 +1,1 @@
+"""What the tools check of joins and times."""
