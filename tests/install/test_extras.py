@@ -30,6 +30,19 @@ INSTALLS = [
     ("git", "3.12"),
     ("lowest", OLDEST_PYTHON),
 ]
+DOT = """
+import flax.linen as nn
+
+class Dot(nn.Module):
+    @nn.compact
+    def __call__(self, inputs):
+        return nn.Dense(1)(inputs["embeddings"]["user"] * inputs["embeddings"]["movie"])
+"""
+SERVES = """
+import numpy as np, tpuinput.jax
+scores = tpuinput.jax.load_model("model")({"userId": [1, 4], "movieId": [2, 5]})
+np.testing.assert_allclose(scores, np.loadtxt("p.csv", skiprows=1), rtol=1e-4)
+"""
 every_install = pytest.mark.parametrize(("kind", "release"), INSTALLS)
 
 
@@ -88,6 +101,13 @@ def test_the_jax_extra_trains_movielens(data_dir, install, kind, release):
     environment.run("python", "-c", uses)
     assert rehearsed_rmse(environment, data_dir, "--framework=jax") < 0.92
 
+    (environment.folder / "dot.py").write_text(DOT)
+    (environment.folder / "few.csv").write_text("userId,movieId,rating\n1,2,3\n4,5,1\n")
+    flags = ["--framework=jax", "--model=dot:Dot", "--export=model", "--predict=few.csv"]
+    environment.run("tpuinput", "train", "movielens.toml", "few.csv", *flags, "--predictions=p.csv")
+    (environment.folder / "dot.py").unlink()
+    environment.run("python", "-c", SERVES)
+
 
 @every_install
 def test_the_tf_extra_trains_movielens(data_dir, install, kind, release):
@@ -136,5 +156,8 @@ def test_the_keras_extra_trains_on_sparsecores_with_no_tensorflow(install, kind,
 def test_every_format_on_the_lowest_arrow_and_numpy(install):
     environment = install("lowest", OLDEST_PYTHON, "tf", "beam")
     environment.install("duckdb", "google-crc32c", "pandas", "polars", "psutil")
+    environment.install("flask", "flask-cors", "gcp-storage-emulator", "moto[s3]", "trustme")
     folders = ["tests/sources", "tests/parse", "tests/analysis/offline"]
-    assert_tests_pass(environment, *folders, "--ignore=tests/parse/test_fuzz.py")
+    # The sanitizers build from a checkout, and PyArrow 24 cannot write the other test's tables.
+    chosen = "not sanitizers and not (gives_the_parsers_rows and parquet)"
+    assert_tests_pass(environment, *folders, "--ignore=tests/parse/test_fuzz.py", "-k", chosen)

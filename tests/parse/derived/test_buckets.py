@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import tpuinput
+from tests import tf_devices  # noqa: F401
 from tests.parse.derived.tables import WRITERS, read_all, saved
 from tests.samples import config_of
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 import tpuinput
+from tests import tf_devices  # noqa: F401
 from tests.parse.derived.tables import WRITERS, read_all, saved
 from tests.samples import config_of
 
