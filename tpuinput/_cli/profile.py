@@ -18,7 +18,6 @@ from tpuinput._config.model import statistics_of
 from tpuinput._console import progress_bar, tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._pack.pack import check_packable
-from tpuinput._parse.joins.side_table import side_files
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage import objects
 from tpuinput._storage.documents import check_writable, exists, write_document
@@ -39,7 +38,7 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     corpus = Corpus(target.config, files)
     if options.out is not None:
         check_packable(target.plan, needs_limits=False)
-    inputs = [path, *(file.name for file in [*corpus.files, *side_files(target.config)])]
+    inputs = [path, *corpus.input_names()]
     inputs += [one.path for one in [statistics_of(target.config)] if one]
     _check_targets([options.out, options.report], inputs)
 

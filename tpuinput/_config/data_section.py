@@ -161,7 +161,7 @@ def check_columns(config: Config) -> None:
             )
     _check_listed("[data]", data, columns.needed_columns(config))
     for join, names in columns.used_joins(config).items():
-        needed = {name.removeprefix(f"{join.name}."): f'"{name}"' for name in names}
+        needed = {join.own_name(name): f'"{name}"' for name in names}
         needed |= dict.fromkeys(join.side_keys, "the key")
         _check_listed(f"[joins.{join.name}]", join.layout, needed)
 

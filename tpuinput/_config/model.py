@@ -163,6 +163,10 @@ class Join:
     # What its first use listed and read. The config goes on with that if the files change.
     held: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
+    def own_name(self, column: str) -> str:
+        """Returns the side table's name for a column: "genres" for "movies.genres"."""
+        return column.removeprefix(f"{self.name}.")
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy reads the files again, and keeps only what tells it that they are the same."""
         return vars(self) | {"held": {k: one for k, one in self.held.items() if k == "digests"}}

@@ -17,6 +17,7 @@ from tpuinput._order.workers import Prefetches, thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
 from tpuinput._parse.features import with_widths_of
 from tpuinput._parse.joins.joined import chunk_of
+from tpuinput._parse.joins.side_table import side_files
 from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
 from tpuinput._sources.digests import sampled_digest, samples_for
 from tpuinput._sources.formats import open_source
@@ -115,6 +116,10 @@ class Corpus:
 
     def source(self, number: int) -> Source:
         return self._source(self.files[number])
+
+    def input_names(self) -> list[str]:
+        """Returns the name of each file that is read, side tables included."""
+        return [file.name for file in [*self.files, *side_files(self.given_config)]]
 
     def empty(self) -> BatchError:
         """Returns the error for files that have no rows."""

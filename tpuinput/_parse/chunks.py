@@ -64,7 +64,7 @@ class Chunk:
         return self.read(name, kept_values, self.block.unit)
 
     def known_width(self, name: str) -> int | None:
-        """Returns the numbers in a dense column, if more than the chunk's cells tells that."""
+        """Returns the numbers in a dense column of a side table, and None for any other."""
         return None
 
     def unit_of(self, name: str) -> str:

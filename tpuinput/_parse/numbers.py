@@ -101,9 +101,9 @@ def first_width(column: ArrowColumn, data: Data) -> int:
 
 def transform_dense(config: Config, numbers: Array) -> None:
     """Works in place on `[rows, n]`, whose first columns are the dense ones."""
-    data, cuts = config.data, offsets_of(dense_widths(config)).tolist()
-    if data.dense_transform == "none":
+    if (data := config.data).dense_transform == "none":
         return
+    cuts = offsets_of(dense_widths(config)).tolist()
     if data.dense_transform == "log1p":
         _signed_log1p(numbers[:, : cuts[-1]])
         return

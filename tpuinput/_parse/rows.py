@@ -220,6 +220,13 @@ def _spread(ids: IdBatch, is_good: Array, places: Array, size: int) -> IdBatch:
     return ragged(values, offsets_of(_filled(lengths * is_good, places, size)), weights)
 
 
+def narrowed(values: Array) -> Array:
+    """Returns int64 as int32 where that holds them."""
+    if values.dtype != np.int64:
+        return values
+    return narrow if np.array_equal(narrow := values.astype(np.int32), values) else values
+
+
 def widened(ids: IdBatch) -> IdBatch:
     is_narrow = ids.values.dtype == np.int32
     return id_batch.with_values(ids, ids.values.astype(np.int64)) if is_narrow else ids

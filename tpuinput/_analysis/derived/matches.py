@@ -15,7 +15,7 @@ _NOTABLE_SHARE = 0.1
 
 
 class JoinTally:
-    """It pickles."""
+    """For each join, the rows with no match. It pickles."""
 
     def __init__(self, config: Config) -> None:
         self._rows, self._unmatched = 0, {join.name: 0 for join in used_joins(config)}

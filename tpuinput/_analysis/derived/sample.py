@@ -1,13 +1,13 @@
 """Looks at the start of a few files, for joins and times that parse but are likely wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
 
 from tpuinput._analysis.derived.matches import JoinTally
 from tpuinput._config.columns import used_joins
-from tpuinput._config.model import sources_of
+from tpuinput._config.model import Config, sources_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
@@ -21,19 +21,24 @@ _FILES, _ROWS = 8, 8192
 
 def doubts_about(corpus: Corpus) -> list[str]:
     """Returns a message for each join that often finds no match, and each time that is all 1970."""
-    joins = JoinTally(corpus.given_config)
-    for chunk in _chunks(corpus) if used_joins(corpus.given_config) else ():
+    if not used_joins(config := corpus.given_config):
+        return time_advice(corpus)
+    joins, chunks = JoinTally(config), list(_chunks(corpus))
+    for chunk in chunks:
         with suppress(BatchError):
             joins.add(chunk, np.ones(len(chunk.loaded), bool))
-    return joins.advice("a sample's rows") + time_advice(corpus)
+    return joins.advice("a sample's rows") + _on_times(config, chunks)
 
 
 def time_advice(corpus: Corpus) -> list[str]:
     """A date such as 20240131, or seconds that are taken for milliseconds, lands in 1970."""
-    sources = sources_of(corpus.given_config)
-    timed = {name: one for one in sources if one.time_unit for name in one.columns}
+    return _on_times(corpus.given_config, _chunks(corpus))
+
+
+def _on_times(config: Config, chunks: Iterable[Chunk]) -> list[str]:
+    timed = {name: one for one in sources_of(config) if one.time_unit for name in one.columns}
     latest: dict[str, int] = {}
-    for chunk in _chunks(corpus) if timed else ():
+    for chunk in chunks if timed else ():
         for name, source in timed.items():
             with suppress(BatchError):
                 rows = chunk.read(name, seconds_in, source)

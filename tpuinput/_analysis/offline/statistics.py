@@ -48,7 +48,6 @@ def build_statistics(
     from tpuinput._analysis.offline import measuring
     from tpuinput._analysis.runners.choice import beam_runner
     from tpuinput._order.corpus import Corpus
-    from tpuinput._parse.joins.side_table import side_files
 
     config = load_with(config_path, lambda vocabulary: vocabulary)
     # No word is looked up, so the vocabularies need not exist yet.
@@ -61,7 +60,7 @@ def build_statistics(
         raise SpecError("There is nothing to measure: no dense column, and no feature's quantiles.")
     check_writable(target.path)
     corpus = Corpus(config, files, filesystem, num_threads)
-    inputs = [config_path, *(file.name for file in [*corpus.files, *side_files(config)])]
+    inputs = [config_path, *corpus.input_names()]
     inputs += [one.path for one in config.vocabularies.values()]
     if Place.of(target.path).real in {Place.of(one).real for one in inputs}:
         raise SpecError(f"{target.name} is also an input. Give statistics a file of its own.")

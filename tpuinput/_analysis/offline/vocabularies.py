@@ -54,7 +54,6 @@ def build_vocabularies(
     from tpuinput._analysis.runners.choice import beam_runner
     from tpuinput._analysis.runners.runner import LocalRunner
     from tpuinput._order.corpus import Corpus
-    from tpuinput._parse.joins.side_table import side_files
 
     if extend and overwrite:
         raise SpecError("extend keeps the ids, and overwrite replaces them. Give one.")
@@ -74,8 +73,7 @@ def build_vocabularies(
     vocabularies, tpu = vocabularies_of(config), tpu or config.tpu
     shards = max(num_sparsecores(Topology.from_name(tpu)), 1) if tpu else 1
     corpus = Corpus(config, files, filesystem, num_threads)
-    inputs = (file.name for file in [*corpus.files, *side_files(config)])
-    _check_targets(vocabularies, [config_path, *inputs])
+    _check_targets(vocabularies, [config_path, *corpus.input_names()])
     counts, rows, bad = counting.count_values(corpus, config, beam_runner(runner, beam_flags))
     if not rows:
         raise corpus.empty()

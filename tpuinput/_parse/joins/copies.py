@@ -26,7 +26,7 @@ def used_cells(config: Config) -> dict[str, tuple[str, bytes]]:
 
 def _copy(config: Config, join: Join, names: list[str]) -> tuple[str, bytes]:
     side = side_table(config, join)
-    stored = [*join.side_keys, *(name.removeprefix(f"{join.name}.") for name in names)]
+    stored = [*join.side_keys, *map(join.own_name, names)]
     table = pa.table({name: side.stored(name) for name in stored})
     with pa.ipc.new_file(sink := pa.BufferOutputStream(), table.schema) as writer:
         writer.write_table(table, BLOCK_ROWS)

@@ -25,7 +25,7 @@ class Matches(NamedTuple):
 
 
 class JoinedChunk(Chunk):
-    """It gives what a file would that had those columns. Keys are looked up at their first use."""
+    """Its joined columns read as if the file had them. Keys are looked up at their first use."""
 
     def __init__(self, config: Config, block: Block, *, never_skips: bool = False) -> None:
         self._joins = {name: join for join, names in used_joins(config).items() for name in names}

@@ -21,7 +21,7 @@ from tpuinput._parse.columns import with_missing
 from tpuinput._parse.faults import BadCells
 from tpuinput._parse.joins.keys import KeyColumn, KeyIndex, keys_in
 from tpuinput._parse.numbers import first_width
-from tpuinput._parse.rows import joined_kept
+from tpuinput._parse.rows import joined_kept, narrowed
 from tpuinput._sources import layouts
 from tpuinput._sources.blocks import NO_SEEK_POINTS
 from tpuinput._sources.digests import sampled_digest, samples_for
@@ -104,16 +104,16 @@ def _naming(join: Join) -> Iterator[None]:
 
 def _config_of_files(config: Config, join: Join, names: Sequence[str]) -> Config:
     """Returns a config that needs the side table's columns, under its own names for them."""
-    prefix, data = f"{join.name}.", config.data
+    data = config.data
     sources = [columns.one_word(key) for key in join.side_keys]
     for source in model.sources_of(config):  # They tell a reader the separators and the words.
         for name in filter(names.__contains__, (*source.columns, source.weights)):
-            sources.append(replace(source, column=str(name).removeprefix(prefix), weights=None))
+            sources.append(replace(source, column=join.own_name(str(name)), weights=None))
     rules = ("missing", "decimal", "strip_spaces", "hash_booleans")
     settings = {key: getattr(data, key) for key in rules}
     settings |= {key: getattr(join.layout, key) for key in LAYOUT_KEYS}
     settings["empty_lines"] = join.layout.empty_lines or "skip"  # A row needs its key.
-    side = Data(**settings, keep=tuple(name.removeprefix(prefix) for name in names))
+    side = Data(**settings, keep=tuple(map(join.own_name, names)))
     return model.with_joins(model.with_sources(replace(config, data=side), sources), ())
 
 
@@ -189,21 +189,21 @@ class SideTable:
 
     def cells(self, name: str, rows: Array) -> ArrowColumn:
         """Returns the cells of these rows, and a null for each -1."""
-        return layouts.taken(self.stored(self._own_name(name)), pa.array(rows, mask=rows < 0))
+        return layouts.taken(self.stored(self._join.own_name(name)), pa.array(rows, mask=rows < 0))
 
     def kept(self, name: str) -> Array:
         """Returns a whole column as `keep` gives it."""
-        parts = (chunk.kept(self._own_name(name)) for chunk in self._chunks)
+        parts = (chunk.kept(self._join.own_name(name)) for chunk in self._chunks)
         return self._once(("kept", name), lambda: joined_kept(list(parts)))
 
     def width(self, name: str) -> int:
         """Returns the numbers that a dense column has in a row."""
-        column = partial(self.stored, self._own_name(name))
+        column = partial(self.stored, self._join.own_name(name))
         return self._once(("width", name), lambda: first_width(column(), self._data))
 
     def parsed(self, name: str, parse: ParseRows, *more: Any) -> ParsedColumn:
         """Returns `parse(column, data, *more)` of a whole column."""
-        work = partial(self._parse, self._own_name(name), parse, more)
+        work = partial(self._parse, self._join.own_name(name), parse, more)
         return self._once((parse, name, *more), work)
 
     def _once(self, key: Hashable, work: Callable[[], _T]) -> _T:
@@ -230,16 +230,11 @@ class SideTable:
         if any(part.weights is not None for part in parts):
             parts = [with_missing(part, np.zeros(0, int)) for part in parts]
         whole, widths = runs.join(parts), set(map(id_batch.width_of, parts))
-        if whole.values.dtype == np.int64 and not (whole.values >> 31).any():
-            # Gathering waits on memory, and this halves it.
-            whole = id_batch.with_values(whole, whole.values.astype(np.int32))
+        whole = id_batch.with_values(whole, narrowed(whole.values))  # Gathering waits on memory.
         if len(widths) == 1 and (width := widths.pop()) > 0:
             whole = uniform(whole.values, len(self), width, whole.weights)
         empty = parse(pa.nulls(1, pa.string()), self._data, *more)
         return ParsedColumn(whole, is_bad if is_bad.any() else None, empty)
-
-    def _own_name(self, name: str) -> str:
-        return name.removeprefix(f"{self._join.name}.")
 
     def _chunk_with(self, row: int) -> tuple[Chunk, int]:
         number = row_of(self._starts, row)

@@ -52,7 +52,7 @@ def records_dataset(
     # A side table would stay on the client of a pod, as a vocabulary would.
     if used_joins(config) or not all(map(_has_client_for, corpus.files)):
         return None
-    config = model.with_joins(config, ())  # What is cached by it must hold no side table.
+    config = model.detached(config)  # It is the key of a cache.
     sources = []
     with thread_pool(corpus.files_at_once if corpus.is_remote else 1) as pool:
         for source in pool.map(corpus.source, range(len(corpus.files))):

@@ -21,6 +21,7 @@ from tpuinput._parse.features import strict_ids
 from tpuinput._parse.joins.keys import KeyIndex
 from tpuinput._parse.joins.side_table import ParseRows, SideTable, side_table
 from tpuinput._parse.numbers import fixed_numbers, number_rows
+from tpuinput._parse.rows import narrowed
 from tpuinput._spec.rules import Fault
 from tpuinput.tf._read.columns import within_int64
 from tpuinput.tf._read.joins.assets import AssetArray, AssetWords
@@ -52,8 +53,8 @@ class ServedRows(tf.Module):  # type: ignore[misc]
         if len(empty.values):  # Dense numbers, of which every row has as many.
             values = np.concatenate([values, empty.values]).reshape(len(rows) + 1, -1)
         elif self._width <= 0:
-            self._offsets = stored("offsets", _narrowed(np.append(rows.offsets, self._size)))
-        self._values = stored("values", _narrowed(values))
+            self._offsets = stored("offsets", narrowed(np.append(rows.offsets, self._size)))
+        self._values = stored("values", narrowed(values))
         if rows.weights is not None and (absent := np.isnan(rows.weights)).any():
             self._absent = stored("absent", absent)
         numbers = {reason: n for n, reason in enumerate(dict.fromkeys(["", *reasons.values()]))}
@@ -163,10 +164,3 @@ def _as_int64(source: FeatureSource, ids: IdBatch) -> IdBatch:
     if (padding := source.spec.padding_id) is not None and padding >= 2**63:
         ids = with_missing(ids, ids.values == padding)
     return with_values(ids, within_int64(source.spec, ids.values))
-
-
-def _narrowed(values: Array) -> Array:
-    """Returns int64 as int32 where that holds them."""
-    if values.dtype != np.int64:
-        return values
-    return narrow if np.array_equal(narrow := values.astype(np.int32), values) else values
