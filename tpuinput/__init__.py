@@ -5,9 +5,9 @@ The adapters are imported by name, each with its framework: `tpuinput.tf`, `tpui
 """
 
 from tpuinput._analysis.check import Finding, check
-from tpuinput._analysis.offline.prepare import prepare
 from tpuinput._analysis.offline.statistics import build_statistics
 from tpuinput._analysis.offline.vocabularies import build_vocabularies
+from tpuinput._analysis.prepared.prepare import prepare
 from tpuinput._analysis.profile import Profile, profile
 from tpuinput._batch.id_batch import IdBatch
 from tpuinput._batch.ids import to_ids

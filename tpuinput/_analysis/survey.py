@@ -13,7 +13,7 @@ import numpy as np
 from tpuinput._analysis import unknown
 from tpuinput._analysis.advice import advise, worth_replicating
 from tpuinput._analysis.derived.matches import JoinTally
-from tpuinput._analysis.derived.sample import time_advice
+from tpuinput._analysis.derived.sample import sampled_joins, time_advice
 from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._analysis.pools import as_rows, joined
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
@@ -22,7 +22,7 @@ from tpuinput._analysis.scale import largest_magnitudes, scale_advice
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
 from tpuinput._batch.id_batch import IdBatch
-from tpuinput._config.model import Config, dense_widths, sources_of, vocabularies_of
+from tpuinput._config.model import Config, dense_widths, histories_of, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.epoch import MAX_BATCH_SIZE
 from tpuinput._order.workers import map_ahead, thread_pool
@@ -31,6 +31,8 @@ from tpuinput._pack.results import Stats
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
+from tpuinput._parse.histories.cutting import with_histories
+from tpuinput._parse.histories.store_files import PreparedRows
 from tpuinput._parse.joins.joined import chunk_of
 from tpuinput._parse.plain.parser import plain_rows
 from tpuinput._parse.rows import Rows
@@ -38,12 +40,16 @@ from tpuinput._plan.limits import ORDERS, Coverage, Limits
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.unreadable import SKIP_ADVICE
-from tpuinput._spec.checks import whole_number
+from tpuinput._spec.checks import round_up, whole_number
+from tpuinput._spec.errors import SpecError
 from tpuinput._spec.topology import num_sparsecores
 
 _MOST_STEPS = 10**12
 _PLACES = 64  # That a sample is taken from, if it has a batch for each.
+_PLACES_IN_A_LOG = 256  # With histories each shard has other users, so few should be missed.
 _FEWEST_PLACES = 8
+_IDS_AT_ONCE = 2**22  # Of histories that are cut together, unless one batch has more.
+_IDS_IN_A_MINUTE = 2**31  # About. Histories have far more ids than their log has.
 _BATCHES_IN_A_PIECE = 16  # At least.
 _Progress = Callable[[int], None]  # It is told the rows read so far.
 
@@ -71,7 +77,7 @@ class _Tallies:
 
     def add(
         self,
-        chunks: Iterable[tuple[Chunk, Rows]],
+        chunks: Iterable[tuple[Chunk | None, Rows]],
         count_all: Callable[[], int],
         show_progress: _Progress,
     ) -> Self:
@@ -85,7 +91,8 @@ class _Tallies:
                 good = rows.good()
                 pairs = zip(self.features.values(), good.ids, strict=True)
                 ids = [tally.add(chunk, raw) for tally, raw in pairs]
-                self.joins.add(chunk, ~rows.skipped[chunk.loaded])
+                if chunk:
+                    self.joins.add(chunk, ~rows.skipped[chunk.loaded])
                 if any(tally.examples for tally in self.features.values()):
                     self.packing = None  # No limits can come of this run, but counting goes on.
                 dense = largest_magnitudes(rows.numbers)[: len(self.largest_dense)]
@@ -137,10 +144,33 @@ def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
     return chunk, rows_of(chunk, strict=strict) if rows is None else rows
 
 
+def _most_ids(config: Config) -> int:
+    """Returns about the ids of a row whose histories are full."""
+    lengths = {one.name: one.length for one in histories_of(config)}
+    return sum(lengths.get(source.history or "", 1) for source in sources_of(config))
+
+
+def affordable_rows(config: Config, plan: Plan) -> int:
+    """Returns a sample that can be measured in about a minute, however long the histories are."""
+    return max(_IDS_IN_A_MINUTE // _most_ids(config), _PLACES * plan.per_host_batch_size)
+
+
+def _cut(config: Config, plan: Plan, parts: Iterable[Rows]) -> Iterator[tuple[None, Rows]]:
+    """Cuts the histories of a few batches at a time."""
+    size = round_up(max(_IDS_AT_ONCE // _most_ids(config), 1), plan.per_host_batch_size)
+    for rows in parts:
+        for start in range(0, len(rows), size):
+            yield None, with_histories(config, rows.view(start, start + size), wide=False)
+
+
 def _tally_piece(config: Config, plan: Plan, headroom: float, total: int, piece: Piece) -> _Tallies:
     packs = plan.topology.sparsecores_per_core
     packing = PackingTally(plan, headroom, seed=piece.first_row) if packs else None
-    chunks = (_parsed(config, block) for block in piece.blocks(config))
+    chunks: Iterable[tuple[Chunk | None, Rows]] = map(
+        partial(_parsed, config), piece.blocks(config)
+    )
+    if histories_of(config):
+        chunks = _cut(config, plan, map(PreparedRows(config).parse, piece.blocks(config)))
     return _Tallies(config, plan, packing).add(chunks, lambda: total, lambda rows: None)
 
 
@@ -165,14 +195,26 @@ def survey(
     check_headroom(headroom)
     config, packs = corpus.config, plan.topology.sparsecores_per_core
 
+    places = _PLACES_IN_A_LOG if histories_of(config) else _PLACES
+    if runner and histories_of(config) and not config.prepared_from:
+        raise SpecError(
+            "A runner's workers cannot cut histories from a raw log. Run `tpuinput prepare` on it "
+            "with that runner, which fits limits too, or leave the runner out."
+        )
+
     def count_all() -> int:
         return min(corpus.count_all(), sample or sys.maxsize)
 
     threads = max(corpus.num_threads // 2, 1)  # The parsers need the other CPUs.
     with thread_pool(threads) as pool, thread_pool(corpus.num_threads) as parsers:
         if runner is None:
-            blocks = (one for run in _runs(corpus, sample, size) for one in corpus.blocks(*run))
-            chunks = map_ahead(parsers, partial(_parsed, config), blocks, corpus.num_threads + 1)
+            spans, depth = _runs(corpus, sample, size, places), corpus.num_threads + 1
+            blocks = (one for run in spans for one in corpus.blocks(*run))
+            chunks: Iterable[tuple[Chunk | None, Rows]]
+            if histories_of(config):
+                chunks = _cut(config, plan, map_ahead(parsers, corpus.parse, blocks, 2))
+            else:
+                chunks = map_ahead(parsers, partial(_parsed, config), blocks, depth)
             packing = (
                 PackingTally(plan, headroom, threads=threads, each=pool.map) if packs else None
             )
@@ -182,7 +224,7 @@ def survey(
             if sample is None or sample >= total:
                 pieces = pieces_of(corpus, _BATCHES_IN_A_PIECE * size)
             else:  # A sample is small, and its runs may be shorter than a batch.
-                runs = pieces_at(corpus, _runs(corpus, sample, size))
+                runs = pieces_at(corpus, _runs(corpus, sample, size, places))
                 pieces = [Piece(0, [span for run in runs for span in run.spans])]
             with runner.shared(config) as shared:
                 work = partial(_tally_piece, shared, plan, headroom, count_all())
@@ -199,6 +241,7 @@ def survey(
         if packing := None if problems else packing:
             packing.finish(steps)
 
+    joins = sampled_joins(corpus) if histories_of(config) else found.joins
     result: dict[str, Any] = {
         "rows": rows,
         "total_rows": corpus.count_all() if sample else rows,
@@ -210,7 +253,7 @@ def survey(
         "headroom": headroom,
         "packed_batches": packing.batches if packing else 0,
         "features": {path: tally.result() for path, tally in features.items()},
-        "joins": found.joins.results(),
+        "joins": joins.results(),
         "limits": {},
         "stacks": {},
         "held_out": packing and packing.held_out(),
@@ -222,7 +265,7 @@ def survey(
         result |= _stack_results(plan, packing)
         result["replicate"] = worth_replicating(config, plan, features)
     too_large = scale_advice(config, dense_widths(config), found.largest_dense)
-    result["advice"] = too_large + found.joins.advice() + time_advice(corpus)
+    result["advice"] = too_large + joins.advice() + time_advice(corpus)
     result["advice"] += advise(config, plan, result)
     return Survey(result, plan, packing)
 
@@ -239,11 +282,13 @@ def _misfit_vocabularies(config: Config, features: dict[str, FeatureTally]) -> I
             yield from unknown.unused_first_token(table, vocabulary)
 
 
-def _runs(corpus: Corpus, sample: int | None, batch_size: int) -> list[tuple[int, int]]:
+def _runs(
+    corpus: Corpus, sample: int | None, batch_size: int, most_places: int
+) -> list[tuple[int, int]]:
     """Returns the runs of rows to read. A sample's are spread evenly, from first row to last."""
     if sample is None or sample >= (total := corpus.count_all()):
         return [(0, sys.maxsize)]
-    places = min(max(sample // batch_size, _FEWEST_PLACES), _PLACES, sample)
+    places = min(max(sample // batch_size, _FEWEST_PLACES), most_places, sample)
     ends = [sample * place // places for place in range(places + 1)]
     skipped = ((total - sample) * place // max(places - 1, 1) for place in range(places))
     return [(a + gap, b + gap) for (a, b), gap in zip(pairwise(ends), skipped, strict=True)]

@@ -91,19 +91,25 @@ class FeatureTally:
         self._odd_words: Counter[str] = Counter()
         self.examples: dict[str, str] = {}  # The first bad cell of each kind.
 
-    def add(self, chunk: Chunk, raw: IdBatch) -> IdBatch:
-        """Returns the ids after cleaning, with none that is refused."""
+    def add(self, chunk: Chunk | None, raw: IdBatch) -> IdBatch:
+        """Returns the ids after cleaning, with none that is refused.
+
+        Rows with histories come with no chunk, and their cells have been checked.
+        """
         path, spec = self._source.path, self._source.spec
-        invalid = truncated = 0
+        invalid = truncated = gaps = 0
+        if self._source.history and raw.weights is not None:  # No limit depends on a weight.
+            gaps = int(np.count_nonzero((raw.weights == 0) & (raw.values == 0))) * spec.sequence
+            raw = holding((raw.values, None, *held_by(raw)[2:]))
         if not (summary := _summary_if_clean(spec, raw)):
             cleaned, invalid, truncated, _ = clean(path, self._lenient, raw)
             summary = _summary_of(cleaned)
         ids = summary.ids
         self._count(summary)
-        unreadable, example = chunk.unreadable.get(path, (0, ""))
+        unreadable, example = (chunk.unreadable if chunk else {}).get(path, (0, ""))
         if invalid or truncated or unreadable:
             self.counts.update(invalid=invalid, truncated=truncated, unreadable=unreadable)
-        if self._source.reads_words:
+        if chunk and self._source.reads_words:
             for name in self._source.columns:
                 with contextlib.suppress(Fault):  # Parsing has dealt with it.
                     cells = chunk.cells(name)[:_ODD_ROWS]
@@ -111,8 +117,9 @@ class FeatureTally:
             self._odd_words = Counter(dict(self._odd_words.most_common(_COMMON_IDS_KEPT)))
         if vocabulary := self.vocabulary:
             buckets = vocabulary.oov_buckets
-            known = int(np.count_nonzero(ids.values >= buckets))
-            self.counts.update(known=known, unknown=len(ids.values) - known if buckets else invalid)
+            unknown = int(np.count_nonzero(ids.values < buckets)) - gaps if buckets else 0
+            known = len(ids.values) - gaps - unknown
+            self.counts.update(known=known, unknown=unknown if buckets else invalid)
             self.counts["line 1"] += int(np.count_nonzero(ids.values == buckets))
 
         if unreadable:
@@ -177,11 +184,15 @@ class FeatureTally:
         self._least[key] = min(least, self._least.get(key, least))
         self.most[key] = max(most, self.most.get(key, most))
 
-    def _note(self, kind: str, chunk: Chunk, raw: IdBatch, spec: FeatureSpec) -> None:
+    def _note(self, kind: str, chunk: Chunk | None, raw: IdBatch, spec: FeatureSpec) -> None:
         if kind not in self.examples:
             error = first_fault(spec, raw)
             assert error is not None
-            self.examples[kind] = chunk.place(error.row, columns_behind(chunk.config, self._source))
+            self.examples[kind] = (
+                chunk.place(error.row, columns_behind(chunk.config, self._source))
+                if chunk
+                else "a row's history"
+            )
 
     def problems(self) -> list[str]:
         """Words each kind of bad id, with its count, its first example and the way out."""

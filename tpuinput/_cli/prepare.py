@@ -4,13 +4,8 @@ import shlex
 
 from absl import flags
 
-from tpuinput._analysis.offline.prepare import (
-    CONFIG_FILE,
-    DATA_FOLDER,
-    FORMATS,
-    LIMITS_FILE,
-    prepare,
-)
+from tpuinput._analysis.prepared.names import CONFIG_FILE, DATA_FOLDER, LIMITS_FILE
+from tpuinput._analysis.prepared.prepare import FORMATS, prepare
 from tpuinput._analysis.words import count_of, size_of
 from tpuinput._cli import output
 from tpuinput._cli.target import define_limit_flags, define_runner_flags
@@ -23,6 +18,8 @@ def define_flags(options: flags.FlagValues) -> None:
     flags.mark_flag_as_required("out", options)
     flags.DEFINE_enum("format", "arrow", FORMATS, "", options)
     options["format"].help = "arrow (default), parquet, or tfrecord for a TensorFlow pod."
+    what = "Writes a folder for each such time, as in 1d or 6h. A later run adds the new files."
+    flags.DEFINE_string("period", None, what, options)
     flags.DEFINE_integer("seed", 0, "Decides the order of the rows.", flag_values=options)
     what = "The files to write. By default each has about 64 MiB."
     flags.DEFINE_integer("shards", None, what, flag_values=options)
@@ -36,13 +33,24 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
         output.show_json(result)
         return 0
     folder = Place.of(options.out)
+    if result.get("new_files") == 0:
+        output.show_text(f"{folder} has the rows of all these files already.")
+        return 0
     paths = [str(folder / CONFIG_FILE), str(folder / DATA_FOLDER)]
     paths += [f"--limits={folder / LIMITS_FILE}"] * bool(result["limits"])
+    paths += ["--order_by=period"] * bool(options.period)
+    notes = output.skipped_rows(result)
+    if short := result.get("short_histories"):
+        notes += f" min_length left out {count_of(short, 'row')}."
+    if options.period:
+        notes += f" They lie in {count_of(len(result['periods']), 'period')}."
+    if result["limits"] and (sample := result.get("limits_sample")):
+        notes += f" The limits are from a sample of {count_of(sample, 'row')}."
     is_cut = bool(folder.user or folder.options)
     left_out = ", each with the credentials and options of --out" * is_cut
     output.show_text(
         f"Wrote {count_of(result['rows'], 'row')} in {count_of(result['shards'], 'shard')}, "
-        f"{size_of(result['bytes'])} in all.{output.skipped_rows(result)} Give `tpuinput train` or "
+        f"{size_of(result['bytes'])} in all.{notes} Give `tpuinput train` or "
         f"`launch` these arguments{left_out}:"
     )
     print(printable(shlex.join(paths)))

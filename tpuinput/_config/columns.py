@@ -1,10 +1,20 @@
-"""The columns that a config reads, and which of them come from side tables."""
+"""The columns that a config reads, and which of them come from side tables or histories."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, Join, joins_of, sources_of
+from tpuinput._config.model import (
+    SPLIT_COLUMN,
+    Config,
+    FeatureSource,
+    History,
+    Join,
+    histories_of,
+    joins_of,
+    other_columns,
+    sources_of,
+)
 from tpuinput._spec.specs import FeatureSpec, TableSpec
 
 
@@ -13,8 +23,37 @@ def join_of(config: Config, column: str) -> Join | None:
     return next((one for one in joins_of(config) if column.startswith(f"{one.name}.")), None)
 
 
+def history_of(histories: Iterable[History], column: str) -> History | None:
+    """Returns the history that gives a column such as "seen.movieId", or None."""
+    return next((one for one in histories if column.startswith(f"{one.name}.")), None)
+
+
+def sequences_of(config: Config, history: History) -> list[str]:
+    """Returns the columns under `data.sequences` that a history gives."""
+    return [name for name in config.data.sequences if history_of([history], name)]
+
+
+def user_columns(config: Config) -> tuple[str, ...]:
+    """Returns the columns that all histories go by. Rows that differ in one share no event."""
+    each = [one.by for one in histories_of(config)]
+    return tuple(name for name in (each[0] if each else ()) if all(name in by for by in each))
+
+
+def log_columns(config: Config) -> dict[str, str]:
+    """Returns what histories read of a raw log beside their features, each with its user."""
+    found: dict[str, str] = {}
+    for history in () if config.prepared_from else histories_of(config):
+        found |= dict.fromkeys(map(history.own_name, sequences_of(config, history)), "sequences")
+        found |= dict.fromkeys([*history.by, *history.where], f"[histories.{history.name}]")
+        found |= dict.fromkeys(filter(None, [config.data.time]), "the time")
+    return found
+
+
 def used_columns(config: Config) -> dict[str, str]:
-    """Returns each column that the config names, joined or not, with its first user in words."""
+    """Returns each column that the config names, joined or not, with its first user in words.
+
+    A history's column has the log's own name here.
+    """
     used: dict[str, str] = {}
     for source in sources_of(config):
         for name in source.columns:
@@ -30,7 +69,8 @@ def used_columns(config: Config) -> dict[str, str]:
         ("split_by", [SPLIT_COLUMN] if data.split_by and config.prepared_from else data.split_by),
     ):
         used |= {name: user for name in names if name not in used}
-    return used
+    others = log_columns(config) | other_columns(config)
+    return used | {name: user for name, user in others.items() if name not in used}
 
 
 def used_joins(config: Config) -> dict[Join, list[str]]:
@@ -65,8 +105,11 @@ def input_columns(config: Config) -> tuple[str, ...]:
 def default_split(config: Config) -> tuple[str, ...]:
     """Returns the columns that decide a holdout unless `split_by` does.
 
-    A side table has no say, since a row must keep its side when that table changes.
+    A side table has no say, since a row must keep its side when that table changes. With histories
+    it is the user, so that no held-out event reaches a training row. If they share none, it is ().
     """
+    if histories_of(config):
+        return tuple(name for name in user_columns(config) if not join_of(config, name))
     ids = (name for one in sources_of(config) for name in one.columns)
     return _with_keys(config, [*ids, *config.data.dense])
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from tpuinput._config import columns
-from tpuinput._config.model import TIME_UNITS, Config, Data, Join, joins_of
+from tpuinput._config.model import SEQUENCE_TYPES, TIME_UNITS, Config, Data, Join, joins_of
 from tpuinput._config.syntax import (
     TomlValue,
     one_or_more,
@@ -27,6 +27,16 @@ LAYOUT_KEYS = (
     *("columns", "delimiter", "encoding", "skip_lines", "quoting", "short_lines", "empty_lines"),
     *("backslash_escapes", "header", "partitions", "optional"),
 )
+_LIST_KEYS = (
+    "columns",
+    "dense",
+    "missing",
+    "keep",
+    "partitions",
+    "optional",
+    "split_by",
+    "sequences",
+)
 _TRANSFORMS = ("none", "log1p", "standard")
 
 
@@ -44,7 +54,7 @@ def data_of(section: dict[str, Any]) -> Data:
     for key, value in section.items():
         if key in choices:
             one_of(key, value, choices[key])
-        elif key in ("columns", "dense", "missing", "keep", "partitions", "optional", "split_by"):
+        elif key in _LIST_KEYS:
             settings[key] = texts_of(key, value)
         elif key == "label":
             settings[key] = one_or_more(key, value)
@@ -58,11 +68,17 @@ def data_of(section: dict[str, Any]) -> Data:
                 raise SpecError(f"{key} must be a share from 0 to 1, such as 0.01, not {found}.")
         elif key == "skip_lines":
             whole_number(key, value, minimum=0, maximum=1000)
-        elif key != "dense_transform":
+        elif key not in ("dense_transform", "sequence_types"):
             text_of(key, value)
     if "dense_transform" in section:
         given = section["dense_transform"]
         settings["dense_transform"] = _transforms(given, settings.get("dense", ()))
+    if "sequence_types" in section:
+        with within("sequence_types"):
+            given = section_of(section["sequence_types"])
+        settings["sequence_types"] = _choices(
+            "sequence_types", given, SEQUENCE_TYPES, "sequences", settings.get("sequences", ())
+        )
     if "statistics" in section:
         settings["statistics"] = shown(section["statistics"])
     data = Data(**settings)
@@ -86,27 +102,34 @@ def _transforms(value: TomlValue, dense: tuple[str, ...]) -> str | FrozenMap[str
     if not isinstance(value, dict):
         one_of("dense_transform", value, _TRANSFORMS)
         return str(value)
-    flat = _by_column(value)
-    for name, transform in flat.items():
-        if name not in dense:
-            hint = suggest(name, dense)
-            raise SpecError(f'dense_transform has "{name}", which is not under dense.{hint}')
-        one_of(f'dense_transform of "{name}"', transform, _TRANSFORMS)
+    return _choices("dense_transform", value, _TRANSFORMS, "dense", dense)
+
+
+def _choices(
+    key: str, section: dict[str, Any], choices: tuple[str, ...], under: str, names: tuple[str, ...]
+) -> FrozenMap[str]:
+    """Reads a choice for each of some columns, which must be among the `names` of key `under`."""
+    flat = by_column(section)
+    for name, choice in flat.items():
+        if name not in names:
+            hint = suggest(name, names)
+            raise SpecError(f'{key} has "{name}", which is not under {under}.{hint}')
+        one_of(f'{key} of "{name}"', choice, choices)
     return FrozenMap(flat)
 
 
-def _by_column(section: dict[str, TomlValue]) -> dict[str, Any]:
+def by_column(section: dict[str, TomlValue]) -> dict[str, Any]:
     """TOML reads the key movies.year, with no quotes, as a section in a section."""
     flat: dict[str, Any] = {}
     for key, value in section.items():
-        inner = _by_column(value) if isinstance(value, dict) else None
+        inner = by_column(value) if isinstance(value, dict) else None
         flat |= {f"{key}.{name}": one for name, one in inner.items()} if inner else {key: value}
     return flat
 
 
 def widths_of(section: TomlValue, data: Data) -> tuple[int, ...]:
     """Reads `dense_widths`."""
-    widths = section_of(_by_column(section_of(section)), data.dense or ["NAME"])
+    widths = section_of(by_column(section_of(section)), data.dense or ["NAME"])
     return tuple(whole_number(name, widths.get(name, 1), maximum=2**20) for name in data.dense)
 
 
@@ -124,16 +147,16 @@ def _join(name: str, section: TomlValue, folder: Place) -> Join:
         for key, example in (("files", f"{name}.csv"), ("key", "id")):
             if key not in settings:
                 raise SpecError(f'{key} is missing, as in {key} = "{example}".')
-        files, keys = _names("files", settings.pop("files")), settings.pop("key")
+        files, keys = names_of("files", settings.pop("files")), settings.pop("key")
         if not isinstance(keys, dict) or not keys:
-            keys = {one: one for one in _names("key", keys)}
-        keys = _by_column(keys)
+            keys = {one: one for one in names_of("key", keys)}
+        keys = by_column(keys)
         side_keys = texts_of("key", list(keys.values()))
         paths = tuple(folder.resolve(one).full for one in files)
         return Join(name, tuple(map(shown, files)), paths, (*keys,), side_keys, data_of(settings))
 
 
-def _names(key: str, value: TomlValue) -> tuple[str, ...]:
+def names_of(key: str, value: TomlValue) -> tuple[str, ...]:
     names = one_or_more(key, value)
     return (names,) if isinstance(names, str) else names
 

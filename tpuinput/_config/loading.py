@@ -7,7 +7,16 @@ from typing import Any
 from tpuinput._config import data_section, feature_sections
 from tpuinput._config.data_section import DATA_KEYS
 from tpuinput._config.feature_sections import Keys, Tables, place_of
-from tpuinput._config.model import Config, Data, FeatureSource, sources_of, statistics_of
+from tpuinput._config.histories import section as history_section
+from tpuinput._config.model import (
+    Config,
+    Data,
+    FeatureSource,
+    History,
+    histories_of,
+    sources_of,
+    statistics_of,
+)
 from tpuinput._config.statistics import Statistics, read_statistics, with_figures
 from tpuinput._config.syntax import (
     ORIGIN,
@@ -82,7 +91,8 @@ def _config(top: dict[str, Any], folder: Place, fill: _Fill) -> Config:
     tables = _tables(top.get("tables", {}), sections, folder, fill)
     if not sections:
         raise SpecError('There are no features. Add a [features.NAME] with table = "TABLE".')
-    nest, sources = _features(sections, tables, data)
+    histories = history_section.histories_in(top.get("histories", {}))
+    nest, sources = _features(sections, tables, data, histories)
     structure, specs = flatten_features(nest)
 
     stacking = top.get("stacking")
@@ -108,7 +118,9 @@ def _config(top: dict[str, Any], folder: Place, fill: _Fill) -> Config:
         _vocabularies=tuple((name, words) for name, (_, words) in tables.items() if words),
         _joins=data_section.joins_in(top.get("joins", {}), folder),
         _statistics=named,
+        _histories=histories,
     )
+    history_section.check_uses(config, is_prepared=ORIGIN in top)
     data_section.check_columns(config)
     if (user := _needs_statistics(config)) and not named:
         raise SpecError(
@@ -153,10 +165,16 @@ def _with_statistics(config: Config, statistics: Statistics) -> Config:
 def _origin(section: TomlValue, config: Config, folder: Place, version: int) -> Config:
     """The model's features and tables, as the raw rows spell them. It opens no other file."""
     empty: dict[str, Any] = {"data": {}, "joins": {}, "tables": {}, "features": {}}
-    empty |= {"dense_widths": [], "statistics": {}}
+    empty |= {"histories": {}, "dense_widths": [], "statistics": {}}
     stored = empty | section_of(section, list(empty))
     data = data_section.data_of({"rules_version": version} | section_of(stored["data"], DATA_KEYS))
-    sources, vocabularies = {}, {}
+    histories = history_section.histories_in(stored["histories"])
+    if histories != histories_of(config):
+        raise SpecError(
+            "[histories] was fixed by tpuinput prepare. Change it in the first config, and prepare "
+            "again."
+        )
+    sections, tables, vocabularies = {}, {}, {}
     for feature in sources_of(config):
         table, spelled = feature.spec.table, section_of(stored["features"]).get(feature.path)
         if words := section_of(section_of(stored["tables"]).get(table.name, {})):
@@ -165,15 +183,14 @@ def _origin(section: TomlValue, config: Config, folder: Place, version: int) -> 
             vocabularies[table.name] = replace(_vocabulary(words, folder), size=size, digest=digest)
         if spelled is None:
             raise SpecError(f'It has no feature "{feature.path}". Run tpuinput prepare again.')
-        tables = {table.name: (table, vocabularies.get(table.name))}
-        keys, spelled = tuple(feature.path.split("/")), section_of(spelled) | {"table": table.name}
-        sources[feature.path] = feature_sections.source_of(keys, spelled, tables, data)
+        tables[table.name] = table, vocabularies.get(table.name)
+        sections[tuple(feature.path.split("/"))] = section_of(spelled) | {"table": table.name}
     if not isinstance(stored["dense_widths"], list):
         raise SpecError("dense_widths must be a list.")
     origin = replace(
         config,
         data=data,
-        _sources=tuple(feature_sections.with_crosses(sources).values()),
+        _sources=tuple(history_section.sources_in(sections, tables, data, histories).values()),
         _dense_widths=tuple(whole_number("dense_widths", one) for one in stored["dense_widths"]),
         _vocabularies=tuple(vocabularies.items()),
         _joins=data_section.joins_in(stored["joins"], folder),
@@ -186,21 +203,21 @@ def _origin(section: TomlValue, config: Config, folder: Place, version: int) -> 
 
 
 def _features(
-    sections: dict[Keys, dict[str, Any]], tables: Tables, data: Data
+    sections: dict[Keys, dict[str, Any]], tables: Tables, data: Data, histories: tuple[History, ...]
 ) -> tuple[dict[str, Any], dict[str, FeatureSource]]:
     """Returns a nest of specs, and the features by path."""
     nest: dict[str, Any] = {}
-    sources = {}
+    sources = history_section.sources_in(sections, tables, data, histories)
     for keys, section in sections.items():
-        with within(place_of(keys)):
-            source = feature_sections.source_of(keys, section, tables, data)
-            if "padding" not in section:
-                feature_sections.check_padding_id(source)
+        source = sources["/".join(keys)]
+        if "padding" not in section:
+            with within(place_of(keys)):
+                feature_sections.check_padding_id(source.of_event)
         group = nest
         for name in keys[:-1]:
             group = group.setdefault(name, {})
-        sources[source.path], group[keys[-1]] = source, source.spec
-    return nest, feature_sections.with_crosses(sources)
+        group[keys[-1]] = source.spec
+    return nest, sources
 
 
 def _tables(

@@ -20,6 +20,7 @@ from tpuinput._spec.topology import Topology
 PARSES = ("int", "hex", "hash", "vocabulary", "int64_bytes")
 TIME_PARTS = {"hour": 24, "weekday": 7, "day": 31, "month": 12}  # With the ids that each has.
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # In a second.
+SEQUENCE_TYPES = ("int64", "float32")
 SPLIT_COLUMN = "split/place"  # In prepared data.
 
 
@@ -56,6 +57,8 @@ class Data:
     time: str | None = None
     time_unit: str | None = None
     statistics: str | None = None
+    sequences: tuple[str, ...] = ()
+    sequence_types: Mapping[str, str] | None = None  # Once rows have been seen, it has them all.
 
     @property
     def skips_bad_rows(self) -> bool:
@@ -122,6 +125,21 @@ class FeatureSource:
     time_unit: str | None = None
     cross: tuple[str, ...] = ()  # The paths of other features.
     crosses_lists: bool = False  # Whether one of those is multivalent.
+    # A feature of a history has the log's own names in `column` and `weights`. `event_spec` cleans
+    # each event's ids, and `spec` then describes a row's whole history.
+    history: str | None = None
+    event_spec: FeatureSpec | None = None
+
+    @property
+    def of_event(self) -> "FeatureSource":
+        """For a feature of a history, the ordinary feature that gives one event's ids."""
+        if self.event_spec is None:
+            return self
+        return replace(self, spec=self.event_spec, history=None, event_spec=None)
+
+    def named(self, column: str) -> str:
+        """Returns the config's name for one of its columns: "seen.movieId" for "movieId"."""
+        return f"{self.history}.{column}" if self.history else column
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -132,12 +150,12 @@ class FeatureSource:
     def is_multivalent(self) -> bool:
         """Whether the config itself says that a row may have several ids."""
         has_lists = bool(self.separator or self.columns[1:]) or self.parse == "int64_bytes"
-        return has_lists or self.crosses_lists
+        return has_lists or self.crosses_lists or bool(self.history)
 
     @property
     def is_weighted(self) -> bool:
-        """Whether its ids come with weights. An empty step is an id of weight 0."""
-        return bool(self.weights) or self.has_steps
+        """Whether its ids come with weights. An empty step or event is an id of weight 0."""
+        return bool(self.weights or self.has_steps or (self.history and self.spec.sequence))
 
     @property
     def reads_integers(self) -> bool:
@@ -173,6 +191,26 @@ class Join:
 
 
 @dataclass(frozen=True)
+class History:
+    """A `[histories.NAME]` section."""
+
+    name: str
+    by: tuple[str, ...]
+    length: int
+    min_length: int
+    where: Mapping[str, tuple[str | int | float, ...]]  # By column, the values that count.
+
+    def own_name(self, column: str) -> str:
+        """Returns the log's name for a column: "movies.year" for "seen.movies.year"."""
+        return column.removeprefix(f"{self.name}.")
+
+    @property
+    def events_needed(self) -> int:
+        """How far back a row must look."""
+        return max(self.length, self.min_length)
+
+
+@dataclass(frozen=True)
 class Config:
     """A job's features and settings, from `load_config`. It is frozen, hashable and picklable.
 
@@ -204,6 +242,8 @@ class Config:
     _binary_labels: tuple[str, ...] = ()
     _joins: tuple[Join, ...] = ()
     _statistics: Statistics | None = None
+    _histories: tuple[History, ...] = ()
+    _other_columns: tuple[tuple[str, str], ...] = ()  # That its caller reads, each with its user.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (origin := state.get("prepared_from")) and "rules_version" not in vars(origin.data):
@@ -317,6 +357,23 @@ def joins_of(config: Config) -> tuple[Join, ...]:
 
 def with_joins(config: Config, joins: Iterable[Join]) -> Config:
     return replace(config, _joins=tuple(joins))
+
+
+def histories_of(config: Config) -> tuple[History, ...]:
+    return config._histories  # noqa: SLF001
+
+
+def with_histories(config: Config, histories: Iterable[History]) -> Config:
+    return replace(config, _histories=tuple(histories))
+
+
+def other_columns(config: Config) -> dict[str, str]:
+    """Returns the columns that are read beside the config's own, each with its user in words."""
+    return dict(config._other_columns)  # noqa: SLF001
+
+
+def with_other_columns(config: Config, users: Mapping[str, str]) -> Config:
+    return replace(config, _other_columns=tuple(users.items()))
 
 
 def detached(config: Config) -> Config:

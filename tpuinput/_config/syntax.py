@@ -15,7 +15,7 @@ from tpuinput._spec.nest import MAX_DEPTH
 TomlValue = str | int | float | date | time | list["TomlValue"] | dict[str, "TomlValue"]
 ORIGIN = "prepared_from"
 _PLAN_KEYS = ("global_batch_size", "tpu", "num_hosts", "stacking", "on_overflow", "layout")
-_SECTIONS = ("data", "joins", "tables", "features", ORIGIN)
+_SECTIONS = ("data", "joins", "histories", "tables", "features", ORIGIN)
 TOP_KEYS = ("version", *_PLAN_KEYS, "replicate_below", *_SECTIONS)
 
 # tomllib takes quadratic time over a long dotted key, so one is refused before it looks.

@@ -6,7 +6,8 @@ from typing import Any
 from tpuinput._config.columns import used_joins
 from tpuinput._config.data_section import DATA_KEYS
 from tpuinput._config.feature_sections import SOURCE_KEYS, SPEC_KEYS
-from tpuinput._config.model import PARSES, Config, Data, FeatureSource
+from tpuinput._config.histories.section import EVENT_KEYS
+from tpuinput._config.model import PARSES, Config, Data, FeatureSource, histories_of
 
 
 def keys_of(owner: Any, *keys: str) -> dict[str, Any]:
@@ -28,7 +29,20 @@ def feature_keys(source: FeatureSource) -> dict[str, Any]:
     left_out = [] if source.parse in PARSES else ["parse", "lists"]
     left_out += ["boundaries"] * bool(source.quantiles)
     keys = (key for key in SOURCE_KEYS if key not in left_out)
-    return keys_of(source, *keys) | keys_of(source.spec, *SPEC_KEYS[1:])
+    found = keys_of(source, *keys) | keys_of(source.spec, *SPEC_KEYS[1:])
+    if source.history:
+        found |= keys_of(source.event_spec, *EVENT_KEYS)
+        found |= {"column": list(map(source.named, source.columns))} if source.columns[1:] else {}
+        found |= {
+            k: source.named(found[k]) for k in ("column", "weights") if type(found.get(k)) is str
+        }
+    return found
+
+
+def history_keys(config: Config) -> dict[str, Any]:
+    """Returns `[histories]`."""
+    keys = ("by", "length", "min_length", "where")
+    return {one.name: keys_of(one, *keys) for one in histories_of(config)}
 
 
 def join_keys(config: Config, files: Mapping[str, str]) -> dict[str, Any]:

@@ -47,6 +47,7 @@ def feed(
     num_threads: int | None = None,
     shuffle_buffer_size: int = 0,
     filesystem: "fs.FileSystem | None" = None,
+    history_files: Files | None = None,
     where: Where | None = None,
     order_by: str | Sequence[str] | None = None,
     state: Mapping[str, Any] | None = None,
@@ -70,6 +71,7 @@ def feed(
         num_threads: The threads that read and pack. By default one for each CPU, up to 64.
         shuffle_buffer_size: As for `read`.
         filesystem: As for `read`.
+        history_files: As for `read`.
         where: Chooses rows, such as a held-out share. Given a dict of `read`, on any thread, it
             returns a bool for each row. The others are False in `"mask"`, and are not packed.
         order_by: As for `read`.
@@ -101,6 +103,7 @@ def feed(
         state=reader,
         agree=agree,
         filesystem=filesystem,
+        history_files=history_files,
         num_threads=num_threads,
     )
     return Feed(first, number, epochs, packer, StatsRecorder(plan), agree)

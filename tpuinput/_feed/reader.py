@@ -31,6 +31,7 @@ def read(
     state: Mapping[str, Any] | None = None,
     agree: Agree | None = None,
     filesystem: "fs.FileSystem | None" = None,
+    history_files: Files | None = None,
     num_threads: int | None = None,
 ) -> "Reader":
     """Reads one epoch of this host's batches from files, or from a table in memory.
@@ -58,6 +59,8 @@ def read(
         agree: The function that `pack` takes. With it, each host counts only its share of the
             files, and all must call `read` together.
         filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.
+        history_files: For a raw log with histories: more files, whose events enter the histories
+            but which give no rows. For example the training files, when `files` are held out.
         num_threads: The threads that parse. By default one for each CPU, up to 64.
 
     Returns:
@@ -65,8 +68,8 @@ def read(
         ids are checked but left as the file has them, for `pack` or `to_ids` to clean. `"dense"` is
         float32 `[batch, columns]`, `"label"` is float32 `[batch]` or None, and `"mask"` is True
         on real rows. With sequence features, `"lengths"` has int32 `[batch]` for each one's path:
-        the ids of each row after cleaning. `"sample_weight"`, `"split"`, `"keep"` and `"skipped"`
-        come if the config asks for them.
+        the ids of each row after cleaning. `"sample_weight"`, `"split"`, `"keep"`,
+        `"sequences"` and `"skipped"` come if the config asks for them.
     """
     from tpuinput._order.epoch import Epoch
 
@@ -84,6 +87,7 @@ def read(
         state=state,
         agree=agree,
         filesystem=filesystem,
+        history_files=history_files,
         num_threads=num_threads,
     )
     return Reader(epoch)

@@ -11,23 +11,35 @@ import numpy as np
 from pyarrow import fs
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import Config, detached, joins_of, sources_of, with_sources
+from tpuinput._config.histories.views import as_stored
+from tpuinput._config.model import (
+    Config,
+    detached,
+    histories_of,
+    joins_of,
+    sources_of,
+    with_sources,
+)
 from tpuinput._order.entry_points import EntryPoint, EntryPoints
+from tpuinput._order.held_log import HeldLog
 from tpuinput._order.workers import Prefetches, thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
-from tpuinput._parse.features import with_widths_of
+from tpuinput._parse.features import parse_block, with_widths_of
+from tpuinput._parse.histories.sequences import with_types_of
+from tpuinput._parse.histories.store_files import PreparedRows
 from tpuinput._parse.joins.joined import chunk_of
 from tpuinput._parse.joins.side_table import side_files
+from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import NO_SEEK_POINTS, SAMPLE_ROWS, Block, Index, Source, thinned
 from tpuinput._sources.digests import sampled_digest, samples_for
 from tpuinput._sources.formats import open_source
 from tpuinput._sources.layouts import has_steps
 from tpuinput._sources.memory import HeldTable
 from tpuinput._spec.checks import quoted, whole_number
-from tpuinput._spec.errors import BatchError
+from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage.documents import Files
 from tpuinput._storage.files import File, cached_by_file
-from tpuinput._storage.listing import list_files
+from tpuinput._storage.listing import Listing, list_files
 from tpuinput._storage.remote import REQUESTS_AT_ONCE, downloads
 
 _MAX_DEFAULT_THREADS = 64  # Each holds a block or a batch in memory.
@@ -55,12 +67,17 @@ def _with_shapes(file: File, config: Config) -> Config | None:
             blocks = open_source(file, config).blocks(0, rows, NO_SEEK_POINTS, small=True)
             if (block := next(blocks, None)) is None:
                 return None
-            chunk, sources = chunk_of(config, block), sources_of(config)
+            chunk = chunk_of(as_stored(config), block)
+            if not len(chunk.loaded):
+                continue
             stepped = {name for name, column in chunk.columns.items() if has_steps(column)}
             found = (
                 replace(one, has_steps=one.spec.sequence and not stepped.isdisjoint(one.columns))
-                for one in sources
+                if not one.history
+                else one
+                for one in sources_of(config)
             )
+            chunk.config = with_types_of(chunk, config, config.data.sequences)
             return with_sources(with_widths_of(chunk), found)
     return config
 
@@ -69,11 +86,13 @@ _with_known_shapes = cached_by_file(_with_shapes)
 
 
 def _with_first_shapes(config: Config, files: Sequence[File]) -> Config:
-    if not config.data.dense and not any(one.spec.sequence for one in sources_of(config)):
+    data = config.data
+    if not (data.dense or data.sequences or any(one.spec.sequence for one in sources_of(config))):
         return config
     # A cache would give back an equal config, with side tables that may since have changed.
     with_shapes = _with_shapes if joins_of(config.prepared_from or config) else _with_known_shapes
-    return next(filter(None, (with_shapes(file, config) for file in files)), config)
+    found = next(filter(None, (with_shapes(file, config) for file in files)), config)
+    return with_types_of(None, found, data.sequences)
 
 
 class Corpus:
@@ -83,9 +102,15 @@ class Corpus:
         files: Files,
         filesystem: fs.FileSystem | None = None,
         num_threads: int | None = None,
+        *,
+        history_files: Files | None = None,
+        mixes: bool = False,
     ) -> None:
-        self.given_config = config
-        self.files = list_files(files, filesystem, partial(HeldTable, config))
+        """`history_files` and `mixes` are those of `HeldLog`, for a raw log with histories."""
+        self.given_config, hold = config, partial(HeldTable, as_stored(config))
+        self.files = list_files(files, filesystem, hold)
+        if history_files is not None and not histories_of(config):
+            raise SpecError("history_files is for a config with a [histories.NAME] section.")
         if num_threads is None:
             num_threads = min(usable_cpus(), _MAX_DEFAULT_THREADS)
         self.num_threads = whole_number("num_threads", num_threads, maximum=MAX_THREADS)
@@ -101,6 +126,29 @@ class Corpus:
         self._digests: dict[tuple[File, int], int] = {}
         self._config = cache(partial(_with_first_shapes, config, self.files))
         self._source = lru_cache(_OPEN_SOURCES)(lambda file: open_source(file, config))
+        self._log: HeldLog | None = None
+        self._prepared: PreparedRows | None = None
+        if histories_of(config) and config.prepared_from:
+            self._prepared = PreparedRows(config)
+        elif histories_of(config):
+            others = [] if history_files is None else list_files(history_files, filesystem, hold)
+            self._config = cache(partial(_with_first_shapes, config, [*others, *self.files]))
+            threads = self.num_threads
+            self._log = HeldLog(
+                self._config, self.files, others, self._source, threads, mixes=mixes
+            )
+
+    def as_stored(self) -> "Corpus":
+        """Returns the same files with no histories, so that each row is read as it stands."""
+        if not histories_of(self.given_config):
+            return self
+        return Corpus(as_stored(self.config), Listing(self.files), None, self.num_threads)
+
+    def parse(self, block: Block, *, check_ids: bool = True) -> Rows:
+        """Is `parse_block`. Any histories are left for `cutting.with_histories`."""
+        if with_histories := self._log or self._prepared:
+            return with_histories.parse(block, check_ids=check_ids)
+        return parse_block(self.config, block, check_ids=check_ids)
 
     def subset(self, files: Sequence[File], most_seek_points: int | None = None) -> "Corpus":
         """Returns some of the files as a run of rows of their own."""
@@ -111,11 +159,11 @@ class Corpus:
 
     @property
     def config(self) -> Config:
-        """The config, with the shapes that only the first rows tell: dense widths, and steps."""
+        """The config, with the shapes that only the first rows tell: widths, steps and types."""
         return self._config()
 
     def source(self, number: int) -> Source:
-        return self._source(self.files[number])
+        return (self._log.source if self._log else self._source)(self.files[number])
 
     def input_names(self) -> list[str]:
         """Returns the name of each file that is read, side tables included."""
@@ -145,7 +193,10 @@ class Corpus:
     def index(self, number: int) -> Index:
         file, most = self.files[number], self.most_seek_points
         if (file, most) not in self._indexes:
-            self.learn(number, _index(file, detached(self.given_config), most))
+            if self._log:
+                self.learn(number, self._log.source(file).index(most))
+            else:
+                self.learn(number, _index(file, detached(self.given_config), most))
             if file.is_remote and file.size <= downloads.TINY_BYTES:
                 self.digest(file, self.samples)  # A state would fetch its bytes again for that.
         return self._indexes[file, most]

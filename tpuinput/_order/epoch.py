@@ -55,6 +55,7 @@ class Epoch:
         state: Mapping[str, Any] | None = None,
         agree: Agree | None = None,
         filesystem: fs.FileSystem | None = None,
+        history_files: Files | None = None,
         num_threads: int | None = None,
     ) -> None:
         one_of("remainder", remainder, ("pad", "drop", "error"))
@@ -74,6 +75,7 @@ class Epoch:
         )
         self._first_seed = self.seed = seed * bool(window or shuffle)
         open_corpus = partial(Corpus, as_config(config), files, filesystem, num_threads)
+        open_corpus = partial(open_corpus, history_files=history_files, mixes=shuffle)
         self.joint = JointCounting(agree, self.host_index, hosts) if agree and hosts > 1 else None
         self.corpus = self.joint.listed(open_corpus) if self.joint else open_corpus()
         self._whole = Schedule(self.corpus, self.settings, self.corpus.files)

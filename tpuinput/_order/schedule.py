@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpuinput._config.model import histories_of
 from tpuinput._order import remaining
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.manifest import FileEntry, encoded, entries_of
@@ -75,7 +76,9 @@ class Schedule:
         self.parts = [part for period in self.periods for part in period.parts]
         hosts = {settings.num_hosts, *(one.hosts for x in self.periods for one in x.history)}
         is_plain = hosts == {1} and not settings.shuffle and not settings.order_by
-        self.needs_count = not is_plain or len(self.parts) != 1
+        # A count notices when min_length leaves other rows than it did for a state.
+        has_histories = bool(histories_of(corpus.given_config))
+        self.needs_count = not is_plain or len(self.parts) != 1 or has_histories
 
     def _key(self, file: File) -> tuple[SortKey, ...]:
         return period_of(file, self.settings.order_by)

@@ -42,9 +42,11 @@ def window_rows(row_bytes: int, batch_size: int) -> int:
     return round_up(max(min(WINDOW_BYTES // max(row_bytes, 1), WINDOW_ROWS), 1), batch_size)
 
 
-def cut(counts: Sequence[int], starts: Sequence[Array], num_hosts: int) -> Array:
+def cut(
+    counts: Sequence[int], starts: Sequence[Array], num_hosts: int, most: int = SPAN_ROWS
+) -> Array:
     """Returns `[spans, 3]`, the fields of `Span`, given where each file can be entered."""
-    wanted = max(min(sum(counts) // (2 * LANES * num_hosts), SPAN_ROWS), 1)
+    wanted = max(min(sum(counts) // (2 * LANES * num_hosts), most), 1)
     spans = [np.zeros((0, 3), np.int64)]
     for file, (count, rows) in enumerate(zip(counts, starts, strict=True)):
         rows = np.append(0, rows)

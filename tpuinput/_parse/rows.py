@@ -12,7 +12,8 @@ from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform
 from tpuinput._batch.lengths import lengths_by_path, sequences_among
 from tpuinput._batch.split import pad
 from tpuinput._batch.tables import ColumnTable, TableIds
-from tpuinput._config.model import Config, dense_widths, sources_of, structure_of
+from tpuinput._config.columns import history_of
+from tpuinput._config.model import Config, dense_widths, histories_of, sources_of, structure_of
 from tpuinput._spec.errors import BatchError
 
 _SIGNED_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -24,7 +25,7 @@ class Rows:
     Args:
         ids: Those of each feature, in leaf order.
         numbers: `[rows, n]`, contiguous: dense values, labels, the sample weight, the split.
-        kept: The columns under `keep`.
+        kept: The columns under `keep`, and then `[rows, length]` for each under `sequences`.
         bad: For each row, its error if it was skipped, or None. It may be None if no row was.
     """
 
@@ -131,7 +132,9 @@ class Rows:
         if data.split_by:
             found["split"] = split.ravel()
         if data.keep:
-            found["keep"] = dict(zip(data.keep, map(np.copy, self.kept), strict=True))
+            found["keep"] = dict(zip(data.keep, map(np.copy, self.kept), strict=False))
+        if data.sequences:
+            found["sequences"] = dict(zip(data.sequences, self.kept[len(data.keep) :], strict=True))
         if data.skips_bad_rows:
             found["skipped"] = self.skipped.copy()
         return found
@@ -149,7 +152,11 @@ def no_rows(config: Config) -> Rows:
     data = config.data
     others = len(data.labels) + bool(data.sample_weight) + bool(data.split_by)
     width = sum(dense_widths(config)) + others
-    return Rows(ids, np.zeros((0, width), np.float32), (np.zeros(0, object),) * len(data.keep))
+    kept, types = [np.zeros(0, object)] * len(data.keep), data.sequence_types or {}
+    for name in data.sequences:
+        history = history_of(histories_of(config), name)
+        kept.append(np.zeros((0, history.length if history else 0), types.get(name, "float32")))
+    return Rows(ids, np.zeros((0, width), np.float32), tuple(kept))
 
 
 def join(parts: Sequence[Rows], *, wide: bool) -> Rows:

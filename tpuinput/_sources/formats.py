@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 
+from tpuinput._config.histories.views import as_stored
 from tpuinput._config.model import Config
 from tpuinput._sources.arrow import ArrowSource, is_arrow
 from tpuinput._sources.blocks import Source
@@ -59,6 +60,7 @@ _VOWPAL = re.compile(rb"[+-]?[\d.]+ (?:[\d.]+ )?(?:'\S+ ?)?\|[A-Za-z]\w* \S.*")
 
 def open_source(file: File, config: Config) -> Source:
     """Returns the reader of a file. Its first bytes tell the format, whatever its name."""
+    config = as_stored(config)
     if isinstance(file, HeldTable):
         return TableSource(file, config)
     head, name = file.sample(16), file.path.lower()

@@ -88,6 +88,18 @@ def list_paths(paths: Sequence[str]) -> list[File]:
     return [file for files in _expand_all(paths, None) for file in files]
 
 
+def list_beside(file: File, path: str) -> File:
+    """Returns another file of the same file system, or raises `FileNotFoundError` with its name."""
+    folder = os.path.commonpath([path, file.path])
+    name = file.name.removesuffix(file.path.removeprefix(folder)) + path.removeprefix(folder)
+    name = name if file.name.endswith(file.path.removeprefix(folder)) else path
+    with objects.naming(Place.of(name), " cannot be opened"):
+        info = FolderTree(file.system, name).info(path)
+    if not info.is_file:
+        raise FileNotFoundError(name)
+    return File(name, path, info.size, info.mtime_ns, file.system)
+
+
 def _expand_all(given: Sequence[File | str], system: fs.FileSystem | None) -> list[list[File]]:
     def expand(item: File | str) -> list[File]:
         if isinstance(item, File):

@@ -43,7 +43,7 @@ class JoinTally:
         return {
             name: {
                 "unmatched_rows": count,
-                "unmatched_share": count / self._rows,
+                "unmatched_share": count / max(self._rows, 1),
                 "first_unmatched": self._examples[name][0] if count else None,
             }
             for name, count in self._unmatched.items()

@@ -21,17 +21,29 @@ _FILES, _ROWS = 8, 8192
 
 def doubts_about(corpus: Corpus) -> list[str]:
     """Returns a message for each join that often finds no match, and each time that is all 1970."""
+    corpus = corpus.as_stored()
     if not used_joins(config := corpus.given_config):
         return time_advice(corpus)
-    joins, chunks = JoinTally(config), list(_chunks(corpus))
+    chunks = list(_chunks(corpus))
+    return _joins_in(config, chunks).advice("a sample's rows") + _on_times(config, chunks)
+
+
+def sampled_joins(corpus: Corpus) -> JoinTally:
+    config = (corpus := corpus.as_stored()).given_config
+    return _joins_in(config, _chunks(corpus) if used_joins(config) else ())
+
+
+def _joins_in(config: Config, chunks: Iterable[Chunk]) -> JoinTally:
+    joins = JoinTally(config)
     for chunk in chunks:
         with suppress(BatchError):
             joins.add(chunk, np.ones(len(chunk.loaded), bool))
-    return joins.advice("a sample's rows") + _on_times(config, chunks)
+    return joins
 
 
 def time_advice(corpus: Corpus) -> list[str]:
     """A date such as 20240131, or seconds that are taken for milliseconds, lands in 1970."""
+    corpus = corpus.as_stored()
     return _on_times(corpus.given_config, _chunks(corpus))
 
 

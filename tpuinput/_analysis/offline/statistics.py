@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from tpuinput._config.histories.views import as_stored
 from tpuinput._config.loading import load_with
 from tpuinput._config.model import sources_of, statistics_of, with_sources
 from tpuinput._config.statistics import numerals_among, with_figures
@@ -49,7 +50,7 @@ def build_statistics(
     from tpuinput._analysis.runners.choice import beam_runner
     from tpuinput._order.corpus import Corpus
 
-    config = load_with(config_path, lambda vocabulary: vocabulary)
+    config = as_stored(load_with(config_path, lambda vocabulary: vocabulary))
     # No word is looked up, so the vocabularies need not exist yet.
     config = with_sources(config, (replace(one, vocabulary=None) for one in sources_of(config)))
     if not (target := statistics_of(config)):

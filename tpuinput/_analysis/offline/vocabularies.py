@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tpuinput._config.counts import counts_path
+from tpuinput._config.histories.views import as_stored
 from tpuinput._config.loading import load_with
-from tpuinput._config.model import vocabularies_of
+from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sources
 from tpuinput._config.vocabulary import Vocabulary, with_contents
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.topology import Topology, num_sparsecores
@@ -69,7 +70,7 @@ def build_vocabularies(
             "or --overwrite to replace it, which spoils any table that was trained on it."
         )
 
-    config = load_with(config_path, as_found)
+    config = _each_event_once(load_with(config_path, as_found))
     vocabularies, tpu = vocabularies_of(config), tpu or config.tpu
     shards = max(num_sparsecores(Topology.from_name(tpu)), 1) if tpu else 1
     corpus = Corpus(config, files, filesystem, num_threads)
@@ -88,6 +89,16 @@ def build_vocabularies(
     write_together(contents)
     counted = {"rows": rows - bad.count, **bad.results()}
     return counted | {"tpu": tpu, "sparsecores": shards * (shards > 1), "tables": tables}
+
+
+def _each_event_once(config: Config) -> Config:
+    """A history's feature adds no uses to those of a feature with the same table and column."""
+    sources, seen = [], set()
+    for one in sorted(sources_of(config), key=lambda one: bool(one.history)):
+        use = one.spec.table.name, one.columns, one.parse, one.separator
+        sources += [] if one.history and use in seen else [one]
+        seen.add(use)
+    return as_stored(with_sources(config, sources))
 
 
 def _check_targets(vocabularies: dict[str, Vocabulary], inputs: Sequence[PathLike]) -> None:

@@ -14,7 +14,6 @@ from tpuinput._order.corpus import Corpus
 from tpuinput._order.parts import Run
 from tpuinput._order.steps.segments import BlockSlice, ParsedBlock, Segment, ShuffleWindow, Step
 from tpuinput._order.workers import ahead
-from tpuinput._parse.features import parse_block
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.checks import round_up
 from tpuinput._spec.errors import Error
@@ -144,9 +143,9 @@ class StepReader:
         return _Lane(ahead(map(self._parsing, blocks), self._corpus.num_threads))
 
     def _parsing(self, block: Block) -> BlockSlice:
-        config = self._corpus.config
-        parsing = self._pool.submit(parse_block, config, block, check_ids=self._check_ids)
-        return ParsedBlock(block, parsing), 0, len(block.numbers)
+        parse = self._corpus.parse
+        parsing = self._pool.submit(parse, block, check_ids=self._check_ids)
+        return ParsedBlock(block, parsing, parse), 0, len(block.numbers)
 
 
 def _rows_in(pieces: list[BlockSlice]) -> int:

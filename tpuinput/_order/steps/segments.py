@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuinput._batch.id_batch import Array, offsets_of
-from tpuinput._config.model import Config
-from tpuinput._parse.features import parse_block
+from tpuinput._config.model import Config, histories_of
+from tpuinput._parse.histories.cutting import with_histories
 from tpuinput._parse.rows import RowRun, Rows, gathering, join, no_rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import Error
@@ -19,10 +19,15 @@ from tpuinput._spec.errors import Error
 class ParsedBlock:
     """A block that is being parsed. It is None for rows that a damaged file could not give."""
 
-    __slots__ = ("block", "future", "rows")
+    __slots__ = ("block", "future", "parse", "rows")
 
-    def __init__(self, block: Block | None, future: Future[Rows]) -> None:
-        self.block, self.future = block, future
+    def __init__(
+        self,
+        block: Block | None,
+        future: Future[Rows],
+        parse: Callable[[Block], Rows] | None = None,
+    ) -> None:
+        self.block, self.future, self.parse = block, future, parse
         self.rows: Rows | None = None  # Once they are known. Asking a future takes a lock.
 
     def wait(self) -> Rows | None:
@@ -93,10 +98,11 @@ class Step(NamedTuple):
 
         Unless they are `wide` or `copy` is set, they may be a block's own, and only to be read.
         """
-        parts = [self._rows_of(segment, copy) for segment in self.segments] or [
-            no_rows(self.config)
-        ]
-        return join(parts, wide=self.wide) if parts[1:] else parts[0]
+        if not (parts := [self._rows_of(segment, copy) for segment in self.segments]):
+            return no_rows(self.config)
+        rows = join(parts, wide=self.wide) if parts[1:] else parts[0]
+        has_histories = histories_of(self.config)
+        return with_histories(self.config, rows, wide=self.wide) if has_histories else rows
 
     def check(self) -> None:
         """Parses the rows again with every check, to raise the error that names file and line."""
@@ -119,21 +125,21 @@ class Step(NamedTuple):
         firsts = offsets_of([stop - begin for _, begin, stop in pieces])
         by_piece = np.split(rising, np.searchsorted(rising, firsts[1:-1]))
         parts = [
-            _picked(self.config, parsed, rows - first + begin, again)
+            _picked(parsed, rows - first + begin, again)
             for (parsed, begin, _), rows, first in zip(pieces, by_piece, firsts, strict=False)
             if len(rows)
         ]
         return join(parts, wide=self.wide).reordered(np.searchsorted(rising, picks))
 
 
-def _picked(config: Config, parsed: ParsedBlock, rows: Array, again: bool) -> Rows:
+def _picked(parsed: ParsedBlock, rows: Array, again: bool) -> Rows:
     """Returns some rows of a block, which may be sound though others in it are not."""
     block, error = parsed.block, parsed.future.exception()
-    if block is None or not (again or isinstance(error, Error)):
+    if block is None or parsed.parse is None or not (again or isinstance(error, Error)):
         return parsed.future.result().reordered(rows)
     numbers = np.asarray(block.numbers)[rows]
     if isinstance(error, Error) and error.row is not None and error.row in numbers:
         raise error  # Its advice has seen the whole block.
     starts_file = block.starts_file and rows[0] == 0
     part = Block(block.file, block.unit, numbers, partial(block.load, rows), starts_file)
-    return parse_block(config, part)
+    return parsed.parse(part)

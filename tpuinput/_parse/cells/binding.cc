@@ -55,9 +55,10 @@ NB_MODULE(_cells, m) {
   m.def("parse_numbers",
         [](const Cells& cells) { return Fields<float>(Run(cells, ParseNumbers)); });
 
-  m.def("parse_times", [](const Cells& cells, uint32_t per_second) {
-    return Fields<int64_t>(
-        Run(cells, [&](auto& all, auto& rules) { return ParseTimes(all, rules, per_second); }));
+  m.def("parse_times", [](const Cells& cells, uint32_t per_second, bool in_nanoseconds) {
+    return Fields<int64_t>(Run(cells, [&](auto& all, auto& rules) {
+      return ParseTimes(all, rules, per_second, in_nanoseconds);
+    }));
   });
 
   m.def("plain_integers", [](Input<uint8_t> data, Input<int64_t> offsets) {

@@ -255,7 +255,8 @@ Parsed<float> ParseNumbers(const Column& column, const Rules& rules) {
       });
 }
 
-Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per_second) {
+Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per_second,
+                           bool in_nanoseconds) {
   ListReader list;
   return ParseColumn<int64_t, Shortcut::kNone>(
       column, rules, [&](auto cell, bool lists, auto& parsed) {
@@ -264,10 +265,11 @@ Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per
           if ((item = Trim(item)).empty()) return;
           if (IsAmong(item, rules.missing) || EqualsLower(item, "nan") || EqualsLower(item, "nat"))
             return parsed.KeepPlace(parsed.missing);
-          int64_t time;
+          Time time;
           const bool valid = (per_second && ParseUnixTime(item, rules.decimal, per_second, time)) ||
                              ParseIsoTime(item, time);
-          valid ? parsed.values.push_back(time) : parsed.Refuse(item);
+          if (!valid) return parsed.Refuse(item);
+          parsed.values.push_back(in_nanoseconds ? time.InNanoseconds() : time.seconds);
         });
       });
 }

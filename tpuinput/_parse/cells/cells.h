@@ -44,9 +44,10 @@ Parsed<uint64_t> ParseIds(const Column& column, const Rules& rules, bool hex,
 // A missing number is NaN.
 Parsed<float> ParseNumbers(const Column& column, const Rules& rules);
 
-// Gives the seconds of times.h. A cell is parted as one of words is. NaN and NaT are missing. With
+// Gives the times of times.h. A cell is parted as one of words is. NaN and NaT are missing. With
 // `per_second` 0, a number is refused.
-Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per_second);
+Parsed<int64_t> ParseTimes(const Column& column, const Rules& rules, int64_t per_second,
+                           bool in_nanoseconds);
 
 // Gives a number for each cell, if each is empty or spells one as a stored integer is spelled, in
 // up to 18 digits. An empty cell gives INT64_MIN. Otherwise it returns false.

@@ -1,11 +1,20 @@
 #include "times.h"
 
+#include <algorithm>
 #include <charconv>
 
 namespace tpuinput::cells {
 namespace {
 
 constexpr std::string_view kDigits = "0123456789";
+constexpr int64_t kNanoseconds = 1'000'000'000;  // In a second.
+
+// Returns the nanoseconds in the digits after the decimal mark, of a unit that has `in_unit`.
+int64_t Fraction(std::string_view digits, int64_t in_unit) {
+  int64_t found = 0;
+  for (const char digit : digits) found += (digit - '0') * (in_unit /= 10);
+  return found;
+}
 
 // Takes text from the front. A call that returns false has taken nothing.
 struct Reader {
@@ -54,7 +63,13 @@ bool ReadZone(Reader& reader, int& minutes_east) {
 
 }  // namespace
 
-bool ParseIsoTime(std::string_view text, int64_t& seconds) {
+int64_t Time::InNanoseconds() const {
+  constexpr int64_t kMost = INT64_MAX / kNanoseconds;
+  return -kMost < seconds && seconds < kMost ? seconds * kNanoseconds + nanoseconds : INT64_MAX;
+}
+
+bool ParseIsoTime(std::string_view text, Time& time) {
+  time = {};
   Reader reader{text};
   const bool extended = text.size() > 4 && text[4] == '-';
   const std::string_view dash = extended ? "-" : "", colon = extended ? ":" : "";
@@ -64,29 +79,36 @@ bool ParseIsoTime(std::string_view text, int64_t& seconds) {
   if (!reader.rest.empty() || !extended) {  // Eight digits alone are an integer.
     if (!reader.OneOf("Tt ") || !reader.Number("", 2, hour)) return false;
     if (reader.Number(colon, 2, minute) && reader.Number(colon, 2, second) && reader.OneOf(".,")) {
-      if (!reader.OneOf(kDigits)) return false;
-      while (reader.OneOf(kDigits)) continue;
+      const std::string_view digits = reader.rest.substr(0, reader.rest.find_first_not_of(kDigits));
+      if (digits.empty()) return false;
+      time.nanoseconds = Fraction(digits, kNanoseconds);
+      reader.rest.remove_prefix(digits.size());
     }
     if (!ReadZone(reader, east)) return false;
   }
   if (month < 1 || month > 12 || day < 1 || hour > 23 || minute > 59 || second > 60) return false;
   const int64_t days = DaysBefore(year, month) + day - 1;
-  seconds = ((days * 24 + hour) * 60 + minute - east) * 60 + second - (second == 60);
+  time.seconds = ((days * 24 + hour) * 60 + minute - east) * 60 + second - (second == 60);
+  if (second == 60) time.nanoseconds = kNanoseconds - 1;  // So that it follows all of second 59.
   return days < DaysBefore(year, month + 1);
 }
 
-bool ParseUnixTime(std::string_view text, char decimal, int64_t per_second, int64_t& seconds) {
+bool ParseUnixTime(std::string_view text, char decimal, int64_t per_second, Time& time) {
   int64_t units;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), units);
   if (error != std::errc()) return false;
   const std::string_view rest = text.substr(end - text.data());
   if (!rest.empty() && (rest[0] != decimal || rest.find_first_not_of(kDigits, 1) != rest.npos))
     return false;
+  const int64_t in_unit = kNanoseconds / per_second;
+  int64_t fraction = rest.empty() ? 0 : Fraction(rest.substr(1), in_unit);
   if (text[0] == '-' && rest.find_first_not_of('0', 1) != rest.npos) {
     if (units == INT64_MIN) return false;
     --units;
+    fraction = in_unit - std::max<int64_t>(fraction, 1);
   }
-  seconds = units / per_second - (units % per_second < 0);
+  const int64_t over = units % per_second;
+  time = {units / per_second - (over < 0), (over + per_second * (over < 0)) * in_unit + fraction};
   return true;
 }
 

@@ -13,7 +13,7 @@ from tpuinput._sources.checksums import with_checksums
 from tpuinput._storage import objects
 from tpuinput._storage.places import Place
 
-_FOLDER = "joins"
+FOLDER = "joins"
 
 
 def used_cells(config: Config) -> dict[str, tuple[str, bytes]]:
@@ -31,7 +31,7 @@ def _copy(config: Config, join: Join, names: list[str]) -> tuple[str, bytes]:
     with pa.ipc.new_file(sink := pa.BufferOutputStream(), table.schema) as writer:
         writer.write_table(table, BLOCK_ROWS)
     content = b"".join(with_checksums(sink.getvalue()))
-    return f"{_FOLDER}/{join.name}-{hashlib.sha256(content).hexdigest()[:16]}.arrow", content
+    return f"{FOLDER}/{join.name}-{hashlib.sha256(content).hexdigest()[:16]}.arrow", content
 
 
 def with_files_in(folder: Place, config: Config) -> Config:

@@ -106,7 +106,8 @@ def _config_of_files(config: Config, join: Join, names: Sequence[str]) -> Config
     """Returns a config that needs the side table's columns, under its own names for them."""
     data = config.data
     sources = [columns.one_word(key) for key in join.side_keys]
-    for source in model.sources_of(config):  # They tell a reader the separators and the words.
+    # They tell a reader the separators and the words.
+    for source in (one.of_event for one in model.sources_of(config)):
         for name in filter(names.__contains__, (*source.columns, source.weights)):
             sources.append(replace(source, column=join.own_name(str(name)), weights=None))
     rules = ("missing", "decimal", "strip_spaces", "hash_booleans")
@@ -114,7 +115,8 @@ def _config_of_files(config: Config, join: Join, names: Sequence[str]) -> Config
     settings |= {key: getattr(join.layout, key) for key in LAYOUT_KEYS}
     settings["empty_lines"] = join.layout.empty_lines or "skip"  # A row needs its key.
     side = Data(**settings, keep=tuple(map(join.own_name, names)))
-    return model.with_joins(model.with_sources(replace(config, data=side), sources), ())
+    config = model.with_other_columns(model.with_histories(replace(config, data=side), ()), {})
+    return model.with_joins(model.with_sources(config, sources), ())
 
 
 class SideTable:

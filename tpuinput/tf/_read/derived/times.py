@@ -28,7 +28,7 @@ def seconds_in(column: Column, source: FeatureSource) -> tuple[tf.RaggedTensor, 
     """Returns ragged int64 seconds since 1970 in UTC, and which of them are missing."""
     read = _written_seconds if column.cells.dtype == tf.string else _stored_seconds
     items, seconds, absent = read(column, source)
-    absent |= is_in(seconds, times.missing_seconds(column.data, source.time_unit))
+    absent |= is_in(seconds, times.missing_times(column.data, source.time_unit))
     outside = (seconds < FIRST_SECOND) | (seconds > LAST_SECOND)
     column.refuse(outside & ~absent, times.out_of_range(source.time_unit), items)
     return items.with_values(seconds), absent

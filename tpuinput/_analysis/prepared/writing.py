@@ -22,11 +22,15 @@ _GROUP_ROWS = 16384
 _BATCH_ROWS, _BATCH_BYTES = 2**15, 15 * 2**20
 
 
-def write_shard(table: pa.Table, place: Place, format: str, padded: Container[str]) -> None:
-    """Writes a table of one chunk. In the columns of `padded`, `NO_ID` may mean an empty row."""
+def write_shard(table: pa.Table, place: Place, format: str, padded: Container[str]) -> int:
+    """Writes a table of one chunk, and returns the file's bytes.
+
+    In the columns of `padded`, `NO_ID` may mean an empty row.
+    """
     _write(table, stream := pa.BufferOutputStream(), format, padded)
     with objects.naming(place, " cannot be written"):
-        objects.put(place, stream.getvalue())
+        objects.put(place, content := stream.getvalue())
+    return len(content)
 
 
 def _write(table: pa.Table, stream: pa.NativeFile, format: str, padded: Container[str]) -> None:

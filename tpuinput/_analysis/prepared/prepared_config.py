@@ -5,14 +5,22 @@ from typing import Any
 
 import tomli_w
 
-from tpuinput._analysis.offline import shards
-from tpuinput._analysis.offline.writing import NO_ID
+from tpuinput._analysis.prepared import shards
+from tpuinput._analysis.prepared.writing import NO_ID
 from tpuinput._config import counts
 from tpuinput._config.loading import VERSION
-from tpuinput._config.model import Config, dense_widths, sources_of, statistics_of, structure_of
+from tpuinput._config.model import (
+    Config,
+    dense_widths,
+    histories_of,
+    sources_of,
+    statistics_of,
+    structure_of,
+)
 from tpuinput._config.syntax import ORIGIN
 from tpuinput._config.vocabulary import Vocabulary
-from tpuinput._config.writing import data_keys, feature_keys, join_keys, keys_of
+from tpuinput._config.writing import data_keys, feature_keys, history_keys, join_keys, keys_of
+from tpuinput._parse.histories.events import ids_name, weights_name
 
 VOCABULARIES = "vocabularies"
 
@@ -56,16 +64,22 @@ def text_of(
             "padding_id": shards.may_pad(source, format) and NO_ID,
             **keys_of(spec, "max_length", "sequence"),
         }
+        if source.history:
+            keys |= keys_of(spec, *["truncate"] * (spec.truncate != "error"))
+            keys["column"], keys["padding_id"] = source.named(ids_name(source)), None
+            keys["weights"] = source.weights and source.named(weights_name(source))
         features.append({key: value for key, value in keys.items() if value})
     settings = keys_of(config, "on_overflow", "layout", "replicate_below")
     if stacking := config.stacking:
         settings["stacking"] = stacking if isinstance(stacking, str) else dict(stacking)
     dense = {"dense": [shards.DENSE]} if data.dense else {}
+    own = ("label", "sample_weight", "keep", "sequences", "sequence_types")
     document = {
         "version": VERSION,
         **top,
         **settings,
-        "data": keys_of(data, "label", "sample_weight", "keep", *["split_by"] * has_split) | dense,
+        "data": keys_of(data, *own, *["split_by"] * has_split) | dense,
+        **({"histories": history_keys(config)} if histories_of(config) else {}),
         "tables": tables,
         "features": structure_of(config).unflatten(features),
         ORIGIN: _origin(config.prepared_from or config, side_tables),
@@ -84,6 +98,8 @@ def _origin(config: Config, side_tables: Mapping[str, str]) -> dict[str, Any]:
         },
         "features": {one.path: feature_keys(one) for one in sources_of(config)},
     }
+    if histories_of(config):
+        origin["histories"] = history_keys(config)
     if side_tables:
         origin["joins"] = join_keys(config, side_tables)
     if statistics := statistics_of(config):

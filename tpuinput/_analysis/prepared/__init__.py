@@ -1,0 +1,1 @@
+"""`prepare`: the shards, stores of events, config and limits of a prepared folder."""

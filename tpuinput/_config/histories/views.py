@@ -1,0 +1,58 @@
+"""Configs with no history, each for one part of the work on a config that has some."""
+
+from dataclasses import replace
+
+from tpuinput._config import model
+from tpuinput._config.columns import log_columns, sequences_of
+from tpuinput._config.model import Config, FeatureSource, History, histories_of, sources_of
+from tpuinput._spec.checks import INT32_MAX
+from tpuinput._spec.specs import FeatureSpec, TableSpec
+
+
+def features_of(config: Config, history: History) -> list[FeatureSource]:
+    return [one for one in sources_of(config) if one.history == history.name]
+
+
+def end_column(history: History) -> str:
+    """In prepared rows: where each row's history ends among the stored events, or 0 for none."""
+    return f"history_end/{history.name}"
+
+
+def as_stored(config: Config) -> Config:
+    """Returns a config that reads the files' columns as they stand.
+
+    For a raw log it has a feature of one event in place of each feature of a history. For prepared
+    rows it has the rows' own features, and then one for each `end_column`.
+    """
+    if not histories_of(config):
+        return config
+    if not config.prepared_from:
+        others = log_columns(config) | model.other_columns(config)
+        events = [one.of_event for one in sources_of(config)]
+        return model.with_other_columns(_with_only(config, events), others)
+    spec, ends = (
+        FeatureSpec(TableSpec("events", INT32_MAX, 1)),
+        map(end_column, histories_of(config)),
+    )
+    own = sources_of(of_rows(config))
+    return _with_only(config, [*own, *(FeatureSource(k, spec, k, "int", "", None) for k in ends)])
+
+
+def of_rows(config: Config) -> Config:
+    """Returns the config of what a row has of its own."""
+    return _with_only(config, [one for one in sources_of(config) if not one.history])
+
+
+def of_events(config: Config, history: History) -> Config:
+    """Returns the config of what a history takes of each event."""
+    events = _with_only(config, [one.of_event for one in features_of(config, history)])
+    data = replace(events.data, label=None, sample_weight=None, keep=(), split_by=())
+    events = replace(events, data=replace(data, dense=(), dense_transform="none"))
+    events = model.with_binary_labels(model.with_dense_widths(events, ()), ())
+    numbers = map(history.own_name, sequences_of(config, history))
+    return model.with_other_columns(events, dict.fromkeys(numbers, "sequences"))
+
+
+def _with_only(config: Config, sources: list[FeatureSource]) -> Config:
+    config = replace(config, data=replace(config.data, sequences=(), sequence_types=None))
+    return model.with_sources(model.with_histories(config, ()), sources)

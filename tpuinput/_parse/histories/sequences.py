@@ -1,0 +1,107 @@
+"""The numbers that `data.sequences` takes of each event, and their type."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from tpuinput._batch.id_batch import Array, IdBatch, select, uniform, width_of
+from tpuinput._config.columns import one_word
+from tpuinput._config.model import TIME_UNITS, Config, Data
+from tpuinput._parse.chunks import Chunk
+from tpuinput._parse.columns import Walk
+from tpuinput._parse.derived.times import nanoseconds_in
+from tpuinput._parse.faults import BadCells
+from tpuinput._parse.ids import integers_in
+from tpuinput._parse.numbers import fixed_numbers
+from tpuinput._plan.plan import FrozenMap
+from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, matches, taken
+from tpuinput._spec.rules import Fault
+
+NO_TIME = "the time is missing."
+_FRACTION = r"[.,]\d|\d[.,eE]"
+
+
+def own_name(column: str) -> str:
+    """Returns the log's name for a column under `sequences`. No history's name has a dot."""
+    return column.partition(".")[2]
+
+
+def with_types_of(chunk: Chunk | None, config: Config, names: tuple[str, ...]) -> Config:
+    """Returns the config with a type for these of its sequences. A chunk's cells decide it."""
+    types = dict(config.data.sequence_types or {})
+    for name in (name for name in names if name not in types):
+        column = own_name(name)
+        is_whole = column == config.data.time or (chunk and _are_integers(chunk.cells(column)))
+        types[name] = "int64" if is_whole else "float32"
+    return replace(config, data=replace(config.data, sequence_types=FrozenMap(types) or None))
+
+
+def _are_integers(column: ArrowColumn) -> bool:
+    """A number that is written as 4.0, or stored as a float, is no integer here."""
+    found = {True} if pa.types.is_integer(column.type) else set()
+
+    def read(values: pa.Array, lists: bytes) -> IdBatch:
+        if values.type.id not in TEXT_TYPES:
+            found.add(pa.types.is_integer(values.type) or pa.types.is_boolean(values.type))
+        elif matches(values := values.cast(pa.large_binary()), r"\d").any():
+            found.add(not matches(values, _FRACTION).any())
+        return uniform(np.zeros(len(values), np.int32), len(values), 1)
+
+    Walk(read, null=0).rows(column)
+    return found == {True}
+
+
+def numbers_of(chunk: Chunk, name: str, kind: str) -> Array:
+    """Returns a column under `sequences`, for a chunk of events. A missing number is 0."""
+    column, data = own_name(name), chunk.data
+    if column == data.time:
+        units = TIME_UNITS["ns"] // TIME_UNITS[data.time_unit or "s"]
+        return (chunk.read(column, _times)[0] // units).astype(kind, copy=False)
+    if kind == "float32":
+        return chunk.read_rows(column, fixed_numbers, 1, False, "a sequence").values
+    return chunk.read(column, _integers, name)
+
+
+def times_of(chunk: Chunk) -> Array:
+    """Returns each row's `data.time` in nanoseconds since 1970. A row with none is bad."""
+    assert chunk.data.time
+    times, is_missing = chunk.read(chunk.data.time, _times)
+    if is_missing.any():
+        chunk.refuse(BadCells(np.flatnonzero(is_missing), [NO_TIME]), [chunk.data.time])
+    return times
+
+
+def _times(column: ArrowColumn, data: Data) -> tuple[Array, Array]:
+    source = replace(one_word(""), parse="time", time_unit=data.time_unit)
+    return _one_a_row(nanoseconds_in(column, data, source), "time")
+
+
+def _integers(column: ArrowColumn, data: Data, name: str) -> Array:
+    try:
+        rows = integers_in(column, data, replace(one_word(name), parse="int"))
+        if rows.values.dtype.kind == "i":
+            return _one_a_row(rows, "number")[0]
+        suspects = np.arange(len(column))[np.diff(rows.offsets) > 0]
+        suspects = suspects[[not -(2**63) <= int(x) < 2**63 for x in rows.values[: len(suspects)]]]
+    except BadCells as fault:
+        suspects = fault.rows
+    try:
+        fixed_numbers(taken(column, suspects), data, 1, False, "a sequence")
+    except BadCells as fault:  # It is no number of any type.
+        raise BadCells(suspects[fault.rows], [fault.reason], fault.value) from None
+    # The row is sound, so it must not be skipped.
+    advice = f'Under [data], set sequence_types = {{ "{name}" = "float32" }}.'
+    raise Fault(int(suspects[0]), [f'"{name}" is read as int64, which cannot hold this. {advice}'])
+
+
+def _one_a_row(rows: IdBatch, what: str) -> tuple[Array, Array]:
+    """Returns int64 with 0 for a missing value, and which rows have none."""
+    rows = rows if rows.weights is None else select(rows, rows.weights > 0)
+    if width_of(rows) == 1:
+        return rows.values.astype(np.int64, copy=False), np.zeros(len(rows), bool)
+    if len(several := np.flatnonzero((lengths := np.diff(rows.offsets)) > 1)):
+        raise BadCells(several, [f"an event has one {what}, and this is a list."])
+    values = np.zeros(len(rows), np.int64)
+    values[lengths > 0] = rows.values
+    return values, lengths == 0
