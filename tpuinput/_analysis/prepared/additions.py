@@ -30,6 +30,7 @@ from tpuinput._spec.errors import Error, SpecError, within
 from tpuinput._storage import drafts, objects
 from tpuinput._storage.documents import check_version, exists, read_document
 from tpuinput._storage.files import File
+from tpuinput._storage.listing import list_beside
 from tpuinput._storage.places import Place
 
 VERSION = 1
@@ -106,6 +107,15 @@ def found_in(folder: Place, seconds: int, format: str) -> Additions:
     if found.format != format:
         raise SpecError(f'{folder} has the format "{found.format}". {_ADVICE}')
     return found
+
+
+def period_seconds_of(rows: File) -> int:
+    """Returns the length of the period of a file of rows, or 0 if its folder does not say."""
+    if found := re.fullmatch(rf"(?s)(.*/)[^/]+/{_ROWS_NAME.pattern}", rows.path):
+        with suppress(FileNotFoundError, LookupError, TypeError, ValueError):
+            file = list_beside(rows, found[1] + FILE)
+            return int(json.loads(file.sample(file.size))["period_seconds"])
+    return 0
 
 
 def _additions(top: dict[str, Any]) -> Additions:
