@@ -45,6 +45,8 @@ def define_flags(options: flags.FlagValues) -> None:
     repeated("eval_files", "A file or pattern to evaluate on.")
     what = "The share of the rows to keep out of training and evaluate on, such as 0.2."
     flags.DEFINE_float("holdout", 0.0, what, flag_values=options)
+    what = "With --order_by: keeps its last so many values out of training, and evaluates on them."
+    count("holdout_periods", 0, what, least=0)
     what = "Evaluates the newest checkpoint, and does not train."
     flags.DEFINE_bool("eval_only", False, what, options)
     what = "With --model_dir: evaluates after each epoch, for TensorBoard."
@@ -68,7 +70,7 @@ def define_flags(options: flags.FlagValues) -> None:
     count("checkpoint_every", 1000, "Steps between checkpoints. Each epoch ends in one.")
     count("steps_per_call", 50, "Steps that run between two reports of progress.")
     text("warm_start", "An earlier run's --model_dir to start from. Tables may have grown since.")
-    what = "For --holdout: what a checkpoint was trained on, where an error asks for it."
+    what = "For a holdout: what a checkpoint was trained on, where an error asks for it."
     choice("trained_on", None, "raw prepared other_rows", what)
     repeated("predict", "A file or pattern to score. It needs no label.")
     text("predictions", "The .csv or .parquet file for the scores, in place of standard output.")

@@ -2,11 +2,13 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tpuinput._console import tell
 from tpuinput._spec.checks import INT32_MAX
+from tpuinput._storage.files import File
+from tpuinput._storage.listing import Listing
 from tpuinput._train import metrics
 from tpuinput._train.backend import Backend
 from tpuinput._train.job import limits
@@ -51,6 +53,11 @@ class Pass:
     @property
     def num_rows(self) -> int:
         return self._steps.reader.num_rows
+
+    @property
+    def files(self) -> Sequence[File]:
+        assert isinstance(self._rows.files, Listing)
+        return self._rows.files.files
 
     @property
     def state(self) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from tpuinput._train.job.job import Job
 _T = TypeVar("_T")
 
 
-class ShuffleArguments(TypedDict, total=False):
+class ReadArguments(TypedDict, total=False):
+    history_files: Files | None
     shuffle: bool
     shuffle_buffer_size: int
     seed: int
@@ -41,6 +42,7 @@ class RowSelection:
     shuffle_buffer_size: int | None = None  # The rows shuffled together. None mixes all the files.
     state: Mapping[str, Any] | None = None  # A reader's, if the pass begins after its first step.
     order_by: tuple[str, ...] = ()
+    history_files: Files | None = None
 
     @classmethod
     def for_training(cls, job: Job, epoch: int, state: Mapping[str, Any] | None = None) -> Self:
@@ -54,19 +56,25 @@ class RowSelection:
                 f"{options.seed}. Pass the same."
             )
         seed, columns = options.seed << 32 | epoch, tuple(options.order_by)
-        return cls(job, job.files, (options.holdout, 1), seed, size, state, columns)
+        return cls(job, job.training_files, (options.holdout, 1), seed, size, state, columns)
 
     @classmethod
     def for_evaluation(cls, job: Job) -> Self:
         # Sorted rows can pass limits that hold for training's order. No metric depends on it.
         options, seed = job.options, 0 if job.packs else None
         share = (0, options.holdout or 1)
-        return cls(job, options.eval_files or job.files, share, seed, options.shuffle_buffer_size)
+        size, earlier = options.shuffle_buffer_size, job.history_files
+        return cls(job, job.evaluation_files, share, seed, size, history_files=earlier)
 
     def listed(self, process_index: int, agree: Agree) -> Self:
         """Returns the rows of the files that there are now, so that all readers have the same."""
-        corpus = listed_alike(agree, process_index, lambda: Corpus(self.config, self.files))
-        return dataclasses.replace(self, files=Listing(corpus.files))
+
+        def listing(files: Files) -> Listing:
+            open_corpus = functools.partial(Corpus, self.config, files)
+            return Listing(listed_alike(agree, process_index, open_corpus).files)
+
+        earlier = self.history_files and listing(self.history_files)
+        return dataclasses.replace(self, files=listing(self.files), history_files=earlier)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -79,16 +87,17 @@ class RowSelection:
         return self.job.holdout.old_ids(self.job.origin)
 
     @property
-    def order(self) -> ShuffleArguments:
-        """The keywords of `read` and `feed` that give the order."""
+    def order(self) -> ReadArguments:
+        """The keywords of `read` and `feed` that give the order, and the events before the rows."""
         if self.seed is None:
-            return {"shuffle": False}
+            return {"shuffle": False, "history_files": self.history_files}
         size = self.shuffle_buffer_size
         return {
             "shuffle": size is None,
             "shuffle_buffer_size": size or 0,
             "seed": self.seed,
             "order_by": list(self.order_by),
+            "history_files": self.history_files,
         }
 
     def bound(self, read: Callable[..., _T]) -> Callable[..., _T]:

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from tpuinput import BatchError, Error, SpecError
+from tpuinput._config.model import histories_of
 from tpuinput._console import step_progress, tell
+from tpuinput._order.corpus import Corpus
+from tpuinput._order.sharing import listed_alike
 from tpuinput._storage import drafts
 from tpuinput._storage.places import Place, shown
 from tpuinput._train import metrics
 from tpuinput._train.backend import Backend
 from tpuinput._train.checkpoint import compatibility, leaks
-from tpuinput._train.job import limits
+from tpuinput._train.job import limits, time_split
 from tpuinput._train.job.job import Job
 from tpuinput._train.passes import Pass
 from tpuinput._train.rows import RowSelection
@@ -29,10 +32,26 @@ def train_and_evaluate(backend: Backend, stop: StopSignal) -> Result:
     stop.share(backend.agree)
     if stop.agreed:
         raise StoppedError(NOTHING_TO_SAVE)
+    if backend.job.time_split:
+        _agree_on_periods(backend)
     if not backend.holds_model:
         return _read_only(backend, stop)
     run = _TrainingRun(backend, stop)
     return (None if run.options.eval_only else run.train()) or run.evaluate()
+
+
+def _agree_on_periods(backend: Backend) -> None:
+    """Each host has listed the files by itself, and a new period may have come in between."""
+    job, columns = backend.job, backend.job.options.order_by
+    corpus = listed_alike(
+        backend.agree, backend.process_index, lambda: Corpus(job.config, job.files)
+    )
+    split = time_split.TimeSplit.of(corpus.files, job.options)
+    backend.job = dataclasses.replace(job, time_split=split)
+    if backend.chief:
+        periods = time_split.periods_in(split.held_out, columns)
+        ends = (str(time_split.PeriodName.of(periods[at], columns)) for at in (0, -1))
+        tell(f"holding out {' to '.join(dict.fromkeys(ends))}")
 
 
 def _read_only(backend: Backend, stop: StopSignal) -> Result:
@@ -69,6 +88,7 @@ class _TrainingRun:
             (compatibility.check_warm_start if warm else compatibility.check_resuming)(found, job)
             backend.job = leaks.with_holdout_of(job, found.record, warm=warm, quiet=not self.chief)
         self.record = compatibility.record_of(backend.job)
+        self._from_scratch = not found
         self._saved: str | None = None  # The checkpoint that has the weights as they are now.
         grows = bool(found and compatibility.has_grown(found.record, backend.job))
         if found and not warm:
@@ -80,6 +100,9 @@ class _TrainingRun:
             backend.job = limits.with_remembered(backend.job, self.record.limits)
             if backend.job.raised_limits:
                 self.tell("going on with the limits that an earlier run raised")
+        if found:
+            last = leaks.last_period_of(backend.job, found.record, warm=warm)
+            self.record = dataclasses.replace(self.record, last_period=last)
         step = found.record.step if found else 0
         newest, oldest = np.abs(backend.agree(np.array([step, -step], np.int32)))
         if newest != oldest:
@@ -156,12 +179,12 @@ class _TrainingRun:
         if counted and not totals["weight"]:
             raise BatchError("Every row to evaluate has the sample weight 0.")
         if not counted:
+            by_user = ", since it goes by user" * bool(histories_of(self.job.config))
             raise SpecError(
                 f"--holdout={self.options.holdout} holds out none of the {steps.num_rows} "
-                "rows. Use a larger share, or --eval_files."
+                f"rows{by_user}. Use a larger share, or --eval_files."
             )
-        options = self.options
-        split = "eval_files" if options.eval_files else "holdout" if options.holdout else "files"
+        split = self.options.split
         scores = metrics.report(totals, self.job.config.data.labels, self.job.binary)
         bad = {"bad_rows": int(totals["skipped"])} if self.job.config.data.skips_bad_rows else {}
         return {"step": self.record.step, "split": split, "rows": counted, **bad, **scores}
@@ -170,6 +193,10 @@ class _TrainingRun:
         epoch, interval = self.record.epoch, self.options.checkpoint_every
         rows = RowSelection.for_training(self.job, epoch, self.record.reader)
         steps = self._begin(rows, training=True, done=(first := self.record.epoch_step))
+        last = time_split.last_period(steps.files, self.options.order_by)
+        if self.record.step or not self._from_scratch:
+            last = time_split.later(self.record.last_period, last)
+        self.record = dataclasses.replace(self.record, last_period=last)
         title = f"epoch {epoch + 1}/{self.options.epochs}"
         with step_progress(title, steps.total, quiet=not self.chief) as show:
             while self.record.epoch == epoch:

@@ -11,7 +11,6 @@ import tensorflow as tf
 import tpuinput
 from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.train.runs import assert_same_weights, near, script
-from tpuinput._train.job import limits
 from tpuinput._train.tf import strategies
 from tpuinput._train.tf.backend import TfStepRunner
 
@@ -32,7 +31,7 @@ LONG_ROWS = (300, 301, 500)  # The first two are in step 10.
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(limits, "SAMPLED_ROWS", SAMPLE)
+    monkeypatch.setattr("tpuinput._train.job.job.SAMPLED_ROWS", SAMPLE)
 
 
 def job_in(folder, top="", long_rows=LONG_ROWS, name="rows.csv"):
@@ -157,7 +156,7 @@ def test_a_model_too_large_to_rehearse_gets_all_its_input(train, tmp_path, monke
 @pytest.mark.large
 def test_two_processes_raise_them_for_a_batch_of_one(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        f"from tpuinput._train.job import limits\nlimits.SAMPLED_ROWS = {SAMPLE}"
+        f"from tpuinput._train.job import job\njob.SAMPLED_ROWS = {SAMPLE}"
     )
     job = [2, *job_in(tmp_path, long_rows=(500, 501)), "--framework=jax", "--rehearse"]
     raised = script("launch_local", *job, env=os.environ | {"PYTHONPATH": str(tmp_path)})

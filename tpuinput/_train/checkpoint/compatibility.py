@@ -5,14 +5,16 @@ import re
 from typing import Any
 
 from tpuinput import SpecError
-from tpuinput._config.columns import for_serving, used_joins
-from tpuinput._config.model import PARSES, Data, statistics_of
+from tpuinput._config.columns import for_serving, sequences_of, used_joins
+from tpuinput._config.histories.section import EVENT_KEYS
+from tpuinput._config.model import PARSES, Config, Data, histories_of, statistics_of
 from tpuinput._train.checkpoint.record import FoundCheckpoint, RunRecord
 from tpuinput._train.job.job import Job, with_data
 
 # How the training files are written. Files for evaluation may be written another way.
 _FORMAT_KEYS = ("columns", "decimal", "encoding", "quoting", "backslash_escapes")
 _SIZE_KEYS = {"vocabulary_size", "vocabulary"}
+_IF_SET_KEYS = {"history", "sequences"}  # A record that lacks one had none.
 _DATA = "[data]"
 _MODEL = "--model"
 DENSE_WIDTHS = "the dense widths"
@@ -39,9 +41,11 @@ def _settings_of(job: Job) -> dict[str, Any]:
 
 
 def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
-    """Returns what turns the files into ids and numbers: for `[data]`, and for each feature."""
+    """Returns what turns the files into ids and numbers: for `[data]`, histories and features."""
     data, sources = job.origin.data, job.origin.sources
     hashes = any(source.reads_words for source in sources.values()) or bool(used_joins(job.origin))
+    histories = _rules_of_histories(job.origin)
+    hashes |= bool(histories)  # Their users are words, as the keys of a join are.
     has_times = any(source.time_part for source in sources.values())
     of_data = _stored(data, "label", "sample_weight", "columns", "decimal")
     of_data["dense_transform"] = _transforms_of(data)
@@ -60,7 +64,9 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
         booleans = "as_written" if is_first else "as_integers"
         of_data["strip_spaces"] = data.strip_spaces if is_first else data.strip_spaces is not False
         of_data["hash_booleans"] = data.hash_booleans or booleans
-    rules = {_DATA: of_data}
+    if data.sequences:
+        of_data["sequences"] = sorted(data.sequences)
+    rules = {_DATA: of_data} | histories
     for path, source in sources.items():
         rule = _stored(source, "column", "parse", "separator", "weights", "padding")
         rule |= _stored(source.spec.table, "combiner", "vocabulary_size")
@@ -69,8 +75,26 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
             rule["boundaries"] = [] if source.quantiles else list(source.boundaries)
         if source.vocabulary:
             rule["vocabulary"] = _stored(source.vocabulary, "oov_buckets", "size", "digest")
-        keys = ("max_length", "sequence", "truncate", "padding_id", "on_invalid")
-        rules[f'feature "{path}"'] = rule | _stored(source.spec, *keys)
+        rule = ({"history": source.history} if source.history else {}) | rule
+        rule |= _stored(source.spec, "max_length", "sequence", "truncate")
+        rules[f'feature "{path}"'] = rule | _stored(source.of_event.spec, *EVENT_KEYS)
+    return rules
+
+
+def _rules_of_histories(config: Config) -> dict[str, dict[str, Any]]:
+    """Returns what chooses the events that a model sees. `min_length` only chooses rows."""
+    data, rules = config.data, {}
+    for history in histories_of(config):
+        numbers = list(map(history.own_name, sequences_of(config, history)))
+        if numbers or any(one.history == history.name for one in config.sources.values()):
+            rules[f"[histories.{history.name}]"] = {
+                "by": sorted(history.by),
+                "length": history.length,
+                "where": {k: sorted(set(one), key=repr) for k, one in history.where.items()},
+                "time": data.time,
+                # A sequence of times is in that unit, even where the files need none.
+                "time_unit": data.time_unit or ("s" if data.time in numbers else None),
+            }
     return rules
 
 
@@ -196,8 +220,8 @@ def check_unchanged(found: FoundCheckpoint, job: Job, *, training: bool, remedy:
             raise refuse(name, then, value)
     # The features come first: a change of theirs can change what is recorded of [data].
     for place, old in sorted(saved.rules.items(), reverse=True):
-        new = now.rules[place]
-        for key, then in old.items():
+        new = now.rules.get(place, {})
+        for key, then in (dict.fromkeys(_IF_SET_KEYS & new.keys()) | old).items():
             applies = training or key not in _FORMAT_KEYS
             if applies and then != new.get(key) and not _only_takes_more(key, old, new):
                 raise refuse(f"{place}: {key}", repr(then), repr(new.get(key)))

@@ -1,17 +1,48 @@
-"""Keeps the rows that a checkpoint was trained on out of --holdout."""
+"""Keeps the rows that a checkpoint was trained on out of those that are held out."""
 
 import dataclasses
 
 import numpy as np
 
 from tpuinput import SpecError, read, to_ids
+from tpuinput._config.model import histories_of
 from tpuinput._console import step_progress
 from tpuinput._spec.nest import flatten
 from tpuinput._train.checkpoint.record import RunRecord
 from tpuinput._train.job.job import Job
+from tpuinput._train.job.time_split import PeriodName, last_period, periods_in
 
 _BATCH_SIZE = 4096
 _IF_OTHER_ROWS = "If it was trained on none of these rows, pass --trained_on=other_rows."
+
+
+def last_period_of(job: Job, saved: RunRecord, *, warm: bool) -> PeriodName | None:
+    """Returns the last period that a checkpoint has seen, or refuses to hold that one out."""
+    options, then = job.options, saved.last_period
+    if not job.time_split:
+        return then
+    held_out = [
+        PeriodName.of(file, options.order_by)
+        for file in periods_in(job.time_split.held_out, options.order_by)
+    ]
+    is_known = then is not None and then.compares_with(held_out[0])
+    if options.trained_on == "other_rows" and (warm or not is_known):
+        return last_period(job.time_split.training, options.order_by)
+    if then is None or not is_known:
+        problem = (
+            "It does not record where its files end among these periods. If it was trained on none "
+            f"from {held_out[0]} on, pass --trained_on=other_rows. Otherwise use a new --model_dir."
+        )
+    elif (unseen := sum(one.key > then.key for one in held_out)) == len(held_out):
+        return then
+    else:
+        advice = "Add a later period, or train anew in another --model_dir."
+        advice = f"Pass --holdout_periods={unseen}." if unseen else advice
+        problem = f"Its files go up to {then}, and {held_out[0]} is held out. {advice}"
+        problem += f" {_IF_OTHER_ROWS}" if warm else ""
+    raise SpecError(
+        f"--holdout_periods could score rows that the checkpoint was trained on. {problem}"
+    )
 
 
 def with_holdout_of(job: Job, saved: RunRecord, *, warm: bool, quiet: bool) -> Job:
@@ -44,6 +75,8 @@ def _mismatch(job: Job, saved: RunRecord, quiet: bool) -> str:
             return ""
         by = f"split_by = {list(now.columns)}" if now.columns else "ids, until it is prepared again"
         return f"It held out rows by split_by = {list(then.columns)}, and this data goes by {by}."
+    if histories_of(job.config):
+        return "It held out single rows, and histories need whole users. Use --eval_files."
     if job.names_split:
         return "It held out rows by their ids, so leave split_by out of the config."
     if then.prepared is None:

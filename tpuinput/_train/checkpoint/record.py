@@ -12,8 +12,9 @@ from tpuinput._storage.documents import check_version
 from tpuinput._storage.places import Place
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import CHECKPOINT_NAMES
+from tpuinput._train.job.time_split import PeriodName
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 KEPT = 3
 
 
@@ -29,6 +30,8 @@ class RunRecord:
     reader: dict[str, Any] | None = None  # Its state after those steps; None between two epochs.
     ended_reader: dict[str, Any] | None = None  # Under --order_by, its state as an epoch ended.
     limits: dict[str, Any] | None = None  # Those that the trainer has raised; see `job/limits.py`.
+    # No file that the weights were trained on, before a warm start too, is of a later period.
+    last_period: PeriodName | None = None  # None if that is not known.
 
     @property
     def position(self) -> str:
@@ -49,6 +52,9 @@ class RunRecord:
         fields.pop("mixes_files", None)  # Formats 2 and 3. The reader's state has the order.
         if version < 3:
             fields |= _added_in_format_3(fields.get("rules", {}))  # Format 1 has no rules.
+        if period := fields.get("last_period"):
+            columns, values, seconds = period
+            fields["last_period"] = PeriodName(tuple(columns), tuple(values), seconds)
         holdout = fields.pop("holdout")
         return cls(**fields, holdout=Holdout(**holdout | {"columns": tuple(holdout["columns"])}))
 

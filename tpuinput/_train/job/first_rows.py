@@ -10,24 +10,32 @@ from tpuinput import BatchError, Config, IdBatch, Topology, profile, read, to_id
 from tpuinput._analysis.derived.sample import doubts_about
 from tpuinput._analysis.scale import scale_advice
 from tpuinput._analysis.unknown import unused_first_token
-from tpuinput._config.model import dense_widths, joins_of, sources_of, vocabularies_of
+from tpuinput._config.model import dense_widths, histories_of, joins_of, sources_of, vocabularies_of
 from tpuinput._console import tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._spec.nest import flatten
 from tpuinput._train.job.frameworks import framework_of_checkpoints
-from tpuinput._train.job.job import SAMPLED_ROWS, Job
+from tpuinput._train.job.job import Job, rows_to_sample
+from tpuinput._train.job.time_split import TimeSplit, check_not_earlier
 
 ROWS_SEEN = 4096
 
 
 def with_first_rows(job: Job) -> Job:
-    """Reads the first rows, and returns the job with its task and its dense widths."""
+    """Reads the first rows, and returns the job with its task, dense widths and time split."""
     options = job.options
     config = job.config_with_split if options.holdout else job.config
     with warnings.catch_warnings(action="ignore"):  # The passes show them, each on one host.
-        if options.eval_files:
-            next(read(job.config, options.eval_files, per_host_batch_size=1))
-        batch = next(read(config, job.files, per_host_batch_size=ROWS_SEEN))
+        if options.holdout_periods:
+            split = TimeSplit.of(Corpus(config, job.files).files, options)
+            job = dataclasses.replace(job, time_split=split)
+        if options.eval_files and config.prepared_from and histories_of(config):
+            check_not_earlier(*(Corpus(config, x).files for x in (options.eval_files, job.files)))
+        if options.eval_files or job.time_split:
+            held_out, earlier = job.evaluation_files, job.history_files
+            next(read(job.config, held_out, per_host_batch_size=1, history_files=earlier))
+        first = job.files if options.eval_only else job.training_files
+        batch = next(read(config, first, per_host_batch_size=ROWS_SEEN))
     _, ids = flatten(to_ids(job.plan.features, batch["features"]))  # The plan's may be narrower.
     widths = widths_in(job.config, job.files)
     for files in filter(None, (job.files, options.eval_files)):
@@ -41,7 +49,7 @@ def with_first_rows(job: Job) -> Job:
                 stacking=None,
                 replicate_below=0,
             )
-            profile(job.config, job.files, plan, sample=SAMPLED_ROWS)
+            profile(job.config, job.files, plan, sample=rows_to_sample(job.config, plan))
         _check_scale(job, scale_advice(job.config, widths, np.abs(batch["dense"]).max(axis=0)))
     if options.task == "auto":
         is_binary = np.isin(batch["label"].reshape(ROWS_SEEN, -1), (0, 1)).all(axis=0)

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits
-from tpuinput._config.model import dense_widths
+from tpuinput._analysis.survey import affordable_rows
+from tpuinput._config.model import dense_widths, histories_of
 from tpuinput._console import tell
 from tpuinput._model.architecture import TowerSizes, binary_outputs, embedding_shapes
 from tpuinput._pack.machine import memory_limit
 from tpuinput._plan.memory import table_bytes
 from tpuinput._plan.plan import view_of
 from tpuinput._spec.topology import parse_tpu
+from tpuinput._storage.documents import Files
+from tpuinput._storage.listing import Listing
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.options import TrainOptions
+from tpuinput._train.job.time_split import TimeSplit
 
 DEFAULT_CPU_REPLICAS = 2
 MAX_REHEARSED = 8  # Hosts that a rehearsal reads for one by one, and replicas that it trains on.
@@ -37,6 +41,24 @@ class Job:
     tpu: str = ""  # The slice that it runs on, or is rehearsed for.
     found_widths: tuple[int, ...] = ()  # Of `origin`'s dense columns, once a file has told.
     raised_limits: bool = False  # Whether a batch has passed the limits that it fitted itself.
+    time_split: TimeSplit | None = None  # Under --holdout_periods, once the files are listed.
+
+    @property
+    def training_files(self) -> Files:
+        return Listing(self.time_split.training) if self.time_split else self.files
+
+    @property
+    def evaluation_files(self) -> Files:
+        if self.time_split:
+            return Listing(self.time_split.held_out)
+        return self.options.eval_files or self.files
+
+    @property
+    def history_files(self) -> Files | None:
+        """The files that give the evaluated rows of a raw log their earlier events."""
+        is_raw_log = histories_of(self.config) and not self.config.prepared_from
+        has_others = self.time_split.training if self.time_split else self.options.eval_files
+        return self.training_files if is_raw_log and has_others else None
 
     @property
     def origin(self) -> Config:
@@ -95,6 +117,10 @@ class Job:
 
 def with_data(config: Config, **changes: Any) -> Config:
     return dataclasses.replace(config, data=dataclasses.replace(config.data, **changes))
+
+
+def rows_to_sample(config: Config, plan: Plan) -> int:
+    return min(SAMPLED_ROWS, affordable_rows(config, plan))
 
 
 def changed_features(plan: Plan, change: Callable[[str, FeatureSpec], FeatureSpec]) -> Any:

@@ -16,7 +16,9 @@ from tpuinput._pack.minibatches import Agree
 from tpuinput._pack.pack import measure
 from tpuinput._pack.results import Stats
 from tpuinput._plan.limits import buffer_size
-from tpuinput._train.job.job import SAMPLED_ROWS, Job
+from tpuinput._storage.documents import Files
+from tpuinput._storage.listing import Listing
+from tpuinput._train.job.job import Job, rows_to_sample
 
 _HEADROOM = 0.25  # More than `profile` adds, since each raise costs a compilation.
 _KEYS = [field.name for field in dataclasses.fields(Limits)]
@@ -32,8 +34,10 @@ def with_fitted_limits(job: Job) -> Job:
     if job.plan.on_overflow == "drop":
         tell('with no --limits, on_overflow = "drop" drops nothing: the limits are raised instead.')
         job = job.with_plan(on_overflow="error")
-    files = job.files + [file for file in job.options.eval_files if file not in job.files]
-    found = profile(job.config, files, job.plan, sample=SAMPLED_ROWS)
+    files: Files = job.files + [file for file in job.options.eval_files if file not in job.files]
+    if job.time_split:  # A sample always has the last rows.
+        files = Listing([*job.time_split.training, *job.time_split.held_out])
+    found = profile(job.config, files, job.plan, sample=rows_to_sample(job.config, job.plan))
     tell(f"fitted the limits on {found.results['rows']:,} of {found.results['total_rows']:,} rows")
     return dataclasses.replace(job, plan=found.plan)
 

@@ -6,11 +6,21 @@ import os
 import re
 from collections.abc import Sequence
 
-from tpuinput import Error, FeatureSpec, SpecError, Topology, check, load_config, load_limits
+from tpuinput import (
+    Config,
+    Error,
+    FeatureSpec,
+    SpecError,
+    Topology,
+    check,
+    load_config,
+    load_limits,
+)
 from tpuinput._config.columns import used_joins
-from tpuinput._config.model import vocabularies_of
+from tpuinput._config.model import histories_of, value_rules, vocabularies_of
 from tpuinput._console import UsageError, tell
 from tpuinput._model import user_model
+from tpuinput._spec.checks import quoted
 from tpuinput._storage.places import Place, shown
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.frameworks import JAX_CLUSTER, direct_path, matches_itself
@@ -37,6 +47,8 @@ def load_job(
         raise SpecError(
             f'{shown(config_path)} names no label to learn. Put label = "COLUMN" under [data].'
         )
+    if options.holdout and histories_of(config):
+        _check_holds_out_users(config)
     size, tpu = options.global_batch_size, ""
     if options.strategy == "tpu" or options.rehearse:
         plan = config.plan(options.tpu, global_batch_size=size)
@@ -61,6 +73,28 @@ def load_job(
     return _checked_for_tpu(job) if tpu else job
 
 
+def _check_holds_out_users(config: Config) -> None:
+    """A holdout by anything else would put held-out events into the histories of training rows."""
+    origin, columns = config.prepared_from or config, Holdout.of(config).columns
+    by_time = (
+        "Hold out the latest period instead: run `tpuinput prepare --period=1d`, and pass "
+        "--order_by=period --holdout_periods=1."
+    )
+    if not columns:
+        each = (f"[histories.{one.name}] goes by {quoted(one.by)}" for one in histories_of(config))
+        raise SpecError(
+            "With histories, --holdout keeps whole users out, by a column of the log that every "
+            f"history goes by. Here there is none: {', '.join(each)}. {by_time}"
+        )
+    words = {name for one in origin.sources.values() if one.reads_words for name in one.columns}
+    as_written = value_rules(origin.data, is_text=True).hash_floats == "as_written"
+    if as_written and not words.isdisjoint(columns):
+        raise SpecError(
+            'Under hash_floats = "as_written", --holdout would take 7 and 7.0 for two users, and a '
+            f'history takes them for one. Set hash_floats = "as_integers". Or: {by_time}'
+        )
+
+
 def _checked_for_tpu(job: Job) -> Job:
     findings = check(job.plan, job.tpu, optimizer="adagrad")
     if failures := [finding.message for finding in findings if not finding.ok]:
@@ -79,6 +113,11 @@ def _checked_for_tpu(job: Job) -> Job:
 
 def _check_pod(job: Job) -> None:
     options, pod = job.options, f"{job.tpu} has {job.plan.topology.num_hosts} hosts"
+    if histories := histories_of(job.config):
+        raise SpecError(
+            f"{pod}, which read without Python and so cannot cut [histories.{histories[0].name}]. "
+            "Use --framework=jax."
+        )
     if not options.tpu_name and not options.rehearse:
         raise UsageError(f"{pod}. Name the TPU VM with --tpu_name.")
     texts = [file for file in job.files + options.eval_files if _NOT_TFRECORD.search(shown(file))]
@@ -110,16 +149,19 @@ def _check_pod(job: Job) -> None:
 
 def _with_static_widths(job: Job) -> Job:
     """With no embedding hardware, ids enter the cores' program, whose shapes are static."""
-    sources = job.config.sources
+    lengths = {one.name: one.length for one in histories_of(job.config)}
 
     def bounded(path: str, spec: FeatureSpec) -> FeatureSpec:
-        if not spec.max_length and sources[path].is_multivalent:
+        source = job.config.sources[path]
+        one = job.origin.sources[path].of_event if source.history else source
+        if not spec.max_length and one.is_multivalent:
             raise SpecError(
                 f'feature "{path}" has rows of any length, and {job.tpu} takes one static width. '
                 "Give it a max_length; `tpuinput profile` shows the longest row.",
                 path=path,
             )
-        return dataclasses.replace(spec, max_length=spec.max_length or 1)
+        width = lengths[source.history] if source.history else 1
+        return dataclasses.replace(spec, max_length=spec.max_length or width)
 
     return job.with_plan(features=changed_features(job.plan, bounded))
 

@@ -10,7 +10,8 @@ _FLAGS_OF_STRATEGY = {
     "mirrored": ("replicas",),
     "tpu": ("tpu", "tpu_name", "zone", "project", "limits"),
 }
-_FLAGS_OF_TRAINING = ("holdout", "eval_files", "eval_only", "warm_start", "rehearse", "order_by")
+_SPLITS = ("holdout", "holdout_periods", "eval_files")
+_FLAGS_OF_TRAINING = (*_SPLITS, "eval_only", "warm_start", "rehearse", "order_by")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,7 @@ class TrainOptions:
     rehearse: bool
     eval_files: list[str]
     holdout: float
+    holdout_periods: int
     eval_only: bool
     eval_each_epoch: bool
     global_batch_size: int | None
@@ -55,6 +57,11 @@ class TrainOptions:
     def serves(self) -> bool:
         return bool(self.predict or self.export)
 
+    @property
+    def split(self) -> str:
+        """What is evaluated, as the metrics name it."""
+        return next((name for name in _SPLITS if getattr(self, name)), "files")
+
     def with_framework(self, name: str) -> "TrainOptions":
         return dataclasses.replace(self, framework=name, given=self.given | {"framework"})
 
@@ -76,12 +83,21 @@ class TrainOptions:
         """Refuses flags that contradict each other, or the data files."""
         if not has_files and not self.serves:
             raise UsageError("Give at least one data file after the config.")
-        if self.holdout and self.eval_files:
-            raise UsageError("Give --holdout or --eval_files, not both.")
+        splits = [name for name in _SPLITS if getattr(self, name)]
+        if splits[1:]:
+            raise UsageError(f"Give --{splits[0]} or --{splits[1]}, not both.")
+        if self.holdout_periods and not self.order_by:
+            raise UsageError(
+                "--holdout_periods needs --order_by: the column of folders such as day=7, or "
+                "period for those of `tpuinput prepare --period=1d`."
+            )
         if not all(self.order_by):
             raise UsageError("--order_by takes a column, such as day, or several between commas.")
-        if self.trained_on and not self.holdout:
-            raise UsageError("--trained_on is for --holdout.")
+        is_by_time = self.holdout_periods and self.trained_on == "other_rows"
+        if self.trained_on and not (self.holdout or is_by_time):
+            raise UsageError(
+                "--trained_on is for --holdout, or as other_rows for --holdout_periods."
+            )
         if self.eval_only and not self.model_dir:
             raise UsageError("--eval_only needs the --model_dir of a trained model.")
         if self.eval_only and self.warm_start:
