@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpuinput._batch.id_batch import Array, IdBatch, ragged, select
 from tpuinput._config.columns import used_joins
-from tpuinput._config.model import Config, sources_of, structure_of
+from tpuinput._config.model import Config, histories_of, sources_of, structure_of
 from tpuinput._feed.skipped import SkippedRows
 from tpuinput._order.epoch import Epoch
 from tpuinput._parse.rows import no_rows
@@ -49,8 +49,8 @@ def read_dataset(
 
     TFRecord files are read by TensorFlow ops, so that dataset can be checkpointed or sent to a
     tf.data service, with `shuffle=True` too. Other formats, records that need text parsed,
-    vocabularies, joins, and `shuffle_buffer_size` alone go through `tpuinput.read` in this process.
-    So do all files under `on_bad_row = "skip"`, unless `allow_python` is False.
+    vocabularies, joins, histories, and `shuffle_buffer_size` alone go through `tpuinput.read` in
+    this process. So do all files under `on_bad_row = "skip"`, unless `allow_python` is False.
 
     Args:
         config: A config from `load_config`, or its path.
@@ -71,7 +71,8 @@ def read_dataset(
         A dataset of dicts with a static batch size, already sharded. `"features"` holds an int64
         `RaggedTensor` for each feature, ready for `clean`; if any has weights, it holds the pair
         `(ids, weights)`. Then come `"dense"`, `"mask"`, and those of `"label"`, `"lengths"`,
-        `"sample_weight"`, `"split"`, `"keep"` and `"skipped"` that the config asks for.
+        `"sample_weight"`, `"split"`, `"keep"`, `"sequences"` and `"skipped"` that the config asks
+        for.
     """
     epoch = Epoch(
         config,
@@ -127,6 +128,7 @@ def _dataset(
 
     # TensorFlow's parser stops at a record that is damaged or no Example, where ours can skip it.
     prefers_python = allow_python and first.corpus.given_config.data.skips_bad_rows
+    allow_ops = allow_ops and not histories_of(first.corpus.given_config)
     dataset = records_dataset(epochs, passes) if allow_ops and not prefers_python else None
     if dataset is None:
         if not allow_python:
@@ -138,6 +140,12 @@ def _dataset(
 
 
 def _needs_python(epoch: Epoch) -> SpecError:
+    for history in histories_of(epoch.corpus.given_config):
+        return SpecError(
+            f"[histories.{history.name}] is cut in Python, from prepared data too, and this "
+            "dataset must be TensorFlow ops alone. Read it in a Python process on each host, as "
+            "JAX does (--framework=jax), or train on a TPU of one host."
+        )
     if not epoch.settings.shuffle and epoch.settings.window:
         return SpecError(
             "shuffle_buffer_size alone needs Python, and this dataset must be TensorFlow ops "

@@ -8,7 +8,15 @@ import tensorflow as tf
 
 from tpuinput import Error, FeatureSpec, Topology
 from tpuinput._config.columns import model_columns
-from tpuinput._config.model import dense_widths, with_joins
+from tpuinput._config.histories.views import of_rows
+from tpuinput._config.model import (
+    Config,
+    FeatureSource,
+    dense_widths,
+    sources_of,
+    with_joins,
+    with_sources,
+)
 from tpuinput._console import tell
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.job import Job, changed_features, plan_to_trace
@@ -55,6 +63,18 @@ def trace(job: Job) -> None:
         tell(f"left out: in the trace, a table had at most {_MAX_TRACED_ROWS:,} rows.")
 
 
+def _of_one_table(config: Config) -> Config:
+    """Returns a config whose joined columns and histories are columns of the rows themselves."""
+
+    def own(source: FeatureSource) -> FeatureSource:
+        if not source.history:
+            return source
+        weights = f"weights/{source.path}" if source.is_weighted else None
+        return FeatureSource(source.path, source.spec, f"ids/{source.path}", "int", "|", weights)
+
+    return with_joins(with_sources(of_rows(config), map(own, sources_of(config))), ())
+
+
 def _one_row(job: Job) -> pa.Table:
     """Returns a table with the job's columns. Its files may be where only the hosts reach."""
     data = job.config.data
@@ -82,8 +102,10 @@ def _shrunk(job: Job, cores: int) -> Job:
     )
     widths = dense_widths(job.config)  # As the table has them.
     # The table has no columns for a split, and the cores' program is the same for any holdout.
-    small = dataclasses.replace(small, config=with_joins(job.config, ()))  # It has those columns.
-    return dataclasses.replace(small, files=[_one_row(job)], found_widths=widths, holdout=Holdout())
+    small = dataclasses.replace(small, config=_of_one_table(job.config))
+    return dataclasses.replace(
+        small, files=[_one_row(small)], found_widths=widths, holdout=Holdout()
+    )
 
 
 def _check(name: str, program: bridge.BridgedProgram) -> None:
