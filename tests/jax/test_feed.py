@@ -13,6 +13,8 @@ from jax.sharding import Mesh
 
 import tpuinput
 import tpuinput.jax
+from tests.parse.histories import logs
+from tpuinput._feed.narrowing import check_sequences_fit_int32
 
 CONFIG = """
 global_batch_size = 16
@@ -150,3 +152,36 @@ def test_wrong_arguments_are_refused_at_once(job):
         tpuinput.jax.feed(*job, host_index=0)
     with pytest.raises(tpuinput.SpecError, match="limits"):
         tpuinput.jax.feed(config, rows, dataclasses.replace(plan, limits=None), mesh)
+
+
+@pytest.mark.filterwarnings("ignore:.*have no match in")
+@pytest.mark.parametrize("sparsecores", [0, 4])
+def test_the_times_of_histories_arrive_whole_or_not_at_all(job, tmp_path, sparsecores):
+    log, path = logs.random_log(0), logs.write_config(tmp_path)
+    files, expected = logs.write_log(tmp_path, log), logs.expected(log)
+
+    def found(name):
+        config = tpuinput.load_config(path)
+        plan = config.plan(topology=tpuinput.Topology(1, 4, sparsecores))
+        plan = tpuinput.profile(config, files, plan, steps=10).plan
+        batches = list(tpuinput.jax.feed(config, files, plan, job[3], shuffle=False))
+        assert [x.data.shape[0] for x in batches[0]["sequences"][name].addressable_shards] == [
+            4
+        ] * 4
+        return np.concatenate([batch["sequences"][name] for batch in batches])[: len(log)]
+
+    times = np.array([row["seen.time"] for row in expected.values()])
+    with pytest.raises(tpuinput.BatchError, match=r'"seen.time".*JAX_ENABLE_X64=1.*"float32"'):
+        found("seen.time")
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(found("seen.time"), times)
+    path.write_text(path.read_text().replace('"float32"', '"float32", "seen.time" = "float32"'))
+    np.testing.assert_array_equal(found("seen.time"), times.astype(np.float32))
+    assert found("bought.number").tolist() == [row["bought.number"] for row in expected.values()]
+
+
+def test_a_host_whose_own_times_fit_stops_with_the_others():
+    batch = {"sequences": {"seen.time": np.array([[-(2**31), 2**31 - 1]])}}
+    check_sequences_fit_int32(batch, np.copy)
+    with pytest.raises(tpuinput.BatchError, match="over 32 bits"):
+        check_sequences_fit_int32(batch, np.ones_like)

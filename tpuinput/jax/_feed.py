@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tpuinput._config.model import Config
 from tpuinput._feed.dense import dense_features
 from tpuinput._feed.feed import feed as host_feed
+from tpuinput._feed.narrowing import check_sequences_fit_int32
 from tpuinput._pack.minibatches import Agree
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.checks import whole_number
@@ -57,7 +58,8 @@ def feed(
         A dataset of the dicts of `tpuinput.feed`. With SparseCores, `"packed"` is
         jax-tpu-embedding's `PreprocessedInput`, and `"replicated"` has `Packed.replicated`.
         Without, `"features"` has clean `(ids, weights)` for each feature, whose width is its
-        `max_length`, or else the next power of two.
+        `max_length`, or else the next power of two. Unless JAX has 64-bit types enabled, integer
+        `"sequences"` are int32, and a batch with a larger number raises `BatchError`.
     """
     from tpuinput.jax._grain import FeedDataset  # Grain is slow to load; only this needs it.
 
@@ -94,6 +96,8 @@ def feed(
 def _on_devices(
     plan: Plan, rows: NamedSharding, pooled: Agree | None, batch: dict[str, Any]
 ) -> dict[str, Any]:
+    if not jax.config.jax_enable_x64:
+        check_sequences_fit_int32(batch, pooled)
     if "packed" in batch:
         packed = batch["packed"]
         batch = batch | {"packed": to_input(packed), "replicated": packed.replicated}

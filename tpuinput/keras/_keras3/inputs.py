@@ -173,6 +173,15 @@ def check_rows(given: Sequence[Given]) -> None:
         common_rows(list(known), list(known.values()))
 
 
+def narrows_integers() -> bool:
+    """Tells whether the backend cuts an int64 to 32 bits."""
+    if _compat.BACKEND != "jax":
+        return False
+    import jax
+
+    return not jax.config.jax_enable_x64
+
+
 def check_fits_backend(data: Any) -> None:
     """Refuses integers that JAX would silently cut to 32 bits."""
     if _compat.BACKEND != "jax":

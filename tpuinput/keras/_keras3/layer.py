@@ -16,7 +16,7 @@ from tpuinput.keras._keras3.lookup import lookup_dense
 from tpuinput.keras._keras3.model.wrappers import wrap_model_methods
 from tpuinput.keras._keras3.tables.holder import LayerTables
 from tpuinput.keras._shared import functional, saving
-from tpuinput.keras._shared.masks import safe_for_padding
+from tpuinput.keras._shared.masks import masks_by_lengths, safe_for_padding
 from tpuinput.keras._shared.other_keras import refuse_use_by
 from tpuinput.keras._shared.settings import NotBuiltError, Settings, vector_shape
 
@@ -126,7 +126,7 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
 
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         """Calls the layer on tensors, on a batch, or on any form of ids that `to_ids` takes."""
-        settings = self.settings
+        settings, whole = self.settings, inputs
         inputs, weights = _inputs.features_and_weights(settings, inputs, weights)
         inputs, weights = functional.traded(settings, inputs, weights)
         given = settings.matched(inputs, weights, some=bool(kwargs.get("serving")))
@@ -139,7 +139,10 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
             self.build(settings.nested(paths, map(_inputs.shape_of, ids)) if is_whole else None)
         if any(gain is not None for gain in gains):
             kwargs["weights"] = settings.nested(paths, gains)
-        return super().__call__(settings.nested(paths, ids), **kwargs)
+        vectors = super().__call__(settings.nested(paths, ids), **kwargs)
+        for sequence, mask in masks_by_lengths(settings, whole, given, vectors):
+            _compat.set_mask(sequence, safe_for_padding(keras.ops.convert_to_tensor(mask)))
+        return vectors
 
     def call(self, inputs: Any, weights: Any = None, serving: bool = False) -> Any:
         """Returns each feature's vectors: `[batch, dim]`, or `[batch, max_length, dim]`.

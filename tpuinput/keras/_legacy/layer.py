@@ -21,7 +21,7 @@ from tpuinput.keras._legacy.settings import Initializer, LegacySettings
 from tpuinput.keras._legacy.tables.holder import Hardware, TableHolder
 from tpuinput.keras._legacy.versions import recommenders_layer, refuse_keras_3
 from tpuinput.keras._shared import batches, functional, tf_blocks
-from tpuinput.keras._shared.masks import safe_for_padding
+from tpuinput.keras._shared.masks import masks_by_lengths, safe_for_padding
 from tpuinput.keras._shared.tf_blocks import Masked, are_packed
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._ids.locating import FeatureInput
@@ -93,7 +93,7 @@ class TPUEmbedding(TableHolder):
     def __call__(self, inputs: Any, weights: Any = None, **kwargs: Any) -> Any:
         """Calls the layer on tensors, or on any form of ids that `tpuinput.to_ids` takes."""
         refuse_keras_3(inputs)
-        settings = self._settings
+        settings, whole = self._settings, inputs
         if weights is None:
             inputs, weights = _inputs.unpaired(inputs, settings)
         else:
@@ -113,6 +113,9 @@ class TPUEmbedding(TableHolder):
             vectors = super().__call__(ids, **kwargs)
         if batch_size.is_exporting() and not are_packed(given):
             self._mask_again(given, vectors)
+        for sequence, mask in masks_by_lengths(settings, whole, given, vectors):
+            if (by_weights := get_mask(sequence)) is not None:
+                set_mask(sequence, tf.logical_or(by_weights, mask))
         return vectors
 
     def _build_for(self, given: list[FeatureInput], serving: bool) -> None:

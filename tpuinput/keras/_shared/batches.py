@@ -32,10 +32,12 @@ def inputs_of(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in batch.items() if key not in _NOT_INPUTS}
 
 
-def request_of(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what a served model gets too: the features, and any dense columns."""
+def requests_of(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns what a served model may get, from the least to the most."""
     has_dense = "dense" in batch and batch["dense"].shape[-1] != 0
-    return {key: batch[key] for key in ("features", "dense")[: 1 + has_dense]}
+    least = {key: batch[key] for key in ("features", "dense")[: 1 + has_dense]}
+    with_numbers = [least | {"sequences": batch["sequences"]}] if "sequences" in batch else []
+    return [least, *with_numbers, inputs_of(batch)]
 
 
 def features_in(settings: Settings, inputs: Any) -> Any:
@@ -53,6 +55,9 @@ def unpaired(inputs: Any, features: Any, holds_floats: Any) -> tuple[Any, Any]:
         features: The nest that the ids follow.
         holds_floats: Tells whether all of a nest's arrays are floats, or gives None if it has none.
     """
+    is_listed = isinstance(inputs, list) and [isinstance(x, Mapping) for x in inputs] == [True] * 2
+    if is_listed and isinstance(features, Mapping):  # Keras builds a loaded model on such a list.
+        return inputs[0], inputs[1]
     if type(inputs) is not tuple or len(inputs) != 2:
         return inputs, None
     if isinstance(features, Mapping):

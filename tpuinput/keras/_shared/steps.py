@@ -24,15 +24,20 @@ _INPUTS = "tpuinput_inputs"  # Of a batch that `parts_of` makes around any other
 
 
 class _RunningStep(threading.local):
-    mask: Any = None
+    batch: Mapping[str, Any] | None = None
 
 
 _running = _RunningStep()
 
 
+def running_batch() -> Mapping[str, Any] | None:
+    """Returns the batch that Keras's step is working on."""
+    return _running.batch
+
+
 def real_rows() -> Any:
-    """Returns the mask of the batch that Keras's step is working on, or None."""
-    return _running.mask
+    """Returns the mask of that batch, or None."""
+    return None if _running.batch is None else _running.batch["mask"]
 
 
 def wraps_method(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -111,12 +116,12 @@ def supervised(keras: KerasVersion, model: Any, parts: tuple[Any, Any, Any]) -> 
 @contextlib.contextmanager
 def called_on(keras: KerasVersion, model: Any, batch: Mapping[str, Any]) -> Iterator[Any]:
     """Yields the model's input for a batch. Inside the block, `real_rows` gives its mask."""
-    before, _running.mask = _running.mask, batch["mask"]
+    before, _running.batch = _running.batch, batch
     try:
         with _model_input(keras, model, batch) as inputs:
             yield inputs
     finally:
-        _running.mask = before
+        _running.batch = before
 
 
 def _model_input(

@@ -20,6 +20,10 @@ from tpuinput.keras._shared.steps import no_label
 
 # Each `compile` makes a new tracker of the loss, and so needs a new build.
 _built_for: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# What a model's build config has in place of Keras's own, which has no types, and only the shapes
+# that `build` was first tried with.
+build_configs: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+INTEGER_SEQUENCES = "tpuinput_integer_sequences"
 
 
 def is_built_for_steps(model: keras.Model) -> bool:
@@ -59,6 +63,7 @@ def symbolic(values: Any) -> Any:
 
     def one(value: Any) -> Any:
         dtype = keras.backend.standardize_dtype(value.dtype)
+        dtype = "int32" if dtype == "int64" and inputs.narrows_integers() else dtype
         return keras.KerasTensor((None, *value.shape[1:]), dtype)
 
     return keras.tree.map_structure(one, values, none_is_leaf=False)
@@ -83,20 +88,24 @@ def build(
     label = outline.get("label") if label is None else symbolic(label)
     if takes_label and label is None:
         raise no_label()
-    forms = [batches.request_of(outline), batches.inputs_of(outline)]
+    forms = batches.requests_of(outline)
     _build(version, model, forms if takes_label else [*forms, outline], label, has_loss)
 
 
 def _build(
     version: Keras3, model: keras.Model, forms: list[Any], label: Any, has_loss: bool
 ) -> None:
-    """Keras records the first of the forms of input that has all the keys that the model reads."""
+    """It records the first of the forms of input that has all the keys that the model reads."""
     declared = version.inputs_of(model)
     if declared is None and not all(layer.built for layer in _compat.layers_in(model)):
-        for x in forms[:-1]:
-            with contextlib.suppress(KeyError):
-                _compat.trace_shapes(model, x)
+        served = next((x for x in forms[:-1] if _runs_on(model, x)), forms[-1])
         _compat.trace_shapes(model, forms[-1])
+        if served is not forms[0]:
+            numbers = served.get("sequences", {})
+            build_configs[model] = {
+                "input_shape": keras.tree.map_structure(lambda one: one.shape, served),
+                INTEGER_SEQUENCES: [name for name in numbers if "int" in numbers[name].dtype],
+            }
     if has_loss and not is_built_for_steps(model):
         if batches.rank_of(label) == 1:
             label = keras.KerasTensor((None, 1), label.dtype)
@@ -105,3 +114,16 @@ def _build(
         weights = keras.KerasTensor((None,)) if has_own_loss else None  # As the steps give it.
         _compat.build_for_steps(model, (x, label, weights))
         _built_for[model] = weakref.ref(_compat.loss_tracker(model))
+
+
+def _runs_on(model: keras.Model, x: Any) -> bool:
+    """Builds the model for that input, unless it reads a key that the input lacks."""
+    try:
+        if not model.built and type(model).build is keras.Model.build:
+            # Keras would only warn of the missing key, and take the model for built.
+            with keras.name_scope(model.name, caller=model), contextlib.suppress(TypeError):
+                _compat.trace_shapes(model.call, x)
+        _compat.trace_shapes(model, x)
+    except KeyError:
+        return False
+    return True

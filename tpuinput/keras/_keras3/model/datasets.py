@@ -6,13 +6,16 @@ import jax
 import keras
 import tensorflow as tf
 
+from tpuinput._feed.narrowing import too_wide_sequence
 from tpuinput._spec import nest
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._keras3 import inputs
 from tpuinput.keras._shared.batches import is_batch
+from tpuinput.keras._shared.masks import has_length_in
 from tpuinput.keras._shared.settings import Settings
 from tpuinput.tf._assertions import check, plain_python
 from tpuinput.tf._elements import map_elements
+from tpuinput.tf._sparsecore.lengths import before_gaps, has_gaps
 
 
 def for_jax(dataset: tf.data.Dataset, settings: list[Settings]) -> tf.data.Dataset:
@@ -30,6 +33,10 @@ def for_jax(dataset: tf.data.Dataset, settings: list[Settings]) -> tf.data.Datas
             _refuse_sharding_by_keras()
             batch = {key: value for key, value in batch.items() if key != "keep"}
             batch["features"] = _cleaned(batch, specs, settings[0])
+            if numbers := batch.get("sequences"):
+                batch["sequences"] = {
+                    k: _checked(numbers[k], too_wide_sequence(k)) for k in numbers
+                }
             return (batch, *rest) if rest else batch
         return tf.nest.map_structure(_checked, element)
 
@@ -54,15 +61,19 @@ def _cleaned(batch: dict[str, Any], specs: dict[str, Any], first: Settings) -> A
     for path, one, gain in zip(structure.paths, leaves, gains, strict=True):
         if path in specs:
             spec = inputs.rules_left(specs[path], first.cleaned)
-            places.append(
-                inputs.clean_place(*inputs.clean_in_graph(path, spec, one, gain, batch["mask"]))
-            )
+            clean = inputs.clean_in_graph(path, spec, one, gain, batch["mask"])
+            lengths = clean.lengths
+            if spec.sequence and has_gaps(one, gain):
+                lengths = before_gaps(clean.weights)
+                if has_length_in(batch, path, spec, one):
+                    lengths = batch["lengths"][path]
+            places.append(inputs.clean_place(clean.ids, clean.weights, lengths))
         else:
             places.append(_checked(one))
     return structure.unflatten(places)
 
 
-def _checked(tensor: Any) -> Any:
+def _checked(tensor: Any, message: str = inputs.too_wide("a large integer")) -> Any:
     if tensor is None or not tensor.dtype.is_integer:
         return tensor
     if not isinstance(tensor, tf.Tensor):
@@ -72,5 +83,5 @@ def _checked(tensor: Any) -> Any:
         )
     narrow = jax.dtypes.canonicalize_dtype(tensor.dtype.as_numpy_dtype)
     fits = tf.reduce_all(tf.cast(tf.cast(tensor, narrow), tensor.dtype) == tensor)
-    with tf.control_dependencies([check(fits, inputs.too_wide("a large integer"))]):
+    with tf.control_dependencies([check(fits, message)]):
         return tf.identity(tensor)

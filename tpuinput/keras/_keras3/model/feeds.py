@@ -11,12 +11,13 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._feed.feed import Feed, Rounds
+from tpuinput._feed.narrowing import check_sequences_fit_int32
 from tpuinput._plan.plan import Plan, view_of
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.topology import Topology
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.buffers import packed_features
-from tpuinput.keras._keras3.inputs import clean_places, is_packed_batch, no_plan
+from tpuinput.keras._keras3.inputs import clean_places, is_packed_batch, narrows_integers, no_plan
 from tpuinput.keras._shared.batches import is_batch
 
 _ON_HOST = ("packed", "replicated", "keep")
@@ -43,6 +44,8 @@ def one_batch(data: Any, layers: list[Any]) -> Any:
 
 
 def _as_arrays(plan: Plan, batch: Mapping[str, Any], agree: Any = None) -> dict[str, Any]:
+    if narrows_integers():
+        check_sequences_fit_int32(batch, agree)
     if "packed" in batch:
         features = packed_features(plan, batch)
     else:

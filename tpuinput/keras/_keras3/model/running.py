@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tpuinput._feed.narrowing import check_sequences_fit_int32
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._keras3 import _compat, faults, inputs
 from tpuinput.keras._keras3.model import building, feeds
@@ -62,9 +63,11 @@ def call(
     """Is `Model.__call__`, for a loop, a step or an outer model of the user's own."""
     if not (layers := version.layers_in(model)):
         return method(model, *more, **named)
-    inputs.check_fits_backend((more, named))
     data, declared = more[0] if more else None, version.inputs_of(model)
     is_whole = inputs.is_packed_batch(data) or is_batch(data)
+    if is_whole and inputs.narrows_integers():
+        check_sequences_fit_int32(more[0])  # The next check would give advice on ids.
+    inputs.check_fits_backend((more, named))
     is_ours = is_whole or functional.holds_buffers(version, data)
     if not is_ours or _compat.only_finds_shapes() or is_batch(declared):
         return method(model, *more, **named)

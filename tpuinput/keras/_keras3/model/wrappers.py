@@ -10,7 +10,7 @@ import keras
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.model import building, running
 from tpuinput.keras._keras3.model.padding import leave_out_padding
-from tpuinput.keras._keras3.model.signatures import signature_for
+from tpuinput.keras._keras3.model.signatures import polymorphic_shapes, signature_for
 from tpuinput.keras._keras3.model.version import Keras3
 from tpuinput.keras._shared.batches import is_padded_step
 from tpuinput.keras._shared.steps import take_batches, wraps_method
@@ -44,8 +44,28 @@ def wrap_model_methods(layer_class: Any) -> None:
     def export(method: _Method, model: Any, *arguments: Any, **keywords: Any) -> Any:
         call = inspect.signature(method).bind(model, *arguments, **keywords)
         if call.arguments.get("input_signature") is None:
-            call.arguments["input_signature"] = signature_for(version, model)
+            signature = call.arguments["input_signature"] = signature_for(version, model)
+            is_saved_model = call.arguments.get("format", "tf_saved_model") == "tf_saved_model"
+            is_from_jax = _compat.BACKEND == "jax" and is_saved_model
+            if is_from_jax and (shapes := polymorphic_shapes(version, model, signature)):
+                given = call.kwargs.get("jax2tf_kwargs") or {}
+                options = {"jax2tf_kwargs": {"polymorphic_shapes": shapes} | given}
+                return method(*call.args, **call.kwargs | options)
         return method(*call.args, **call.kwargs)
+
+    @wraps_method(keras.Model, "get_build_config")
+    def get_build_config(method: _Method, model: Any) -> Any:
+        config = method(model)
+        if config and "input_shape" in config:
+            return config | building.build_configs.get(model, {})
+        return config
+
+    @wraps_method(keras.Model, "build_from_config")
+    def build_from_config(method: _Method, model: Any, config: Any) -> Any:
+        if config and (key := building.INTEGER_SEQUENCES) in config:
+            building.build_configs[model] = {key: list(config[key])}
+            config = {name: value for name, value in config.items() if name != key}
+        return method(model, config)
 
     (_wrap_for_jax if _compat.BACKEND == "jax" else _wrap_for_tensorflow)(version)
 

@@ -144,7 +144,7 @@ def _keys_to_serve(
 ) -> list[str]:
     """Returns the keys of a request if the model runs on those, and else the fewest that do."""
     batch, *others = arguments
-    for inputs in (batches.request_of(batch), batches.inputs_of(batch)):
+    for inputs in batches.requests_of(batch):
         with contextlib.suppress(Exception):  # A missing key may become any error in user code.
             _trace(model, [inputs, *others], keywords)
             return list(inputs)
