@@ -12,7 +12,7 @@ from pyarrow import compute, feather, fs
 
 import tpuinput
 from tests.analysis.offline.logs import shop_rows, write_shop
-from tests.analysis.offline.test_prepare import contents
+from tests.analysis.prepared.test_prepare import contents
 from tests.parse.test_words import SIZE, hashed
 from tests.samples import one_feature, rows_of, written, xs_of
 

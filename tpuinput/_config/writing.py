@@ -14,7 +14,7 @@ def keys_of(owner: Any, *keys: str) -> dict[str, Any]:
     """Returns those of the attributes that are set."""
     found = {key: getattr(owner, key) for key in keys}
     found = {key: dict(one) if isinstance(one, Mapping) else one for key, one in found.items()}
-    return {key: value for key, value in found.items() if value not in (None, "", ())}
+    return {key: value for key, value in found.items() if value not in (None, "", (), {})}
 
 
 def data_keys(data: Data) -> dict[str, Any]:

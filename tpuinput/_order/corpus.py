@@ -22,7 +22,7 @@ from tpuinput._config.model import (
 )
 from tpuinput._order.entry_points import EntryPoint, EntryPoints
 from tpuinput._order.held_log import HeldLog
-from tpuinput._order.workers import Prefetches, thread_pool
+from tpuinput._order.workers import Prefetches, after_fork, thread_pool
 from tpuinput._pack.machine import MAX_THREADS, usable_cpus
 from tpuinput._parse.features import parse_block, with_widths_of
 from tpuinput._parse.histories.sequences import with_types_of
@@ -130,6 +130,7 @@ class Corpus:
         self._prepared: PreparedRows | None = None
         if histories_of(config) and config.prepared_from:
             self._prepared = PreparedRows(config)
+            after_fork(self._prepared, PreparedRows.renew_locks)
         elif histories_of(config):
             others = [] if history_files is None else list_files(history_files, filesystem, hold)
             self._config = cache(partial(_with_first_shapes, config, [*others, *self.files]))

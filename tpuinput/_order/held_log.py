@@ -13,7 +13,7 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config, histories_of
 from tpuinput._order.shuffle import random_order
-from tpuinput._order.workers import map_ahead, thread_pool
+from tpuinput._order.workers import after_fork, map_ahead, thread_pool
 from tpuinput._pack.machine import memory_limit
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.histories import grouping
@@ -83,6 +83,10 @@ class HeldLog:
         self._files, self._all = set(files), list(dict.fromkeys([*history_files, *files]))
         self._mixes, self._lock = mixes, threading.Lock()
         self._grouped: _Grouped | None = None
+        after_fork(self, HeldLog._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def source(self, file: File) -> Source:
         return self._loaded().files[file]

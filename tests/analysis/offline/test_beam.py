@@ -9,7 +9,7 @@ import pytest
 import tpuinput
 from tests.analysis import simulation
 from tests.analysis.offline.logs import shop_rows, write_shop
-from tests.analysis.offline.test_prepare import NO_LIMITS, contents
+from tests.analysis.prepared.test_prepare import NO_LIMITS, contents
 from tpuinput._analysis.runners import beam
 from tpuinput._cli.main import main
 

@@ -9,7 +9,7 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import RunnerResult
 import tpuinput
 from tests.analysis.offline.clusters import before_the_shuffle, on_beam, watch_jobs
 from tests.analysis.offline.logs import shop_rows, write_shop
-from tests.analysis.offline.test_prepare import NO_LIMITS, contents
+from tests.analysis.prepared.test_prepare import NO_LIMITS, contents
 from tpuinput._analysis.prepared import shards
 from tpuinput._analysis.runners import exchange
 from tpuinput._analysis.runners.beam import BeamRunner

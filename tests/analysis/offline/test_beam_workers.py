@@ -19,7 +19,7 @@ from tests.analysis.offline.clusters import (
     with_mounts,
 )
 from tests.analysis.offline.logs import shop_rows, write_shop
-from tests.analysis.offline.test_prepare import NO_LIMITS, contents
+from tests.analysis.prepared.test_prepare import NO_LIMITS, contents
 from tests.buckets.service import KEY, SECRET
 from tpuinput._analysis.runners import beam as beam_module
 from tpuinput._cli.main import main

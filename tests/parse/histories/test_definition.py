@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*have no match in")
 
 
 def prepared(config, files, out, **options):
-    tpuinput.prepare(config, files, out, steps=1000, **options)
+    tpuinput.prepare(config, files, out, tpu="v5e-4", **options)  # It needs no limits.
     return tpuinput.load_config(out / "config.toml"), out / "data"
 
 
@@ -122,7 +122,7 @@ def test_a_feed_packs_the_ids_of_read_within_the_limits_of_profile(tmp_path, is_
     config = tpuinput.load_config(config)
     if is_prepared:
         config, files = prepared(config, files, tmp_path / "ready", shards=3)
-    plan = tpuinput.profile(config, files, config.plan(), steps=1000, headroom=0).plan
+    plan = tpuinput.profile(config, files, config.plan("v5p-8"), steps=1000, headroom=0).plan
     for order in ({"shuffle": False}, {"shuffle": True, "seed": 3}):
         read = list(tpuinput.read(config, files, per_host_batch_size=16, **order))
         for fed, batch in zip(tpuinput.feed(config, files, plan, **order), read, strict=True):

@@ -136,7 +136,7 @@ def check_same_meaning(then: Config, now: Config, folder: Place) -> None:
         new[place] = _as_before(then.sources[path], now.sources[path], old[place], new[place])
     if set(then.data.missing) <= set(now.data.missing):
         new["[data]"]["missing"] = old["[data]"]["missing"]
-    for place in old | new:
+    for place in sorted(old | new, reverse=True):  # A feature can change the default split_by.
         before, after = old.get(place, {}), new.get(place, {})
         for key in (key for key in before | after if before.get(key) != after.get(key)):
             was, is_now = (repr(one[key]) if key in one else "unset" for one in (before, after))
@@ -219,8 +219,8 @@ def row_files(data: Place) -> list[str]:
     return sorted(paths, key=natural_key)
 
 
-def publish(target: Place, data: Place, draft: Place, now: Additions) -> None:
-    """Puts the draft's rows in place. The folder must have a config that can read them."""
+def publish(target: Place, data: Place, draft: Place, now: Additions, files: int) -> None:
+    """Puts the draft's files of rows in place. The folder must have a config that can read them."""
 
     def place(path: str) -> None:
         if data.is_local:
@@ -228,13 +228,20 @@ def publish(target: Place, data: Place, draft: Place, now: Additions) -> None:
         objects.move(draft / path, data / path)
 
     with objects.naming(target, " cannot be written"):
-        objects.for_each(place, row_files(draft))
+        objects.for_each(place, paths := row_files(draft))
+        stores = map(store_files.file_name, now.runs[-1].stores.names.values())
+        if len(paths) != files or not {*paths, *stores} <= set(objects.files_in(data)):
+            raise _not_alone(target)
         objects.put(target / FILE, now.text().encode())
 
 
 def check_alone(target: Place, earlier: Additions) -> None:
     if found_in(target, earlier.seconds, earlier.format) != earlier:
-        raise SpecError(f"Another run has added to {target} meanwhile. Run this one again.")
+        raise _not_alone(target)
+
+
+def _not_alone(target: Place) -> SpecError:
+    return SpecError(f"Another run has written in {target} meanwhile. Run this one again after it.")
 
 
 def remove_old_copies(target: Place, *configs: str) -> None:

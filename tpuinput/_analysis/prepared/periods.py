@@ -22,7 +22,7 @@ from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import SpecError
 
-MAX_PERIODS = 20_000  # Of one run.
+MAX_PERIODS, MAX_FILES = 20_000, 1_000_000  # Of one run.
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
 
 
@@ -80,6 +80,14 @@ def _check_count(counts: Counter[int]) -> None:
         raise SpecError(
             f"The rows lie in over {MAX_PERIODS:,} periods, each of which would be a folder. Use a "
             "longer period, or check time_unit under [data]."
+        )
+
+
+def check_files(count: int) -> None:
+    if count > MAX_FILES:
+        raise SpecError(
+            f"With histories, each period has a file for each shard. That makes {count:,} files, "
+            f"and a run may write {MAX_FILES:,}. Use a longer period."
         )
 
 

@@ -144,7 +144,8 @@ class Preparation:
             with objects.naming(target, " cannot be written"):
                 _put_settings(target, text, copies, found)
             now = earlier.after(inputs, written.shards, written.by_shard)
-            additions.publish(target, data, draft, now)
+            files = sum(one.files for one in written.by_shard.values())
+            additions.publish(target, data, draft, now, files)
         additions.remove_old_copies(target, text, old_text)  # A running job may have the old one.
         return self._figures(written, found.results, len(inputs))
 
@@ -173,7 +174,9 @@ class Preparation:
             else:
                 wanted = self.shards or shards_needed(config, sample(), rows)
             shards = min(wanted, rows, MAX_SHARDS)
-            if self.seconds and not histories_of(config):
+            if self.seconds and histories_of(config):
+                periods.check_files(sum(min(count, shards) for count in counts.values()))
+            elif self.seconds:
                 each = tuple(-(-count * shards // rows) for count in counts.values())
                 sharding, shards = (
                     periods.PeriodSharding(shared, *timed, (*counts,), each),

@@ -11,7 +11,7 @@ from tpuinput._config.model import TIME_UNITS, Config, Data
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import Walk
 from tpuinput._parse.derived.times import nanoseconds_in
-from tpuinput._parse.faults import BadCells
+from tpuinput._parse.faults import BadCells, rows_holding
 from tpuinput._parse.ids import integers_in
 from tpuinput._parse.numbers import fixed_numbers
 from tpuinput._plan.plan import FrozenMap
@@ -82,8 +82,7 @@ def _integers(column: ArrowColumn, data: Data, name: str) -> Array:
         rows = integers_in(column, data, replace(one_word(name), parse="int"))
         if rows.values.dtype.kind == "i":
             return _one_a_row(rows, "number")[0]
-        suspects = np.arange(len(column))[np.diff(rows.offsets) > 0]
-        suspects = suspects[[not -(2**63) <= int(x) < 2**63 for x in rows.values[: len(suspects)]]]
+        suspects = rows_holding(rows.offsets, rows.values >= 2**63)
     except BadCells as fault:
         suspects = fault.rows
     try:

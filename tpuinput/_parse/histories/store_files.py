@@ -110,10 +110,14 @@ class PreparedRows:
 
     def __init__(self, config: Config) -> None:
         self._config, self._stored = config, views.as_stored(config)
-        self._lock = threading.Lock()
-        self._loading = weakref.WeakValueDictionary[str, threading.Lock]()
+        self.renew_locks()
         self._in_use = weakref.WeakValueDictionary[str, EventStore]()
         self._kept = OrderedDict[str, EventStore]()
+
+    def renew_locks(self) -> None:
+        """For a forked child, in which the threads that held them are gone."""
+        self._lock = threading.Lock()
+        self._loading = weakref.WeakValueDictionary[str, threading.Lock]()
 
     def parse(self, block: Block, *, check_ids: bool = True) -> Rows:
         """Is `parse_block`, and gives what `EventStore.attached_to` does."""
