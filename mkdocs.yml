@@ -11,6 +11,7 @@ nav:
       - tutorials/jax.md
   - Guides:
       - guides/features.md
+      - guides/histories.md
       - guides/preparing.md
       - guides/limits.md
       - guides/compile-check.md

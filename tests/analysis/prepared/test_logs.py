@@ -53,7 +53,9 @@ def test_histories_take_less_room_than_the_rows(large):
 def test_a_reader_holds_few_stores_and_reads_each_about_once(large, monkeypatch):
     monkeypatch.setattr(store_files, "_KEPT_BYTES", 0)
     decoded, loads, most, users = store_files.decoded, [], 0, []
-    monkeypatch.setattr(store_files, "decoded", lambda file: loads.append(file) or decoded(file))
+    monkeypatch.setattr(
+        store_files, "decoded", lambda x, **how: loads.append(x) or decoded(x, **how)
+    )
     job = large / "ready/config.toml", large / "ready/data"
     order = {"shuffle": True, "shuffle_buffer_size": 1024, "num_threads": 1}
     for step, batch in enumerate(tpuinput.read(*job, per_host_batch_size=256, **order)):

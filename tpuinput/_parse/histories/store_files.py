@@ -24,6 +24,7 @@ import pyarrow as pa
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.histories import views
 from tpuinput._config.model import Config, histories_of
+from tpuinput._pack.machine import memory_limit
 from tpuinput._parse.features import parse_block
 from tpuinput._parse.histories.cutting import EventStore
 from tpuinput._parse.histories.grouping import Events, with_earlier
@@ -38,8 +39,9 @@ VERSION = 1
 FOLDER = "_events"  # A listing of the rows' files passes over it, by its name.
 DRAFT_PREFIX = "_adding-"  # Of a folder in data/, whose rows are not yet part of it.
 _KEPT_BYTES = 2**29  # Of stores that no row in hand needs.
+_KEPT_SHARE = 16  # Of the machine's memory, for periods: each needs the stores of the last again.
 _ROWS_PATH = re.compile(
-    rf"(?s)(.*?)(?:{DRAFT_PREFIX}\w+/)?(?:period=[^/]*/)?part-\d+-\d+-([0-9a-f]{{16}})\.\w+"
+    rf"(?s)(.*?)(?:{DRAFT_PREFIX}\w+/)?(period=[^/]*/)?part-\d+-\d+-([0-9a-f]{{16}})\.\w+"
 )
 _SIZES, _KEYS, _TIMES, _METADATA = "sizes", "keys", "time_steps", b"tpuinput"
 
@@ -79,17 +81,22 @@ def encoded(store: StoreContents, *, is_open: bool) -> pa.Buffer:
     return sink.getvalue()
 
 
-def decoded(file: File) -> StoreContents:
+def decoded(file: File, *, to_merge: bool = True) -> StoreContents:
+    """Unless `to_merge`, a store that needs no earlier one comes with no keys and no times."""
     download = file.download([(0, file.size)])
     with file.reading(), file.open(download and download.start(is_due=True)) as stream:
         content = stream.read_buffer()
     if not file.path.endswith(file_name(name_of(content))):
         raise file.damaged("its bytes do not have the digest in its name")
-    reader = pa.ipc.open_file(content, options=pa.ipc.IpcReadOptions(use_threads=False))
-    notes = json.loads(reader.schema.metadata[_METADATA])
+    schema = pa.ipc.open_file(content).schema
+    notes = json.loads(schema.metadata[_METADATA])
     with within(file.name):
         check_version("event store", notes["version"], VERSION)
-    batch, lists = reader.get_batch(0), dict[str, dict[str, pa.Array]]()
+    unused = () if to_merge or notes["earlier"] else (_KEYS, _TIMES)
+    fields = [n for n, name in enumerate(schema.names) if name.partition("/")[2] not in unused]
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    batch = pa.ipc.open_file(content, options=options).get_batch(0)
+    lists: dict[str, dict[str, pa.Array]] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         history, _, own = name.partition("/")
         lists.setdefault(history, {})[own] = column.values
@@ -112,7 +119,7 @@ class PreparedRows:
         self._config, self._stored = config, views.as_stored(config)
         self.renew_locks()
         self._in_use = weakref.WeakValueDictionary[str, EventStore]()
-        self._kept = OrderedDict[str, EventStore]()
+        self._kept, self._kept_bytes = OrderedDict[str, EventStore](), 0
 
     def renew_locks(self) -> None:
         """For a forked child, in which the threads that held them are gone."""
@@ -137,30 +144,31 @@ class PreparedRows:
                 f"{rows.name} does not have the name that tpuinput prepare gave it, which tells "
                 "where its histories are. Put the name back, or prepare again."
             )
-        folder, name = found.groups()
+        folder, period, name = found.groups()
+        most = max(_KEPT_BYTES, memory_limit() // _KEPT_SHARE * bool(period))
         with self._lock:
             loading = self._loading.setdefault(name, threading.Lock())
         with loading:
             if (store := self._in_use.get(name)) is None:
                 store = self._in_use[name] = self._loaded(rows, folder, name)
         with self._lock:
+            self._kept_bytes += store.nbytes * (self._kept.pop(name, None) is None)
             self._kept[name] = store
-            self._kept.move_to_end(name)
-            while sum(one.nbytes for one in self._kept.values()) > _KEPT_BYTES:
-                self._kept.popitem(last=False)
+            while self._kept_bytes > most:
+                self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
         return store
 
     def _loaded(self, rows: File, folder: str, name: str) -> EventStore:
-        def contents(name: str) -> StoreContents:
+        def contents(name: str, to_merge: bool = True) -> StoreContents:
             try:
-                return decoded(list_beside(rows, folder + file_name(name)))
+                return decoded(list_beside(rows, folder + file_name(name)), to_merge=to_merge)
             except FileNotFoundError as error:
                 raise SpecError(
                     f"{error} is missing, and holds events for the histories of {rows.name}. Copy "
                     f"all of a prepared folder's data, and delete nothing in {FOLDER}."
                 ) from None
 
-        own, merged = contents(name), {}
+        own, merged = contents(name, to_merge=False), {}
         for history in histories_of(self._config):
             earlier = (contents(one).histories[history.name] for one in own.earlier)
             merged[history.name], _ = with_earlier(
