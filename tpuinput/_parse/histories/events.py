@@ -9,10 +9,10 @@ import pyarrow as pa
 from pyarrow import compute
 
 from tpuinput._batch.cleaning import clean
-from tpuinput._batch.id_batch import Array, IdBatch, width_of
+from tpuinput._batch.id_batch import Array, IdBatch, uniform, width_of
 from tpuinput._config.columns import columns_behind, sequences_of, user_columns
 from tpuinput._config.histories import views
-from tpuinput._config.model import Config, FeatureSource, History, histories_of
+from tpuinput._config.model import Config, Data, FeatureSource, History, histories_of
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.faults import BadCells
 from tpuinput._parse.features import rows_of
@@ -22,7 +22,7 @@ from tpuinput._parse.joins.keys import keys_in
 from tpuinput._parse.joins.side_table import side_tables
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
-from tpuinput._sources.layouts import array_of, taken
+from tpuinput._sources.layouts import ArrowColumn, array_of, taken
 
 GAP = -1  # In a sequence's stored ids: an event whose value is empty or was dropped.
 TIME = "\0time"
@@ -115,10 +115,15 @@ def counted_by_where(chunk: Chunk, history: History) -> Array:
     """Tells which rows have one of the listed values in each column. They compare as keys do."""
     counts = np.ones(len(chunk.loaded), bool)
     for name, values in history.where.items():
-        keys, wanted = chunk.read(name, keys_in, name), keys_in(array_of(values), chunk.data, name)
-        is_wanted = compute.is_in(keys.words(), wanted.words()).to_numpy(zero_copy_only=False)
-        counts &= keys.by_row(is_wanted.astype(np.int32)) > 0
+        counts &= chunk.read_rows(name, listed_in, name, values).values > 0
     return counts
+
+
+def listed_in(column: ArrowColumn, data: Data, name: str, values: Sequence[object]) -> IdBatch:
+    """Returns 1 for each cell that has one of the values, and 0 for any other."""
+    keys, wanted = keys_in(column, data, name), keys_in(array_of(values), data, name)
+    is_wanted = compute.is_in(keys.words(), wanted.words()).to_numpy(zero_copy_only=False)
+    return uniform(np.maximum(keys.by_row(is_wanted.astype(np.int32)), 0), len(column), 1)
 
 
 def _keys(chunk: Chunk, by: Sequence[str]) -> pa.Array:

@@ -54,13 +54,17 @@ def _are_integers(column: ArrowColumn) -> bool:
 
 def numbers_of(chunk: Chunk, name: str, kind: str) -> Array:
     """Returns a column under `sequences`, for a chunk of events. A missing number is 0."""
-    column, data = own_name(name), chunk.data
-    if column == data.time:
+    return chunk.read_rows(own_name(name), sequence_in, name, kind).values.astype(kind, copy=False)
+
+
+def sequence_in(column: ArrowColumn, data: Data, name: str, kind: str) -> IdBatch:
+    """Is `numbers_of` for a column of cells, such as a side table's."""
+    if own_name(name) == data.time:
         units = TIME_UNITS["ns"] // TIME_UNITS[data.time_unit or "s"]
-        return (chunk.read(column, _times)[0] // units).astype(kind, copy=False)
+        return uniform(_times(column, data)[0] // units, len(column), 1)
     if kind == "float32":
-        return chunk.read_rows(column, fixed_numbers, 1, False, "a sequence").values
-    return chunk.read(column, _integers, name)
+        return fixed_numbers(column, data, 1, False, "a sequence")
+    return uniform(_integers(column, data, name), len(column), 1)
 
 
 def times_of(chunk: Chunk) -> Array:
