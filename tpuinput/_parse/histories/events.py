@@ -92,13 +92,16 @@ def _one_at_most(chunk: Chunk, source: FeatureSource, ids: IdBatch) -> Array | N
         return None
     if len(several := np.flatnonzero((lengths := np.diff(ids.offsets)) > 1)):
         names = columns_behind(chunk.config, source)
-        reason = (
-            f'feature "{source.path}" is a sequence, which has one id for each event, and this has '
-            "several. Leave sequence out to pool them, or take the first, as in column = "
-            f'"{source.named(names[0])}[0]".'
-        )
-        chunk.refuse(BadCells(several, [reason]), names, source.path)
+        chunk.refuse(BadCells(several, [several_ids(chunk.config, source)]), names, source.path)
     return lengths
+
+
+def several_ids(config: Config, source: FeatureSource) -> str:
+    return (
+        f'feature "{source.path}" is a sequence, which has one id for each event, and this has '
+        "several. Leave sequence out to pool them, or take the first, as in column = "
+        f'"{source.named(columns_behind(config, source)[0])}[0]".'
+    )
 
 
 def _without(rows: Rows, places: Array, errors: Array | None) -> Rows:

@@ -95,8 +95,16 @@ def _integers(column: ArrowColumn, data: Data, name: str) -> Array:
     except BadCells as fault:  # It is no number of any type.
         raise BadCells(suspects[fault.rows], [fault.reason], fault.value) from None
     # The row is sound, so it must not be skipped.
+    raise Fault(int(suspects[0]), [no_int64(name)])
+
+
+def no_int64(name: str) -> str:
     advice = f'Under [data], set sequence_types = {{ "{name}" = "float32" }}.'
-    raise Fault(int(suspects[0]), [f'"{name}" is read as int64, which cannot hold this. {advice}'])
+    return f'"{name}" is read as int64, which cannot hold this. {advice}'
+
+
+def several_in_event(what: str) -> str:
+    return f"an event has one {what}, and this is a list."
 
 
 def _one_a_row(rows: IdBatch, what: str) -> tuple[Array, Array]:
@@ -105,7 +113,7 @@ def _one_a_row(rows: IdBatch, what: str) -> tuple[Array, Array]:
     if width_of(rows) == 1:
         return rows.values.astype(np.int64, copy=False), np.zeros(len(rows), bool)
     if len(several := np.flatnonzero((lengths := np.diff(rows.offsets)) > 1)):
-        raise BadCells(several, [f"an event has one {what}, and this is a list."])
+        raise BadCells(several, [several_in_event(what)])
     values = np.zeros(len(rows), np.int64)
     values[lengths > 0] = rows.values
     return values, lengths == 0
