@@ -92,14 +92,15 @@ def needed_columns(config: Config) -> dict[str, str]:
 
 
 def model_columns(config: Config) -> tuple[str, ...]:
-    """Returns the columns that a model reads, joined or not."""
-    names = [name for one in sources_of(config) for name in (*one.columns, one.weights) if name]
-    return tuple(dict.fromkeys([*names, *config.data.dense]))
+    """Returns the columns that a model reads, with those of side tables and of histories."""
+    each = ((one, name) for one in sources_of(config) for name in (*one.columns, one.weights))
+    names = [one.named(name) for one, name in each if name]
+    return tuple(dict.fromkeys([*names, *config.data.dense, *config.data.sequences]))
 
 
 def input_columns(config: Config) -> tuple[str, ...]:
     """Returns the columns that a request to a model brings."""
-    return _with_keys(config, model_columns(config))
+    return with_keys(config, model_columns(config))
 
 
 def default_split(config: Config) -> tuple[str, ...]:
@@ -111,13 +112,18 @@ def default_split(config: Config) -> tuple[str, ...]:
     if histories_of(config):
         return tuple(name for name in user_columns(config) if not join_of(config, name))
     ids = (name for one in sources_of(config) for name in one.columns)
-    return _with_keys(config, [*ids, *config.data.dense])
+    return with_keys(config, [*ids, *config.data.dense])
 
 
-def _with_keys(config: Config, names: Iterable[str]) -> tuple[str, ...]:
-    """Puts a join's keys in the place of its columns."""
-    each = (join.keys if (join := join_of(config, name)) else [name] for name in names)
-    return tuple(dict.fromkeys(name for group in each for name in group))
+def with_keys(config: Config, names: Iterable[str]) -> tuple[str, ...]:
+    """Puts a join's keys in the place of its columns: "seen.movieId" for "seen.movies.year"."""
+
+    def keys_for(name: str) -> Iterable[str]:
+        if history := history_of(histories_of(config), name):
+            return [f"{history.name}.{key}" for key in keys_for(history.own_name(name))]
+        return join.keys if (join := join_of(config, name)) else [name]
+
+    return tuple(dict.fromkeys(key for name in names for key in keys_for(name)))
 
 
 def one_word(column: str) -> FeatureSource:

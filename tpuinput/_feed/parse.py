@@ -18,6 +18,10 @@ def parse(config: Config | PathLike) -> Callable[[Any], dict[str, Any]]:
     under `keep` or `split_by`: without them `"label"` is None, and the others are left out. The ids
     are checked, and left for `to_ids` or `pack` to clean. A bad cell raises `BatchError`.
 
+    A history's column, such as `"seen.movieId"`, has a list for each row, oldest event first. The
+    latest `length` count. `where` is applied if the request has its columns as such lists. Lists
+    that are padded need `"seen/length"`, with the events of each row.
+
     Args:
         config: A config from `load_config`, or its path.
     """

@@ -157,9 +157,14 @@ class Chunk:
 
     def place(self, row: int, names: Sequence[str]) -> str:
         cell = ", ".join(repr(self.cell(row, name)) for name in names)
-        listed, more = ", ".join(f'"{name}"' for name in names), "..." * (len(cell) > 80)
-        where = f"{self.block.file.name}, {self.block.unit} {self.block.numbers[row]}"
-        return f"{where}, column {listed}, cell {cell[:80]}{more}"
+        listed = ", ".join(f'"{self.column_name(name)}"' for name in names)
+        return f"{self.row_name(row)}, column {listed}, cell {cell[:80]}{'...' * (len(cell) > 80)}"
+
+    def row_name(self, row: int) -> str:
+        return f"{self.block.file.name}, {self.block.unit} {self.block.numbers[row]}"
+
+    def column_name(self, name: str) -> str:
+        return name
 
     def cell(self, row: int, column: str) -> Any:
         """Returns a cell as a message shows it."""

@@ -109,6 +109,29 @@ class Column(CheckedColumn):
             values, absent = tf.where(null, np.int64(invalid_id(source)), values), absent & ~null
         return rows.with_values(values), absent
 
+    def whole_numbers(self, reason: str) -> tuple[tf.RaggedTensor, tf.Tensor]:
+        """Returns ragged int64 and which are missing. `reason` refuses any other number."""
+        if (rows := self.cells).dtype == tf.string:
+            text = (rows := self._numerals("", nulls=False)).values
+            self.refuse(~numerals.numbers(text, self.data.decimal)[1], "it is not a number.", rows)
+            values, wrapped, ok = numerals.integers(text, False, self.data.decimal)
+            absent = matches(text, "(?i)nan")
+            self.refuse((~ok | wrapped) & ~absent, reason, rows)
+        else:
+            values, absent = self._stored_integers(rows, reason)
+            values = tf.bitcast(values, tf.int64)
+            self.refuse((values < 0) & (rows.dtype == tf.uint64), reason, rows)
+        missing = [one for one in missing_ids(False, self.data) if one < 2**63]
+        return rows.with_values(values), absent | is_in(values, missing)
+
+    def one_each(
+        self, rows: tf.RaggedTensor, absent: tf.Tensor, reason: str
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each row's value or 0, and which rows have none. `reason` refuses several."""
+        lengths = (rows := selected(rows, ~absent)).row_lengths()
+        self.refuse(lengths > 1, reason)
+        return rows.to_tensor(shape=[None, 1])[:, 0], lengths == 0
+
     def words(
         self, source: FeatureSource, spelling: Spelling
     ) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
@@ -164,14 +187,16 @@ class Column(CheckedColumn):
         text = tf.strings.strip(rows.values)
         return selected(rows.with_values(numerals.plain(text, self.data.missing)), text != "")
 
-    def _stored_integers(self, rows: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _stored_integers(
+        self, rows: tf.RaggedTensor, reason: str = ""
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns int64 or uint64 values, and which are NaN."""
         if not (values := rows.values).dtype.is_floating:
             wide = values if values.dtype == tf.uint64 else tf.cast(values, tf.int64)
             return wide, tf.zeros_like(values, tf.bool)
         exact = 2 ** (np.finfo(values.dtype.as_numpy_dtype).nmant + 1)
         safe, nan = (tf.abs(values) < exact) & (values == tf.floor(values)), tf.math.is_nan(values)
-        self.refuse(~safe & ~nan, faults.rounded(values.dtype.name, exact), rows)
+        self.refuse(~safe & ~nan, reason or faults.rounded(values.dtype.name, exact), rows)
         return tf.cast(tf.where(safe, values, 0), tf.int64), nan
 
 

@@ -56,10 +56,16 @@ def element_of(
 
 
 def parsed(
-    config: Config, columns: Columns, lookups: Lookups, size: int | None, **others: Any
+    config: Config,
+    columns: Columns,
+    lookups: Lookups,
+    size: int | None,
+    of_histories: Mapping[str, GraphIds] | None = None,
+    **others: Any,
 ) -> dict[str, Any]:
     """Returns the element of checked features and dense input, with `others`' keys too."""
-    features = _features(config, columns, lookups)
+    found = features_of(config, columns, lookups) | dict(of_histories or {})
+    features = [found[source.path] for source in sources_of(config)]
     dense = _dense(config, columns, tf.size(features[0].lengths))
     first, others = next(iter(columns.values())), {"dense": dense, **others}
     for source, rows in zip(sources_of(config), features, strict=True):
@@ -160,8 +166,10 @@ def _signed_log1p(values: tf.Tensor) -> tf.Tensor:
     return tf.sign(values) * tf.math.log1p(tf.abs(values))
 
 
-def _features(config: Config, columns: Columns, lookups: Lookups) -> list[GraphIds]:
-    sources, found = config.sources, dict[str, GraphIds]()
+def features_of(config: Config, columns: Columns, lookups: Lookups) -> dict[str, GraphIds]:
+    """Returns by path the ids of each feature that is not of a history."""
+    sources = {path: one for path, one in config.sources.items() if not one.history}
+    found = dict[str, GraphIds]()
     to_cross = cache(lambda path: crosses.ids_to_cross(sources[path], found[path]))
     for source in sorted(sources.values(), key=lambda one: bool(one.cross)):
         behind = together([columns[name] for name in columns_behind(config, source)])
@@ -173,7 +181,7 @@ def _features(config: Config, columns: Columns, lookups: Lookups) -> list[GraphI
         if source.spec.max_length or not is_in_table:
             _check_clean(behind, source.spec, rows)
         found[source.path] = rows
-    return [found[path] for path in sources]
+    return found
 
 
 def _feature(source: FeatureSource, columns: Columns, lookups: Lookups) -> GraphIds:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -9,12 +10,15 @@ import tensorflow as tf
 from tpuinput._config import model
 from tpuinput._config.columns import (
     for_serving,
+    history_of,
     input_columns,
     join_of,
+    needed_columns,
     position_in,
     separator_of,
     used_joins,
 )
+from tpuinput._config.histories import requests, views
 from tpuinput._config.loading import as_config
 from tpuinput._config.model import Config
 from tpuinput._parse.spelling import spelling_of
@@ -24,8 +28,8 @@ from tpuinput._spec.rules import Parts
 from tpuinput._storage.documents import PathLike
 from tpuinput.tf._assertions import plain_python
 from tpuinput.tf._elements import static_rows
-from tpuinput.tf._ids.graph_rules import read
-from tpuinput.tf._read import features
+from tpuinput.tf._ids.graph_rules import GraphIds, Place, read
+from tpuinput.tf._read import features, histories
 from tpuinput.tf._read.columns import Column
 from tpuinput.tf._read.joins.joined import joined_columns
 from tpuinput.tf._read.joins.stored import ServedSideTable
@@ -49,6 +53,11 @@ def parse(config: Config | PathLike) -> "ParseModule":
     `"features"`, `"dense"` and any `"lengths"` as `read_dataset` does. A cell that `read` refuses
     raises `InvalidArgumentError`, as does a row that matches such a cell of a side table.
 
+    A history's column, such as `"seen.movieId"`, has one more dimension, for each row's events,
+    oldest first. There `""` is an event with an empty value, so a dense tensor needs
+    `"seen/length"` too: an integer for each row, after which the rest is padding. The result then
+    has any `"sequences"`. `where` is applied if the dict has its columns.
+
     Args:
         config: A config from `load_config`, or its path.
     """
@@ -58,6 +67,7 @@ def parse(config: Config | PathLike) -> "ParseModule":
 class ParseModule(tf.Module):  # type: ignore[misc]
     def __init__(self, config: Config) -> None:
         super().__init__(name="parse")
+        requests.refuse_prepared(config, "tpuinput.tf.parse")
         config = for_serving(replace(config, prepared_from=None))  # Prepared rows are read as such.
         self._config, self._lines = model.detached(config), dict[str, VocabularyLookup]()
         self._sides = {join.name: ServedSideTable(config, join) for join in used_joins(config)}
@@ -74,34 +84,68 @@ class ParseModule(tf.Module):  # type: ignore[misc]
 
     @plain_python
     def __call__(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        config, data, blank = self._config, self._data, ""
-        if data.missing and data.rules_version == 1:
-            data, blank = replace(data, missing=()), model.missing_cell(data)
-        given = {k: k if k in columns else position_in(k)[0] for k in self.columns}
-        if missing := [k for k in given if given[k] not in columns and k not in data.optional]:
+        config, optional = self._config, self._data.optional
+        given, missing = dict[str, tuple[int, int]](), []  # With the ranks that each may have.
+        for name in self.columns:
+            history, whole = history_of(model.histories_of(config), name), _whole(name, columns)
+            if whole in columns:
+                given[whole] = 1, 2
+            elif (history.own_name(name) if history else name) not in optional:
+                missing.append(name)
+        if missing:
             raise ShapeError(f"The columns lack {quoted(missing)}. Give a dict of tensors.")
-        tensors = {k: _as_tensor(k, columns[k]) for k in given.values() if k in columns}
+        for history in model.histories_of(config):
+            given |= dict.fromkeys(histories.given_lists(config, history, columns), (2, 3))
+            given |= dict.fromkeys({requests.length_column(history)} & columns.keys(), (1, 2))
+        tensors = {name: _as_tensor(name, columns[name], ranks) for name, ranks in given.items()}
         known = static_rows(list(tensors), list(tensors.values()))
         size = common_rows(list(tensors), list(tensors.values()))
-        cells, checks = {}, list[tf.Tensor]()
+        checks, ids, sequences = list[tf.Tensor](), dict[str, GraphIds](), dict[str, tf.Tensor]()
         with tf.control_dependencies([size]):
-            for name, whole in given.items():
-                tensor = tensors[whole] if whole in tensors else tf.fill([size], "")
-                if blank and tensor.dtype == tf.string and tensor.shape.rank == 1:
-                    tensor = tf.where(matches(tensor, blank), "", tensor)
-                flat, is_cells = read(name, tensor, None), tensor.shape.rank == 1
-                rows = flat.ragged(flat.values)
-                column = Column(rows, is_cells, data, name=name, row_place=_place, checks=checks)
-                position, separator = position_in(name)[1], separator_of(config, name)
-                cells[name] = column if whole == name else column.position(position, separator)
-            joined = {
-                one.name: one
-                for join, names in used_joins(config).items()
-                for one in joined_columns(join, self._sides[join.name], names, cells)
-            }
-            widths = (self._width(name, tensors.get(name)) for name in data.dense)
+            own = views.of_rows(config)
+            cells = dict(self._columns(checks, "", own, tensors, size, _place))
+            for history in model.histories_of(config):
+                columns_of = partial(self._columns, checks, prefix := f"{history.name}.")
+                found = histories.parsed_history(
+                    config, history, tensors, size, columns_of, self._lines
+                )
+                cells |= {prefix + name: column for name, column in found.columns.items()}
+                ids, sequences = ids | found.ids, sequences | found.sequences
+            widths = (self._width(name, tensors.get(name)) for name in config.data.dense)
             config = model.with_dense_widths(config, config.dense_widths or tuple(widths))
-            return features.parsed(config, cells | joined, self._lines, known and known[1])
+            others = {"sequences": sequences} if sequences else {}
+            return features.parsed(config, cells, self._lines, known and known[1], ids, **others)
+
+    def _columns(
+        self,
+        checks: list[tf.Tensor],
+        prefix: str,
+        config: Config,
+        tensors: Mapping[str, Component],
+        size: tf.Tensor,
+        place: Place,
+    ) -> features.Columns:
+        """Returns what a config with no history reads, of a request's rows or of their events."""
+        data, blank, cells = self._data, "", {}
+        if data.missing and data.rules_version == 1:
+            data, blank = replace(data, missing=()), model.missing_cell(data)
+        for name in needed_columns(config):
+            whole = _whole(name, tensors)
+            tensor = tensors[whole] if whole in tensors else tf.fill([size], "")
+            if blank and tensor.dtype == tf.string and tensor.shape.rank == 1:
+                tensor = tf.where(matches(tensor, blank), "", tensor)
+            flat, is_cells = read(name, tensor, None), tensor.shape.rank == 1
+            rows = flat.ragged(flat.values)
+            column = Column(
+                rows, is_cells, data, name=name, prefix=prefix, row_place=place, checks=checks
+            )
+            position, separator = position_in(name)[1], separator_of(config, name)
+            cells[name] = column if whole == name else column.position(position, separator)
+        return cells | {
+            one.name: one
+            for join, names in used_joins(config).items()
+            for one in joined_columns(join, self._sides[join.name], names, cells)
+        }
 
     def _width(self, name: str, given: Component | None) -> int:
         """Returns the numbers in a dense column, where the config does not say."""
@@ -119,7 +163,12 @@ def _place(row: tf.Tensor) -> Parts:
     return ["row ", row]
 
 
-def _as_tensor(name: str, column: Any) -> Component:
+def _whole(name: str, given: Mapping[str, Any]) -> str:
+    """Returns "X" for a position such as "X[0]", unless that is given itself."""
+    return name if name in given else position_in(name)[0]
+
+
+def _as_tensor(name: str, column: Any, ranks: tuple[int, int]) -> Component:
     if not tf.is_tensor(column):
         is_lists = isinstance(column, list) and any(isinstance(row, list) for row in column)
         make = tf.ragged.constant if is_lists else tf.convert_to_tensor
@@ -129,6 +178,7 @@ def _as_tensor(name: str, column: Any) -> Component:
             way_out = 'Write a missing cell as "", or use tpuinput.parse, which takes any table.'
             raise ShapeError(f'column "{name}" is no tensor, and makes none. {way_out}') from None
         column = make(column, dtype=tf.float64) if is_float else tensor
-    if column.shape.rank not in (1, 2):
-        raise ShapeError(f'column "{name}" has shape {column.shape}. Give [batch] or [batch, n].')
+    if column.shape.rank not in ranks or (ranks == (2, 3) and isinstance(column, tf.SparseTensor)):
+        forms = "[batch] or [batch, n]" if 1 in ranks else f"{requests.LISTS}, ragged or dense"
+        raise ShapeError(f'column "{name}" has shape {column.shape}. Give {forms}.')
     return column

@@ -18,6 +18,7 @@ class CheckedColumn:
     """Its methods add to `checks`, and their results count only once those have passed."""
 
     name: str
+    prefix: str = ""  # What a message puts before the name, such as "seen." for a history.
     row_place: Place
     checks: list[tf.Tensor]  # Of the whole batch.
     serving: bool = True  # Otherwise the rows are a file's, which a config may skip.
@@ -26,7 +27,7 @@ class CheckedColumn:
 
     def place(self, row: tf.Tensor) -> Parts:
         keys = (part for place in self.key_places for part in place(row))
-        return [*self.row_place(row), f', column "{self.name}"', *keys, ": "]
+        return [*self.row_place(row), f', column "{self.prefix}{self.name}"', *keys, ": "]
 
     def refuse(
         self,
@@ -64,7 +65,8 @@ class CheckedColumn:
 def together(columns: Sequence[CheckedColumn]) -> CheckedColumn:
     """Returns what refuses a feature's row in the name of all its columns."""
     places = dict.fromkeys(place for one in columns for place in one.key_places)
-    return replace(columns[0], name='", "'.join(x.name for x in columns), key_places=(*places,))
+    name = f'", "{columns[0].prefix}'.join(one.name for one in columns)
+    return replace(columns[0], name=name, key_places=(*places,))
 
 
 def in_quotes(value: tf.Tensor) -> Parts:

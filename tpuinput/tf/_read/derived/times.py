@@ -1,8 +1,11 @@
 """Times in TensorFlow ops. `_parse/derived/times.py` and `cells/times.cc` are the definition."""
 
+from dataclasses import replace
+
 import numpy as np
 import tensorflow as tf
 
+from tpuinput._config.columns import one_word
 from tpuinput._config.model import TIME_UNITS, FeatureSource
 from tpuinput._parse.derived import times
 from tpuinput._parse.derived.times import DAY, FIRST_SECOND, LAST_SECOND
@@ -22,6 +25,9 @@ _EITHER = f"^{_ISO.format(dash='-?', colon=':?')}$"
 # The calendar repeats after 400 years, so one table of its months' first days serves all years.
 _CYCLE_MONTHS, _CYCLE_DAYS = 400 * 12, 146_097
 _FIRST_DAYS = np.arange(_CYCLE_MONTHS + 1).astype("M8[M]").astype("M8[D]").astype(np.int64)
+_BELOW_WHOLE = r"-\d+[.,]0*[1-9].*"  # A number that is less than its whole part.
+_NANOSECONDS = TIME_UNITS["ns"]
+_FIRST_EXACT, _END_EXACT = np.array(["1678", "2262"], "M8[s]").view(np.int64)
 
 
 def seconds_in(column: Column, source: FeatureSource) -> tuple[tf.RaggedTensor, tf.Tensor]:
@@ -32,6 +38,44 @@ def seconds_in(column: Column, source: FeatureSource) -> tuple[tf.RaggedTensor, 
     outside = (seconds < FIRST_SECOND) | (seconds > LAST_SECOND)
     column.refuse(outside & ~absent, times.out_of_range(source.time_unit), items)
     return items.with_values(seconds), absent
+
+
+def nanoseconds_in(column: Column) -> tuple[tf.RaggedTensor, tf.Tensor]:
+    """Is `seconds_in` in nanoseconds, for the column of `data.time`."""
+    unit, is_text = column.data.time_unit, column.cells.dtype == tf.string
+    source = replace(one_word(""), parse="time", time_unit=unit)
+    read = _written_seconds if is_text else _stored_seconds
+    items, seconds, absent = read(column, source)
+    rest = (_written_rest if is_text else _stored_rest)(items.values, TIME_UNITS[unit or "s"])
+    outside = (seconds < _FIRST_EXACT) | (seconds >= _END_EXACT)
+    values = seconds * _NANOSECONDS + rest
+    coarse, exact = (times.missing_times(column.data, unit, one) for one in (False, True))
+    absent |= tf.where(outside, is_in(seconds, coarse), is_in(values, exact))
+    column.refuse(outside & ~absent, times.out_of_range(unit, "1678 to 2261"), items)
+    return items.with_values(values), absent
+
+
+@shared
+def _written_rest(text: tf.Tensor, per_second: int) -> tf.Tensor:
+    """Returns the nanoseconds that each time lies after its whole second."""
+    in_unit, digits = _NANOSECONDS // per_second, replaced(text, r"^[^.,]*[.,]?(\d*).*", r"\1")
+    fraction = numerals.integers(tf.strings.substr(digits + "0" * 9, 0, 9), False, ".")[0]
+    of_unit = fraction // per_second
+    of_unit = tf.where(matches(text, _BELOW_WHOLE), in_unit - tf.maximum(of_unit, 1), of_unit)
+    of_number = _whole_units(text)[0] % per_second * in_unit + of_unit
+    is_leap = matches(text, r".*[Tt ]\d\d:?\d\d:?60.*")  # It follows all of second 59.
+    of_iso = tf.where(is_leap, np.int64(_NANOSECONDS - 1), fraction)
+    return tf.where(matches(text, r"-?\d+([.,]\d*)?"), of_number, of_iso)
+
+
+def _stored_rest(numbers: tf.Tensor, per_second: int) -> tf.Tensor:
+    """Is `_written_rest` for numbers. A float's fraction counts to the microsecond."""
+    micros = tf.zeros_like(numbers, tf.int64)
+    if numbers.dtype.is_floating:
+        given = tf.cast(tf.where(tf.math.is_finite(numbers), numbers, 0), tf.float64)
+        numbers = tf.floor(given)
+        micros = tf.cast(tf.round((given - numbers) * TIME_UNITS["us"] / per_second), tf.int64)
+    return tf.cast(numbers, tf.int64) % per_second * (_NANOSECONDS // per_second) + 1000 * micros
 
 
 def time_parts(seconds: tf.Tensor, source: FeatureSource) -> tf.Tensor:
@@ -80,7 +124,7 @@ def _written_seconds(
 def _whole_units(text: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns decimal numbers rounded down, and which of those fit int64."""
     units, wrapped, ok = numerals.integers(replaced(text, "[.,].*", ""), False, ".")
-    is_less = matches(text, r"-\d+[.,]0*[1-9].*")
+    is_less = matches(text, _BELOW_WHOLE)
     return units - tf.cast(is_less, tf.int64), ok & ~wrapped & ~(is_less & (units == -(2**63)))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tpuinput._config.model import FeatureSource, Join
+from tpuinput._config.model import FeatureSource, History, Join
 from tpuinput._parse.joins.keys import SEVERAL_VALUES, TIME_SPELLINGS, key_rules
 from tpuinput._spec.rules import Parts
 from tpuinput.tf._read.columns import Column
@@ -33,6 +33,15 @@ class JoinedColumn(CheckedColumn):
         """Returns `[batch, width]`. A missing number is NaN under "standard", and 0 otherwise."""
         return self._checked(self.table.dense[self.name]).dense(self.rows)
 
+    def sequence(self, name: str) -> tf.Tensor:
+        """Returns a number a row, for this column's name under `sequences`."""
+        return self._checked(self.table.sequences[name]).dense(self.rows)[:, 0]
+
+    def listed(self, history: History) -> tf.Tensor:
+        """Tells which rows have a value that the history's `where` lists."""
+        stored = self.table.listed[f"{history.name}.{self.name}"]
+        return self._checked(stored).dense(self.rows)[:, 0] > 0
+
     def _checked(self, stored: ServedRows) -> ServedRows:
         if found := stored.faults(self.rows):
             faults, reasons = found
@@ -44,7 +53,7 @@ def joined_columns(
     join: Join, table: ServedSideTable, names: Sequence[str], columns: Mapping[str, Column]
 ) -> Iterator[JoinedColumn]:
     """Looks the request's keys up, and yields these columns of the side table."""
-    keys = [_keys_in(columns[name]) for name in join.keys]
+    keys = [key_words(columns[name]) for name in join.keys]
     rows, first = table.keys.find(whole_key(keys)), columns[join.keys[0]]
 
     def key_place(row: tf.Tensor) -> Parts:
@@ -54,6 +63,7 @@ def joined_columns(
     for name in names:
         yield JoinedColumn(
             name=name,
+            prefix=first.prefix,
             row_place=first.row_place,
             checks=first.checks,
             key_places=(key_place,),
@@ -62,7 +72,7 @@ def joined_columns(
         )
 
 
-def _keys_in(column: Column) -> tf.Tensor:
+def key_words(column: Column) -> tf.Tensor:
     """Returns each row's key as a word, or "" if it has none. No side table has that key."""
     rows, plain, absent = column.words(*key_rules(column.name, column.data))
     for pattern, spelling in TIME_SPELLINGS.items():

@@ -14,10 +14,13 @@ from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, IdBatch, width_of, with_values
 from tpuinput._config import model
 from tpuinput._config.columns import used_joins
+from tpuinput._config.histories.requests import with_request_types
 from tpuinput._config.model import Config, FeatureSource, Join
 from tpuinput._parse import faults
 from tpuinput._parse.columns import with_missing
 from tpuinput._parse.features import strict_ids
+from tpuinput._parse.histories.events import listed_in
+from tpuinput._parse.histories.sequences import own_name, sequence_in
 from tpuinput._parse.joins.keys import KeyIndex
 from tpuinput._parse.joins.side_table import ParseRows, SideTable, side_table
 from tpuinput._parse.numbers import fixed_numbers, number_rows
@@ -94,6 +97,8 @@ class ServedSideTable(tf.Module):  # type: ignore[misc]
         weights: By the path of the feature that they weigh.
         dense: By column.
         widths: The numbers in each of those.
+        sequences: By their names under `[data]`.
+        listed: By a history's column under its `where`: 1 for a value that counts, or 0.
     """
 
     def __init__(self, config: Config, join: Join) -> None:
@@ -121,7 +126,7 @@ class ServedSideTable(tf.Module):  # type: ignore[misc]
         self.keys = AssetWords(_whole_keys(table.index), folder / f"{join.name}-keys")
         self.ids, self.weights = dict[str, dict[str, ServedRows]](), dict[str, ServedRows]()
         self.dense, self.widths = dict[str, ServedRows](), dict[str, int]()
-        for source in model.sources_of(config):
+        for source in (one.of_event for one in model.sources_of(config)):
             self.ids[source.path] = {
                 name: stored(name, strict_ids, source, fit=partial(_as_int64, source))
                 for name in source.columns
@@ -134,6 +139,14 @@ class ServedSideTable(tf.Module):  # type: ignore[misc]
                 width = config.dense_widths[at] if config.dense_widths else table.width(name)
                 self.dense[name] = stored(name, fixed_numbers, width, transform == "standard")
                 self.widths[name] = width
+        self.sequences, self.listed = dict[str, ServedRows](), dict[str, ServedRows]()
+        for name, kind in (with_request_types(config).data.sequence_types or {}).items():
+            if own_name(name) in names:
+                self.sequences[name] = stored(own_name(name), sequence_in, name, kind)
+        for history in model.histories_of(config):
+            for name, values in history.where.items():
+                if name in names:
+                    self.listed[f"{history.name}.{name}"] = stored(name, listed_in, name, values)
 
 
 def whole_key(words: Sequence[tf.Tensor]) -> tf.Tensor:
