@@ -54,13 +54,17 @@ def _are_integers(column: ArrowColumn) -> bool:
 
 def numbers_of(chunk: Chunk, name: str, kind: str) -> Array:
     """Returns a column under `sequences`, for a chunk of events. A missing number is 0."""
-    column, data = own_name(name), chunk.data
-    if column == data.time:
+    return chunk.read_rows(own_name(name), sequence_in, name, kind).values.astype(kind, copy=False)
+
+
+def sequence_in(column: ArrowColumn, data: Data, name: str, kind: str) -> IdBatch:
+    """Is `numbers_of` for a column of cells, such as a side table's."""
+    if own_name(name) == data.time:
         units = TIME_UNITS["ns"] // TIME_UNITS[data.time_unit or "s"]
-        return (chunk.read(column, _times)[0] // units).astype(kind, copy=False)
+        return uniform(_times(column, data)[0] // units, len(column), 1)
     if kind == "float32":
-        return chunk.read_rows(column, fixed_numbers, 1, False, "a sequence").values
-    return chunk.read(column, _integers, name)
+        return fixed_numbers(column, data, 1, False, "a sequence")
+    return uniform(_integers(column, data, name), len(column), 1)
 
 
 def times_of(chunk: Chunk) -> Array:
@@ -90,8 +94,16 @@ def _integers(column: ArrowColumn, data: Data, name: str) -> Array:
     except BadCells as fault:  # It is no number of any type.
         raise BadCells(suspects[fault.rows], [fault.reason], fault.value) from None
     # The row is sound, so it must not be skipped.
+    raise Fault(int(suspects[0]), [no_int64(name)])
+
+
+def no_int64(name: str) -> str:
     advice = f'Under [data], set sequence_types = {{ "{name}" = "float32" }}.'
-    raise Fault(int(suspects[0]), [f'"{name}" is read as int64, which cannot hold this. {advice}'])
+    return f'"{name}" is read as int64, which cannot hold this. {advice}'
+
+
+def several_in_event(what: str) -> str:
+    return f"an event has one {what}, and this is a list."
 
 
 def _one_a_row(rows: IdBatch, what: str) -> tuple[Array, Array]:
@@ -100,7 +112,7 @@ def _one_a_row(rows: IdBatch, what: str) -> tuple[Array, Array]:
     if width_of(rows) == 1:
         return rows.values.astype(np.int64, copy=False), np.zeros(len(rows), bool)
     if len(several := np.flatnonzero((lengths := np.diff(rows.offsets)) > 1)):
-        raise BadCells(several, [f"an event has one {what}, and this is a list."])
+        raise BadCells(several, [several_in_event(what)])
     values = np.zeros(len(rows), np.int64)
     values[lengths > 0] = rows.values
     return values, lengths == 0
