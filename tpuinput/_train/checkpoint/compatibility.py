@@ -16,6 +16,7 @@ _SIZE_KEYS = {"vocabulary_size", "vocabulary"}
 _DATA = "[data]"
 _MODEL = "--model"
 DENSE_WIDTHS = "the dense widths"
+SEQUENCE_TYPES = "sequence_types"  # For an export. A model takes floats, so they may change.
 
 
 def _settings_of(job: Job) -> dict[str, Any]:
@@ -30,6 +31,8 @@ def _settings_of(job: Job) -> dict[str, Any]:
         settings[_MODEL] = job.options.model
     if set(job.widths) - {1}:
         settings[DENSE_WIDTHS] = list(job.widths)
+    if types := job.typed_origin.data.sequence_types:
+        settings[SEQUENCE_TYPES] = dict(types)
     for path, source in job.origin.sources.items():
         spec = source.spec
         positions = spec.max_length if spec.sequence else 1
@@ -204,7 +207,7 @@ def check_unchanged(found: FoundCheckpoint, job: Job, *, training: bool, remedy:
 
 
 def _changed_settings(saved: RunRecord, now: RunRecord) -> list[str]:
-    names = (saved.settings.keys() | now.settings.keys()) - {_MODEL}
+    names = (saved.settings.keys() | now.settings.keys()) - {_MODEL, SEQUENCE_TYPES}
     return sorted(name for name in names if saved.settings.get(name) != now.settings.get(name))
 
 

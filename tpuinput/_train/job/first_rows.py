@@ -47,7 +47,10 @@ def with_first_rows(job: Job) -> Job:
         is_binary = np.isin(batch["label"].reshape(ROWS_SEEN, -1), (0, 1)).all(axis=0)
         kinds = ["binary" if one else "regression" for one in is_binary]
         job = dataclasses.replace(job, task=",".join(kinds) if len(set(kinds)) > 1 else kinds[0])
-    return dataclasses.replace(job, found_widths=job.origin.dense_widths or widths)
+    types = {name: numbers.dtype.name for name, numbers in batch.get("sequences", {}).items()}
+    return dataclasses.replace(
+        job, found_types=types, found_widths=job.origin.dense_widths or widths
+    )
 
 
 def warn_of_doubts(config: Config, files: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """A job that has passed its checks, and the same job with more known about it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits
@@ -10,7 +10,7 @@ from tpuinput._console import tell
 from tpuinput._model.architecture import TowerSizes, binary_outputs, embedding_shapes
 from tpuinput._pack.machine import memory_limit
 from tpuinput._plan.memory import table_bytes
-from tpuinput._plan.plan import view_of
+from tpuinput._plan.plan import FrozenMap, view_of
 from tpuinput._spec.topology import parse_tpu
 from tpuinput._train.holdout import Holdout
 from tpuinput._train.job.options import TrainOptions
@@ -35,6 +35,7 @@ class Job:
     hidden_units: tuple[int, ...]
     names_split: bool = False  # Whether the config has `split_by`.
     tpu: str = ""  # The slice that it runs on, or is rehearsed for.
+    found_types: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of its sequences.
     found_widths: tuple[int, ...] = ()  # Of `origin`'s dense columns, once a file has told.
     raised_limits: bool = False  # Whether a batch has passed the limits that it fitted itself.
 
@@ -42,6 +43,14 @@ class Job:
     def origin(self) -> Config:
         """The config that reads the raw rows, which gives the ids their meaning."""
         return self.config.prepared_from or self.config
+
+    @property
+    def typed_origin(self) -> Config:
+        """Is `origin`, with the `sequence_types` that the files have told."""
+        data = self.origin.data
+        types = {name: kind for name, kind in self.found_types.items() if name in data.sequences}
+        types |= data.sequence_types or {}
+        return with_data(self.origin, sequence_types=FrozenMap(types) or None)
 
     @property
     def config_with_split(self) -> Config:
