@@ -169,7 +169,7 @@ def test_both_refuse_a_bad_history(config, parse, change, message):
 
 
 def test_a_dense_tensor_needs_its_lengths(parse):
-    with pytest.raises(tpuinput.ShapeError, match='"seen.item" is dense.*"seen/length"'):
+    with pytest.raises(tpuinput.ShapeError, match=r'"seen.item" is dense.*"seen/length"'):
         parse(TWO | {"seen.item": tf.constant([["", "", ""], ["3", "4", "5"]])})
     with pytest.raises(tpuinput.ShapeError, match=r'"seen.item" has shape \(2,\).*list for each'):
         parse(TWO | {"seen.item": ["", "3|4|5"]})

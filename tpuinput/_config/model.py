@@ -244,6 +244,7 @@ class Config:
     _statistics: Statistics | None = None
     _histories: tuple[History, ...] = ()
     _other_columns: tuple[tuple[str, str], ...] = ()  # That its caller reads, each with its user.
+    _float_sequences: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (origin := state.get("prepared_from")) and "rules_version" not in vars(origin.data):
@@ -404,6 +405,15 @@ def binary_labels(config: Config) -> tuple[str, ...]:
 
 def with_binary_labels(config: Config, labels: Iterable[str]) -> Config:
     return replace(config, _binary_labels=tuple(labels))
+
+
+def has_float_sequences(config: Config) -> bool:
+    """Tells whether batches have `"sequences"` as the trainer's models take them."""
+    return config._float_sequences  # noqa: SLF001
+
+
+def with_float_sequences(config: Config) -> Config:
+    return replace(config, _float_sequences=True) if config.data.sequences else config
 
 
 def structure_of(config: Config) -> Structure:

@@ -13,7 +13,15 @@ from tpuinput._batch.lengths import lengths_by_path, sequences_among
 from tpuinput._batch.split import pad
 from tpuinput._batch.tables import ColumnTable, TableIds
 from tpuinput._config.columns import history_of
-from tpuinput._config.model import Config, dense_widths, histories_of, sources_of, structure_of
+from tpuinput._config.model import (
+    Config,
+    dense_widths,
+    has_float_sequences,
+    histories_of,
+    sources_of,
+    structure_of,
+)
+from tpuinput._parse.derived.ages import as_floats
 from tpuinput._spec.errors import BatchError
 
 _SIGNED_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -135,6 +143,8 @@ class Rows:
             found["keep"] = dict(zip(data.keep, map(np.copy, self.kept), strict=False))
         if data.sequences:
             found["sequences"] = dict(zip(data.sequences, self.kept[len(data.keep) :], strict=True))
+        if data.sequences and has_float_sequences(config):
+            found["sequences"] = as_floats(np, config, found["sequences"])
         if data.skips_bad_rows:
             found["skipped"] = self.skipped.copy()
         return found

@@ -67,8 +67,13 @@ class TrainedModel(Protocol):
     job: Job  # Of one core, with the checkpoint's settings.
     found: FoundCheckpoint
 
-    def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
-        """Yields the files' batches in order, each with the model's `[rows, labels]`."""
+    def outputs(
+        self, config: Config, files: str, history_files: list[str] | None
+    ) -> Iterator[tuple[Mapping[str, Any], Array]]:
+        """Yields the files' batches in order, each with the model's `[rows, labels]`.
+
+        The config is one of `with_float_sequences`, and `history_files` is for `read`.
+        """
 
     def table(self, name: str) -> Array:
         """Returns a table's rows in the order of their ids."""

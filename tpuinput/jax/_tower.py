@@ -1,8 +1,8 @@
 """The model above the embeddings, in Flax: the built-in one, or the user's in Linen or NNX."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NotRequired, TypedDict, cast
 
 import flax.linen as nn
 import jax
@@ -22,14 +22,26 @@ class TowerInputs(TypedDict):
     embeddings: dict[str, jax.Array]
     dense: jax.Array
     mask: jax.Array
+    sequences: NotRequired[dict[str, jax.Array]]  # These two come with histories.
+    lengths: NotRequired[dict[str, jax.Array]]
+
+
+def tower_inputs(
+    sizes: TowerSizes, embeddings: Mapping[str, Any], batch: Mapping[str, Any]
+) -> TowerInputs:
+    """JAX sorts a dict's keys, which puts "a-b" before "a/b". A model may go by their order."""
+    ordered = {path: embeddings[path] for path in sizes.embedding_shapes}
+    inputs = {"embeddings": ordered, "dense": batch["dense"], "mask": batch["mask"]}
+    return cast(TowerInputs, inputs | sizes.history_inputs_in(batch))
 
 
 def abstract_inputs(sizes: TowerSizes, rows: int) -> TowerInputs:
-    def of(*shape: int, dtype: type = np.float32) -> jax.ShapeDtypeStruct:
+    def of(shape: tuple[int, ...], dtype: str = "float32") -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, *shape), dtype)
 
-    embeddings = {path: of(*shape) for path, shape in sizes.embedding_shapes.items()}
-    return TowerInputs(embeddings=embeddings, dense=of(sizes.num_dense), mask=of(dtype=bool))
+    embeddings = {path: of(shape) for path, shape in sizes.embedding_shapes.items()}
+    others = {"dense": of((sizes.num_dense,)), "mask": of((), "bool")}
+    return tower_inputs(sizes, embeddings, others | sizes.history_inputs(of))
 
 
 class FlaxTower:
@@ -62,14 +74,12 @@ class FlaxTower:
         return outputs.reshape(rows, -1).astype(jnp.float32), changed
 
     def _in_order(self, inputs: TowerInputs) -> TowerInputs:
-        """JAX sorts a dict's keys, which puts "a-b" before "a/b". A model may go by the order."""
-        ordered = {path: inputs["embeddings"][path] for path in self._sizes.embedding_shapes}
-        return TowerInputs(embeddings=ordered, dense=inputs["dense"], mask=inputs["mask"])
+        return tower_inputs(self._sizes, inputs["embeddings"], inputs)
 
 
 def _users_tower(given: UserModel, sizes: TowerSizes) -> "_LinenTower | _NnxTower":
     def create(key: jax.Array) -> nn.Module | nnx.Module:
-        return user_model.create(given, sizes._asdict() | {"rngs": nnx.Rngs(key)})
+        return user_model.create(given, sizes.arguments() | {"rngs": nnx.Rngs(key)})
 
     model = create(jax.random.key(0))
     if isinstance(model, nnx.Module):

@@ -138,7 +138,7 @@ def test_where_needs_all_its_columns_or_none(tmp_path):
     assert parse(TWO)["features"]["bought"].tolist() == [[6], []]  # A feature needs the price.
     given = TWO | {"bought.kind": [["buy"], []]}
     assert parse(given | {"bought.shop": [["a"], []]})["features"]["bought"].tolist() == [[], []]
-    with pytest.raises(BatchError, match='has "bought.kind" but not "bought.shop"'):
+    with pytest.raises(BatchError, match=r'has "bought.kind" but not "bought.shop"'):
         parse(given)
 
 

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 import tpuinput.jax
 from tpuinput import CapacityError, feed
+from tpuinput._config.model import histories_of, with_float_sequences
 from tpuinput._console import tell
 from tpuinput._feed.feed import feed_state
 from tpuinput._pack.minibatches import Agree
@@ -90,7 +91,7 @@ class JaxStepRunner:
         self._backend, self._rows = backend, rows
         host = jax.process_index() if backend.holds_model else 0
         self.reader, mesh = rows.reader(host, tpuinput.jax.agree), backend.mesh
-        job = rows.config, rows.files, rows.job.plan
+        job = with_float_sequences(rows.config), rows.files, rows.job.plan
         options: dict[str, Any] = {"where": rows.counted, **rows.order}
         options["state"] = rows.state and feed_state(0, rows.state)
         self._batches = (
@@ -118,7 +119,7 @@ class JaxStepRunner:
         self, step: int, batch: dict[str, Any], training: bool, totals: metrics.Totals
     ) -> metrics.Totals:
         backend, model = self._backend, self._backend.model
-        for unused in ("keep", "split", "lengths"):
+        for unused in ("keep", "split", *["lengths"] * (not histories_of(backend.job.config))):
             batch.pop(unused, None)
         if not training:
             return dict(model.evaluate(backend.state, batch, totals))

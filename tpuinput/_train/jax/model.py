@@ -20,7 +20,7 @@ from tpuinput._train.jax.tables import combined, table_shardings
 from tpuinput._train.job.job import Job
 from tpuinput._train.metrics import Totals
 from tpuinput.jax._checkpoint.layout import TableLayout
-from tpuinput.jax._tower import FlaxTower, TowerInputs, Variables
+from tpuinput.jax._tower import FlaxTower, Variables, tower_inputs
 
 # {"weights" | "accumulators": {"tables": [a TableLayout's arrays], "tower": Variables}}
 State = dict[str, dict[str, Any]]
@@ -175,7 +175,7 @@ class JaxRankingModel:
                 ids = batch["replicated"][path] if stacks else found
                 found = combined(spec, weights["tables"][array], *ids)
             embeddings[path] = found.reshape(rows, *shapes[path])
-        inputs = TowerInputs(embeddings=embeddings, dense=batch["dense"], mask=batch["mask"])
+        inputs = tower_inputs(job.tower_sizes, embeddings, batch)
         training, key = key is not None, self._keys()[-1] if key is None else key
         return self.tower.apply(weights["tower"], inputs, key, training=training)
 

@@ -55,6 +55,7 @@ def _batch(job: Job) -> dict[str, Any]:
         "label": np.zeros((rows, len(job.binary)), np.float32),
         "mask": np.zeros(rows, bool),
     }
+    batch |= job.tower_sizes.history_inputs(lambda shape, kind: np.zeros((rows, *shape), kind))
     if job.config.data.sample_weight:
         batch["sample_weight"] = np.zeros(rows, np.float32)
     if job.config.data.skips_bad_rows:

@@ -32,10 +32,14 @@ class JaxTrainedModel:
         self._model = JaxRankingModel(self.job, self._mesh)
         self._weights = checkpoints.state_for(self._model)["weights"]
 
-    def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
+    def outputs(
+        self, config: Config, files: str, history_files: list[str] | None
+    ) -> Iterator[tuple[Mapping[str, Any], Array]]:
         call, plan = jax.jit(self._model.outputs), self.job.plan
-        for batch in tpuinput.jax.feed(config, files, plan, self._mesh, shuffle=False):
+        options: dict[str, Any] = {"shuffle": False, "history_files": history_files}
+        for batch in tpuinput.jax.feed(config, files, plan, self._mesh, **options):
             inputs = {key: batch[key] for key in ("features", "dense", "mask")}
+            inputs |= self.job.tower_sizes.history_inputs_in(batch)
             scores, _ = call(self._weights, None, inputs)
             yield batch, np.asarray(scores)
 

@@ -7,7 +7,12 @@ from typing import Any
 from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits
 from tpuinput._config.model import dense_widths
 from tpuinput._console import tell
-from tpuinput._model.architecture import TowerSizes, binary_outputs, embedding_shapes
+from tpuinput._model.architecture import (
+    TowerSizes,
+    binary_outputs,
+    embedding_shapes,
+    sequence_shapes,
+)
 from tpuinput._pack.machine import memory_limit
 from tpuinput._plan.memory import table_bytes
 from tpuinput._plan.plan import FrozenMap, view_of
@@ -68,7 +73,8 @@ class Job:
 
     @property
     def tower_sizes(self) -> TowerSizes:
-        return TowerSizes(len(self.binary), sum(self.widths), embedding_shapes(self.plan))
+        shapes = embedding_shapes(self.plan), sequence_shapes(self.config)
+        return TowerSizes(len(self.binary), sum(self.widths), *shapes)
 
     @property
     def packs(self) -> bool:

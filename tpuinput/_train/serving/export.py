@@ -41,7 +41,7 @@ def write(trained: TrainedModel, target: str) -> None:
                 entry |= {"vocabulary": f"{stem}.txt", "oov_buckets": words.oov_buckets}
                 entry["vocabulary_digest"] = words.digest
             tables[table.name] = entry
-        for name, content in config_files(job.config, job.widths, vocabularies).items():
+        for name, content in config_files(job.typed_origin, job.widths, vocabularies).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         about = {

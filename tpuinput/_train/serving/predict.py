@@ -6,6 +6,7 @@ import glob
 import itertools
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -13,8 +14,9 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from tpuinput import BatchError, Config, SpecError, read
-from tpuinput._config.columns import input_columns
-from tpuinput._config.model import joins_of
+from tpuinput._config.columns import needed_columns
+from tpuinput._config.histories.views import as_stored
+from tpuinput._config.model import histories_of, joins_of, with_float_sequences, with_histories
 from tpuinput._console import tell
 from tpuinput._model.architecture import score_names, scores_of
 from tpuinput._storage import drafts, objects
@@ -29,8 +31,15 @@ _ROWS_OF_GROUP = 2**18
 
 def check(job: Job) -> None:
     """Reads the first rows of the files, and refuses a result that cannot be written."""
+    layouts = {job.config.data.columns} if _own_files(job) else set()
     for files in job.options.predict:
-        warn_of_doubts(_first_rows(job.config, files)[0], [files])
+        warn_of_doubts(config := _first_rows(job.config, files)[0], [files])
+        layouts.add(config.data.columns)
+    if _is_raw_log(job.config) and len(layouts) > 1:
+        raise BatchError(
+            "Histories are cut from the data files and those of --predict together, and only some "
+            "of these have the label's column. Give it to all, if only as empty cells."
+        )
     if both := set(score_names(job.config)) & set(job.config.data.keep):
         raise SpecError(f'The scores\' column is "{min(both)}". Take that out of keep.')
     if job.options.predictions:
@@ -49,6 +58,23 @@ def check(job: Job) -> None:
         if is_taken:
             raise SpecError(f'"{target}" is an input or a folder. Change --predictions.')
         drafts.check_writable(target)
+
+
+def _is_raw_log(config: Config) -> bool:
+    return bool(histories_of(config)) and not config.prepared_from
+
+
+def _own_files(job: Job) -> list[str]:
+    return [*job.files, *job.options.eval_files]
+
+
+def _for_scoring(job: Job, config: Config) -> tuple[Config, list[str] | None]:
+    """Returns the config that gives every row as the model takes it, and the `history_files`."""
+    if not _is_raw_log(config):
+        return with_float_sequences(config), None
+    config = with_data(config, sequence_types=job.typed_origin.data.sequence_types)
+    config = with_histories(config, (replace(one, min_length=0) for one in histories_of(config)))
+    return with_float_sequences(config), [*_own_files(job), *job.options.predict]
 
 
 def _matches(pattern: Place, file: Place) -> bool:
@@ -82,9 +108,11 @@ def _first_rows(config: Config, files: str) -> tuple[Config, Mapping[str, Any]]:
     def reading(**changes: Any) -> tuple[Config, Mapping[str, Any]]:
         label = data.label if data.batched_records else None  # There, it counts the rows.
         found = with_data(config, label=label, sample_weight=None, **changes)
-        return found, next(read(found, files, per_host_batch_size=ROWS_SEEN))
+        stored = as_stored(found) if _is_raw_log(found) else found  # It need not hold the log.
+        return found, next(read(stored, files, per_host_batch_size=ROWS_SEEN))
 
-    unused = {*data.labels, data.sample_weight} - {*input_columns(config), *data.keep}
+    needed = needed_columns(with_data(config, label=None, sample_weight=None))
+    unused = {*data.labels, data.sample_weight} - needed.keys()
     if not data.columns or unused.isdisjoint(data.columns):
         return reading()
     readings, errors = {}, []
@@ -126,7 +154,8 @@ def _scored(trained: TrainedModel) -> Iterator[pa.Table]:
                 f"The dense columns of {shown(files)} have {list(widths)} numbers, and the model "
                 f"was trained on {list(job.widths)}."
             )
-        for batch, outputs in trained.outputs(config, files):
+        config, history_files = _for_scoring(job, config)
+        for batch, outputs in trained.outputs(config, files, history_files):
             mask = np.asarray(batch["mask"])
             scores = scores_of(outputs, job.binary)[mask]
             cells = {name: column[mask] for name, column in batch.get("keep", {}).items()}

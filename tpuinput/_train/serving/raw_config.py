@@ -7,7 +7,7 @@ import tomli_w
 from tpuinput._config import writing
 from tpuinput._config.columns import for_serving
 from tpuinput._config.loading import VERSION
-from tpuinput._config.model import Config, sources_of, statistics_of, structure_of
+from tpuinput._config.model import Config, histories_of, sources_of, statistics_of, structure_of
 from tpuinput._parse.joins.copies import used_cells
 
 CONFIG_FILE = "config.toml"
@@ -44,6 +44,7 @@ def config_files(
         "version": VERSION,
         "data": data,
         "joins": writing.join_keys(config, {join: name for join, (name, _) in copies.items()}),
+        **({"histories": writing.history_keys(config)} if histories_of(config) else {}),
         "tables": tables,
         "features": structure_of(config).unflatten(features),
     }

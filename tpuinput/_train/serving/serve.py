@@ -37,6 +37,7 @@ def job_to_serve(job: Job, found: FoundCheckpoint | None) -> tuple[Job, FoundChe
         job,
         plan=job.config.plan(topology=Topology(1, 1), global_batch_size=size, stacking=None),
         tpu="",
+        found_types=found.record.settings.get(compatibility.SEQUENCE_TYPES, {}),
         found_widths=tuple(found.record.settings.get(compatibility.DENSE_WIDTHS, ())),
     )
     remedy = (

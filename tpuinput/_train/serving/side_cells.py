@@ -8,6 +8,8 @@ import pyarrow as pa
 from tpuinput import Config, read
 from tpuinput._analysis.words import count_of
 from tpuinput._config.columns import for_serving, input_columns
+from tpuinput._config.histories.views import as_stored
+from tpuinput._config.model import with_other_columns
 from tpuinput._parse.joins.side_table import side_tables
 from tpuinput._train.job.job import with_data
 
@@ -16,7 +18,8 @@ _BATCH_SIZE = 2**14
 
 def unservable_rows(config: Config) -> Iterator[str]:
     """Training need not have met them, since only a row that matches one is bad."""
-    config = with_data(for_serving(config), on_bad_row="skip", max_bad_rows=1)
+    config = with_other_columns(as_stored(for_serving(config)), {})  # Each row is an event too.
+    config = with_data(config, on_bad_row="skip", max_bad_rows=1)
     for join, table in side_tables(config).items():
         columns = dict.fromkeys(input_columns(config), pa.nulls(len(table)))
         columns |= dict(zip(join.keys, map(table.stored, join.side_keys), strict=True))

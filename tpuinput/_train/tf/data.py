@@ -11,6 +11,8 @@ import tensorflow as tf
 import tpuinput.tf
 from tpuinput import pack, shard, to_ids
 from tpuinput._batch.id_batch import Array
+from tpuinput._config.model import histories_of
+from tpuinput._parse.derived.ages import as_floats
 from tpuinput._train.holdout import BUCKETS, OldIds
 from tpuinput._train.rows import RowSelection
 from tpuinput.tf._read.dataset import read_one_pass
@@ -81,8 +83,11 @@ class TfInput:
             place = batch.pop("split", None)
             place = place_by_ids(batch, self._rows.old_ids) if place is None else place
             batch["mask"] &= (share[0] <= place) & (place < share[1])
-        for unused in ("keep", "lengths"):
+        config = self._job.config
+        for unused in ("keep", *["lengths"] * (not histories_of(config))):
             batch.pop(unused, None)
+        if config.data.sequences:
+            batch["sequences"] = as_floats(tf.experimental.numpy, config, batch["sequences"])
         if not batch["dense"].shape[1]:
             del batch["dense"]
         return batch

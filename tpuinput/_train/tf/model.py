@@ -26,7 +26,10 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
         plan, packs, self.binary = job.plan, job.packs, job.binary
         self._serving = serving  # It then takes any number of rows, and cleans the ids itself.
         self._global_batch_size, self._flag = plan.global_batch_size, job.options.model
-        self._paths = view_of(plan).paths
+        self._paths, self._history_inputs_in = (
+            view_of(plan).paths,
+            job.tower_sizes.history_inputs_in,
+        )
         self.table_optimizer, self.tower_optimizer = (
             tf.keras.optimizers.legacy.Adagrad(job.options.learning_rate, start)
             for start in (architecture.TABLE_ACCUMULATOR, architecture.TOWER_ACCUMULATOR)
@@ -66,6 +69,7 @@ class TfRankingModel(tfrs.Model):  # type: ignore[misc]
             "embeddings": dict(zip(self._paths, vectors, strict=True)),
             "dense": batch["dense"] if "dense" in batch else tf.zeros([rows, 0]),
             "mask": batch["mask"] if "mask" in batch else tf.ones([rows], tf.bool),
+            **self._history_inputs_in(batch),
         }
         with user_model.explained(self._flag):
             scores = self.tower(inputs, training=training)
@@ -162,7 +166,7 @@ def _cross_network(job: Job, seeds: Iterator[int]) -> tf.keras.Model:
 
 def _users_tower(flag: str, job: Job) -> tf.keras.layers.Layer:
     tf.keras.utils.set_random_seed(job.options.seed)
-    tower = user_model.create(flag, job.tower_sizes._asdict())
+    tower = user_model.create(flag, job.tower_sizes.arguments())
     if not isinstance(tower, tf.keras.layers.Layer):
         raise user_model.wrong_kind(flag, tower, "a tf-keras model or layer")
     rows, shapes = job.plan.per_core_batch_size, architecture.embedding_shapes(job.plan)
@@ -170,6 +174,7 @@ def _users_tower(flag: str, job: Job) -> tf.keras.layers.Layer:
         "embeddings": {path: tf.zeros([rows, *shape]) for path, shape in shapes.items()},
         "dense": tf.zeros([rows, sum(job.widths)]),
         "mask": tf.ones([rows], tf.bool),
+        **job.tower_sizes.history_inputs(lambda shape, kind: tf.zeros([rows, *shape], kind)),
     }
     with user_model.explained(flag):
         scores = tower(inputs, training=False)  # It makes the variables.

@@ -13,7 +13,11 @@ import tensorflow as tf
 import tpuinput.tf
 from tpuinput import Config, IdBatch, read
 from tpuinput._batch.id_batch import Array
+from tpuinput._config.columns import history_of
+from tpuinput._config.histories.requests import length_column, required_lists
+from tpuinput._config.model import histories_of
 from tpuinput._model.architecture import score_names
+from tpuinput._parse.derived.ages import as_floats
 from tpuinput._train.job.job import Job
 from tpuinput._train.serving.serve import job_to_serve
 from tpuinput._train.tf.checkpoints import TfCheckpoints
@@ -33,7 +37,9 @@ class TfTrainedModel:
             self._model.check_tower_in(path, self.found.path)
             self._model.warm_start(path)
 
-    def outputs(self, config: Config, files: str) -> Iterator[tuple[Mapping[str, Any], Array]]:
+    def outputs(
+        self, config: Config, files: str, history_files: list[str] | None
+    ) -> Iterator[tuple[Mapping[str, Any], Array]]:
         def ragged(part: str, rows: IdBatch) -> tf.RaggedTensor | None:
             values, splits = getattr(rows, part), rows.offsets.astype(np.int64)
             if values is None:
@@ -42,10 +48,12 @@ class TfTrainedModel:
 
         call = tf.function(self._model.call, autograph=False, reduce_retracing=True)
         rows = self.job.plan.global_batch_size
-        for batch in read(config, files, per_host_batch_size=rows):
+        for batch in read(config, files, per_host_batch_size=rows, history_files=history_files):
             ids = tf.nest.map_structure(partial(ragged, "values"), batch["features"])
             weights = tf.nest.map_structure(partial(ragged, "weights"), batch["features"])
             inputs = {key: tf.constant(batch[key]) for key in ("dense", "mask")}
+            more = self.job.tower_sizes.history_inputs_in(batch)
+            inputs |= tf.nest.map_structure(tf.constant, more)
             yield batch, call(inputs | {"features": (ids, weights)}).numpy()
 
     def table(self, name: str) -> Array:
@@ -53,28 +61,35 @@ class TfTrainedModel:
 
     def save(self, folder: Path) -> dict[str, str | dict[str, str]]:
         """Writes a SavedModel that has the weights alone, and no optimizer's state."""
-        model, config = self._model, self.job.origin
+        model, config = self._model, self.job.typed_origin
         module = tf.Module()
         module.parse = tpuinput.tf.parse(config)
         module.weights = [*model.embedding.embedding_tables.values(), *model.tower.weights]
 
         def scores(columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            outputs = model.call(module.parse(columns))
+            batch = module.parse(columns)
+            numbers = as_floats(tf.experimental.numpy, config, batch.get("sequences", {}))
+            outputs = model.call(batch | {"sequences": numbers})
             outputs = tf.where(model.binary, tf.sigmoid(outputs), outputs)
             return dict(zip(score_names(config), tf.unstack(outputs, axis=1), strict=True))
 
         widths = dict(zip(config.data.dense, self.job.widths, strict=True))
-        names = _input_names(module.parse.columns)
+        histories = histories_of(config)
+        lengths = [length_column(one) for one in histories if required_lists(config, one)]
+        names = _input_names([*module.parse.columns, *lengths])
 
         def spec_of(name: str, lists: bool) -> tf.TensorSpec:
             if widths.get(name, 1) > 1:
                 return tf.TensorSpec([None, widths[name]], tf.float32, names[name])
-            shape = [None, None] if lists and name not in widths else [None]
-            return tf.TensorSpec(shape, tf.string, names[name])
+            if name in lengths:
+                return tf.TensorSpec([None], tf.int64, names[name])
+            is_one = not lists or name in widths or name in config.data.sequences
+            rank = (1 if is_one else 2) + bool(history_of(histories, name))
+            return tf.TensorSpec([None] * rank, tf.string, names[name])
 
         signatures = {
             key: tf.function(scores, autograph=False).get_concrete_function(
-                {name: spec_of(name, key == "lists") for name in module.parse.columns}
+                {name: spec_of(name, key == "lists") for name in names}
             )
             for key in ("serving_default", "lists")
         }

@@ -2,13 +2,14 @@
 
 import bisect
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from tpuinput._batch.id_batch import Array
 from tpuinput._model.architecture import TowerSizes
-from tpuinput.jax._tower import TowerInputs, abstract_inputs
+from tpuinput.jax._tower import TowerInputs, abstract_inputs, tower_inputs
 
 # Each takes time to compile. Past the last, a call's overhead is small beside its work.
 PADDED_ROWS = (8, 32, 128, 512)
@@ -26,6 +27,7 @@ class CompiledTower:
         variables: Mapping[str, Array],
         sizes: TowerSizes,
     ) -> None:
+        self.sizes = sizes
         self._variables, self._rows = jax.device_put(dict(variables)), sorted(by_rows)
         self._compiled = {
             rows: jax.jit(function).lower(self._variables, abstract_inputs(sizes, rows)).compile()
@@ -38,9 +40,9 @@ class CompiledTower:
             stop = min(start + most, rows)
             yield start, stop, self._rows[bisect.bisect_left(self._rows, stop - start)]
 
-    def __call__(self, embeddings: dict[str, Array], dense: Array, mask: Array) -> Array:
-        inputs = TowerInputs(embeddings=embeddings, dense=dense, mask=mask)
-        return np.asarray(self._compiled[len(mask)](self._variables, inputs))
+    def __call__(self, embeddings: dict[str, Array], batch: Mapping[str, Any]) -> Array:
+        inputs = tower_inputs(self.sizes, embeddings, batch)
+        return np.asarray(self._compiled[len(batch["mask"])](self._variables, inputs))
 
 
 def as_expected(stored: Mapping[str, Array], expected: NamedVariables) -> dict[str, Array]:

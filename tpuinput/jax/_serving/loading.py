@@ -4,7 +4,12 @@ import reprlib
 import warnings
 
 from tpuinput._config.model import Config, dense_widths
-from tpuinput._model.architecture import TowerSizes, binary_outputs, embedding_shapes
+from tpuinput._model.architecture import (
+    TowerSizes,
+    binary_outputs,
+    embedding_shapes,
+    sequence_shapes,
+)
 from tpuinput._model.export_folder import ExportFolder, open_export
 from tpuinput._model.user_model import UserModel
 from tpuinput._spec.errors import SpecError
@@ -24,7 +29,7 @@ def load_model(
     The function takes what `tpuinput.parse` takes, with any number of rows, and returns the scores
     of `--predict` as a float32 NumPy array. That is `[rows]` for one label, and `[rows, labels]`
     for several. Its attribute `labels` names those, and `columns` names what a request must bring.
-    A bad cell raises `BatchError`.
+    A history's columns have a list for each row. A bad cell raises `BatchError`.
 
     All files are read, and all shapes compiled, before `load_model` returns. Threads may share the
     function.
@@ -62,7 +67,8 @@ def load_model(
     plan = config.plan(
         topology=Topology(1, 1), global_batch_size=1, stacking=None, replicate_below=0
     )
-    sizes = TowerSizes(len(binary), sum(dense_widths(config)), embedding_shapes(plan))
+    shapes = embedding_shapes(plan), sequence_shapes(config)
+    sizes = TowerSizes(len(binary), sum(dense_widths(config)), *shapes)
     return ServedModel(config, tables, _tower_of(export, sizes, model), labels, binary)
 
 

@@ -2,15 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array
 from tpuinput._batch.runs import cut
-from tpuinput._config.columns import input_columns
-from tpuinput._config.model import Config, sources_of, structure_of
+from tpuinput._config.columns import history_of, input_columns
+from tpuinput._config.model import (
+    Config,
+    histories_of,
+    sources_of,
+    structure_of,
+    with_float_sequences,
+)
 from tpuinput._feed.parse import parse
 from tpuinput._model.architecture import scores_of
 from tpuinput._spec.errors import BatchError
@@ -36,10 +44,11 @@ class ServedModel:
     ) -> None:
         self.columns, self.labels = input_columns(config), labels
         self._sources, self._structure = sources_of(config), structure_of(config)
-        self._parse, self._tables, self._tower, self._binary = parse(config), tables, tower, binary
+        self._parse = parse(with_float_sequences(config))
+        self._tables, self._tower, self._binary = tables, tower, binary
         # The first request parses whole columns of side tables, so none of the user's should be it.
         with suppress(BatchError):
-            self({name: [None] for name in self.columns})
+            self({name: [_empty_cell(config, name)] for name in self.columns})
 
     def __call__(self, columns: Any) -> Array:
         """Returns float32 `[rows]` for one label, and `[rows, labels]` for several."""
@@ -49,6 +58,9 @@ class ServedModel:
             (source, clean(source.path, source.spec, ids).ids)
             for source, ids in zip(self._sources, parsed, strict=True)
         ]
+        others = {"dense": dense, "mask": batch["mask"]} | self._tower.sizes.history_inputs_in(
+            batch
+        )
         outputs = np.empty((len(dense), len(self._binary)), np.float32)
         for start, stop, size in self._tower.chunks(len(dense)):
             embeddings = {
@@ -57,9 +69,21 @@ class ServedModel:
                 )
                 for one, ids in features
             }
-            padded = np.zeros((size, dense.shape[1]), np.float32)
-            padded[: stop - start] = dense[start:stop]
-            mask = np.arange(size) < stop - start
-            outputs[start:stop] = self._tower(embeddings, padded, mask)[: stop - start]
+            padded = jax.tree.map(partial(_padded, start, stop, size), others)
+            outputs[start:stop] = self._tower(embeddings, padded)[: stop - start]
         scores = scores_of(outputs, self._binary)
         return scores if len(self._binary) > 1 else scores[:, 0]
+
+
+def _padded(start: int, stop: int, size: int, values: Array) -> Array:
+    padded = np.zeros((size, *values.shape[1:]), values.dtype)
+    padded[: stop - start] = values[start:stop]
+    return padded
+
+
+def _empty_cell(config: Config, column: str) -> list[object] | None:
+    """A history gets one event, which must have a time and pass `where`."""
+    if not (history := history_of(histories_of(config), column)):
+        return None
+    name = history.own_name(column)
+    return ["2000-01-01" if name == config.data.time else history.where.get(name, [None])[0]]

@@ -27,6 +27,7 @@ from tpuinput._train.tf.loop import step_loop
 from tpuinput._train.tf.model import TfRankingModel
 from tpuinput._train.tf.rehearsal import bridge, stand_in
 from tpuinput._train.tf.strategies import logical_cpus
+from tpuinput.tf._elements import map_elements
 
 _MAX_TRACED_CORES = 16
 _MAX_TRACED_ROWS = 2**17  # Of a table. Tracing builds the variables.
@@ -42,7 +43,7 @@ def trace(job: Job) -> None:
     small = _shrunk(job, cores)
     with strategy.scope(), stand_in.without_engine():
         loop = step_loop(strategy, TfRankingModel(small))
-    steps = TfInput(RowSelection(small, small.files, (0, 0.5))).steps(strategy)
+    steps = _TracedInput(small).steps(strategy)
     for name, training in (("training", True), ("evaluation", False)):
         try:
             totals = tf.nest.map_structure(tf.constant, no_totals(small.binary, training))
@@ -61,6 +62,21 @@ def trace(job: Job) -> None:
         tell(f"left out: the steps were traced for {cores} of the {topology.num_cores} cores.")
     if small.plan.features != job.plan.features:
         tell(f"left out: in the trace, a table had at most {_MAX_TRACED_ROWS:,} rows.")
+
+
+class _TracedInput(TfInput):
+    """Batches of the job's types and shapes, from one row in memory."""
+
+    def __init__(self, job: Job) -> None:
+        self._sizes = job.tower_sizes
+        job = dataclasses.replace(job, config=_of_one_table(job.config))
+        super().__init__(RowSelection(job, [_one_row(job)], (0, 0.5)))
+
+    def host_batches(self, host: int) -> tf.data.Dataset:
+        batches = super().host_batches(host)
+        rows = batches.element_spec["mask"].shape[0]
+        more = self._sizes.history_inputs(lambda shape, kind: tf.zeros([rows, *shape], kind))
+        return map_elements(batches, lambda batch: batch | {k: x for k, x in more.items() if x})
 
 
 def _of_one_table(config: Config) -> Config:
@@ -102,10 +118,7 @@ def _shrunk(job: Job, cores: int) -> Job:
     )
     widths = dense_widths(job.config)  # As the table has them.
     # The table has no columns for a split, and the cores' program is the same for any holdout.
-    small = dataclasses.replace(small, config=_of_one_table(job.config))
-    return dataclasses.replace(
-        small, files=[_one_row(small)], found_widths=widths, holdout=Holdout()
-    )
+    return dataclasses.replace(small, found_widths=widths, holdout=Holdout())
 
 
 def _check(name: str, program: bridge.BridgedProgram) -> None:
