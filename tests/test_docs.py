@@ -63,7 +63,7 @@ def follow(steps, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_page(page, tmp_path, request):
-    if page.stem == "ranking":
+    if page.parent.name == "tutorials" and page.stem in ("ranking", "sequences"):
         for file in request.getfixturevalue("data_dir").glob("movielens/*.csv"):
             shutil.copy(file, tmp_path)
     follow(blocks(page, "python|sh" if runs_whole(page) else "python"), tmp_path)
