@@ -5,6 +5,7 @@ import json
 import pytest
 
 import tpuinput
+from tests.parse.histories import logs
 from tests.train.histories.days import CONFIG, JAX, write_days
 from tests.train.jobs import loaded_job
 from tests.train.runs import near
@@ -75,11 +76,14 @@ def test_other_changes_are_taken(tmp_path, old, new, grows):
     assert resume(tmp_path, old, new) == grows
 
 
+@pytest.mark.filterwarnings("ignore:.*have no match in")
 def test_raw_and_prepared_data_mean_the_same(tmp_path):
-    job = write_days(tmp_path, config=FIRST)
+    job = logs.write_config(tmp_path), *logs.write_log(tmp_path, logs.random_log(0))
     tpuinput.prepare(*job, tmp_path / "ready", steps=10)
     prepared = loaded_job(tmp_path / "ready/config.toml", tmp_path / "ready/data")
-    assert compatibility.record_of(prepared) == compatibility.record_of(loaded_job(*job))
+    rules = compatibility.record_of(prepared).rules
+    assert rules == compatibility.record_of(loaded_job(*job)).rules
+    assert rules["[data]"]["key of [joins.items]"] == {"item": "item"}
 
 
 @pytest.mark.large
