@@ -4,6 +4,7 @@ import keyword
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,15 @@ from tpuinput import Config, IdBatch, read
 from tpuinput._batch.id_batch import Array
 from tpuinput._config.columns import history_of
 from tpuinput._config.histories.requests import length_column, required_lists
-from tpuinput._config.model import histories_of
+from tpuinput._config.model import histories_of, sources_of, structure_of
 from tpuinput._model.architecture import score_names
 from tpuinput._parse.derived.ages import as_floats
 from tpuinput._train.job.job import Job
 from tpuinput._train.serving.serve import job_to_serve
 from tpuinput._train.tf.checkpoints import TfCheckpoints
 from tpuinput._train.tf.model import TfRankingModel
+from tpuinput.tf._ids import graph_rules
+from tpuinput.tf._read.features import element_of
 
 SAVED_MODEL = "saved_model"
 
@@ -68,6 +71,8 @@ class TfTrainedModel:
 
         def scores(columns: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
             batch = module.parse(columns)
+            if self.job.config.prepared_from:  # The model has that config's rules, which are none.
+                batch["features"] = _cleaned(config, batch["features"])
             numbers = as_floats(tf.experimental.numpy, config, batch.get("sequences", {}))
             outputs = model.call(batch | {"sequences": numbers})
             outputs = tf.where(model.binary, tf.sigmoid(outputs), outputs)
@@ -95,6 +100,24 @@ class TfTrainedModel:
         }
         tf.saved_model.save(module, str(folder / SAVED_MODEL), signatures)
         return {"saved_model": SAVED_MODEL, "inputs": names}
+
+
+def _cleaned(config: Config, features: Any) -> Any:
+    """Cleans the `"features"` of `tpuinput.tf.parse`, as `prepare` did the rows' ids."""
+    ids, weights = features if isinstance(features, tuple) else (features, None)
+    structure, parts = structure_of(config), []
+    for source, rows, gains in zip(
+        sources_of(config),
+        structure.match(ids, "the ids"),
+        structure.match(weights, "the weights", optional=True) if weights else repeat(None),
+        strict=False,
+    ):
+        raw = graph_rules.read(source.path, rows, gains)
+        parts.append(
+            graph_rules.clean(graph_rules.in_batch(source.path), source.spec, raw, None)[0]
+        )
+    values, splits, gains = zip(*parts, strict=True)
+    return element_of(config, values, gains, splits, {})["features"]
 
 
 def _input_names(columns: Sequence[str]) -> dict[str, str]:
