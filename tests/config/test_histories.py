@@ -66,8 +66,8 @@ def test_the_spec_describes_a_whole_history_of_clean_ids(tmp_path, keys, spec):
         (feature('column = "user", separator = "|"'), r'write "user\[0\]"'),
         (
             {"features": PARTS["features"] + '\nnow.table = "items"\n'
-             'both = { table = "items", cross = ["past", "now"] }'},
-            r"\[features.both\]: .*do not line up",
+             'both = { table = "items", cross = ["past", "now"], sequence = true }'},
+            r"\[features.both\]: .*Leave sequence out",
         ),
     ],
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """One pass over the files that checks, counts and measures every row."""
 
 import dataclasses
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -31,7 +32,7 @@ from tpuinput._pack.results import Stats
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.features import rows_of
-from tpuinput._parse.histories.cutting import with_histories
+from tpuinput._parse.histories.cutting import cut_histories
 from tpuinput._parse.histories.store_files import PreparedRows
 from tpuinput._parse.joins.joined import chunk_of
 from tpuinput._parse.plain.parser import plain_rows
@@ -147,7 +148,9 @@ def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
 def _most_ids(config: Config) -> int:
     """Returns about the ids of a row whose histories are full."""
     lengths = {one.name: one.length for one in histories_of(config)}
-    return sum(lengths.get(source.history or "", 1) for source in sources_of(config))
+    own = {path: lengths.get(one.history or "", 1) for path, one in config.sources.items()}
+    crosses = (one.cross for one in sources_of(config) if one.crosses_history)
+    return sum(own.values()) + sum(math.prod(map(own.__getitem__, paths)) for paths in crosses)
 
 
 def affordable_rows(config: Config, plan: Plan) -> int:
@@ -160,7 +163,7 @@ def _cut(config: Config, plan: Plan, parts: Iterable[Rows]) -> Iterator[tuple[No
     size = round_up(max(_IDS_AT_ONCE // _most_ids(config), 1), plan.per_host_batch_size)
     for rows in parts:
         for start in range(0, len(rows), size):
-            yield None, with_histories(config, rows.view(start, start + size), wide=False)
+            yield None, cut_histories(config, rows.view(start, start + size), wide=False)
 
 
 def _tally_piece(config: Config, plan: Plan, headroom: float, total: int, piece: Piece) -> _Tallies:

@@ -142,7 +142,8 @@ def split_sources(config: Config) -> dict[str, FeatureSource | None]:
 
 def columns_behind(config: Config, source: FeatureSource) -> tuple[str, ...]:
     """Returns the columns to name in a message about a feature, which may be a cross."""
-    parts = map(config.sources.__getitem__, source.cross) if source.cross else [source]
+    parts = [config.sources[path] for path in source.cross] or [source]
+    parts = [one for one in parts if not (source.crosses_history and one.history)]
     return tuple(dict.fromkeys(name for part in parts for name in part.columns))
 
 

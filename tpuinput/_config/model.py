@@ -129,6 +129,7 @@ class FeatureSource:
     # each event's ids, and `spec` then describes a row's whole history.
     history: str | None = None
     event_spec: FeatureSpec | None = None
+    crosses_history: bool = False  # Whether it crosses a history's features with the row's own.
 
     @property
     def of_event(self) -> "FeatureSource":
@@ -245,6 +246,7 @@ class Config:
     _histories: tuple[History, ...] = ()
     _other_columns: tuple[tuple[str, str], ...] = ()  # That its caller reads, each with its user.
     _float_sequences: bool = False
+    _splits_by_keys: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (origin := state.get("prepared_from")) and "rules_version" not in vars(origin.data):
@@ -414,6 +416,15 @@ def has_float_sequences(config: Config) -> bool:
 
 def with_float_sequences(config: Config) -> Config:
     return replace(config, _float_sequences=True) if config.data.sequences else config
+
+
+def splits_by_keys(config: Config) -> bool:
+    """Tells whether `split_by` reads its columns as a history's `by` does."""
+    return config._splits_by_keys  # noqa: SLF001
+
+
+def with_split_by_keys(config: Config) -> Config:
+    return replace(config, _splits_by_keys=True)
 
 
 def structure_of(config: Config) -> Structure:

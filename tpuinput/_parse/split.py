@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of
 from tpuinput._config import model
@@ -18,6 +19,7 @@ from tpuinput._config.columns import split_sources
 from tpuinput._config.model import Config, Data, FeatureSource
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
+from tpuinput._parse.joins.keys import Keys, keys_in
 from tpuinput._parse.numbers import required_numbers
 from tpuinput._parse.words import Words, fingerprints, words_in
 from tpuinput._sources.layouts import ArrowColumn, matches
@@ -65,8 +67,18 @@ def places_in(chunk: Chunk, raw: Mapping[str, Words | IdBatch], dense: dict[str,
         real = counts & is_present(rows)
         return np.diff(offsets_of(mixed(keys.astype(np.int64, copy=False)) * real)[rows.offsets])
 
+    def sums_of_keys(name: str) -> Any:
+        """Rows that share a history are on one side, however their key is spelled."""
+        keys = chunk.read(name, keys_in, name)
+        distinct = compute.dictionary_encode(keys.values)
+        words = Keys(distinct.dictionary, None).words()
+        places = keys.by_row(distinct.indices.to_numpy())
+        return mixed(_keys_of_words(words))[places] * (places >= 0)
+
     if chunk.config.prepared_from:
         return required_numbers(chunk, model.SPLIT_COLUMN, "the split")
+    if model.splits_by_keys(chunk.config):
+        return np.asarray(places_of(map(sums_of_keys, sorted(chunk.data.split_by)))) / 2**24
     return np.asarray(places_of(starmap(sums, split_sources(chunk.config).items()))) / 2**24
 
 

@@ -131,6 +131,21 @@ def test_a_cross_of_a_history_has_each_events_own_cross(tmp_path):
     assert found["past"][3] == [*found["now"][0], 0, *found["now"][2]]
 
 
+def test_rows_that_share_a_history_are_on_one_side_of_a_split(tmp_path):
+    data = 'time_unit = "s"\nsplit_by = ["user"]\nhash_floats = "as_written"'
+    features = SEQUENCE + '\nuser = { table = "items", parse = "hash" }'
+    config = config_of(tmp_path, data, features=features)
+    batch = first_batch(config, log_of(user=["7", "7.0", "2024-01-31", "2024-01-31T00:00:00"]))
+    assert batch["features"]["past"].tolist() == [[], [1], [], [3]]
+    assert batch["split"][0] == batch["split"][1] != batch["split"][2] == batch["split"][3]
+
+    users = log_of(user=[7, -3, 2**62, None])
+    places = first_batch(config_of(tmp_path, data), users)["split"].tolist()
+    text = '[data]\nsplit_by = ["user"]\n[tables.items]\nvocabulary_size = 50\ndim = 8\n'
+    config.write_text(text + '[features]\nitem.table = "items"')
+    assert first_batch(config, users)["split"].tolist() == places
+
+
 def test_several_ids_at_a_position_are_refused_with_advice_that_works(tmp_path):
     log = log_of(item=[[1], [2, 3], [], [4]])
     with pytest.raises(BatchError, match=r'row 2.*one id for each event.*"seen.item\[0\]"'):

@@ -35,20 +35,9 @@ def test_no_held_out_event_is_in_a_training_row(train, taken, tmp_path, kind, fr
     assert sorted(taken["trained"]) == with_histories(others, events=others)
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (CONFIG + BY_SHOP, r'there is none.*\[histories.sold\] goes by "shop".*--holdout_periods'),
-        (
-            CONFIG.replace("[data]", '[data]\nhash_floats = "as_written"')
-            + 'user = { table = "items", parse = "hash" }',
-            "7 and 7.0 for two users",
-        ),
-    ],
-    ids=["no common column", "two spellings"],
-)
-def test_a_holdout_that_would_split_a_history_is_refused(tmp_path, config, message):
-    job = write_days(tmp_path, config=config)
+def test_a_holdout_that_would_split_a_history_is_refused(tmp_path):
+    job = write_days(tmp_path, config=CONFIG + BY_SHOP)
+    message = r'there is none.*\[histories.sold\] goes by "shop".*--holdout_periods'
     with pytest.raises(tpuinput.SpecError, match=message):
         loaded_job(*job, "--holdout=0.1")
     assert loaded_job(*job, "--order_by=day", "--holdout_periods=1").options.holdout_periods

@@ -68,6 +68,9 @@ def text_of(
             keys |= keys_of(spec, *["truncate"] * (spec.truncate != "error"))
             keys["column"], keys["padding_id"] = source.named(ids_name(source)), None
             keys["weights"] = source.weights and source.named(weights_name(source))
+        if source.crosses_history:
+            keys = {"table": table.name, **keys_of(source, "cross")}
+            keys |= keys_of(spec, "max_length", "truncate")
         features.append({key: value for key, value in keys.items() if value})
     settings = keys_of(config, "on_overflow", "layout", "replicate_below")
     if stacking := config.stacking:

@@ -74,6 +74,9 @@ def sources_in(
             event = sources[path]
             spec = _spec_of_history(event, by_path[path], history)
         sources[path] = replace(event, spec=spec, history=history.name, event_spec=event.spec)
+    for path, source in sources.items():
+        if not source.history and not owners.keys().isdisjoint(source.cross):
+            sources[path] = replace(source, crosses_lists=True, crosses_history=True)
     return sources
 
 
@@ -95,10 +98,18 @@ def _owner(
         paths = [path for path in _texts(section["cross"]) if path in features]
         columns = [one for k in paths for one in _columns(k.rpartition("/")[2], features[k])]
     owners = {history_of(histories, column): column for column in columns}
+    if "cross" in section and None in owners:
+        if section.get("sequence") and len(owners) > 1:
+            raise SpecError(
+                "A cross of a history with the row's own features has every combination, and no "
+                "position for each event. Leave sequence out."
+            )
+        return None
     if len(owners) > 1:
         raise SpecError(
             f"It reads {quoted(owners.values())}, which do not line up. A feature's columns and "
-            "weights, and the features of a cross, must all be of one history, or all of the row."
+            "weights must all be of one history or all of the row, and so must the features of a "
+            "cross that has none of the row's."
         )
     return next(iter(owners), None)
 

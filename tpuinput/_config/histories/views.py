@@ -28,7 +28,7 @@ def as_stored(config: Config) -> Config:
         return config
     if not config.prepared_from:
         others = log_columns(config) | model.other_columns(config)
-        events = [one.of_event for one in sources_of(config)]
+        events = [one.of_event for one in sources_of(config) if not one.crosses_history]
         return model.with_other_columns(_with_only(config, events), others)
     spec, ends = (
         FeatureSpec(TableSpec("events", INT32_MAX, 1)),
@@ -40,7 +40,9 @@ def as_stored(config: Config) -> Config:
 
 def of_rows(config: Config) -> Config:
     """Returns the config of what a row has of its own."""
-    return _with_only(config, [one for one in sources_of(config) if not one.history])
+    own = [one for one in sources_of(config) if not (one.history or one.crosses_history)]
+    rows = _with_only(config, own)
+    return model.with_split_by_keys(rows) if histories_of(config) else rows
 
 
 def of_events(config: Config, history: History) -> Config:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config.model import Config, histories_of
-from tpuinput._parse.histories.cutting import with_histories
+from tpuinput._parse.histories.cutting import cut_histories
 from tpuinput._parse.rows import RowRun, Rows, gathering, join, no_rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import Error
@@ -102,7 +102,7 @@ class Step(NamedTuple):
             return no_rows(self.config)
         rows = join(parts, wide=self.wide) if parts[1:] else parts[0]
         has_histories = histories_of(self.config)
-        return with_histories(self.config, rows, wide=self.wide) if has_histories else rows
+        return cut_histories(self.config, rows, wide=self.wide) if has_histories else rows
 
     def check(self) -> None:
         """Parses the rows again with every check, to raise the error that names file and line."""

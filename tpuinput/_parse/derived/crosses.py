@@ -39,8 +39,11 @@ def ids_to_cross(source: FeatureSource, ids: IdBatch) -> IdBatch:
     return ids if ids.weights is None else select(ids, ids.weights != 0)
 
 
-def crossed(chunk: Chunk, source: FeatureSource, parts: Sequence[IdBatch]) -> IdBatch:
-    """Takes what `ids_to_cross` gave for each of the cross's features."""
+def crossed(chunk: Chunk | None, source: FeatureSource, parts: Sequence[IdBatch]) -> IdBatch:
+    """Takes what `ids_to_cross` gave for each of the cross's features.
+
+    A batch whose histories have been cut comes from no one chunk.
+    """
     rows, size = len(parts[0]), source.spec.table.vocabulary_size
     features = [
         (np.require(one.values, np.int32, ("C", "A")), None if width_of(one) == 1 else one.offsets)
@@ -53,6 +56,8 @@ def crossed(chunk: Chunk, source: FeatureSource, parts: Sequence[IdBatch]) -> Id
         return Fault(row, too_many_combinations(source.path, count))
 
     if len(too_long):
+        if chunk is None:
+            raise fault_of(too_long[0]).in_batch(source.path)
         every = BadCells(too_long, [fault_of(too_long[0]).reason])
         chunk.refuse(every, columns_behind(chunk.config, source), source.path, fault_of)
     if len(ids) and min(map(width_of, parts)) > 0:

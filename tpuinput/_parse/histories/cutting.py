@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array, IdBatch, offsets_of, ragged, uniform
 from tpuinput._config.columns import history_of
-from tpuinput._config.model import Config, FeatureSource, histories_of, sources_of
+from tpuinput._config.model import Config, FeatureSource, histories_of
+from tpuinput._parse.derived.crosses import crossed, ids_to_cross
 from tpuinput._parse.histories import _histories
 from tpuinput._parse.histories.events import GAP, ids_name, numbers_name, weights_name
 from tpuinput._parse.histories.grouping import Events
-from tpuinput._parse.rows import Rows
+from tpuinput._parse.rows import Rows, widened
 from tpuinput._sources.layouts import is_list, list_offsets
 
 _Runs = tuple[
@@ -64,7 +65,7 @@ class EventStore:
         return Rows(rows.lazy_ids, rows.numbers, kept, rows.bad)
 
 
-def with_histories(config: Config, rows: Rows, *, wide: bool) -> Rows:
+def cut_histories(config: Config, rows: Rows, *, wide: bool) -> Rows:
     """Returns rows from `EventStore.attached_to` with all the config's features and sequences.
 
     With `wide` they are for a user: the ids are int64, and a sequence always has weights. Otherwise
@@ -74,18 +75,20 @@ def with_histories(config: Config, rows: Rows, *, wide: bool) -> Rows:
     _, firsts, which = np.unique(bounds[:, 0], return_index=True, return_inverse=True)
     stores, histories, cuts = of_rows[firsts].tolist(), histories_of(config), bounds.T.copy()
     runs = {one.name: (which, cuts[2 * n + 1], cuts[2 * n + 2]) for n, one in enumerate(histories)}
-    own = iter(rows.ids)
-    ids = [
-        _ids(one, stores, runs[one.history], wide) if one.history else next(own)
-        for one in sources_of(config)
-    ]
+    own, sources, ids = iter(rows.ids), config.sources, dict[str, IdBatch]()
+    for one in sorted(sources.values(), key=lambda one: one.crosses_history):
+        if one.crosses_history:
+            cross = crossed(None, one, [ids_to_cross(sources[k], ids[k]) for k in one.cross])
+            ids[one.path] = widened(cross) if wide else cross
+        else:
+            ids[one.path] = _ids(one, stores, runs[one.history], wide) if one.history else next(own)
     for name in config.data.sequences:
         history = history_of(histories, name)
         assert history
         parts = [store.columns[numbers_name(name)] for store in stores]
         numbers = _copied(parts, runs[history.name], history.length)
         kept.append(numbers.reshape(len(rows), history.length))
-    return Rows(ids, rows.numbers, tuple(kept), rows.bad)
+    return Rows([ids[path] for path in sources], rows.numbers, tuple(kept), rows.bad)
 
 
 def _ids(source: FeatureSource, stores: list[EventStore], runs: _Runs, wide: bool) -> IdBatch:

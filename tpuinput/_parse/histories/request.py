@@ -13,7 +13,7 @@ from tpuinput._config.columns import position_in, sequences_of
 from tpuinput._config.histories import requests, views
 from tpuinput._config.model import Config, History, histories_of
 from tpuinput._parse.faults import BadCells
-from tpuinput._parse.histories.cutting import EventStore, with_histories
+from tpuinput._parse.histories.cutting import EventStore, cut_histories
 from tpuinput._parse.histories.events import counted_by_where, event_columns, numbers_name
 from tpuinput._parse.histories.grouping import Events
 from tpuinput._parse.histories.sequences import times_of
@@ -57,7 +57,7 @@ class RequestHistories:
             return no_rows(whole).batch(whole, 0)
         ends = [np.where(np.diff(x.offsets) > 0, x.offsets[1:], 0) for x in events.values()]
         rows = EventStore(events).attached_to(rows, whole, ends)
-        return with_histories(whole, rows, wide=True).batch(whole, len(rows))
+        return cut_histories(whole, rows, wide=True).batch(whole, len(rows))
 
 
 class _EventChunk(JoinedChunk):

@@ -17,7 +17,7 @@ from tpuinput import (
     load_limits,
 )
 from tpuinput._config.columns import used_joins
-from tpuinput._config.model import histories_of, value_rules, vocabularies_of
+from tpuinput._config.model import histories_of, vocabularies_of
 from tpuinput._console import UsageError, tell
 from tpuinput._model import user_model
 from tpuinput._spec.checks import quoted
@@ -75,23 +75,13 @@ def load_job(
 
 def _check_holds_out_users(config: Config) -> None:
     """A holdout by anything else would put held-out events into the histories of training rows."""
-    origin, columns = config.prepared_from or config, Holdout.of(config).columns
-    by_time = (
-        "Hold out the latest period instead: run `tpuinput prepare --period=1d`, and pass "
-        "--order_by=period --holdout_periods=1."
-    )
-    if not columns:
+    if not Holdout.of(config).columns:
         each = (f"[histories.{one.name}] goes by {quoted(one.by)}" for one in histories_of(config))
         raise SpecError(
             "With histories, --holdout keeps whole users out, by a column of the log that every "
-            f"history goes by. Here there is none: {', '.join(each)}. {by_time}"
-        )
-    words = {name for one in origin.sources.values() if one.reads_words for name in one.columns}
-    as_written = value_rules(origin.data, is_text=True).hash_floats == "as_written"
-    if as_written and not words.isdisjoint(columns):
-        raise SpecError(
-            'Under hash_floats = "as_written", --holdout would take 7 and 7.0 for two users, and a '
-            f'history takes them for one. Set hash_floats = "as_integers". Or: {by_time}'
+            f"history goes by. Here there is none: {', '.join(each)}. Hold out the latest period "
+            "instead: run `tpuinput prepare --period=1d`, and pass --order_by=period "
+            "--holdout_periods=1."
         )
 
 

@@ -64,7 +64,7 @@ def parsed(
     **others: Any,
 ) -> dict[str, Any]:
     """Returns the element of checked features and dense input, with `others`' keys too."""
-    found = features_of(config, columns, lookups) | dict(of_histories or {})
+    found = features_of(config, columns, lookups, of_histories)
     features = [found[source.path] for source in sources_of(config)]
     dense = _dense(config, columns, tf.size(features[0].lengths))
     first, others = next(iter(columns.values())), {"dense": dense, **others}
@@ -166,12 +166,17 @@ def _signed_log1p(values: tf.Tensor) -> tf.Tensor:
     return tf.sign(values) * tf.math.log1p(tf.abs(values))
 
 
-def features_of(config: Config, columns: Columns, lookups: Lookups) -> dict[str, GraphIds]:
-    """Returns by path the ids of each feature that is not of a history."""
-    sources = {path: one for path, one in config.sources.items() if not one.history}
-    found = dict[str, GraphIds]()
+def features_of(
+    config: Config,
+    columns: Columns,
+    lookups: Lookups,
+    of_histories: Mapping[str, GraphIds] | None = None,
+) -> dict[str, GraphIds]:
+    """Returns by path the ids of each feature, given those of any histories."""
+    sources, found = config.sources, dict(of_histories or {})
     to_cross = cache(lambda path: crosses.ids_to_cross(sources[path], found[path]))
-    for source in sorted(sources.values(), key=lambda one: bool(one.cross)):
+    own = (one for one in sources.values() if not one.history)
+    for source in sorted(own, key=lambda one: bool(one.cross)):
         behind = together([columns[name] for name in columns_behind(config, source)])
         if source.cross:
             rows = crosses.crossed(behind, source, list(map(to_cross, source.cross)))
