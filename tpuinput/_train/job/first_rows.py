@@ -35,7 +35,9 @@ def with_first_rows(job: Job) -> Job:
             held_out, earlier = job.evaluation_files, job.history_files
             next(read(job.config, held_out, per_host_batch_size=1, history_files=earlier))
         first = job.files if options.eval_only else job.training_files
-        batch = next(read(config, first, per_host_batch_size=ROWS_SEEN))
+        # Each thread makes a batch ahead, and with long histories one may take a gigabyte.
+        threads = 1 if config.prepared_from and histories_of(config) else None
+        batch = next(read(config, first, per_host_batch_size=ROWS_SEEN, num_threads=threads))
     _, ids = flatten(to_ids(job.plan.features, batch["features"]))  # The plan's may be narrower.
     widths = widths_in(job.config, job.files)
     for files in filter(None, (job.files, options.eval_files)):
