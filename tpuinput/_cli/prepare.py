@@ -34,7 +34,7 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
         return 0
     folder = Place.of(options.out)
     if result.get("new_files") == 0:
-        output.show_text(f"{folder} has the rows of all these files already.")
+        output.show_text(f"{folder} has all the rows of these files already.")
         return 0
     paths = [str(folder / CONFIG_FILE), str(folder / DATA_FOLDER)]
     paths += [f"--limits={folder / LIMITS_FILE}"] * bool(result["limits"])

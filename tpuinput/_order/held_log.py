@@ -80,7 +80,10 @@ class HeldLog:
         mixes: bool,
     ) -> None:
         self._config, self._open_file, self._threads = config, open_file, num_threads
-        self._files, self._all = set(files), list(dict.fromkeys([*history_files, *files]))
+        # A file that is in both lists, perhaps through a link, gives its events once.
+        same = {file.real_path or file: file for file in [*history_files, *files]}
+        others = (same[file.real_path or file] for file in history_files)
+        self._files, self._all = set(files), list(dict.fromkeys([*others, *files]))
         self._mixes, self._lock = mixes, threading.Lock()
         self._grouped: _Grouped | None = None
         after_fork(self, HeldLog._renew_lock)

@@ -69,6 +69,11 @@ class File:
         return isinstance(self.system, fs.LocalFileSystem)
 
     @property
+    def real_path(self) -> str:
+        """The same for a file and a link to it."""
+        return os.path.realpath(self.path) if self.is_local else self.path
+
+    @property
     def is_remote(self) -> bool:
         return isinstance(self.pin, pins.RemotePin)
 

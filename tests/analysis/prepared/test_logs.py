@@ -54,7 +54,7 @@ def test_a_reader_holds_few_stores_and_reads_each_about_once(large, monkeypatch)
     monkeypatch.setattr(store_files, "_KEPT_BYTES", 0)
     decoded, loads, most, users = store_files.decoded, [], 0, []
     monkeypatch.setattr(
-        store_files, "decoded", lambda x, **how: loads.append(x) or decoded(x, **how)
+        store_files, "decoded", lambda *x, **how: loads.append(x) or decoded(*x, **how)
     )
     job = large / "ready/config.toml", large / "ready/data"
     order = {"shuffle": True, "shuffle_buffer_size": 1024, "num_threads": 1}

@@ -1,6 +1,8 @@
 """`prepare --period`: its folders, and adding to them."""
 
+import gzip
 import json
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -68,6 +70,16 @@ def edit(folder, old, new):
     (folder / "job.toml").write_text(text.replace(old, new))
 
 
+def grown_and_moved(folder):
+    write_day(folder, 1, "aba")
+    (folder / "logs/1.csv").rename(folder / "logs/more.csv")
+
+
+def compressed(path):
+    path.with_suffix(".csv.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()
+
+
 @pytest.mark.parametrize(("period", "seconds"), [("1d", 86400), ("6h", 21600), ("90m", 5400)])
 def test_each_row_lies_in_the_folder_of_its_time(tmp_path, period, seconds):
     times = [-1, 0, 5399, 5400, 21600, 86399, 86400, *range(200_000, 200_050)]
@@ -84,8 +96,12 @@ def test_each_row_lies_in_the_folder_of_its_time(tmp_path, period, seconds):
 
 def test_only_new_files_are_added_wherever_the_old_ones_are(job, capsys):
     before = contents(job / "ready/data")
-    (job / "logs/1.csv").rename(job / "logs/renamed.csv")
-    found = add(job)
+    (job / "logs/day=1").mkdir()
+    shutil.copy(job / "logs/1.csv", job / "logs/day=1/retried.csv")
+    shutil.copy(job / "logs/2.csv", job / "logs/retried.csv")
+    with pytest.warns(UserWarning, match=r"retried\.csv is a copy of .*2\.csv"):
+        found = add(job)
+    write_day(job, 3, words="")
     assert (found["rows"], found["new_files"], found["periods"]) == (2, 1, [19724])
     assert before.items() <= contents(job / "ready/data").items()
     before = contents(job / "ready")
@@ -117,7 +133,10 @@ def test_tables_and_vocabularies_may_grow(job):
         (lambda job: edit(job, 'keep = ["at"]', "keep = []"), r"\[data\], keep was .*unset"),
         (lambda job: edit(job, 'features.number.table = "numbers"', ""), '"number"'),
         (lambda job: (job / "words.txt").write_text("b\na\n"), "vocabulary was"),
-        (lambda job: write_day(job, 1, "aba"), r"1\.csv has changed since it was added"),
+        (lambda job: write_day(job, 1, "aba"), r"1\.csv has other bytes than"),
+        (grown_and_moved, r"more\.csv starts with the rows of .*1\.csv"),
+        (lambda job: compressed(job / "logs/1.csv"), r"1\.csv\.gz has other bytes than"),
+        (lambda job: edit(job, "keep", 'missing = ["1"], keep'), "missing was"),
         (lambda job: (job / "ready/additions.json").write_text("{}"), "damaged"),
         (lambda job: (job / "ready/additions.json").write_text('{"version": 2}'), "Upgrade"),
         (lambda job: {"period": "2d"}, "periods of 86400 seconds"),
@@ -140,6 +159,27 @@ def test_the_advice_for_a_bad_id_can_be_followed(job):
         add(job)
     edit(job, '.number.table = "numbers"', '.number = { table = "numbers", padding_id = -1 }')
     assert add(job)["rows"] == 2
+
+
+def test_a_sequence_of_integers_can_become_one_of_floats(tmp_path):
+    config = (CONFIG + HISTORY).replace("keep", 'sequences = ["seen.stars"], keep')
+    (tmp_path / "job.toml").write_text(config)
+    (tmp_path / "words.txt").write_text("a\n")
+    days = [
+        pa.table({"at": [f"2024-01-0{day}"], "word": ["a"], "number": [1], "stars": [stars]})
+        for day, stars in enumerate([4, 4.5, 1], 1)
+    ]
+    prepare(tmp_path / "job.toml", days[0], tmp_path / "ready", period="1d")
+    with pytest.raises(tpuinput.BatchError, match="set sequence_types"):
+        prepare(tmp_path / "job.toml", days, tmp_path / "ready", period="1d")
+    edit(tmp_path, "keep", 'sequence_types = { "seen.stars" = "float32" }, keep')
+    prepare(tmp_path / "job.toml", days, tmp_path / "ready", period="1d")
+    (tmp_path / "latest").symlink_to("ready/data/period=19725")
+    for files in ("ready/data", "latest"):
+        (batch,) = tpuinput.read(
+            tmp_path / "ready/config.toml", tmp_path / files, per_host_batch_size=3
+        )
+        assert batch["sequences"]["seen.stars"][batch["mask"]][-1].tolist() == [4, 4.5, 0, 0]
 
 
 def test_a_run_that_died_is_replaced_and_repeats_no_row(job, monkeypatch):

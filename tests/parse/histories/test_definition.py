@@ -141,6 +141,7 @@ def test_a_table_in_memory_gives_the_same(tmp_path):
 def test_history_files_give_events_and_no_rows(tmp_path):
     log, config = random_log(3), tpuinput.load_config(write_config(tmp_path))
     first, last = write_log(tmp_path, log, ["csv", "parquet"])
-    for others in ([first], [first, last]):
+    (link := tmp_path / "link.parquet").symlink_to(last)
+    for others in ([first], [first, last], [first, link]):
         batches = tpuinput.read(config, last, per_host_batch_size=16, history_files=others)
         assert found_in(config, batches) == expected(log, rows=log[75:])

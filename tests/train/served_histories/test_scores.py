@@ -30,6 +30,7 @@ LARGE = pytest.mark.large
 def job(tmp_path):
     """The config, the training file, and a file to score that has no label."""
     text = (config := logs.write_config(tmp_path, min_length=2)).read_text()
+    text += 'pairs = { table = "tags", cross = ["item", "seen"] }\n'
     config.write_text(text.replace('dense = ["number"]', 'keep = ["number"]'))
     unlabelled = [{k: x for k, x in row.items() if k != "liked"} for row in NEW]
     (old,) = logs.write_log(tmp_path, OLD, ["parquet"], "old")

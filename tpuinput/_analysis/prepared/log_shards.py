@@ -134,7 +134,7 @@ class LogSharding(TimedSharding):
 
     def _contents(self, name: str) -> StoreContents:
         (file,) = list_paths([(self.stores / store_files.file_name(name)).full])
-        return store_files.decoded(file)
+        return store_files.decoded(file, self.config)
 
     def _within_limit(self, parts: Iterator[bytes]) -> Iterator[bytes]:
         size = 0

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from pyarrow import fs
 
 from tpuinput._analysis.derived.sample import doubts_about
-from tpuinput._analysis.prepared import additions, periods, prepared_config
+from tpuinput._analysis.prepared import additions, periods, prepared_config, same_meaning
 from tpuinput._analysis.prepared.additions import Additions
+from tpuinput._analysis.prepared.inputs import Content, new_files
 from tpuinput._analysis.prepared.log_shards import LogSharding, check_histories
 from tpuinput._analysis.prepared.names import CONFIG_FILE, DATA_FOLDER, LIMITS_FILE, MAX_SHARDS
 from tpuinput._analysis.prepared.shards import Sharding, WrittenShard, shards_needed
@@ -68,12 +69,15 @@ class Preparation:
         if self.seconds:
             earlier = additions.found_in(self.target, self.seconds, self.format)
         if then := earlier.runs and load_config((self.target / CONFIG_FILE).full).prepared_from:
-            config = additions.with_shapes_of(then, config)
+            config = same_meaning.with_shapes_of(then, config)
         corpus = Corpus(config, files, filesystem, threads)
         if then:
-            additions.check_same_meaning(then, corpus.config, self.target)
+            same_meaning.check_same_meaning(then, corpus.config, self.target)
         if self.seconds:
-            if not (inputs := earlier.new_files(corpus)):
+            added = {content: path for run in earlier.runs for content, path in run.files.items()}
+            if not (inputs := new_files(corpus, added)):
+                if not then:
+                    raise corpus.empty()
                 return self._figures(_Written(0, {}, BadRows(config.data)), {}, 0)
             corpus = Corpus(corpus.config, Listing([*inputs.values()]), None, threads)
         side_tables = used_cells(config.prepared_from or config)
@@ -84,7 +88,7 @@ class Preparation:
         names = {join: name for join, (name, _) in side_tables.items()}
         text = prepared_config.text_of(corpus.config, top, self.format, names, has_split=has_split)
         copies = dict([*side_tables.values(), *prepared_config.vocabulary_files(config)])
-        paths = {key: file.path for key, file in inputs.items()}
+        paths = {key: file.real_path for key, file in inputs.items()}
         return (self._add if then else self._create)(corpus, text, copies, earlier, paths)
 
     def _checked(self, config: Config) -> Config:
@@ -108,7 +112,7 @@ class Preparation:
         text: str,
         copies: Mapping[str, bytes],
         earlier: Additions,
-        inputs: dict[str, str],
+        inputs: dict[Content, str],
     ) -> dict[str, Any]:
         with drafted_folder(self.target, CONFIG_FILE) as draft:
             data = draft / DATA_FOLDER
@@ -132,7 +136,7 @@ class Preparation:
         text: str,
         copies: Mapping[str, bytes],
         earlier: Additions,
-        inputs: dict[str, str],
+        inputs: dict[Content, str],
     ) -> dict[str, Any]:
         target, data = self.target, self.target / DATA_FOLDER
         with additions.adding(data, earlier) as draft:

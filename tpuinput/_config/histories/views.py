@@ -28,7 +28,7 @@ def as_stored(config: Config) -> Config:
         return config
     if not config.prepared_from:
         others = log_columns(config) | model.other_columns(config)
-        events = [one.of_event for one in sources_of(config) if not one.crosses_history]
+        events = [replace(one.of_event, crosses_history=False) for one in sources_of(config)]
         return model.with_other_columns(_with_only(config, events), others)
     spec, ends = (
         FeatureSpec(TableSpec("events", INT32_MAX, 1)),

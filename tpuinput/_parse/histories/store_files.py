@@ -11,6 +11,7 @@ and the events' times, by which later additions find and order them.
 
 import hashlib
 import json
+import os
 import re
 import threading
 import weakref
@@ -27,6 +28,7 @@ from tpuinput._config.model import Config, histories_of
 from tpuinput._pack.machine import memory_limit
 from tpuinput._parse.features import parse_block
 from tpuinput._parse.histories.cutting import EventStore
+from tpuinput._parse.histories.events import numbers_name
 from tpuinput._parse.histories.grouping import Events, with_earlier
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
@@ -81,8 +83,10 @@ def encoded(store: StoreContents, *, is_open: bool) -> pa.Buffer:
     return sink.getvalue()
 
 
-def decoded(file: File, *, to_merge: bool = True) -> StoreContents:
+def decoded(file: File, config: Config, *, to_merge: bool = True) -> StoreContents:
     """Unless `to_merge`, a store that needs no earlier one comes with no keys and no times."""
+    # A later addition may have made a column of integers one of floats.
+    types = {numbers_name(k): kind for k, kind in (config.data.sequence_types or {}).items()}
     download = file.download([(0, file.size)])
     with file.reading(), file.open(download and download.start(is_due=True)) as stream:
         content = stream.read_buffer()
@@ -99,7 +103,8 @@ def decoded(file: File, *, to_merge: bool = True) -> StoreContents:
     lists: dict[str, dict[str, pa.Array]] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         history, _, own = name.partition("/")
-        lists.setdefault(history, {})[own] = column.values
+        values = column.values.cast(types[own], safe=False) if own in types else column.values
+        lists.setdefault(history, {})[own] = values
     histories = {}
     for history, columns in lists.items():
         offsets, keys = offsets_of(columns.pop(_SIZES)), columns.pop(_KEYS, pa.nulls(0))
@@ -139,7 +144,10 @@ class PreparedRows:
         return store.attached_to(own, self._config, ends)
 
     def _store_of(self, rows: File) -> EventStore:
-        if not (found := _ROWS_PATH.fullmatch(rows.path)):
+        found = _ROWS_PATH.fullmatch(rows.path)
+        if rows.is_local and not (found and os.path.isdir(found[1] + FOLDER)):  # Perhaps a link.
+            found = _ROWS_PATH.fullmatch(rows.real_path) or found
+        if not found:
             raise BatchError(
                 f"{rows.name} does not have the name that tpuinput prepare gave it, which tells "
                 "where its histories are. Put the name back, or prepare again."
@@ -161,7 +169,9 @@ class PreparedRows:
     def _loaded(self, rows: File, folder: str, name: str) -> EventStore:
         def contents(name: str, to_merge: bool = True) -> StoreContents:
             try:
-                return decoded(list_beside(rows, folder + file_name(name)), to_merge=to_merge)
+                return decoded(
+                    list_beside(rows, folder + file_name(name)), self._config, to_merge=to_merge
+                )
             except FileNotFoundError as error:
                 raise SpecError(
                     f"{error} is missing, and holds events for the histories of {rows.name}. Copy "
