@@ -76,8 +76,14 @@ void FuzzCells(const Column& column, std::string_view separator, bool flag) {
 // Short cuts and times must agree with the C library.
 void FuzzNumerals(const Column& column, std::string_view separator) {
   const Rules rules{separator, {"NA"}, '.', "\1"};
-  const auto times = ParseTimes(column, rules, 1000);
+  const auto times = ParseTimes(column, rules, 1000, false);
   RequireOffsets(times.offsets, times.values.size());
+  const auto exact = ParseTimes(column, rules, 1000, true);
+  Require(exact.offsets == times.offsets);
+  for (size_t i = 0; i < exact.values.size(); ++i) {
+    const int64_t time = exact.values[i], second = 1'000'000'000;
+    Require(time == INT64_MAX || time / second - (time % second < 0) == times.values[i]);
+  }
   const auto numbers = ParseNumbers(column, rules);
   std::vector<int64_t> integers;
   const bool plain = ParsePlainIntegers(column, integers);
@@ -89,9 +95,9 @@ void FuzzNumerals(const Column& column, std::string_view separator) {
       const float number = std::strtod(cell.c_str(), nullptr);
       Require(numbers.values[numbers.offsets[i]] == number);
     }
-    if (int64_t seconds; cell.size() == 10 && ParseIsoTime(cell, seconds)) {
+    if (Time time; cell.size() == 10 && ParseIsoTime(cell, time)) {
       std::tm day{};
-      Require(strptime(cell.c_str(), "%Y-%m-%d", &day) && timegm(&day) == seconds);
+      Require(strptime(cell.c_str(), "%Y-%m-%d", &day) && timegm(&day) == time.seconds);
     }
   }
 }
