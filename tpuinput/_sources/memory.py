@@ -24,8 +24,11 @@ class HeldTable(File):
     """A table that stands among files. It has no time of change, so nothing about it is cached."""
 
     def __init__(self, config: Config, given: Any) -> None:
-        self.table = table_of(config, given)
+        self._config, self.table = config, table_of(config, given)
         super().__init__("the table", "", len(self.table), None, object())
+
+    def first(self, rows: int) -> "HeldTable":
+        return HeldTable(self._config, self.table[:rows])
 
     def sample(self, size: int, offset: int = 0) -> bytes:
         """Digests a few rows, for a state to tell this table from another."""

@@ -153,6 +153,20 @@ def test_what_would_spoil_the_folder_is_refused(job, change, message):
     assert contents(job / "ready") == before
 
 
+@pytest.mark.parametrize("rows", [1, 50, 70_000])
+def test_a_table_that_has_grown_is_refused(job, rows):
+    times = [f"2024-01-03T00:00:00.{row:06}" for row in range(rows + 3)]
+    log = pa.table({"at": times, "word": ["a"] * len(times), "number": [1] * len(times)})
+
+    def add_rows(table):
+        return prepare(job / "job.toml", table, job / "ready", period="1d")["rows"]
+
+    assert add_rows(log[:rows]) == rows
+    with pytest.raises(SpecError, match="the table starts with the rows of an earlier table"):
+        add_rows(log)
+    assert add_rows(log[rows:]) == 3
+
+
 def test_the_advice_for_a_bad_id_can_be_followed(job):
     write_day(job, 2, number=-1)
     with pytest.raises(tpuinput.BatchError, match="padding_id"):

@@ -12,6 +12,7 @@ from tpuinput._config.columns import needed_columns
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import thread_pool
 from tpuinput._sources.blocks import NO_SEEK_POINTS
+from tpuinput._sources.memory import HeldTable
 from tpuinput._sources.names import partitions_of, plain_name
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage.files import File
@@ -69,8 +70,8 @@ def new_files(corpus: Corpus, added: Mapping[Content, str]) -> dict[Content, Fil
             is_shorter = old.size < file.size and old.folders == content.folders
             if is_shorter and _starts_with(file, head, content, old):
                 raise SpecError(
-                    f"{file.name} starts with the rows of {path}, which this folder has. Leave it "
-                    "out, and write its new rows to a file of their own."
+                    f"{file.name} starts with the rows of {path or 'an earlier table'}, which this "
+                    "folder has. Leave it out, and write its new rows to a file of their own."
                 )
         return content
 
@@ -84,6 +85,8 @@ def new_files(corpus: Corpus, added: Mapping[Content, str]) -> dict[Content, Fil
 
 
 def _starts_with(file: File, head: bytes, content: Content, old: Content) -> bool:
+    if isinstance(file, HeldTable):  # Its size counts rows.
+        return _digest(file.first(old.size), old.size) == old.digest
     start = content.head if old.size >= _SAMPLE_BYTES else zlib.crc32(head[: old.size])
     return start == old.head and _digest(file, old.size) == old.digest
 
