@@ -23,7 +23,14 @@ from tpuinput._analysis.scale import largest_magnitudes, scale_advice
 from tpuinput._analysis.tallies import FeatureTally
 from tpuinput._analysis.words import in_natural_order
 from tpuinput._batch.id_batch import IdBatch
-from tpuinput._config.model import Config, dense_widths, histories_of, sources_of, vocabularies_of
+from tpuinput._config.model import (
+    Config,
+    dense_widths,
+    histories_of,
+    is_raw_log,
+    sources_of,
+    vocabularies_of,
+)
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.epoch import MAX_BATCH_SIZE
 from tpuinput._order.workers import map_ahead, thread_pool
@@ -199,7 +206,7 @@ def survey(
     config, packs = corpus.config, plan.topology.sparsecores_per_core
 
     places = _PLACES_IN_A_LOG if histories_of(config) else _PLACES
-    if runner and histories_of(config) and not config.prepared_from:
+    if runner and is_raw_log(config):
         raise SpecError(
             "A runner's workers cannot cut histories from a raw log. Run `tpuinput prepare` on it "
             "with that runner, which fits limits too, or leave the runner out."

@@ -28,6 +28,11 @@ def history_of(histories: Iterable[History], column: str) -> History | None:
     return next((one for one in histories if column.startswith(f"{one.name}.")), None)
 
 
+def name_in_log(column: str) -> str:
+    """Returns the log's name for a column under `sequences`. No history's name has a dot."""
+    return column.partition(".")[2]
+
+
 def sequences_of(config: Config, history: History) -> list[str]:
     """Returns the columns under `data.sequences` that a history gives."""
     return [name for name in config.data.sequences if history_of([history], name)]

@@ -9,7 +9,7 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._config.counts import shares_of
 from tpuinput._config.statistics import Statistics
 from tpuinput._config.vocabulary import Vocabulary
-from tpuinput._plan.plan import Plan, view_of
+from tpuinput._plan.plan import FrozenMap, Plan, view_of
 from tpuinput._plan.stacking import Stacking
 from tpuinput._spec.checks import suggest
 from tpuinput._spec.errors import SpecError
@@ -370,6 +370,15 @@ def with_histories(config: Config, histories: Iterable[History]) -> Config:
     return replace(config, _histories=tuple(histories))
 
 
+def is_raw_log(config: Config) -> bool:
+    """Tells whether it cuts histories from files that were not prepared."""
+    return bool(histories_of(config)) and not config.prepared_from
+
+
+def is_prepared_log(config: Config) -> bool:
+    return bool(histories_of(config) and config.prepared_from)
+
+
 def other_columns(config: Config) -> dict[str, str]:
     """Returns the columns that are read beside the config's own, each with its user in words."""
     return dict(config._other_columns)  # noqa: SLF001
@@ -407,6 +416,14 @@ def binary_labels(config: Config) -> tuple[str, ...]:
 
 def with_binary_labels(config: Config, labels: Iterable[str]) -> Config:
     return replace(config, _binary_labels=tuple(labels))
+
+
+def with_sequence_types(config: Config, found: Mapping[str, str]) -> Config:
+    """Gives these types to those of its sequences that have none."""
+    data = config.data
+    types = {name: kind for name, kind in found.items() if name in data.sequences}
+    types |= data.sequence_types or {}
+    return replace(config, data=replace(data, sequence_types=FrozenMap(types) or None))
 
 
 def has_float_sequences(config: Config) -> bool:

@@ -16,6 +16,7 @@ from tpuinput._config.model import (
     Config,
     detached,
     histories_of,
+    is_prepared_log,
     joins_of,
     sources_of,
     with_sources,
@@ -77,7 +78,7 @@ def _with_shapes(file: File, config: Config) -> Config | None:
                 else one
                 for one in sources_of(config)
             )
-            chunk.config = with_types_of(chunk, config, config.data.sequences)
+            chunk.config = with_types_of(chunk, config)
             return with_sources(with_widths_of(chunk), found)
     return config
 
@@ -92,7 +93,7 @@ def _with_first_shapes(config: Config, files: Sequence[File]) -> Config:
     # A cache would give back an equal config, with side tables that may since have changed.
     with_shapes = _with_shapes if joins_of(config.prepared_from or config) else _with_known_shapes
     found = next(filter(None, (with_shapes(file, config) for file in files)), config)
-    return with_types_of(None, found, data.sequences)
+    return with_types_of(None, found)
 
 
 class Corpus:
@@ -128,7 +129,7 @@ class Corpus:
         self._source = lru_cache(_OPEN_SOURCES)(lambda file: open_source(file, config))
         self._log: HeldLog | None = None
         self._prepared: PreparedRows | None = None
-        if histories_of(config) and config.prepared_from:
+        if is_prepared_log(config):
             self._prepared = PreparedRows(config)
             after_fork(self._prepared, PreparedRows.renew_locks)
         elif histories_of(config):

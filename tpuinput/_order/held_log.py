@@ -114,10 +114,8 @@ class HeldLog:
             join([one.rows for one in parts], wide=False) if parts else Rows([], np.zeros((0, 0)))
         )
         del parts
-        is_good, is_used = (
-            ~rows.skipped,
-            np.ones(len(rows), bool),
-        )  # A bad row stays, to be counted.
+        is_good = ~rows.skipped
+        is_used = np.ones(len(rows), bool)  # A bad row stays, to be counted.
         stored, ends = {}, []
         log = pa.concat_tables(tables) if tables else pa.table({})
         for history in histories_of(config) if log else ():

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.model import histories_of
+from tpuinput._config.model import is_prepared_log
 from tpuinput._order import shuffle
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.remaining import UNCOUNTED, host_bounds
@@ -113,7 +113,7 @@ class Part:
         counts, starts = [one.rows for one in indexes], [one.seek_points[:, 0] for one in indexes]
         if self.layout.old_cuts:
             starts = self._before_version_4(starts)
-        if (config := self.corpus.given_config).prepared_from and histories_of(config):
+        if is_prepared_log(self.corpus.given_config):
             # Each span has to read its shard's whole store, and is in random order already.
             return shuffle.cut(counts, starts, self.layout.hosts, UNCOUNTED)
         spans = shuffle.cut(counts, starts, self.layout.hosts)

@@ -93,11 +93,9 @@ class LogSharding(TimedSharding):
             )
             ends, are_long = grouping.rows_in(history, events, users, times)
             table = table.append_column(end_column(history), pa.array(ends, pa.int32()))
-            merged[history.name], needed, is_used = (
-                events,
-                needed.union(origins),
-                is_used & are_long,
-            )
+            merged[history.name] = events
+            needed.update(origins)
+            is_used &= are_long
         store = StoreContents(own, int(times.min()), [names[one] for one in sorted(needed)])
         content = store_files.encoded(store, is_open=bool(self.seconds))
         name = store_files.name_of(content)

@@ -157,9 +157,8 @@ class Preparation:
         self, corpus: Corpus, scratch: Place, folder: Place, stores: Place, earlier: Additions
     ) -> _Written:
         config, stored = corpus.config, corpus.as_stored()
-        work = self.cluster or LocalRunner(
-            corpus.num_threads, scratch.path * scratch.is_local or None
-        )
+        on_disk = scratch.path if scratch.is_local else None
+        work = self.cluster or LocalRunner(corpus.num_threads, on_disk)
         rows = pieces.count_rows(stored, work, scratch)
         tasks = pieces.pieces_of(stored)
         sample = partial(next, tasks[0].blocks(config))

@@ -1,6 +1,5 @@
 """What must not change in a config between the runs that add to one folder of periods."""
 
-from dataclasses import replace
 from typing import Any
 
 from tpuinput._config import model, writing
@@ -8,7 +7,6 @@ from tpuinput._config.columns import used_joins
 from tpuinput._config.data_section import LAYOUT_KEYS
 from tpuinput._config.model import Config, FeatureSource
 from tpuinput._config.statistics import numerals_among
-from tpuinput._plan.plan import FrozenMap
 from tpuinput._spec.errors import SpecError
 from tpuinput._storage.places import Place
 
@@ -18,10 +16,7 @@ _FREE_KEYS = {*LAYOUT_KEYS, "on_bad_row", "max_bad_rows", "batched_records", "mi
 
 def with_shapes_of(then: Config, config: Config) -> Config:
     """What the first run's rows have told holds for every later run."""
-    stored = (then.data.sequence_types or {}).items()
-    types = {name: kind for name, kind in stored if name in config.data.sequences}
-    types |= config.data.sequence_types or {}
-    config = replace(config, data=replace(config.data, sequence_types=FrozenMap(types) or None))
+    config = model.with_sequence_types(config, then.data.sequence_types or {})
     is_open = config.dense_widths is None and config.data.dense == then.data.dense
     return model.with_dense_widths(config, model.dense_widths(then)) if is_open else config
 

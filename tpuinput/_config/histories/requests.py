@@ -1,13 +1,11 @@
 """What a request to a model brings of each history: a list of events a row, for some columns."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from tpuinput._config import model
-from tpuinput._config.columns import history_of, input_columns, join_of, with_keys
+from tpuinput._config.columns import history_of, input_columns, join_of, name_in_log, with_keys
 from tpuinput._config.histories.views import of_events
-from tpuinput._config.model import Config, History, histories_of
-from tpuinput._plan.plan import FrozenMap
+from tpuinput._config.model import Config, History
 from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import Error, SpecError
 from tpuinput._spec.rules import Parts
@@ -29,9 +27,11 @@ def required_lists(config: Config, history: History) -> tuple[str, ...]:
     return tuple(map(history.own_name, names))
 
 
-def checked_lists(config: Config, history: History) -> tuple[str, ...]:
-    """Returns those that it may have too: for `where`, and the time."""
-    return with_keys(config, [*history.where, *filter(None, [listed_time(config)])])
+def all_lists(config: Config, history: History) -> tuple[str, ...]:
+    """Returns those and, if there are any, the ones that it may have: for `where`, and the time."""
+    if not (required := required_lists(config, history)):
+        return ()
+    return *required, *with_keys(config, [*history.where, *filter(None, [listed_time(config)])])
 
 
 def listed_time(config: Config) -> str | None:
@@ -79,9 +79,8 @@ def of_checks(config: Config, history: History, names: Iterable[str]) -> Config:
 def with_request_types(config: Config) -> Config:
     """Gives each sequence a type. A request's own cells must not decide it, as a file's do."""
     data = config.data
-    types = {k: "int64" if k.partition(".")[2] == data.time else "float32" for k in data.sequences}
-    types |= data.sequence_types or {}
-    return replace(config, data=replace(data, sequence_types=FrozenMap(types) or None))
+    types = {k: "int64" if name_in_log(k) == data.time else "float32" for k in data.sequences}
+    return model.with_sequence_types(config, types)
 
 
 def guessed_floats(config: Config) -> set[str]:
@@ -100,7 +99,7 @@ def may_be_rounded(name: str) -> str:
 
 
 def refuse_prepared(config: Config, caller: str) -> None:
-    if config.prepared_from and histories_of(config):
+    if model.is_prepared_log(config):
         raise SpecError(
             "This config is for prepared data, whose histories lie in its files, and a request "
             f"brings raw values. Call {caller}(config.prepared_from), with the config from "

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tpuinput._config.columns import name_in_log
 from tpuinput._config.model import TIME_UNITS, Config
 
 _Numbers = TypeVar("_Numbers")
@@ -21,7 +22,7 @@ def as_floats(
     """`xp` is NumPy, or a framework's copy of it that has 64-bit types."""
     data, found = (config.prepared_from or config).data, {}
     for name, numbers in sequences.items():
-        if name.partition(".")[2] == data.time:
+        if name_in_log(name) == data.time:
             numbers = _ages(xp, numbers, TIME_UNITS[data.time_unit or "s"])
         found[name] = xp.asarray(numbers, np.float32)
     return found

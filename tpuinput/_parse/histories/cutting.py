@@ -20,9 +20,8 @@ from tpuinput._parse.histories.grouping import Events
 from tpuinput._parse.rows import Rows, widened
 from tpuinput._sources.layouts import is_list, list_offsets
 
-_Runs = tuple[
-    Array, Array, Array
-]  # For each row: its store's number, and a start and a stop there.
+# For each row: its store's number, and a start and a stop there.
+_Runs = tuple[Array, Array, Array]
 
 
 class _StoredColumn(NamedTuple):

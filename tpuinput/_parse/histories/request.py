@@ -81,7 +81,7 @@ class _HistoryLists:
         self._of_events = views.of_events(config, history)
         self._guessed = requests.guessed_floats(config) & {*sequences_of(config, history)}
         self._required = requests.required_lists(config, history)
-        names = [*self._required, *requests.checked_lists(config, history)] * bool(self._required)
+        names = requests.all_lists(config, history)
         self.columns = [f"{history.name}.{name}" for name in names]
         self.columns += [requests.length_column(history)] * bool(names)
 

@@ -6,15 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array, IdBatch, select, uniform, width_of
-from tpuinput._config.columns import one_word
-from tpuinput._config.model import TIME_UNITS, Config, Data
+from tpuinput._config.columns import name_in_log, one_word
+from tpuinput._config.model import TIME_UNITS, Config, Data, with_sequence_types
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import Walk
 from tpuinput._parse.derived.times import nanoseconds_in
 from tpuinput._parse.faults import BadCells, rows_holding
 from tpuinput._parse.ids import integers_in
 from tpuinput._parse.numbers import fixed_numbers
-from tpuinput._plan.plan import FrozenMap
 from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn, matches, taken
 from tpuinput._spec.rules import Fault
 
@@ -22,19 +21,14 @@ NO_TIME = "the time is missing."
 _FRACTION = r"[.,]\d|\d[.,eE]"
 
 
-def own_name(column: str) -> str:
-    """Returns the log's name for a column under `sequences`. No history's name has a dot."""
-    return column.partition(".")[2]
-
-
-def with_types_of(chunk: Chunk | None, config: Config, names: tuple[str, ...]) -> Config:
-    """Returns the config with a type for these of its sequences. A chunk's cells decide it."""
-    types = dict(config.data.sequence_types or {})
-    for name in (name for name in names if name not in types):
-        column = own_name(name)
+def with_types_of(chunk: Chunk | None, config: Config) -> Config:
+    """Returns the config with a type for each of its sequences. A chunk's cells decide it."""
+    types = {}
+    for name in (k for k in config.data.sequences if k not in (config.data.sequence_types or ())):
+        column = name_in_log(name)
         is_whole = column == config.data.time or (chunk and _are_integers(chunk.cells(column)))
         types[name] = "int64" if is_whole else "float32"
-    return replace(config, data=replace(config.data, sequence_types=FrozenMap(types) or None))
+    return with_sequence_types(config, types)
 
 
 def _are_integers(column: ArrowColumn) -> bool:
@@ -54,12 +48,14 @@ def _are_integers(column: ArrowColumn) -> bool:
 
 def numbers_of(chunk: Chunk, name: str, kind: str) -> Array:
     """Returns a column under `sequences`, for a chunk of events. A missing number is 0."""
-    return chunk.read_rows(own_name(name), sequence_in, name, kind).values.astype(kind, copy=False)
+    return chunk.read_rows(name_in_log(name), sequence_in, name, kind).values.astype(
+        kind, copy=False
+    )
 
 
 def sequence_in(column: ArrowColumn, data: Data, name: str, kind: str) -> IdBatch:
     """Is `numbers_of` for a column of cells, such as a side table's."""
-    if own_name(name) == data.time:
+    if name_in_log(name) == data.time:
         units = TIME_UNITS["ns"] // TIME_UNITS[data.time_unit or "s"]
         return uniform(_times(column, data)[0] // units, len(column), 1)
     if kind == "float32":

@@ -10,7 +10,13 @@ from tpuinput import BatchError, Config, IdBatch, Topology, profile, read, to_id
 from tpuinput._analysis.derived.sample import doubts_about
 from tpuinput._analysis.scale import scale_advice
 from tpuinput._analysis.unknown import unused_first_token
-from tpuinput._config.model import dense_widths, histories_of, joins_of, sources_of, vocabularies_of
+from tpuinput._config.model import (
+    dense_widths,
+    is_prepared_log,
+    joins_of,
+    sources_of,
+    vocabularies_of,
+)
 from tpuinput._console import tell
 from tpuinput._order.corpus import Corpus
 from tpuinput._spec.nest import flatten
@@ -29,14 +35,14 @@ def with_first_rows(job: Job) -> Job:
         if options.holdout_periods:
             split = TimeSplit.of(Corpus(config, job.files).files, options)
             job = dataclasses.replace(job, time_split=split)
-        if options.eval_files and config.prepared_from and histories_of(config):
+        if options.eval_files and is_prepared_log(config):
             check_not_earlier(*(Corpus(config, x).files for x in (options.eval_files, job.files)))
         if options.eval_files or job.time_split:
             held_out, earlier = job.evaluation_files, job.history_files
             next(read(job.config, held_out, per_host_batch_size=1, history_files=earlier))
         first = job.files if options.eval_only else job.training_files
         # Each thread makes a batch ahead, and with long histories one may take a gigabyte.
-        threads = 1 if config.prepared_from and histories_of(config) else None
+        threads = 1 if is_prepared_log(config) else None
         batch = next(read(config, first, per_host_batch_size=ROWS_SEEN, num_threads=threads))
     _, ids = flatten(to_ids(job.plan.features, batch["features"]))  # The plan's may be narrower.
     widths = widths_in(job.config, job.files)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tpuinput import Config, FeatureSpec, Limits, Plan, Topology, load_limits
 from tpuinput._analysis.survey import affordable_rows
-from tpuinput._config.model import dense_widths, histories_of
+from tpuinput._config.model import dense_widths, is_raw_log, with_sequence_types
 from tpuinput._console import tell
 from tpuinput._model.architecture import (
     TowerSizes,
@@ -16,7 +16,7 @@ from tpuinput._model.architecture import (
 )
 from tpuinput._pack.machine import memory_limit
 from tpuinput._plan.memory import table_bytes
-from tpuinput._plan.plan import FrozenMap, view_of
+from tpuinput._plan.plan import view_of
 from tpuinput._spec.topology import parse_tpu
 from tpuinput._storage.documents import Files
 from tpuinput._storage.listing import Listing
@@ -62,9 +62,8 @@ class Job:
     @property
     def history_files(self) -> Files | None:
         """The files that give the evaluated rows of a raw log their earlier events."""
-        is_raw_log = histories_of(self.config) and not self.config.prepared_from
         has_others = self.time_split.training if self.time_split else self.options.eval_files
-        return self.training_files if is_raw_log and has_others else None
+        return self.training_files if is_raw_log(self.config) and has_others else None
 
     @property
     def origin(self) -> Config:
@@ -74,10 +73,7 @@ class Job:
     @property
     def typed_origin(self) -> Config:
         """Is `origin`, with the `sequence_types` that the files have told."""
-        data = self.origin.data
-        types = {name: kind for name, kind in self.found_types.items() if name in data.sequences}
-        types |= data.sequence_types or {}
-        return with_data(self.origin, sequence_types=FrozenMap(types) or None)
+        return with_sequence_types(self.origin, self.found_types)
 
     @property
     def config_with_split(self) -> Config:

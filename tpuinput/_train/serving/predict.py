@@ -16,7 +16,13 @@ from pyarrow import csv, parquet
 from tpuinput import BatchError, Config, SpecError, read
 from tpuinput._config.columns import needed_columns
 from tpuinput._config.histories.views import as_stored
-from tpuinput._config.model import histories_of, joins_of, with_float_sequences, with_histories
+from tpuinput._config.model import (
+    histories_of,
+    is_raw_log,
+    joins_of,
+    with_float_sequences,
+    with_histories,
+)
 from tpuinput._console import tell
 from tpuinput._model.architecture import score_names, scores_of
 from tpuinput._storage import drafts, objects
@@ -35,7 +41,7 @@ def check(job: Job) -> None:
     for files in job.options.predict:
         warn_of_doubts(config := _first_rows(job.config, files)[0], [files])
         layouts.add(config.data.columns)
-    if _is_raw_log(job.config) and len(layouts) > 1:
+    if is_raw_log(job.config) and len(layouts) > 1:
         raise BatchError(
             "Histories are cut from the data files and those of --predict together, and only some "
             "of these have the label's column. Give it to all, if only as empty cells."
@@ -60,17 +66,13 @@ def check(job: Job) -> None:
         drafts.check_writable(target)
 
 
-def _is_raw_log(config: Config) -> bool:
-    return bool(histories_of(config)) and not config.prepared_from
-
-
 def _own_files(job: Job) -> list[str]:
     return [*job.files, *job.options.eval_files]
 
 
 def _for_scoring(job: Job, config: Config) -> tuple[Config, list[str] | None]:
     """Returns the config that gives every row as the model takes it, and the `history_files`."""
-    if not _is_raw_log(config):
+    if not is_raw_log(config):
         return with_float_sequences(config), None
     config = with_data(config, sequence_types=job.typed_origin.data.sequence_types)
     config = with_histories(config, (replace(one, min_length=0) for one in histories_of(config)))
@@ -108,7 +110,7 @@ def _first_rows(config: Config, files: str) -> tuple[Config, Mapping[str, Any]]:
     def reading(**changes: Any) -> tuple[Config, Mapping[str, Any]]:
         label = data.label if data.batched_records else None  # There, it counts the rows.
         found = with_data(config, label=label, sample_weight=None, **changes)
-        stored = as_stored(found) if _is_raw_log(found) else found  # It need not hold the log.
+        stored = as_stored(found) if is_raw_log(found) else found  # It need not hold the log.
         return found, next(read(stored, files, per_host_batch_size=ROWS_SEEN))
 
     needed = needed_columns(with_data(config, label=None, sample_weight=None))

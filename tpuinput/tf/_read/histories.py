@@ -38,8 +38,7 @@ class ParsedHistory(NamedTuple):
 
 def given_lists(config: Config, history: History, request: Mapping[str, object]) -> list[str]:
     """Returns those of a request's columns that the history reads, but for its lengths."""
-    required = requests.required_lists(config, history)
-    names = [*required, *requests.checked_lists(config, history)] * bool(required)
+    names = requests.all_lists(config, history)
     forms = ([f"{history.name}.{x}" for x in (name, position_in(name)[0])] for name in names)
     found = (next((name for name in both if name in request), None) for both in forms)
     return list(dict.fromkeys(filter(None, found)))

@@ -13,14 +13,14 @@ from pyarrow import compute
 from tpuinput._batch import runs
 from tpuinput._batch.id_batch import Array, IdBatch, width_of, with_values
 from tpuinput._config import model
-from tpuinput._config.columns import used_joins
+from tpuinput._config.columns import name_in_log, used_joins
 from tpuinput._config.histories.requests import with_request_types
 from tpuinput._config.model import Config, FeatureSource, Join
 from tpuinput._parse import faults
 from tpuinput._parse.columns import with_missing
 from tpuinput._parse.features import strict_ids
 from tpuinput._parse.histories.events import listed_in
-from tpuinput._parse.histories.sequences import own_name, sequence_in
+from tpuinput._parse.histories.sequences import sequence_in
 from tpuinput._parse.joins.keys import KeyIndex
 from tpuinput._parse.joins.side_table import ParseRows, SideTable, side_table
 from tpuinput._parse.numbers import fixed_numbers, number_rows
@@ -141,8 +141,8 @@ class ServedSideTable(tf.Module):  # type: ignore[misc]
                 self.widths[name] = width
         self.sequences, self.listed = dict[str, ServedRows](), dict[str, ServedRows]()
         for name, kind in (with_request_types(config).data.sequence_types or {}).items():
-            if own_name(name) in names:
-                self.sequences[name] = stored(own_name(name), sequence_in, name, kind)
+            if name_in_log(name) in names:
+                self.sequences[name] = stored(name_in_log(name), sequence_in, name, kind)
         for history in model.histories_of(config):
             for name, values in history.where.items():
                 if name in names:
