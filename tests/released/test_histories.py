@@ -40,3 +40,13 @@ def test_a_new_day_finds_its_users_in_the_stored_folder(tmp_path):
     folder = shutil.copytree(FOLDER / "prepared", tmp_path / "prepared")
     tpuinput.prepare(FOLDER / "job.toml", FOLDER / "day*.csv", folder, period="1d", shards=3)
     assert rows_in(folder) == STORED | ADDED
+
+
+def test_stored_events_are_looked_up_in_a_later_vocabulary_and_side_table(tmp_path):
+    folder = shutil.copytree(FOLDER / "lookups", tmp_path / "job")
+    assert rows_in(folder / "prepared")["2"] == ([1, 0], [1979, 0])
+    (folder / "films.txt").write_text("Alien\nBrazil\n")
+    (folder / "films.csv").write_text("film,year\nAlien,1979\nBrazil,1985\n")
+    (folder / "day2.csv").write_text("row,user,film,at\n3,1,Alien,2024-05-07T10:00\n")
+    tpuinput.prepare(folder / "job.toml", folder / "day2.csv", folder / "prepared", period="1d")
+    assert rows_in(folder / "prepared")["3"] == ([2, 1], [1985, 1979])

@@ -59,6 +59,12 @@ class Chunk:
         """Returns any column that the config uses. `columns` has only those of the file."""
         return self.columns[name]
 
+    def to_store(self, name: str) -> pa.Array:
+        """Returns one of `columns`. A text file's cells are bytes, and a copy must say text."""
+        column = plain(self.columns[name])
+        is_text = self.block.unit == "line" and column.type == pa.large_binary()
+        return column.view(pa.large_string()) if is_text else column
+
     def kept(self, name: str) -> Array:
         """Returns a column under `keep`."""
         return self.read(name, kept_values, self.block.unit)

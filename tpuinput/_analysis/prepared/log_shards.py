@@ -16,7 +16,8 @@ from tpuinput._config.model import Config, histories_of
 from tpuinput._order.shuffle import permuted
 from tpuinput._parse.histories import _histories, grouping, store_files
 from tpuinput._parse.histories.cutting import EventStore
-from tpuinput._parse.histories.events import TIME, key_name, prefix_of
+from tpuinput._parse.histories.events import CELLS, TIME, key_name, prefix_of
+from tpuinput._parse.histories.renewal import without_cells
 from tpuinput._parse.histories.store_files import StoreContents
 from tpuinput._sources.blocks import Block
 from tpuinput._sources.layouts import buffers_of, plain
@@ -60,13 +61,15 @@ class EarlierStores(NamedTuple):
 class LogSharding(TimedSharding):
     stores: Place  # The folder that has, or will have, `store_files.FOLDER`.
     earlier: Sequence[EarlierStores]
+    lookups: str  # As `renewal.lookups_digest` will give it to a reader.
 
     def shards_needed(self, sample: Block, earlier_bytes: int) -> int:
         """Goes by rows like the sample's, and by the bytes that they may need of earlier events."""
         if (table := self.parsed(sample)[1]) is None:
             return 1
         prefixes = tuple(map(prefix_of, histories_of(self.config)))
-        events = table.select([name for name in table.column_names if name.startswith(prefixes)])
+        names = [name for name in table.column_names if name.startswith(prefixes)]
+        events = table.select([name for name in names if f"\0{CELLS}" not in name])
         whole, stored = (one.nbytes * self.rows // len(table) for one in (table, events))
         return int(max(whole // _TABLE_BYTES, (stored + earlier_bytes) // STORE_BYTES)) + 1
 
@@ -93,11 +96,11 @@ class LogSharding(TimedSharding):
             )
             ends, are_long = grouping.rows_in(history, events, users, times)
             table = table.append_column(end_column(history), pa.array(ends, pa.int32()))
-            merged[history.name] = events
+            merged[history.name] = events._replace(columns=without_cells(events.columns))
             needed.update(origins)
             is_used &= are_long
         store = StoreContents(own, int(times.min()), [names[one] for one in sorted(needed)])
-        content = store_files.encoded(store, is_open=bool(self.seconds))
+        content = store_files.encoded(store, self.lookups, is_open=bool(self.seconds))
         name = store_files.name_of(content)
         with objects.naming(
             place := self.stores / store_files.file_name(name), " cannot be written"

@@ -100,7 +100,7 @@ class TimedSharding(Sharding):
 
     @cached_property
     def _parser(self) -> LogParser:
-        return LogParser(self.config)
+        return LogParser(self.config, keeps_cells=bool(self.seconds))
 
     def parsed(self, block: Block) -> tuple[Rows, pa.Table | None]:
         rows, table = self._parser(block)

@@ -28,6 +28,7 @@ from tpuinput._config.model import Config, histories_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._parse.bad_rows import BadRows
 from tpuinput._parse.histories import grouping
+from tpuinput._parse.histories.renewal import lookups_digest
 from tpuinput._parse.joins.copies import used_cells
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import BatchError, SpecError
@@ -86,6 +87,8 @@ class Preparation:
         top = {"tpu": self.tpu, "num_hosts": self.plan.topology.num_hosts}
         top["global_batch_size"] = self.plan.global_batch_size
         names = {join: name for join, (name, _) in side_tables.items()}
+        if then:
+            same_meaning.check_same_events(then, names, self.target)
         text = prepared_config.text_of(corpus.config, top, self.format, names, has_split=has_split)
         copies = dict([*side_tables.values(), *prepared_config.vocabulary_files(config)])
         paths = {key: file.real_path for key, file in inputs.items()}
@@ -116,7 +119,7 @@ class Preparation:
     ) -> dict[str, Any]:
         with drafted_folder(self.target, CONFIG_FILE) as draft:
             data = draft / DATA_FOLDER
-            written = self._write(corpus, draft, data, data, earlier)
+            written = self._write(corpus, text, draft, data, data, earlier)
             for number, history in enumerate(histories_of(corpus.config)):
                 if not any(one.events[number] for one in written.by_shard.values()):
                     raise grouping.no_events(history)
@@ -140,7 +143,7 @@ class Preparation:
     ) -> dict[str, Any]:
         target, data = self.target, self.target / DATA_FOLDER
         with additions.adding(data, earlier) as draft:
-            written = self._write(corpus, draft, draft, data, earlier)
+            written = self._write(corpus, text, draft, draft, data, earlier)
             rows = [(at / path).full for at in (data, draft) for path in additions.row_files(at)]
             found = self._measured(corpus, text, rows, is_whole=False)
             additions.check_alone(target, earlier)
@@ -154,7 +157,13 @@ class Preparation:
         return self._figures(written, found.results, len(inputs))
 
     def _write(
-        self, corpus: Corpus, scratch: Place, folder: Place, stores: Place, earlier: Additions
+        self,
+        corpus: Corpus,
+        text: str,
+        scratch: Place,
+        folder: Place,
+        stores: Place,
+        earlier: Additions,
     ) -> _Written:
         config, stored = corpus.config, corpus.as_stored()
         on_disk = scratch.path if scratch.is_local else None
@@ -169,7 +178,8 @@ class Preparation:
             timed = *common, self.seconds, len(earlier.runs)
             sharding = Sharding(shared, *common)
             if histories_of(config):
-                sharding = LogSharding(shared, *timed, stores, [one.stores for one in earlier.runs])
+                known, lookups = [x.stores for x in earlier.runs], lookups_digest(_config_in(text))
+                sharding = LogSharding(shared, *timed, stores, known, lookups)
                 held = max((one.store_bytes for one in earlier.runs), default=0)
                 wanted = self.shards or replace(sharding, config=config).shards_needed(
                     sample(), held
@@ -189,9 +199,7 @@ class Preparation:
 
     def _measured(self, corpus: Corpus, text: str, files: list[str], *, is_whole: bool) -> Survey:
         """Reads the shards back as a job will. Histories and a growing folder are sampled."""
-        with tempfile.TemporaryDirectory() as scratch:
-            (path := Path(scratch, CONFIG_FILE)).write_text(text, "utf-8")
-            prepared = load_config(path)
+        prepared = _config_in(text)
         raw, has_histories = corpus.given_config, bool(histories_of(prepared))
         prepared = replace(prepared, prepared_from=raw.prepared_from or raw)
         output, plan = Corpus(prepared, files, None, corpus.num_threads), prepared.plan()
@@ -224,6 +232,12 @@ class Preparation:
             figures["periods"] = sorted({period for one in shards for period in one.periods})
             figures["new_files"] = files
         return figures
+
+
+def _config_in(text: str) -> Config:
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, CONFIG_FILE)).write_text(text, "utf-8")
+        return load_config(path)
 
 
 def _put_settings(folder: Place, text: str, copies: Mapping[str, bytes], found: Survey) -> None:

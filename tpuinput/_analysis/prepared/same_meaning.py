@@ -1,9 +1,10 @@
 """What must not change in a config between the runs that add to one folder of periods."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tpuinput._config import model, writing
-from tpuinput._config.columns import used_joins
+from tpuinput._config.columns import join_of, used_joins
 from tpuinput._config.data_section import LAYOUT_KEYS
 from tpuinput._config.model import Config, FeatureSource
 from tpuinput._config.statistics import numerals_among
@@ -29,7 +30,9 @@ def check_same_meaning(then: Config, now: Config, folder: Place) -> None:
         new[place] = _as_before(then.sources[path], now.sources[path], old[place], new[place])
     # Errors advise these two. A new word such as "NA" would have stopped a column of numbers.
     added = sorted(set(now.data.missing) - set(then.data.missing))
-    if set(then.data.missing) <= set(now.data.missing) and not numerals_among(added):
+    # A hashed word of a stored event cannot be taken out again.
+    hashes = any(one.history and one.parse == "hash" for one in then.sources.values())
+    if set(then.data.missing) <= set(now.data.missing) and not (hashes or numerals_among(added)):
         new["[data]"]["missing"] = old["[data]"]["missing"]
     types, earlier = now.data.sequence_types or {}, then.data.sequence_types or {}
     if types and all(kind in (earlier.get(name), "float32") for name, kind in types.items()):
@@ -42,6 +45,21 @@ def check_same_meaning(then: Config, now: Config, folder: Place) -> None:
                 f"{folder} was prepared with another config. In {place}, {key} was {was}, and now "
                 f"it is {is_now}. {ADVICE}"
             )
+
+
+def check_same_events(then: Config, copies: Mapping[str, str], folder: Place) -> None:
+    """Refuses a new version of a side table that has decided which events were stored, or whose.
+
+    `copies` has by join the name that its copy would have now.
+    """
+    for history in model.histories_of(then):
+        for name in (*history.by, *history.where):
+            if (join := join_of(then, name)) and join.files != (copies[join.name],):
+                raise SpecError(
+                    f"The side table of [joins.{join.name}] has changed since {folder} was "
+                    f'prepared, and [histories.{history.name}] chose its events by "{name}". '
+                    f"{ADVICE}"
+                )
 
 
 def _meaning(config: Config) -> dict[str, dict[str, Any]]:

@@ -16,8 +16,10 @@ from tpuinput._config.model import SPLIT_COLUMN, Config, FeatureSource, dense_wi
 from tpuinput._order.shuffle import permuted
 from tpuinput._parse.bad_rows import BadRows, merged
 from tpuinput._parse.features import parse_block
+from tpuinput._parse.histories.events import CELLS
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
+from tpuinput._sources.layouts import stacked
 from tpuinput._spec.errors import BatchError
 from tpuinput._storage import objects
 from tpuinput._storage.places import Place
@@ -180,15 +182,21 @@ class Sharding:
 
 def in_order(parts: Iterator[bytes]) -> pa.Table:
     """Returns the rows of a shard's parts, sorted by `PLACE`."""
-    table = _joined([pa.ipc.open_stream(part).read_all() for part in parts])
+    tables = (pa.ipc.open_stream(part).read_all() for part in parts)
+    table = _joined(sorted(tables, key=lambda one: one[PLACE][0].as_py()))  # As on any runner.
     return table.take(np.argsort(table[PLACE].to_numpy()))
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
+    """The raw cells of events may have another type in each file."""
+    cells = [name for name in tables[0].column_names if f"\0{CELLS}" in name]
     try:
-        return pa.concat_tables(tables, promote_options="default")
+        table = pa.concat_tables([x.drop_columns(cells) for x in tables], promote_options="default")
     except pa.ArrowException as error:
         raise _mixed_types(error) from None
+    for name in cells:
+        table = table.append_column(name, stacked([one[name] for one in tables]))
+    return table
 
 
 def _mixed_types(error: Exception) -> BatchError:

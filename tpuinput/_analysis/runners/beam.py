@@ -18,7 +18,7 @@ from apache_beam.runners.runner import PipelineState
 from tpuinput._analysis.runners.exchange import Driver, Worker, temporary_folder
 from tpuinput._analysis.runners.probe import probe, refuse_local
 from tpuinput._analysis.runners.runner import Gather, P, R, Scatter, T
-from tpuinput._config.model import Config, sources_of, vocabularies_of, with_sources
+from tpuinput._config.model import Config, histories_of, sources_of, vocabularies_of, with_sources
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._parse.joins.copies import with_files_in
 from tpuinput._spec.errors import BatchError, SpecError
@@ -83,6 +83,10 @@ class BeamRunner:
 
     @contextmanager
     def shared(self, config: Config) -> Iterator[Config]:
+        if config.prepared_from and histories_of(config):  # Stored events may be parsed again.
+            with self.shared(config.prepared_from) as raw:
+                yield replace(config, prepared_from=raw)
+            return
         with temporary_folder(self._parent) as folder:
             copies: dict[Vocabulary | None, Vocabulary] = {}
             # One with no digest is yet to be written.

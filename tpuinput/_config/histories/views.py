@@ -1,9 +1,9 @@
-"""Configs with no history, each for one part of the work on a config that has some."""
+"""Smaller configs, each for one part of the work on a config that has histories."""
 
 from dataclasses import replace
 
 from tpuinput._config import model
-from tpuinput._config.columns import log_columns, sequences_of
+from tpuinput._config.columns import join_of, log_columns, name_in_log, sequences_of
 from tpuinput._config.model import Config, FeatureSource, History, histories_of, sources_of
 from tpuinput._spec.checks import INT32_MAX
 from tpuinput._spec.specs import FeatureSpec, TableSpec
@@ -53,6 +53,24 @@ def of_events(config: Config, history: History) -> Config:
     events = model.with_binary_labels(model.with_dense_widths(events, ()), ())
     numbers = map(history.own_name, sequences_of(config, history))
     return model.with_other_columns(events, dict.fromkeys(numbers, "sequences"))
+
+
+def of_lookups(config: Config) -> Config:
+    """Returns a raw config with only what events look up in a vocabulary or a side table.
+
+    It still has its histories, and each cross of such a feature, with the cross's other features.
+    """
+
+    def looks_up(source: FeatureSource) -> bool:
+        names = filter(None, [*source.columns, source.weights])
+        return bool(source.vocabulary) or any(join_of(config, name) for name in names)
+
+    events = [one for one in sources_of(config) if one.history]
+    paths = {one.path for one in events if looks_up(one)}
+    paths |= {path for x in events if paths & {*x.cross} for path in (x.path, *x.cross)}
+    joined = tuple(name for name in config.data.sequences if join_of(config, name_in_log(name)))
+    config = replace(config, data=replace(config.data, sequences=joined))
+    return model.with_sources(config, (one for one in events if one.path in paths))
 
 
 def _with_only(config: Config, sources: list[FeatureSource]) -> Config:

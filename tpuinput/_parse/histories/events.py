@@ -10,7 +10,7 @@ from pyarrow import compute
 
 from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, IdBatch, uniform, width_of
-from tpuinput._config.columns import columns_behind, sequences_of, user_columns
+from tpuinput._config.columns import columns_behind, needed_columns, sequences_of, user_columns
 from tpuinput._config.histories import views
 from tpuinput._config.model import Config, Data, FeatureSource, History, histories_of
 from tpuinput._parse.chunks import Chunk
@@ -26,6 +26,7 @@ from tpuinput._sources.layouts import ArrowColumn, array_of, taken
 
 GAP = -1  # In a sequence's stored ids: an event whose value is empty or was dropped.
 TIME = "\0time"
+CELLS = "cells/"  # Starts the name of an event's raw column, which `renewal.py` parses again.
 EventColumns = dict[str, pa.Array]  # Each has a value, or a list of them, for every event.
 
 
@@ -146,12 +147,20 @@ class ParsedLog(NamedTuple):
 
 
 class LogParser:
-    """Threads may share one. With no histories in the config, it only adds each row's time."""
+    """Threads may share one. With no histories in the config, it only adds each row's time.
 
-    def __init__(self, config: Config) -> None:
+    With `keeps_cells`, events also have the raw cells that `views.of_lookups` reads.
+    """
+
+    def __init__(self, config: Config, *, keeps_cells: bool = False) -> None:
         self._config, self._stored = config, views.as_stored(config)
         self.row_config = views.of_rows(config)
         self._events = {one: views.of_events(config, one) for one in histories_of(config)}
+        lookups = views.of_lookups(config)
+        self._cells = {
+            one: needed_columns(views.of_events(lookups, one)) if keeps_cells else {}
+            for one in self._events
+        }
         self._keys = {one.by for one in self._events} | {user_columns(config)} - {()}
         side_tables(self._stored)  # Each is read once, with the columns that any part needs.
 
@@ -170,10 +179,11 @@ class LogParser:
             picks = np.flatnonzero(counts)
             events = chunk_of(self._events[history], _part_of(chunk, picks))
             found, parsed = event_columns(self._config, history, events)
+            found |= {CELLS + name: events.to_store(name) for name in self._cells[history]}
             rows = _without(rows, loaded[picks], parsed.bad)
             if len(picks) < len(counts):
                 places = pa.array(np.cumsum(counts) - 1, mask=~counts)
-                found = {name: column.take(places) for name, column in found.items()}
+                found = {name: taken(column, places) for name, column in found.items()}
             columns[counts_name(history)] = pa.array(counts)
             columns |= {prefix_of(history) + name: column for name, column in found.items()}
         table = pa.table(columns)

@@ -6,7 +6,7 @@
 NAME is a digest of the store's bytes, so rows can never be read with another store than their own.
 A store is a compressed Arrow file with one row. For each history it has a list for each of its
 `EventColumns`, and a list of each user's number of events. With periods it also has the users' keys
-and the events' times, by which later additions find and order them.
+and the events' times, by which later additions find and order them, and the cells of `renewal.py`.
 """
 
 import hashlib
@@ -28,8 +28,9 @@ from tpuinput._config.model import Config, histories_of
 from tpuinput._pack.machine import memory_limit
 from tpuinput._parse.features import parse_block
 from tpuinput._parse.histories.cutting import EventStore
-from tpuinput._parse.histories.events import numbers_name
+from tpuinput._parse.histories.events import CELLS, numbers_name
 from tpuinput._parse.histories.grouping import Events, with_earlier
+from tpuinput._parse.histories.renewal import lookups_digest, renewed
 from tpuinput._parse.rows import Rows
 from tpuinput._sources.blocks import Block
 from tpuinput._spec.errors import BatchError, SpecError, within
@@ -62,7 +63,7 @@ def file_name(name: str) -> str:
     return f"{FOLDER}/{name}.arrow"
 
 
-def encoded(store: StoreContents, *, is_open: bool) -> pa.Buffer:
+def encoded(store: StoreContents, lookups: str, *, is_open: bool) -> pa.Buffer:
     """With `is_open`, later additions can use it."""
     columns, units = {}, {}
     for history, events in store.histories.items():
@@ -76,6 +77,8 @@ def encoded(store: StoreContents, *, is_open: bool) -> pa.Buffer:
         for name, column in found.items():
             columns[f"{history}/{name}"] = pa.LargeListArray.from_arrays([0, len(column)], column)
     notes = {"version": VERSION, "since": store.since, "earlier": store.earlier, "units": units}
+    if is_open and lookups:
+        notes["lookups"] = lookups
     table = pa.table(columns, metadata={_METADATA: json.dumps(notes)})
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False, allow_64bit=True)
     with pa.ipc.new_file(sink := pa.BufferOutputStream(), table.schema, options=options) as writer:
@@ -96,8 +99,11 @@ def decoded(file: File, config: Config, *, to_merge: bool = True) -> StoreConten
     notes = json.loads(schema.metadata[_METADATA])
     with within(file.name):
         check_version("event store", notes["version"], VERSION)
-    unused = () if to_merge or notes["earlier"] else (_KEYS, _TIMES)
-    fields = [n for n, name in enumerate(schema.names) if name.partition("/")[2] not in unused]
+    unused: tuple[str, ...] = () if to_merge or notes["earlier"] else (_KEYS, _TIMES)
+    if notes.get("lookups") == lookups_digest(config):
+        unused += (CELLS,)
+    names = (name.partition("/")[2] for name in schema.names)
+    fields = [number for number, name in enumerate(names) if not name.startswith(unused)]
     options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
     batch = pa.ipc.open_file(content, options=options).get_batch(0)
     lists: dict[str, dict[str, pa.Array]] = {}
@@ -110,7 +116,7 @@ def decoded(file: File, config: Config, *, to_merge: bool = True) -> StoreConten
         offsets, keys = offsets_of(columns.pop(_SIZES)), columns.pop(_KEYS, pa.nulls(0))
         steps = columns.pop(_TIMES, pa.array([], pa.int64())).to_numpy()
         times = np.cumsum(steps) * notes["units"].get(history, 1)
-        histories[history] = Events(columns, offsets, keys, times)
+        histories[history] = Events(renewed(config, history, columns, file), offsets, keys, times)
     return StoreContents(histories, notes["since"], notes["earlier"])
 
 

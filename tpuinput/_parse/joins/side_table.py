@@ -186,7 +186,7 @@ class SideTable:
 
     def stored(self, column: str) -> pa.Array:
         """Returns the cells of a key or another column, by the side table's own name for it."""
-        parts = (_typed(chunk, column) for chunk in self._chunks)
+        parts = (chunk.to_store(column) for chunk in self._chunks)
         return self._once(("cells", column), lambda: layouts.stacked(list(parts)))
 
     def cells(self, name: str, rows: Array) -> ArrowColumn:
@@ -241,13 +241,6 @@ class SideTable:
     def _chunk_with(self, row: int) -> tuple[Chunk, int]:
         number = row_of(self._starts, row)
         return self._chunks[number], row - int(self._starts[number])
-
-
-def _typed(chunk: Chunk, name: str) -> pa.Array:
-    """A text file's cells are held as bytes. A copy of them must say that they are text."""
-    column = layouts.plain(chunk.columns[name])
-    is_text = chunk.block.unit == "line" and column.type == pa.large_binary()
-    return column.view(pa.large_string()) if is_text else column
 
 
 def gathered(column: ParsedColumn, rows: Array) -> IdBatch:
