@@ -17,7 +17,7 @@ import tpuinput
 import tpuinput.jax
 from tests.conftest import ROOT
 from tests.jax_devices import emulation_ends  # noqa: F401
-from tests.test_docs import save_modules
+from tests.docs.test_pages import save_modules
 from tests.train.jobs import CONFIG, ROWS
 from tests.train.runs import ONE_FEATURE, near, script, weights_in
 from tpuinput._cli.main import main

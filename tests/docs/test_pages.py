@@ -1,7 +1,5 @@
-"""Runs the examples in the README, the docs and the docstrings, and follows the links."""
+"""Runs the examples in the README and the manual, and follows the links."""
 
-import doctest
-import importlib
 import os
 import re
 import shutil
@@ -12,14 +10,8 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.processes import FORKED, FRESH, run_example
-from tests.released import surface
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
-MODULES = [
-    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    for path in sorted(ROOT.glob("tpuinput/**/*.py"))
-    if ">>> " in path.read_text()
-]
 
 
 def name_of(page):
@@ -135,14 +127,6 @@ def test_the_index_and_the_site_have_every_page():
         assert set(re.findall(r"\w+/[\w-]+\.md", (ROOT / listing).read_text())) == pages
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_docstrings(name):
-    if name.startswith(("tpuinput.tf", "tpuinput.keras")):
-        importlib.import_module("tests.tf_devices")
-    failed, tried = doctest.testmod(importlib.import_module(name))
-    assert tried and not failed
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -151,15 +135,3 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-
-
-@pytest.mark.large
-def test_the_reference_builds_strictly_and_has_every_public_name(tmp_path):
-    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    anchors = set(
-        re.findall(r'id="(tpuinput[\w.]*)"', (tmp_path / "reference/api/index.html").read_text())
-    )
-    for module in map(importlib.import_module, surface.MODULES):
-        assert not {f"{module.__name__}.{name}" for name in module.__all__} - anchors
