@@ -1,44 +1,94 @@
-"""Runs the examples in the docstrings, and checks the API reference."""
+"""Checks the API reference, and runs the examples in the docstrings."""
 
-import doctest
 import importlib
 import re
 import shutil
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from tests.conftest import ROOT
-from tests.released import surface
+from tests.docs import api_reference, examples, public_names
+from tests.docs.api_reference import Kind
+from tests.processes import FRESH
 
-MODULES = [
-    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    for path in sorted(ROOT.glob("tpuinput/**/*.py"))
-    if ">>> " in path.read_text()
+ON_JAX = ("tpuinput.jax", "tpuinput.keras._keras3", "tpuinput.keras._keras_rs")
+
+
+def has_example(definition):
+    return bool(definition.docstring) and ">>> " in definition.docstring.value
+
+
+def definitions_in(parent):
+    yield parent
+    for member in parent.members.values():
+        if not member.is_alias:
+            yield from definitions_in(member)
+
+
+def shown_definitions():
+    """Yields what the reference shows, each with the public name that it is shown under."""
+    for one in public_names.all_names():
+        for definition in (one.definition, *public_names.returned_classes(one.definition)):
+            for shown in (definition, *public_names.members_of(definition)):
+                yield shown, one.path
+
+
+# A test's id has the public name and the defining module, so that `-k` selects by either.
+SHOWN = dict(shown_definitions())
+NAMES = [
+    pytest.param(one.definition, id=f"{one.path}-{one.definition.path}")
+    for one in public_names.all_names()
+]
+EXAMPLES = [
+    pytest.param(one, id=f"{SHOWN.get(one, 'private')}-{one.path}")
+    for one in definitions_in(public_names.modules()["tpuinput"])
+    if has_example(one)
 ]
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_docstrings(name, tmp_path, monkeypatch):
-    if name.startswith(("tpuinput.tf", "tpuinput.keras")):
-        importlib.import_module("tests.tf_devices")
-    examples = [one for one in doctest.DocTestFinder().find(importlib.import_module(name))]
-    runner = doctest.DocTestRunner()
-    for number, example in enumerate(one for one in examples if one.examples):
-        shutil.copytree(ROOT / "configs", tmp_path / f"{number}/configs")
-        monkeypatch.chdir(tmp_path / str(number))
-        runner.run(example)
-    assert runner.tries and not runner.failures
+@pytest.fixture(scope="module")
+def jax_process():
+    """Emulation and Keras's backend last as long as a process does."""
+    with ProcessPoolExecutor(1, FRESH, initializer=examples.start_jax) as process:
+        yield process
 
 
-@pytest.mark.large
-def test_the_reference_builds_strictly_and_has_every_public_name(tmp_path):
-    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    anchors = set(
-        re.findall(r'id="(tpuinput[\w.]*)"', (tmp_path / "reference/api/index.html").read_text())
-    )
-    for module in map(importlib.import_module, surface.MODULES):
-        assert not {f"{module.__name__}.{name}" for name in module.__all__} - anchors
+@pytest.mark.parametrize("file", public_names.PAGES.values())
+def test_the_committed_page_is_current(file):
+    (module,) = (module for module, page in public_names.PAGES.items() if page == file)
+    if (api_reference.FOLDER / file).read_text(encoding="utf-8") != api_reference.page(module):
+        pytest.fail(f"docs/api/{file} differs from the docstrings. Run scripts/api.")
+
+
+@pytest.mark.parametrize("definition", NAMES)
+def test_a_public_name_has_a_summary_its_parameters_and_an_example(definition):
+    described = {Kind.parameters: set(), Kind.attributes: set()}
+    for section in public_names.sections_of(definition):
+        if section.kind in described:
+            names = (item.name.lstrip("*") for item in section.value if item.description)
+            described[section.kind].update(names)
+    parameters = {one.name for one in public_names.parameters_of(definition)}
+    assert public_names.summary_of(definition).endswith("."), "It has no summary."
+    assert not parameters - described[Kind.parameters] - described[Kind.attributes], "Undescribed."
+    assert not described[Kind.parameters] - parameters, "Args lists what is not a parameter."
+    assert has_example(definition), "It has no example."
+
+
+@pytest.mark.parametrize("definition", EXAMPLES)
+def test_example(definition, tmp_path, request):
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    text, path = definition.docstring.value, definition.path
+    # A reader copies the examples of the reference, so those must do their own imports.
+    module = None if definition in SHOWN else definition.module.path
+    place = str(definition.filepath), definition.docstring.lineno - 1
+    arguments = (text, path, *place, tmp_path, module)
+    if path.startswith(ON_JAX) or re.search(r">>> import (jax|keras)\b", text):
+        process = request.getfixturevalue("jax_process")
+        report = process.submit(examples.failures_in_jax, *arguments).result()
+    else:
+        if path.startswith(("tpuinput.tf", "tpuinput.keras")) or ">>> import tensorflow" in text:
+            importlib.import_module("tests.tf_devices")
+        report = examples.failures(*arguments)
+    if report:
+        pytest.fail(report, pytrace=False)
