@@ -125,7 +125,9 @@ def test_the_wheel_builds_again_from_its_own_files(wheel, tmp_path):
 @pytest.mark.large
 def test_the_demo_makes_its_own_environment_and_data(tmp_path):
     output = run(ROOT / "scripts/demo", cwd=tmp_path)
-    assert "synthetic" in output and "host 3" in output and "Packed 100,000 rows" in output
+    assert "synthetic" in output and "1,000,000 rows" in output and "typo.tsv, line 742" in output
+    shown = output[output.index("1. The first rows") :].splitlines()
+    assert len(shown) <= 24 and max(map(len, shown)) <= 80
 
 
 def test_the_test_extra_holds_no_pin_that_users_need():
