@@ -27,6 +27,9 @@ def feature(keys):
         (feature('boundaries = ["1"]'), "must be a list of numbers"),
         (feature("boundaries = [2, 1]"), "2 and 1 do not"),
         (feature("boundaries = [1700000000, 1700000001]"), "one number in float32"),
+        (feature("boundaries = [16777217]"), "wrong bucket.*16777217.0"),
+        (feature("boundaries = [1700000000]"), "wrong bucket"),  # 1699999999 rounds up to it.
+        (feature("boundaries = [-16777216]"), "wrong bucket"),
         (feature("boundaries = [0, inf]"), "finite"),
         (feature("boundaries = [nan]"), "finite"),
         (feature(f"boundaries = {list(range(10))}"), "vocabulary_size to 11"),

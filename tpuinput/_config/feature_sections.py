@@ -24,6 +24,7 @@ _DERIVED = {"boundaries": "buckets", "quantiles": "buckets", "time_part": "time"
 SPEC_KEYS = tuple(field.name for field in fields(FeatureSpec))
 _CELL_KEYS = ("column", "parse", "separator", "weights", "padding", "lists")
 SOURCE_KEYS = (*_CELL_KEYS, *_DERIVED, "time_unit")
+KEEP_PADDING_ID = "keep_padding_id"
 
 Tables = Mapping[str, tuple[TableSpec, Vocabulary | None]]
 Keys = tuple[str, ...]  # From the outermost group to a feature's name.
@@ -39,7 +40,7 @@ def sections_in(group: dict[str, Any], parents: Keys = ()) -> Iterator[tuple[Key
             yield from sections_in(inner, keys)
         else:
             with within(place_of(keys)):
-                checked = section_of(section, SPEC_KEYS + SOURCE_KEYS)
+                checked = section_of(section, (*SPEC_KEYS, *SOURCE_KEYS, KEEP_PADDING_ID))
             yield keys, checked
 
 
@@ -72,17 +73,42 @@ def _boundaries(value: TomlValue) -> tuple[float, ...]:
         if low >= high:
             why = "are one number in float32" if given[at] < given[at + 1] else "do not"
             raise SpecError(f"boundaries must rise, and {given[at]} and {given[at + 1]} {why}.")
+    # An integer asks for an exact edge. Past 2^24, a value just below it can round up to it.
+    for exact, edge in zip(given, rounded, strict=True):
+        if type(exact) is int and (edge != exact or np.float32(exact - 1) == edge):
+            raise SpecError(
+                "Buckets are compared as float32, which holds about 7 digits, so an integer "
+                f"close to the boundary {exact} could get the wrong bucket. For exact buckets, "
+                "store a smaller number in the column, such as days in place of seconds. If 7 "
+                f"digits are enough, write each such boundary as a float: {exact}.0."
+            )
     return tuple(rounded)
 
 
-def check_padding_id(source: FeatureSource) -> None:
-    number, size = source.spec.padding_id, source.spec.table.vocabulary_size
-    if source.reads_words and number is not None and 0 <= number < size:
-        raise SpecError(
-            f"padding_id = {number} would remove whichever words get that id, and keep the word "
-            f'"{number}". In its place, give the padding\'s own text: padding = "{number}". If the '
-            "id is what you mean, as for a model trained so, add padding = false."
-        )
+def pads_inside_table(spec: FeatureSpec) -> bool:
+    return spec.padding_id is not None and 0 <= spec.padding_id < spec.table.vocabulary_size
+
+
+def removes_real_words(source: FeatureSource) -> bool:
+    """Tells whether a hash or a vocabulary can give a real word the feature's `padding_id`."""
+    return source.reads_words and pads_inside_table(source.of_event.spec)
+
+
+def confirms_padding_id(section: dict[str, Any]) -> bool:
+    """Exported configs confirm it with `padding = false`."""
+    is_kept = switch_of(KEEP_PADDING_ID, section.get(KEEP_PADDING_ID, False))
+    return is_kept or section.get("padding") is False
+
+
+def padding_id_error(source: FeatureSource) -> SpecError:
+    number = source.of_event.spec.padding_id
+    advice = f'Replace it with the text of your padding, as in padding = "{number}".'
+    if source.padding:
+        advice = f'Leave padding_id out: padding = "{source.padding}" already removes the padding.'
+    return SpecError(
+        f"padding_id = {number} would silently remove every real word that gets id {number}. "
+        f"{advice} For a model that was trained with it, add {KEEP_PADDING_ID} = true."
+    )
 
 
 def source_of(keys: Keys, section: dict[str, Any], tables: Tables, data: Data) -> FeatureSource:

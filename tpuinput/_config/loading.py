@@ -34,7 +34,7 @@ from tpuinput._spec.checks import one_of, whole_number
 from tpuinput._spec.errors import SpecError, within
 from tpuinput._spec.specs import TableSpec, flatten_features, tables_of
 from tpuinput._spec.topology import Topology
-from tpuinput._storage.documents import PathLike, check_version, read_document
+from tpuinput._storage.documents import PathLike, check_version, exists, read_document
 from tpuinput._storage.places import Place, shown
 
 VERSION = 2  # Only `prepare` needs it: its ids follow the second rules for values.
@@ -93,6 +93,7 @@ def _config(top: dict[str, Any], folder: Place, fill: _Fill) -> Config:
         raise SpecError('There are no features. Add a [features.NAME] with table = "TABLE".')
     histories = history_section.histories_in(top.get("histories", {}))
     nest, sources = _features(sections, tables, data, histories)
+    _check_padding_ids(sections, sources, folder)
     structure, specs = flatten_features(nest)
 
     stacking = top.get("stacking")
@@ -133,6 +134,7 @@ def _config(top: dict[str, Any], folder: Place, fill: _Fill) -> Config:
         if data.split_by and set(data.split_by) != set(origin.data.split_by):
             way_out = "Set it in the first config, and prepare again."
             raise SpecError(f"split_by was fixed by tpuinput prepare. {way_out}")
+        _check_prepared_padding_ids(config, origin)
         return replace(config, prepared_from=origin)
     return config
 
@@ -208,16 +210,38 @@ def _features(
     """Returns a nest of specs, and the features by path."""
     nest: dict[str, Any] = {}
     sources = history_section.sources_in(sections, tables, data, histories)
-    for keys, section in sections.items():
-        source = sources["/".join(keys)]
-        if "padding" not in section:
-            with within(place_of(keys)):
-                feature_sections.check_padding_id(source.of_event)
+    for keys in sections:
         group = nest
         for name in keys[:-1]:
             group = group.setdefault(name, {})
-        group[keys[-1]] = source.spec
+        group[keys[-1]] = sources["/".join(keys)].spec
     return nest, sources
+
+
+def _check_padding_ids(
+    sections: dict[Keys, dict[str, Any]], sources: dict[str, FeatureSource], folder: Place
+) -> None:
+    for keys, section in sections.items():
+        source = sources["/".join(keys)]
+        with within(place_of(keys)):
+            is_confirmed = feature_sections.confirms_padding_id(section)
+            is_refused = not is_confirmed and feature_sections.removes_real_words(source)
+            # An export's model was trained with the setting, so serving must apply it too.
+            if is_refused and not exists(folder / "export.json"):
+                raise feature_sections.padding_id_error(source)
+
+
+def _check_prepared_padding_ids(config: Config, origin: Config) -> None:
+    """Prepared ids are plain integers, so only the raw config shows where they came from."""
+    for source in sources_of(config):
+        spec, raw = source.of_event.spec, origin.sources[source.path]
+        if feature_sections.pads_inside_table(spec) and not raw.reads_integers:
+            raise SpecError(
+                f'feature "{source.path}": padding_id = {spec.padding_id} would silently remove '
+                "real values, since prepared data has no padding inside the table. Put back what "
+                "tpuinput prepare wrote. To remove a value, list it under padding or missing in "
+                "the raw config, and prepare again."
+            )
 
 
 def _tables(

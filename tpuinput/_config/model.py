@@ -247,6 +247,7 @@ class Config:
     _other_columns: tuple[tuple[str, str], ...] = ()  # That its caller reads, each with its user.
     _float_sequences: bool = False
     _splits_by_keys: bool = False
+    _inferred_floats: tuple[str, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (origin := state.get("prepared_from")) and "rules_version" not in vars(origin.data):
@@ -419,11 +420,17 @@ def with_binary_labels(config: Config, labels: Iterable[str]) -> Config:
 
 
 def with_sequence_types(config: Config, found: Mapping[str, str]) -> Config:
-    """Gives these types to those of its sequences that have none."""
-    data = config.data
-    types = {name: kind for name, kind in found.items() if name in data.sequences}
-    types |= data.sequence_types or {}
-    return replace(config, data=replace(data, sequence_types=FrozenMap(types) or None))
+    """Gives these inferred types to the sequences for which the config states none."""
+    data, stated = config.data, config.data.sequence_types or {}
+    types = {k: kind for k, kind in found.items() if k in data.sequences and k not in stated}
+    floats = (*inferred_floats(config), *(k for k, kind in types.items() if kind == "float32"))
+    data = replace(data, sequence_types=FrozenMap({**types, **stated}) or None)
+    return replace(config, data=data, _inferred_floats=floats)
+
+
+def inferred_floats(config: Config) -> tuple[str, ...]:
+    """Returns the sequences that are float32 by inference, and not by the user's choice."""
+    return config._inferred_floats  # noqa: SLF001
 
 
 def has_float_sequences(config: Config) -> bool:

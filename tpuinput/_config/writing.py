@@ -5,7 +5,12 @@ from typing import Any
 
 from tpuinput._config.columns import used_joins
 from tpuinput._config.data_section import DATA_KEYS
-from tpuinput._config.feature_sections import SOURCE_KEYS, SPEC_KEYS
+from tpuinput._config.feature_sections import (
+    KEEP_PADDING_ID,
+    SOURCE_KEYS,
+    SPEC_KEYS,
+    removes_real_words,
+)
 from tpuinput._config.histories.section import EVENT_KEYS
 from tpuinput._config.model import PARSES, Config, Data, FeatureSource, histories_of
 
@@ -30,6 +35,8 @@ def feature_keys(source: FeatureSource) -> dict[str, Any]:
     left_out += ["boundaries"] * bool(source.quantiles)
     keys = (key for key in SOURCE_KEYS if key not in left_out)
     found = keys_of(source, *keys) | keys_of(source.spec, *SPEC_KEYS[1:])
+    if removes_real_words(source):
+        found[KEEP_PADDING_ID] = True
     if source.history:
         found |= keys_of(source.event_spec, *EVENT_KEYS)
         found |= {"column": list(map(source.named, source.columns))} if source.columns[1:] else {}

@@ -31,6 +31,13 @@ def test_buckets_are_those_of_keras(tmp_path, format, seed):
     assert config.features["x"].table.vocabulary_size == len(boundaries) + 1
 
 
+def test_the_largest_integer_boundary_is_exact_and_a_float_may_be_larger(tmp_path):
+    feature = f'features.x = {{ table = "t", boundaries = [{2**24}, 1700000000.0] }}'
+    parse = tpuinput.parse(config_of(tmp_path, f"tables.t.dim = 4\n{feature}"))
+    values = [2**24 - 1, 2**24, 1_699_999_000, 1_700_000_000]
+    assert parse({"x": values})["features"]["x"].tolist() == [[0], [1], [1], [2]]
+
+
 def test_each_number_of_a_list_has_a_bucket_and_keeps_its_weight(tmp_path):
     config = config_of(
         tmp_path,

@@ -101,6 +101,21 @@ def test_a_late_fraction_is_never_rounded_or_skipped(tmp_path):
     assert last["sequences"]["seen.stars"][3].tolist() == [4, 4, 3.5]
 
 
+def test_a_large_integer_saved_as_a_float_is_never_rounded_or_skipped(tmp_path):
+    cells = ["1200.0"] * 298 + ["16777217.0", "4.0"]
+    path = saved(log_of(item=[1] * 300, views=cells), tmp_path, "csv")
+    data = 'time_unit = "s"\nsequences = ["seen.views"]\non_bad_row = "skip"\n'
+    with pytest.raises(BatchError, match=r"line 300.*float32 would round"):
+        first_batch(config_of(tmp_path, data), path)
+    with pytest.raises(BatchError, match=r"line 300.*float32 would round"):
+        target = {"tpu": "v5p-8", "global_batch_size": 16}
+        tpuinput.prepare(config_of(tmp_path, data), path, tmp_path / "out", **target)
+    for kind, last_value in (("int64", 16777217), ("float32", 16777216)):
+        config = config_of(tmp_path, f'{data}sequence_types = {{ "seen.views" = "{kind}" }}')
+        *_, last = tpuinput.read(config, path, per_host_batch_size=4)
+        assert last["sequences"]["seen.views"][3].tolist() == [1200, 1200, last_value]
+
+
 def test_a_stored_time_comes_in_the_configs_unit(tmp_path):
     log = pd.DataFrame({"user": 1, "at": pd.to_datetime([1500, 2500, 3500], unit="ms"), "item": 1})
     for unit, wanted in (("", [1, 2, 0]), ('time_unit = "ms"', [1500, 2500, 0])):

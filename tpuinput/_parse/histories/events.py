@@ -12,7 +12,14 @@ from tpuinput._batch.cleaning import clean
 from tpuinput._batch.id_batch import Array, IdBatch, uniform, width_of
 from tpuinput._config.columns import columns_behind, needed_columns, sequences_of, user_columns
 from tpuinput._config.histories import views
-from tpuinput._config.model import Config, Data, FeatureSource, History, histories_of
+from tpuinput._config.model import (
+    Config,
+    Data,
+    FeatureSource,
+    History,
+    histories_of,
+    inferred_floats,
+)
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.faults import BadCells
 from tpuinput._parse.features import rows_of
@@ -67,6 +74,8 @@ def event_columns(config: Config, history: History, chunk: Chunk) -> tuple[Event
         numbers = np.zeros(0, types[name])
         if len(chunk.loaded):
             numbers = sequences.numbers_of(chunk, name, types[name])
+        if name in inferred_floats(config):
+            sequences.refuse_rounded(chunk, name, numbers)
         columns[numbers_name(name)] = pa.array(numbers)
     rows = rows_of(chunk)
     for source, raw in zip(views.features_of(config, history), rows.ids, strict=True):

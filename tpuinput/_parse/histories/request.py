@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array, offsets_of
 from tpuinput._config import model
-from tpuinput._config.columns import position_in, sequences_of
+from tpuinput._config.columns import position_in
 from tpuinput._config.histories import requests, views
 from tpuinput._config.model import Config, History, histories_of
 from tpuinput._parse.faults import BadCells
 from tpuinput._parse.histories.cutting import EventStore, cut_histories
-from tpuinput._parse.histories.events import counted_by_where, event_columns, numbers_name
+from tpuinput._parse.histories.events import counted_by_where, event_columns
 from tpuinput._parse.histories.grouping import Events
 from tpuinput._parse.histories.sequences import times_of
 from tpuinput._parse.joins.joined import JoinedChunk
@@ -79,7 +79,6 @@ class _HistoryLists:
         config = replace(config, data=replace(config.data, on_bad_row="error"))
         self.history, self._config = history, requests.with_request_types(config)
         self._of_events = views.of_events(config, history)
-        self._guessed = requests.guessed_floats(config) & {*sequences_of(config, history)}
         self._required = requests.required_lists(config, history)
         names = requests.all_lists(config, history)
         self.columns = [f"{history.name}.{name}" for name in names]
@@ -125,12 +124,7 @@ class _HistoryLists:
             picks = picks[counted_by_where(every, history)] if is_unfiltered else picks
         counts = np.bincount(rows[picks], minlength=size)
         picks = picks[np.cumsum(counts)[rows[picks]] - np.arange(len(picks)) <= history.length]
-        chunk = chunk_of(self._of_events, picks)
-        found, _ = event_columns(self._config, history, chunk)
-        for name in sorted(self._guessed):
-            if (large := np.abs(found[numbers_name(name)]) >= requests.FLOAT32_EXACT).any():
-                fault = BadCells(np.flatnonzero(large), [requests.may_be_rounded(name)])
-                chunk.refuse(fault, [history.own_name(name)])
+        found, _ = event_columns(self._config, history, chunk_of(self._of_events, picks))
         cuts = offsets_of(np.minimum(counts, history.length))
         return Events(found, cuts, keys=pa.nulls(size), times=picks)
 

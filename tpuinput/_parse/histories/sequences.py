@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from tpuinput._batch.id_batch import Array, IdBatch, select, uniform, width_of
 from tpuinput._config.columns import name_in_log, one_word
+from tpuinput._config.histories.requests import FLOAT32_EXACT, may_be_rounded
 from tpuinput._config.model import TIME_UNITS, Config, Data, with_sequence_types
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import Walk
@@ -29,6 +30,12 @@ def with_types_of(chunk: Chunk | None, config: Config) -> Config:
         is_whole = column == config.data.time or (chunk and _are_integers(chunk.cells(column)))
         types[name] = "int64" if is_whole else "float32"
     return with_sequence_types(config, types)
+
+
+def refuse_rounded(chunk: Chunk, name: str, numbers: Array) -> None:
+    """Refuses numbers that float32 may have rounded. Their rows are valid, so none is skipped."""
+    if (large := np.abs(numbers) >= FLOAT32_EXACT).any():
+        raise chunk.error(Fault(int(large.argmax()), [may_be_rounded(name)]), [name_in_log(name)])
 
 
 def _are_integers(column: ArrowColumn) -> bool:
