@@ -1,7 +1,19 @@
-"""Checks, splits and packs embedding input for TPUs.
+"""Reads, checks, splits and packs embedding input for TPUs.
 
-The adapters are imported by name, each with its framework: `tpuinput.tf`, `tpuinput.keras` and
-`tpuinput.jax`.
+This module needs no framework. Import an adapter by name to use one: `tpuinput.tf`,
+`tpuinput.keras` or `tpuinput.jax`.
+
+The reference uses these terms:
+
+| Term | Meaning |
+|---|---|
+| host | One machine of a TPU slice. It feeds the cores that are attached to it. |
+| core | One replica of the model. `tf.distribute` calls it a replica, and JAX a device. |
+| SparseCore | An embedding processor beside a core, on v5p, v6e and TPU7x. |
+| stack | Tables that the SparseCores look up as one table. |
+| partition | The ids that one SparseCore requests from one SparseCore, for one stack and step. |
+| nest | Dicts, lists, tuples and named tuples, to any depth. Dicts are ordered by sorted key. |
+| path | A feature's place in its nest, such as `user/history`. A lone feature's is `input`. |
 """
 
 from tpuinput._analysis.check import Finding, check

@@ -111,7 +111,7 @@ def test_a_strategy_may_be_passed():
         ({"user": (8, 2, 2), "history": (8, 5)}, {}, r'"user" has shape \(8, 2, 2\)'),
         ({"user": (), "history": (8, 5)}, {}, '"user" has rank 0'),
         ({"user": (8,)}, {}, '"history" is missing'),
-        ({"user": (8,), "history": (8, 5)}, {"per_core_batch_size": 4}, "4 a core was expected"),
+        ({"user": (8,), "history": (8, 5)}, {"per_core_batch_size": 4}, "4 per core was"),
         ({"user": (8,), "history": (8, 5)}, {"per_core_batch_size": 0}, "per_core_batch_size must"),
         (
             {"user": (6,), "history": (6, 5)},

@@ -66,7 +66,7 @@ def test_ten_rows_for_eight_cores():
         ({"features": {"a/b": FEATURES["user"], "a": {"b": FEATURES["user"]}}}, 'path "a/b"'),
         ({"features": [FeatureSpec(USERS), FeatureSpec(TableSpec("users", 9, 8))]}, "both named"),
         ({"features": FeatureSpec(TableSpec("t", 2**31 - 1, 8))}, "rows after padding"),
-        ({"features": FeatureSpec(USERS, max_length=2**30, sequence=True)}, "samples a SparseCore"),
+        ({"features": FeatureSpec(USERS, max_length=2**30, sequence=True)}, "samples per Sparse"),
         ({"topology": "v5p-8"}, "from_name"),
         ({"topology": Topology(3, 4, 4), "global_batch_size": 48}, "power of two"),
         ({"global_batch_size": 0}, "at least 1"),

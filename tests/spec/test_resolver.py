@@ -57,7 +57,7 @@ def test_all_features_sparse():
         ({"a": ()}, None, '"a" has rank 0.*Batch the input'),
         ({"a": (0, 3)}, None, '"a" has a batch size of 0'),
         ({"a": (16,), "u": {"b": (24, 1)}}, None, '"a" has a batch size of 16 but "u/b" has 24'),
-        ({"a": (16,)}, 2, "16, but 2 a core was expected"),
+        ({"a": (16,)}, 2, "16, but 2 per core was expected"),
         ({"a": "16"}, None, "not a shape"),
         ({"a": (None,)}, 0, "at least 1"),
     ],

@@ -37,7 +37,7 @@ def clean(
 
 
 def lenient(spec: FeatureSpec) -> FeatureSpec:
-    """Returns rules that remove what the spec's refuse."""
+    """Returns a spec that removes the ids for which this one raises."""
     return replace(
         spec,
         on_invalid=spec.on_invalid.replace("error", "drop"),
@@ -46,7 +46,7 @@ def lenient(spec: FeatureSpec) -> FeatureSpec:
 
 
 def first_fault(spec: FeatureSpec, batch: IdBatch) -> Fault | None:
-    """Returns what `clean` would refuse of ids that have no weights."""
+    """Returns the first violation that `clean` would raise for these unweighted ids."""
     if rules.may_refuse_ids(spec) and (spec.max_length or not all_in_table(spec, batch.values)):
         try:
             _apply_rules(spec, batch, None, OUR_TERMS)
@@ -104,13 +104,13 @@ def _apply_on_invalid(spec: FeatureSpec, batch: IdBatch, terms: Terms) -> tuple[
     position = int(outside.argmax())
     value, largest = int(ids[position]), int(ids.max())
     if value < 0:
-        way_out = rules.may_be_padding(value, terms)
+        remedy = rules.may_be_padding(value, terms)
     elif largest >= INT32_MAX:
-        way_out = rules.fits_no_table(largest + 1)
+        remedy = rules.fits_no_table(largest + 1)
     else:
-        way_out = rules.needs_rows(largest + 1)
+        remedy = rules.needs_rows(largest + 1)
     others = rules.more_outside(count) if count > 1 else []
-    reason = rules.outside_table(spec, value, others, way_out, terms)
+    reason = rules.outside_table(spec, value, others, remedy, terms)
     raise Fault(row_of(batch.offsets, position), reason, value)
 
 

@@ -34,7 +34,7 @@ _SCALARS = (int, float, str, bytes, np.generic)
 
 
 class Leaf(NamedTuple):
-    """Where in a batch a value stands. As text, it is how messages name the value."""
+    """A value's place in a batch. As text, it is how messages name the value."""
 
     path: str
     kind: str = "feature "

@@ -15,22 +15,30 @@ Array = NDArray[Any]
 
 
 class IdBatch:
-    """Rows of any length, as one array of values and the offsets that cut it.
+    """Rows of any length, stored as one flat array of values and the offsets of the rows.
 
     Row `i` is `values[offsets[i]:offsets[i + 1]]`. The offsets may start above 0 and end before
-    the last value, so a run of rows is a view of the same arrays.
-
-    Examples:
-        >>> IdBatch([7, 8, 9], [0, 2, 2, 3]).tolist()
-        [[7, 8], [], [9]]
+    the last value, so a range of rows can share the arrays of a larger batch. `len` gives the
+    number of rows, and `==` compares the rows and their weights.
 
     Args:
-        values: The ids of all rows. `pad` and `shard` carry other ragged data here too.
-        offsets: One more integer than there are rows, never falling.
-        weights: A number for each value, or None for all 1.
+        values: The ids of all rows, in one dimension. `pad` and `shard` also use an `IdBatch` for
+            ragged data that is not ids.
+        offsets: Integers that never decrease, one more than there are rows.
+        weights: A number for each value, or None for weights of 1.
+
+    Raises:
+        BatchError: An array is not flat, the offsets decrease or point outside the values, or the
+            number of weights is wrong.
+
+    Example:
+        >>> import tpuinput
+        >>> rows = tpuinput.IdBatch([7, 8, 9], offsets=[0, 2, 2, 3])
+        >>> len(rows), rows.tolist()
+        (3, [[7, 8], [], [9]])
     """
 
-    # Rows of one `_width` need no offsets until someone asks for them; it is -1 for other rows.
+    # Rows of one `_width` need no offsets until they are asked for; it is -1 for other rows.
     __slots__ = ("_offsets", "_rows", "_values", "_weights", "_width")
     _values: Array
     _offsets: Array | None
@@ -51,7 +59,7 @@ class IdBatch:
         if falls.any():
             row = int(falls.argmax())
             raise BatchError(
-                f"IdBatch offsets must not fall, but row {row} runs from {cuts[row]} to "
+                f"IdBatch offsets must not decrease, but row {row} runs from {cuts[row]} to "
                 f"{cuts[row + 1]}.",
                 row=row,
             )
@@ -70,7 +78,7 @@ class IdBatch:
 
     @property
     def values(self) -> Array:
-        """The values, of which the rows use `offsets[0]` to `offsets[-1]`."""
+        """The flat array of values. The rows use `values[offsets[0]:offsets[-1]]`."""
         return self._values
 
     @property
@@ -87,7 +95,7 @@ class IdBatch:
 
     @property
     def shape(self) -> tuple[int, None]:
-        """The rows, and None for their lengths."""
+        """`(number of rows, None)`."""
         return self._rows, None
 
     def tolist(self) -> list[list[Any]]:
@@ -140,7 +148,7 @@ def holding(held: Held) -> IdBatch:
 
 
 def ragged(values: Array, offsets: Array, weights: Array | None = None) -> IdBatch:
-    """Makes an `IdBatch` with no checks, from arrays known to be sound and int64 offsets."""
+    """Makes an `IdBatch` with no checks, from arrays known to be valid and int64 offsets."""
     return holding((values, weights, offsets, -1, len(offsets) - 1))
 
 
@@ -150,7 +158,7 @@ def uniform(values: Array, rows: int, width: int, weights: Array | None = None) 
 
 
 def with_values(batch: IdBatch, values: Array) -> IdBatch:
-    """Returns the same rows, with as many other values."""
+    """Returns a batch with the same offsets and weights, and new values."""
     return holding((values, *held_by(batch)[1:]))
 
 

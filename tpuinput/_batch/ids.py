@@ -1,4 +1,4 @@
-"""The edge of the library: a user's batch becomes one checked `IdBatch` a feature."""
+"""Turns a user's batch into one checked `IdBatch` per feature."""
 
 import reprlib
 from collections.abc import MutableMapping, Sequence, Sized
@@ -25,31 +25,49 @@ def to_ids(
     weights: Nest[RowsLike] | None = None,
     dropped: MutableMapping[str, int] | None = None,
 ) -> Any:
-    """Converts, checks and cleans a batch of ids.
+    """Converts a batch of ids to `IdBatch`es, and checks and cleans them by their specs.
 
-    Examples:
-        >>> from tpuinput import FeatureSpec, TableSpec
-        >>> history = FeatureSpec(TableSpec("movies", 100, 8), padding_id=0)
-        >>> to_ids({"history": history}, {"history": [[0, 0, 2, 4], []]})["history"].tolist()
-        [[2, 4], []]
+    `FeatureSpec` describes the cleaning. A feature's ids may have any of these forms, and the
+    same rows give the same result in all of them:
+
+    | Form | Notes |
+    |---|---|
+    | integer array, `[batch]` or `[batch, k]` | Any integer type, byte order or stride. Fastest. |
+    | `IdBatch` | The fastest form for rows of different lengths. |
+    | list of lists, object array of arrays | None is an empty row. |
+    | Arrow array | Integers or lists of them. A null row is empty. A null in a list is an error. |
+    | pandas or Polars column | Integers, nullable too, or lists of them. A null row is empty. |
+    | eager TensorFlow tensor | Dense, ragged or sparse. A sparse row is its values, by column. |
+
+    Float ids are an error even if they are whole numbers, because float32 cannot tell 16777217
+    from 16777216.
 
     Args:
         features: A nest of `FeatureSpec`.
-        batch: The ids, in the structure of `features`. Each feature's are an integer array `[B]`
-            or `[B, k]`, a list of lists, an object array of arrays, an `IdBatch`, an Arrow array,
-            or an eager dense, ragged or sparse TensorFlow tensor.
-        weights: One weight for each id, in the same structure and any of the same forms. A
-            feature that is None or left out has weights of 1.
-        dropped: A dict that keeps count. The ids that `on_invalid="drop"` and `truncate` remove
-            are added to it, by path.
+        batch: The ids, in the structure of `features`, with no key missing or extra.
+        weights: One finite weight for each id, in the same structure and any of the same forms.
+            A feature that is None or left out has weights of 1.
+        dropped: A dict to count in. For each path, the number of ids that `on_invalid="drop"` and
+            `truncate` removed is added to it.
 
     Returns:
-        An `IdBatch` for each feature, in the structure of `features`, with int32 values, float32
-        weights or None, and offsets from 0. A sequence feature keeps one row a sample.
+        An `IdBatch` for each feature, in the structure of `features`. It has int32 values,
+        float32 weights or None, and offsets that start at 0. The rows of a sequence feature are
+        not padded to `max_length`.
 
     Raises:
         BatchError: An id or a weight breaks its feature's rules.
-        ShapeError: The batch does not follow `features`, or the features differ in rows.
+        ShapeError: The batch's structure differs from that of `features`, or the features have
+            different numbers of rows.
+
+    Example:
+        >>> import tpuinput
+        >>> movies = tpuinput.TableSpec("movies", 100, 8)
+        >>> features = {"seen": tpuinput.FeatureSpec(movies, padding_id=0, on_invalid="drop")}
+        >>> dropped = {}
+        >>> ids = tpuinput.to_ids(features, {"seen": [[0, 0, 2, 4], [7, 500]]}, dropped=dropped)
+        >>> ids["seen"].tolist(), dropped
+        ([[2, 4], [7]], {'seen': 1})
     """
     if dropped is not None and not isinstance(dropped, MutableMapping):
         raise SpecError(f"dropped must be a dict to count in, not {type(dropped).__name__}.")
@@ -132,8 +150,8 @@ def _integers(path: str, batch: IdBatch) -> Array:
     row = max(id_batch.row_of(batch.offsets, position), 0)
     value = values[position : position + 1].tolist()[0]
     found = f"ids must be integers, but {reprlib.repr(value)} is {type(values[position]).__name__}."
-    way_out = rules.how_to_get_integers(values.dtype.kind == "f")
-    raise Fault(row, [found, " ", way_out], value).in_batch(path)
+    remedy = rules.how_to_get_integers(values.dtype.kind == "f")
+    raise Fault(row, [found, " ", remedy], value).in_batch(path)
 
 
 def _with_weights(path: str, ids: IdBatch, weights: IdBatch) -> IdBatch:

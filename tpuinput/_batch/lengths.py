@@ -24,12 +24,12 @@ def sequences_among(paths: Iterable[str], specs: Iterable[FeatureSpec]) -> list[
 def lengths_by_path(
     features: Iterable[SequenceFeature], batches: Sequence[IdBatch], mask: Array | None = None
 ) -> dict[str, Array]:
-    """Takes the ids of all features, by leaf."""
+    """Returns each sequence's lengths. `batches` has the ids of all features, in leaf order."""
     return {path: cleaned_lengths(spec, batches[leaf], mask) for leaf, path, spec in features}
 
 
 def cleaned_lengths(spec: FeatureSpec, batch: IdBatch, mask: Array | None = None) -> Array:
-    """Returns int32 `[rows]`. It refuses nothing, and a row that `mask` marks False has 0."""
+    """Returns int32 `[rows]`. It never raises, and a row that `mask` marks False has 0."""
     batch = trimmed(batch)
     lengths = np.diff(batch.offsets)
     if (removed := _removed(spec, batch.values)) is not None and removed.any():

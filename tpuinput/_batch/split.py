@@ -21,25 +21,38 @@ _Converted = Array | IdBatch | None
 
 
 def pad(batch: _Batch, batch_size: int, *, features: Features | None = None) -> tuple[Any, Array]:
-    """Adds rows to a short batch: zeros to dense leaves, empty rows to the others.
+    """Adds rows to a short batch, and returns it with a mask of the real rows.
 
-    A padded row of dense ids reads as id 0, so pass the mask on to `pack` and to the loss.
+    Dense leaves get rows of zeros, and ragged leaves get empty rows. Zero is a valid id and a
+    valid label, so pass the mask to `pack` and to the loss.
 
-    Examples:
-        >>> batch, mask = pad({"label": np.array([1, 1, 1]), "history": [[4], [5, 6], []]}, 4)
-        >>> batch["label"].tolist(), batch["history"].tolist(), mask.tolist()
-        ([1, 1, 1, 0], [[4], [5, 6], [], []], [True, True, True, False])
+    `pad`, `shard` and `unshard` accept any nest of arrays, whether or not they hold ids:
+
+    - A dense leaf comes back as a NumPy array, and None stays None.
+    - A ragged leaf comes back as an `IdBatch`. A list of lists counts as ragged, even if its rows
+      have equal lengths.
+    - A sparse tensor comes back as an `IdBatch` of each row's values, without their columns.
+    - A list of arrays counts as a part of the nest, with one leaf per array. If the arrays are
+      the rows of one feature, pass `features=`, or use an object array or an `IdBatch`.
 
     Args:
-        batch: A nest of dense, ragged and sparse data. A list of lists is ragged, and None
-            stays None.
-        batch_size: The rows it should have.
-        features: A nest, such as the specs, whose leaves stand where the batch has one leaf. A
-            list of arrays or of None is then rows, and not a part of the nest.
+        batch: A nest of dense, ragged and sparse data, with the same number of rows in each leaf.
+        batch_size: The number of rows that the result should have.
+        features: A nest with the batch's structure, such as the `FeatureSpec`s. If given, its
+            leaves decide what a leaf of the batch is.
 
     Returns:
-        The batch, with NumPy arrays for dense leaves and an `IdBatch` for each other leaf; and a
-        bool mask that is True on the real rows.
+        The pair `(batch, mask)`. The mask is a bool array `[batch_size]`, True for the real rows.
+
+    Raises:
+        ShapeError: The batch has more than `batch_size` rows, or its leaves have different
+            numbers of rows.
+
+    Example:
+        >>> import tpuinput
+        >>> batch, mask = tpuinput.pad({"label": [1, 1, 1], "history": [[4], [5, 6], []]}, 4)
+        >>> batch["label"].tolist(), batch["history"].tolist(), mask.tolist()
+        ([1, 1, 1, 0], [[4], [5, 6], [], []], [True, True, True, False])
     """
     batch_size = whole_number("batch_size", batch_size, error=ShapeError)
     structure, leaves, rows = _open(batch, features)
@@ -53,19 +66,27 @@ def pad(batch: _Batch, batch_size: int, *, features: Features | None = None) -> 
 
 
 def shard(batch: _Batch, num_shards: int, *, features: Features | None = None) -> list[Any]:
-    """Splits a batch into equal runs of rows, one for each host or core.
-
-    Examples:
-        >>> [part.tolist() for part in shard(np.arange(4), 2)]
-        [[0, 1], [2, 3]]
+    """Splits a batch into equal ranges of consecutive rows, one for each host or core.
 
     Args:
-        batch: A nest of dense, ragged and sparse data, as for `pad`.
-        num_shards: The number of parts. It must divide the rows.
-        features: As for `pad`.
+        batch: A nest of dense, ragged and sparse data. `pad` lists the forms.
+        num_shards: The number of shards. The number of rows must be a multiple of it.
+        features: A nest with the batch's structure, such as the `FeatureSpec`s. If given, its
+            leaves decide what a leaf of the batch is.
 
     Returns:
-        One batch for each shard. Arrays and `IdBatch`es are views of the input, not copies.
+        A list of `num_shards` batches. Dense leaves are NumPy arrays, and the others `IdBatch`es.
+        Where the input has arrays or `IdBatch`es, the shards are views of them, not copies.
+
+    Raises:
+        ShapeError: The batch is empty or cannot be divided evenly, or its leaves have different
+            numbers of rows.
+
+    Example:
+        >>> import tpuinput
+        >>> shards = tpuinput.shard({"history": [[4], [5, 6], [], [7]]}, 2)
+        >>> [shard["history"].tolist() for shard in shards]
+        [[[4], [5, 6]], [[], [7]]]
     """
     num_shards = whole_number("num_shards", num_shards, maximum=MAX_CORES, error=ShapeError)
     structure, leaves, rows = _open(batch, features)
@@ -81,17 +102,28 @@ def shard(batch: _Batch, num_shards: int, *, features: Features | None = None) -
 def unshard(
     shards: Iterable[_Batch], mask: ArrayLike | None = None, *, features: Features | None = None
 ) -> Any:
-    """Joins shards in order, and drops the padded rows.
-
-    Examples:
-        >>> batch, mask = pad(np.array([7, 8, 9]), 4)
-        >>> unshard(shard(batch, 2), mask).tolist()
-        [7, 8, 9]
+    """Joins shards in order, and removes the rows that `pad` added.
 
     Args:
-        shards: Batches of one structure, such as each core's predictions.
+        shards: Batches with the same structure, such as each core's predictions. `pad` lists the
+            forms that a leaf may have.
         mask: The mask from `pad`, whole or as a list of its shards. None keeps every row.
-        features: As for `pad`.
+        features: A nest with a shard's structure, such as the `FeatureSpec`s. If given, its
+            leaves decide what a leaf of a shard is.
+
+    Returns:
+        One batch. Dense leaves are NumPy arrays, and the others `IdBatch`es.
+
+    Raises:
+        ShapeError: There are no shards, the shards differ in structure or in the shape of a row,
+            joining them could change an integer, or the mask has the wrong length.
+
+    Example:
+        >>> import tpuinput
+        >>> batch, mask = tpuinput.pad({"x": [7, 8, 9]}, 4)
+        >>> predictions = [shard["x"] * 2 for shard in tpuinput.shard(batch, 2)]
+        >>> tpuinput.unshard(predictions, mask).tolist()
+        [14, 16, 18]
     """
     if isinstance(shards, dict | IdBatch):
         raise ShapeError(f"shards must be a list of batches, not {type(shards).__name__}.")

@@ -90,7 +90,7 @@ class Engine:
 
         Args:
             batches: Each member's ids from `read_feature`, by `index`. Or a function that reads
-                them, so that the other hosts hear if it raises.
+                them, so that the other hosts are told if it raises.
             mask: False for the rows to leave out.
             agree: The maximum over hosts. It is called once, and again if the step is split.
             num_threads: The most threads to use, or None for one a CPU.
@@ -151,7 +151,7 @@ class Engine:
         return drafts
 
     def finish(self, draft: Draft, agree: Agree | None, num_threads: int | None = None) -> Packed:
-        """Does the rest. All hosts must finish their steps in the same order."""
+        """Does the rest of `pack`. All hosts must finish their steps in the same order."""
         caller, (given, whole, dense, drops, lengths) = self._caller, draft
         counts, cuts = whole.counts, all_reduce_split(agree, whole.max_ends) if self.split else 0
         if cuts:
@@ -194,9 +194,9 @@ class Engine:
         problems = list(filter(None, found))
         if not problems:
             return
-        more = f" So do {len(problems) - 3} more stacks." if len(problems) > 3 else ""
-        way_out = rules.how_to_make_room(self.split, self.terms)
-        raise CapacityError(f"{' '.join(problems[:3])}{more} {way_out}")
+        more = f" {len(problems) - 3} more stacks overflow." if len(problems) > 3 else ""
+        remedy = rules.how_to_make_room(self.split, self.terms)
+        raise CapacityError(f"{' '.join(problems[:3])}{more} {remedy}")
 
     def _problem(self, name: str, counts: Counts, num_minibatches: int) -> str | None:
         assert self.limits is not None

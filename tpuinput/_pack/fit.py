@@ -25,23 +25,36 @@ _SPLIT_MINIBATCHES = 16
 
 
 def fit_limits(plan: Plan, batches: Iterable[Nest[RowsLike]], *, headroom: float = 0.1) -> Plan:
-    """Returns the plan with limits that hold every one of `batches`.
+    """Returns a copy of the plan, with limits that hold each of the given batches.
 
-    Each limit is the largest that any batch needs, plus the headroom. Limits the plan already
-    has are replaced.
+    Each limit is the largest that any batch needs, plus the headroom. Another batch may need
+    more, so for training use `profile`, which fits limits for a whole run.
 
-    Examples:
-        >>> from tpuinput import FeatureSpec, TableSpec, Topology
-        >>> feature = FeatureSpec(TableSpec("items", 100, 8))
-        >>> plan = Plan(feature, Topology(1, 1, 2), global_batch_size=2)
-        >>> fit_limits(plan, [[[2, 4, 6], [1]]], headroom=0).limits["items"].max_ids_per_partition
-        3
+    If the plan has `on_overflow="split"`, each buffer gets room for twice as many ids, in 16
+    minibatches.
 
     Args:
-        plan: A plan for a topology with SparseCores.
-        batches: An iterable of host batches, as for `pack`. The `(batch, mask)` pairs from `pad`
-            and the dicts from `read` are taken too.
-        headroom: The fraction to add, for batches not yet seen.
+        plan: A `Plan` for a TPU with SparseCores. Any limits that it has are replaced.
+        batches: An iterable of batches, each with one host's rows of ids, as `pack` takes them.
+            The `(batch, mask)` pairs from `pad` and the dicts from `read` are accepted too.
+        headroom: The fraction to add to each limit, from 0 to 1000. 0.1 adds a tenth.
+
+    Returns:
+        A `Plan` with `Limits` for every stack.
+
+    Raises:
+        BatchError: There are no batches, or an id breaks its feature's rules.
+        ShapeError: A batch's structure or number of rows does not match the plan.
+        SpecError: The plan has no SparseCores, or an argument is wrong.
+
+    Example:
+        >>> import tpuinput
+        >>> from tpuinput import FeatureSpec, Plan, TableSpec, Topology
+        >>> features = {"movie": FeatureSpec(TableSpec("movies", 100, 8))}
+        >>> plan = Plan(features, Topology(1, 1, 2), global_batch_size=2)
+        >>> batches = [{"movie": [[2, 4, 6], [1]]}, {"movie": [[5], [8]]}]
+        >>> tpuinput.fit_limits(plan, batches, headroom=0).limits["movies"]
+        Limits(max_ids_per_partition=3, max_unique_ids_per_partition=3, buffer_size_per_core=16)
     """
     check_packable(plan, needs_limits=False)
     check_headroom(headroom)

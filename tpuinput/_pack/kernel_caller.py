@@ -1,4 +1,4 @@
-"""The Python side of the kernel: feeds it arrays, and words its refusals."""
+"""The Python side of the kernel: feeds it arrays, and turns its statuses into errors."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
@@ -102,7 +102,7 @@ class KernelCaller:
             raise CapacityError(
                 f"The buffers take {4 * self.words / 2**30:.1f} GiB, more than this process can "
                 f'have ({memory_limit() / 2**30:.1f} GiB at most). The largest is stack "{name}", '
-                f"with {size} entries a core. Set a smaller {self._terms.buffer_size}"
+                f"with {size} entries per core. Set a smaller {self._terms.buffer_size}"
                 f"{self._terms.finds_buffer_size}."
             ) from None
 
@@ -155,7 +155,7 @@ class KernelCaller:
             )
         except MemoryError:
             raise CapacityError(
-                "There is not enough memory to sort this batch. Use a smaller batch, fewer ids a "
+                "There is not enough memory to sort this batch. Use a smaller batch, fewer ids per "
                 "row, or fewer threads."
             ) from None
         outcomes = []
@@ -171,15 +171,15 @@ class KernelCaller:
             ids = sum(len(batches[member.index].values) for member in members_of(stack))
             raise CapacityError(
                 f'stack "{stack.name}": this batch, with {ids} ids, is too large to pack. One '
-                f"SparseCore may take at most {INT32_MAX} ids, and sorting them takes about 50 "
-                f"bytes each of the {memory_limit() / 2**30:.1f} GiB here. Use a smaller batch, "
-                "or fewer ids a row."
+                f"SparseCore may take at most {INT32_MAX} ids, and sorting needs about 50 bytes "
+                f"per id, with {memory_limit() / 2**30:.1f} GiB of memory here. Use a smaller "
+                "batch, or fewer ids per row."
             )
         if status == _kernel.Status.BAD_GAIN:
             paths = [m.path for m in members_of(stack) if batches[m.index].weights is not None]
             path = paths[0] if len(paths) == 1 else None
             raise BatchError(rules.gain_too_large(paths), path=path)
-        # The kernel only says that something is wrong. The NumPy rules find it and word it.
+        # The kernel only says that something is wrong. The NumPy rules find and describe it.
         for member in self.members:
             batch = batches[member.index]
             checked(Leaf(member.path), batch.values, batch.offsets)
@@ -200,8 +200,8 @@ def _is_plain(array: Array) -> bool:
 def _readable_ids(spec: FeatureSpec, ids: Array) -> Array:
     if ids.dtype.kind != "O":
         return ids.astype(f"={ids.dtype.kind}{max(ids.dtype.itemsize, 4)}", order="C")
-    # Python integers that no one NumPy type holds. Each outside the table gives way to a small one
-    # that cleaning treats alike: also outside, with the same remainder, and not the padding id.
+    # Python integers that no one NumPy type holds. Each id outside the table is replaced by a small
+    # one that cleaning treats alike: also outside, with the same remainder, and not the padding id.
     size, padding_id = spec.table.vocabulary_size, spec.padding_id
     outside = ids % size + size
     outside[outside == padding_id] += size
@@ -210,13 +210,13 @@ def _readable_ids(spec: FeatureSpec, ids: Array) -> Array:
 
 
 def wrong_rows(path: str, rows: int, size: int) -> ShapeError:
-    way_out = (
+    remedy = (
         f"For a short batch, use pad(batch, {size}) and pass its mask."
         if rows < size
         else "Pass this host's share of the global batch; shard(batch, num_hosts) cuts it."
     )
     return ShapeError(
-        f'feature "{path}" has {rows} rows, but per_host_batch_size is {size}. {way_out}',
+        f'feature "{path}" has {rows} rows, but per_host_batch_size is {size}. {remedy}',
         path=path,
         value=rows,
     )

@@ -23,26 +23,34 @@ _CHUNK_VALUES = 2**22  # The most table values gathered at once.
 def lookup(plan: Plan, packed: Packed, tables: Mapping[str, ArrayLike]) -> Any:
     """Returns the vectors that the SparseCores would compute from one host's buffers.
 
-    It is for tests and debugging: it runs in NumPy, and needs no TPU.
-
-    Examples:
-        >>> from tpuinput import FeatureSpec, TableSpec, Topology, fit_limits, pack
-        >>> feature = FeatureSpec(TableSpec("items", 3, 1))
-        >>> plan = Plan(feature, Topology(1, 1, 2), global_batch_size=2)
-        >>> batch = [[0, 2], []]
-        >>> plan = fit_limits(plan, [batch])
-        >>> lookup(plan, pack(plan, batch), {"items": [[10.0], [20.0], [40.0]]}).tolist()
-        [[25.0], [0.0]]
+    Use it for tests and debugging. It runs in NumPy and needs no TPU.
 
     Args:
-        plan: The plan the batch was packed with.
-        packed: The result of `pack`.
-        tables: `{table name: [vocabulary_size, dim] array}`, neither stacked nor sharded.
+        plan: The `Plan` that the batch was packed with.
+        packed: The `Packed` that `pack` returned.
+        tables: `{table name: array}`. Each array is `[vocabulary_size, dim]`, with the vector of
+            id `i` in row `i`. Do not stack, pad or shard them.
 
     Returns:
-        An array for each feature, in the structure of `plan.features`:
+        An array for each feature, in the structure of `plan.features`. Its shape is
         `[per_host_batch_size, dim]`, or `[per_host_batch_size, max_length, dim]` for a sequence.
-        It is float32, or float64 if its table is.
+        It is float64 if its table is, and otherwise float32.
+
+    Raises:
+        SpecError: A table, or a stack's buffers, are missing.
+        ShapeError: A table has the wrong shape, or the buffers were packed with another plan.
+        BatchError: The buffers point outside a table or outside the batch.
+
+    Example:
+        >>> import tpuinput
+        >>> from tpuinput import FeatureSpec, Plan, TableSpec, Topology
+        >>> features = {"movie": FeatureSpec(TableSpec("movies", vocabulary_size=3, dim=1))}
+        >>> plan = Plan(features, Topology(1, 1, 2), global_batch_size=2)
+        >>> batch = {"movie": [[0, 2], []]}
+        >>> plan = tpuinput.fit_limits(plan, [batch])
+        >>> tables = {"movies": [[10.0], [20.0], [40.0]]}
+        >>> tpuinput.lookup(plan, tpuinput.pack(plan, batch), tables)["movie"].tolist()
+        [[25.0], [0.0]]
     """
     check_packable(plan, needs_limits=False)
     if not hasattr(packed, "buffers"):
@@ -86,7 +94,7 @@ def _entries(plan: Plan, name: str, buffers: Buffers, minibatches: int) -> tuple
     starts[:, 1:] = -(-ends[:, :-1] // ALIGNMENT) * ALIGNMENT
     line_size = cores * size // lines
     if (ends < starts).any() or (ends > line_size).any():
-        raise BatchError(f'The row pointers of stack "{name}" fall, or leave the buffer.')
+        raise BatchError(f'The row pointers of stack "{name}" decrease, or point past the buffer.')
     sizes = (ends - starts).ravel()
     starts += np.arange(lines)[:, None] * line_size
     offsets = offsets_of(sizes)

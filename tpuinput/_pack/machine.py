@@ -17,7 +17,7 @@ def usable_cpus() -> int:
 
 @cache
 def memory_limit() -> int:
-    """Returns the bytes past which a process is killed here: the machine's, or its container's."""
+    """Returns the bytes of memory that the machine has, or its container if that has fewer."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_MEMORY_LIMITS:
         with suppress(OSError, ValueError):  # There is no such group, or it says "max".

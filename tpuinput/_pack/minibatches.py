@@ -23,7 +23,7 @@ def all_reduce_failure(agree: Agree | None, failure: Exception) -> None:
 
 
 def all_reduce_split(agree: Agree | None, max_ends: bytes = _WHOLE) -> int:
-    """Pools this host's needs with the others', and returns the cuts between minibatches.
+    """Combines this host's needs with the others', and returns the cuts between minibatches.
 
     Args:
         agree: Gives the element-wise maximum of an array over all hosts; None on one host.

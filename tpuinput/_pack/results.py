@@ -10,7 +10,14 @@ from tpuinput._plan.stack import Stack
 
 
 class Buffers(NamedTuple):
-    """One stack's input to the SparseCores. Each array is `[cores_per_host, n]`."""
+    """One stack's input to the SparseCores: a named tuple of arrays with one row per core.
+
+    Attributes:
+        row_pointers: Where each partition ends in the other three arrays, as int32.
+        embedding_ids: For each entry, the id's row on the SparseCore that holds it, as int32.
+        sample_ids: For each entry, the sample that its vector is added to, as int32.
+        gains: For each entry, the id's weight divided by the combiner's divisor, as float32.
+    """
 
     row_pointers: NDArray[np.int32]
     embedding_ids: NDArray[np.int32]
@@ -20,16 +27,20 @@ class Buffers(NamedTuple):
 
 @dataclass(slots=True)
 class Stats:
-    """What one stack's ids needed in one batch, and what became of those that were not packed.
+    """The limits that one stack needed for one batch, and the ids that were not packed.
 
     Attributes:
-        max_ids_per_partition: The limit that would hold the batch whole, in one minibatch.
-        max_unique_ids_per_partition: The limit on distinct ids that would hold the batch whole.
-        buffer_size_per_core: The buffer that would hold it whole, in the minibatches it was given.
-        dropped_ids: The sum of the next three.
-        invalid_ids: Removed by `on_invalid="drop"`.
-        truncated_ids: Removed by `truncate`.
-        overflow_ids: Removed by `on_overflow="drop"`.
+        max_ids_per_partition: The smallest such limit that holds the batch in one minibatch.
+        max_unique_ids_per_partition: The smallest limit on distinct ids that holds the batch in
+            one minibatch.
+        buffer_size_per_core: The smallest buffer that holds the batch, in the minibatches that
+            it was split into.
+        dropped_ids: The sum of `invalid_ids`, `truncated_ids` and `overflow_ids`.
+        invalid_ids: The number of ids that `on_invalid="drop"` removed.
+        truncated_ids: The number of ids that `truncate` removed.
+        overflow_ids: The number of ids that `on_overflow="drop"` removed, counted as
+            jax-tpu-embedding counts them: an entry past the end of the buffer counts once, even
+            if its id appeared several times in the sample.
     """
 
     max_ids_per_partition: int
@@ -57,13 +68,27 @@ class Packed:
     """One host's input to the SparseCores for one step, as `pack` returns it.
 
     Attributes:
-        buffers: The `Buffers` of each stack, by name.
-        stats: The `Stats` of each stack, by name. A replicated table has them too, for its drops.
+        buffers: The `Buffers` of each stack, by stack name.
+        stats: The `Stats` of each stack, by stack name. Each replicated table also has `Stats`,
+            under its name, which count its dropped ids.
         num_minibatches: 1, unless `on_overflow="split"` had to split the batch.
-        replicated: `(ids, weights)` by path, for the tables under `replicate_below`. They are
-            clean, int32 and float32, `[per_host_batch_size, max_length or 1]`, and 0 in the gaps.
-        lengths: int32 `[per_host_batch_size]` by path, for each sequence feature: the ids of each
-            row after cleaning, and 0 for a masked row. Ids lost to `on_overflow` still count.
+        replicated: `(ids, weights)` by path, for the features of tables under `replicate_below`.
+            They are cleaned int32 and float32 arrays, `[per_host_batch_size, max_length or 1]`.
+            Both are 0 after a row's last id.
+        lengths: An int32 array `[per_host_batch_size]` by path, for each sequence feature. It
+            gives the number of ids in each row after cleaning, so later positions are padding. A
+            masked row has 0. An id that `on_overflow="drop"` removed keeps its position, and so
+            still counts.
+
+    Example:
+        >>> import tpuinput
+        >>> from tpuinput import FeatureSpec, Limits, Plan, TableSpec, Topology
+        >>> movies, limits = TableSpec("movies", 100, 8), {"movies": Limits(8, 8)}
+        >>> seen = FeatureSpec(movies, sequence=True, max_length=3, truncate="keep_last")
+        >>> plan = Plan({"seen": seen}, Topology(1, 1, 2), global_batch_size=2, limits=limits)
+        >>> packed = tpuinput.pack(plan, {"seen": [[1, 2, 3, 4], [5]]})
+        >>> packed.lengths["seen"].tolist(), packed.stats["movies"].truncated_ids
+        ([3, 1], 1)
     """
 
     buffers: dict[str, Buffers]

@@ -18,7 +18,7 @@ def setup_of(
     drop: bool,
     terms: Terms = OUR_TERMS,
 ) -> tuple[_kernel.Setup, dict[str, int]]:
-    """Returns a setup whose buffers have no place yet, and each stack's entries a core."""
+    """Returns a setup whose buffers have no place yet, and each stack's entries per core."""
     counts = topology.cores_per_host, topology.sparsecores_per_core, num_sparsecores(topology)
     setup, sizes = _kernel.Setup(*counts, layout == "contiguous", drop), {}
     # The kernel's inputs are the members in leaf order, which has gaps for replicated features.

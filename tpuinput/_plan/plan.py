@@ -43,7 +43,7 @@ class FrozenMap(Mapping[str, _V]):
 
 
 class FittedLimits(FrozenMap[Limits]):
-    """A plan's limits. What they hold for stays with them, through `dataclasses.replace` too."""
+    """A plan's limits with their `Coverage`, which `dataclasses.replace` keeps too."""
 
     def __init__(self, items: Mapping[str, Limits], coverage: Coverage | None) -> None:
         super().__init__(items)
@@ -56,7 +56,7 @@ def coverage_of(limits: Mapping[str, Limits] | None) -> Coverage | None:
 
 @dataclass(frozen=True, eq=False)
 class PlanView:
-    """What the later layers read of a plan, and users do not. `view_of` gives it."""
+    """The parts of a plan that only other layers of the library read. `view_of` returns it."""
 
     structure: Structure
     specs: tuple[FeatureSpec, ...]  # In leaf order.
@@ -70,7 +70,7 @@ class PlanView:
 
 
 class _Derived:
-    """What a plan works out. Kept apart so that `Plan`'s fields are its arguments alone."""
+    """What a plan computes. It is a base class so that `Plan`'s fields are only its arguments."""
 
     _view: PlanView
     _stacks: Mapping[str, Stack]
@@ -82,28 +82,75 @@ class _Derived:
 
 @dataclass(frozen=True, init=False, eq=False)
 class Plan(_Derived):
-    """How a job's batch is split, and how its ids are laid out for the SparseCores.
+    """How a job's batch is split over the cores, and how its ids are laid out for the SparseCores.
 
-    A plan is frozen, hashable and picklable. `dataclasses.replace` makes a changed copy.
+    A plan is frozen, hashable and picklable. Its arguments are also its attributes, and
+    `dataclasses.replace` makes a changed copy. All hosts of a job must use the same plan.
 
-    Examples:
-        >>> features = {"user": FeatureSpec(TableSpec("users", 1000, 16))}
+    **Stacking.** A stack is one lookup on the chip, however many tables it has. Its tables must
+    have the same combiner, and the same `dim` once that is padded to a multiple of 8. `"auto"`
+    makes the same stacks as jax-tpu-embedding, with the same names: each table joins the first
+    compatible stack whose activations stay within 2 MiB per SparseCore, and whose rows stay
+    within int32. A stack has one optimizer, so list the stacks yourself if your tables have
+    different ones. Limits belong to stacks, so fit them again after you change the stacking.
+
+    **Overflow.** `on_overflow` says what `pack` does with a batch that exceeds a limit:
+
+    | `on_overflow` | Effect |
+    |---|---|
+    | `"error"` | Raises `CapacityError`, with the limit that the batch needs. |
+    | `"drop"` | Drops and counts the ids past the end of a full partition or buffer. |
+    | `"split"` | Splits the batch into up to 64 minibatches, and loses no id. See `pack`. |
+
+    **Small tables.** A table of 3 rows puts all its load on 3 SparseCores, and the step waits for
+    them. `replicate_below` keeps such tables off the SparseCores: every core holds a copy and
+    gathers from it. A replicated table is in no stack and needs no limits. Its features have a
+    fixed width: `max_length`, or one id per row if that is None. `profile` recommends a value.
+
+    | Caller | What it does with a replicated feature |
+    |---|---|
+    | `lookup`, `keras.TPUEmbedding(plan=)`, the trainer | Gives the same activations. |
+    | `pack`, `feed` | Puts it in `Packed.replicated`. |
+    | `tf.pack` | Makes `buffers` the pair `(buffers, replicated)`. |
+    | `tf.to_feature_configs` | Leaves it out, and returns the other configs as a list. |
+    | `jax.to_feature_specs` | Gives None for it, which JAX's trees skip. |
+    | `keras.to_keras_rs_configs` | Gives it the placement `"default_device"`. |
+
+    With a replicated table, tf-keras's `TPUEmbedding` on SparseCores accepts only packed input.
+
+    Args:
+        features: Any nest of `FeatureSpec`. Batches must have the same structure.
+        topology: The `Topology` of the slice. Its SparseCores must number 0 or a power of two.
+        global_batch_size: The rows of one step, over all hosts. It must be a multiple of the
+            number of SparseCores, or of cores where there are no SparseCores.
+        limits: `{stack name: Limits}`. `pack` needs them; `profile` and `fit_limits` find them.
+        stacking: None for one stack per table, `"auto"`, or `{stack name: [table names]}`. A
+            table that is not listed is a stack by itself, with the table's name.
+        on_overflow: `"error"`, `"drop"` or `"split"`. `"split"` needs `layout="contiguous"`.
+        layout: The arrangement of a core's buffer. `"sliced"` gives each SparseCore an equal
+            part, and is what jax-tpu-embedding reads by default. `"contiguous"` puts them end to
+            end, and is what it reads with `enable_minibatching`. Buffers for TensorFlow are
+            always contiguous, whatever this says.
+        replicate_below: Tables with fewer rows than this are copied to every core. At least one
+            table must stay on the SparseCores. It has no effect on a TPU without SparseCores.
+
+    Raises:
+        SpecError: An argument is wrong, two different tables have one name, or the tables of a
+            stack are not compatible.
+        ShapeError: `global_batch_size` cannot be divided evenly.
+        CapacityError: The limits make a buffer of more than 2³¹ - 1 entries.
+
+    Example:
+        >>> from tpuinput import FeatureSpec, Plan, TableSpec, Topology
+        >>> features = {
+        ...     "user": FeatureSpec(TableSpec("users", 50_000, 16)),
+        ...     "movie": FeatureSpec(TableSpec("movies", 9_000, 16)),
+        ... }
         >>> plan = Plan(features, Topology.from_name("v5p-32"), global_batch_size=4096)
         >>> plan.per_host_batch_size, plan.per_core_batch_size, list(plan.stacks)
-        (1024, 256, ['users'])
-
-    Attributes:
-        features: Any nest of `FeatureSpec`. Batches follow its structure.
-        topology: The hosts, cores and SparseCores.
-        global_batch_size: The rows of one step, over all hosts.
-        limits: `{stack name: Limits}`. `pack` needs them, and `fit_limits` finds them.
-        stacking: None for a stack a table, `"auto"`, or `{stack name: [table names]}`.
-        on_overflow: What `pack` does with a batch that passes a limit: `"error"`, `"drop"` the
-            ids that do not fit, or `"split"` the batch into minibatches.
-        layout: `"sliced"` or `"contiguous"`. `"split"` needs the latter.
-        replicate_below: Tables with fewer rows are copied to every core, and are in no stack. Their
-            features have rows of `max_length` ids, or of 1 where there is none. It has no effect
-            without SparseCores.
+        (1024, 256, ['movies', 'users'])
+        >>> list(Plan(features, plan.topology, global_batch_size=4096, stacking="auto").stacks)
+        ['movies_users']
     """
 
     features: Any
@@ -172,7 +219,7 @@ class Plan(_Derived):
 
     @property
     def stacks(self) -> Mapping[str, Stack]:
-        """The stacks by name. A table that is not stacked is a stack with the table's name."""
+        """Each `Stack` by name. A table that is not stacked is a stack with the table's name."""
         return self._stacks
 
     def _lay_out(self, stacked: Mapping[str, TableSpec], groups: Groups) -> dict[str, Stack]:
@@ -231,13 +278,14 @@ def _check_none_replicated(groups: Groups, stacked: Mapping[str, TableSpec], lea
     for stack, names in groups.items():
         if small := [name for name in names if name not in stacked]:
             raise SpecError(
-                f'stack "{stack}" lists {quoted(small)}, and replicate_below={least} keeps that '
-                "off the SparseCores. Take it out of the stack, or lower replicate_below."
+                f'stack "{stack}" lists {quoted(small)}, but replicate_below={least} keeps tables '
+                "that small off the SparseCores. Remove them from the stack, or lower "
+                "replicate_below."
             )
 
 
 def view_of(plan: Plan) -> PlanView:
-    """Returns the inside of a plan, and refuses what a user passed in a plan's place."""
+    """Returns a plan's internal view. Raises `SpecError` if the user passed something else."""
     if not isinstance(plan, Plan):
         raise SpecError(
             f"plan must be a Plan, not {type(plan).__name__}. Make one with "

@@ -1,4 +1,4 @@
-"""Where a stack's tables and features lie on the SparseCores."""
+"""Where a stack's tables and features are placed on the SparseCores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,14 +30,15 @@ class Member:
 
 @dataclass(frozen=True)
 class Stack:
-    """Tables that are looked up as one.
+    """Tables that the SparseCores look up as one table.
 
     Attributes:
         name: The key of the stack's limits, buffers and statistics.
-        tables: Its tables, in the order of their rows.
-        combiner: The combiner they share.
-        padded_vocabulary_size: Its rows, with each table padded to 8 rows a SparseCore.
-        padded_dim: The length of its rows, padded to a multiple of 8.
+        tables: The `TableSpec`s, in the order of their rows.
+        combiner: The combiner that the tables share.
+        padded_vocabulary_size: The stack's rows, with each table padded to a multiple of 8 rows
+            per SparseCore.
+        padded_dim: The length of a row. For SparseCores it is padded to a multiple of 8.
     """
 
     name: str
@@ -122,8 +123,8 @@ def lay_out(
         samples += per_sparsecore * samples_per_row(spec)
     if samples > INT32_MAX:
         raise SpecError(
-            f'stack "{name}" has {samples} samples a SparseCore, and sample ids are int32, which '
-            f"holds {INT32_MAX}. Use a smaller batch or a smaller max_length."
+            f'stack "{name}" has {samples} samples per SparseCore, and sample ids are int32, '
+            f"which holds {INT32_MAX}. Use a smaller batch or a smaller max_length."
         )
     dim = padded_dim(tables[0], topology)
     return Stack(name, tuple(tables), tables[0].combiner, rows, dim, tuple(members))

@@ -31,7 +31,7 @@ class _OpenStack:
 def automatic_groups(
     tables: Mapping[str, TableSpec], specs: Sequence[FeatureSpec], topology: Topology, batch: int
 ) -> Groups:
-    """Puts each table in the first stack of its kind with room. `batch` is the rows of a core."""
+    """Puts each table in the first compatible stack with room. `batch` is one core's rows."""
     per_sparsecore = batch // (topology.sparsecores_per_core or 1)
     samples: Counter[str] = Counter()
     for spec in specs:
@@ -119,11 +119,11 @@ def _check_alike(stack: str, first: TableSpec, other: TableSpec, topology: Topol
     if first.combiner != other.combiner:
         raise SpecError(
             f'{pair}: their combiners are "{first.combiner}" and "{other.combiner}", and a stack '
-            "has one. Put them in different stacks."
+            "can have only one. Put them in different stacks."
         )
     if padded_dim(first, topology) != padded_dim(other, topology):
         raise SpecError(
             f"{pair}: their dims, {first.dim} and {other.dim}, pad to "
-            f"{padded_dim(first, topology)} and {padded_dim(other, topology)}, and a stack has "
-            "one. Put them in different stacks, or give them the same dim."
+            f"{padded_dim(first, topology)} and {padded_dim(other, topology)}, and a stack can "
+            "have only one. Put them in different stacks, or give them the same dim."
         )

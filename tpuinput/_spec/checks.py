@@ -1,4 +1,4 @@
-"""Checks of single arguments, so that each kind of refusal is worded once."""
+"""Checks of single arguments, so that each kind of error message is written once."""
 
 import difflib
 import operator
@@ -48,14 +48,14 @@ def one_of(name: str, value: Any, options: Sequence[str]) -> None:
 
 
 def check_divides(name: str, size: int, parts: int, what: str, remedy: str = "") -> None:
-    """Refuses a `size` that is no multiple of `parts`, and gives the nearest sizes that are.
+    """Raises if `size` is not a multiple of `parts`, and names the nearest sizes that are.
 
     Args:
         name: What the size is called, such as `global_batch_size`.
         size: The size.
         parts: The number of equal parts it must split into.
         what: The parts in words, such as `8 cores`.
-        remedy: A further way out, as a sentence.
+        remedy: Another way to fix it, as a sentence.
     """
     if size % parts:
         below = size - size % parts

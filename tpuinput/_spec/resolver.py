@@ -16,21 +16,30 @@ Dims = tuple[int | None, ...]
 def per_core_batch_size(
     shapes: Any, *, features: Features | None = None, expected: int | None = None
 ) -> int:
-    """Returns the first dimension that the shapes of one core's input agree on.
+    """Returns the batch size that the shapes of one core's input agree on.
 
-    Examples:
-        >>> per_core_batch_size({"user": (32,), "history": (None, None), "query": (32, 5)})
-        32
+    Use it in a layer's `build`, to find the static batch size that a TPU needs.
 
     Args:
         shapes: A nest whose leaves are `TensorShape`s, tuples of ints and None, or anything with
             a `.shape`. Unknown first dimensions and unknown ranks are skipped.
-        features: A nest of `FeatureSpec` that `shapes` follows. It decides what a leaf is.
-        expected: The answer where no shape gives one. It is checked against those that do.
+        features: A nest of `FeatureSpec` with the same structure as `shapes`. If given, it
+            decides what a leaf of `shapes` is.
+        expected: The size to return if no shape has a known one. Known sizes must equal it.
+
+    Returns:
+        The first dimension of the shapes.
 
     Raises:
         ShapeError: The nest is empty, a shape has rank 0 or a first dimension of 0, two sizes
-            differ, or none is known.
+            differ, or no size is known.
+
+    Example:
+        >>> import tpuinput
+        >>> tpuinput.per_core_batch_size({"user": (32,), "history": (None, None), "query": (32, 5)})
+        32
+        >>> tpuinput.per_core_batch_size({"history": (None, None)}, expected=32)
+        32
     """
     if expected is not None:
         expected = whole_number("expected", expected, error=ShapeError)
@@ -61,8 +70,8 @@ def per_core_batch_size(
             )
     if expected not in (None, first_size):
         raise ShapeError(
-            f'"{first_path}" has a batch size of {first_size}, but {expected} a core was expected. '
-            "Check that the input is one core's share of the global batch.",
+            f'"{first_path}" has a batch size of {first_size}, but {expected} per core was '
+            "expected. Check that the input is one core's share of the global batch.",
             path=first_path,
             value=first_size,
         )

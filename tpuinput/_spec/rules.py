@@ -1,7 +1,7 @@
-"""What ids and weights must be, and the words for those that are not.
+"""The rules for ids and weights, and the error messages for breaking them.
 
-NumPy and TensorFlow each find what breaks a rule, and both word it here. So a wording is a list of
-parts, of which the numbers may be tensors.
+The NumPy and TensorFlow code each find violations, and both build their messages here. A message is
+therefore a list of parts, in which a number may be a tensor.
 """
 
 from collections.abc import Sized
@@ -21,7 +21,7 @@ Number = ArrayLike  # A number, a scalar tensor, or the text that stands for one
 
 
 class Terms(NamedTuple):
-    """The settings that advice names. An interface with other settings brings its own."""
+    """The settings that error messages recommend. Another interface may use other names."""
 
     buffer_size: str = "buffer_size_per_core"
     finds_limits: str = f"{REFIT} refits them for a whole run, and fit_limits for given batches"
@@ -35,7 +35,7 @@ OUR_TERMS = Terms()
 
 
 class Fault(Exception):
-    """One row breaks a rule. Whoever knows where the row came from makes an error of it."""
+    """One row breaks a rule. The caller that knows the row's origin turns this into an error."""
 
     def __init__(self, row: int, reason: Parts, value: Any = None) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ def check_rank(label: str, shape: Sized, path: str | None = None) -> None:
 
 def too_deep(label: str, found: str, path: str | None = None) -> ShapeError:
     return ShapeError(
-        f"{label} has {found}, but must be [batch] or [batch, values a row]. "
+        f"{label} has {found}, but must be [batch] or [batch, values per row]. "
         "Flatten the inner dimensions.",
         path=path,
     )
@@ -93,13 +93,13 @@ def infinite_weight(weight: Number) -> Parts:
 
 
 def outside_table(
-    spec: FeatureSpec, value: Number, others: Parts, way_out: Parts, terms: Terms = OUR_TERMS
+    spec: FeatureSpec, value: Number, others: Parts, remedy: Parts, terms: Terms = OUR_TERMS
 ) -> Parts:
-    """`others` is `more_outside` or nothing, and `way_out` one of the three that follow it."""
+    """`others` is `more_outside` or nothing, and `remedy` one of the three that follow it."""
     table = f'table "{spec.table.name}" (vocabulary_size={spec.table.vocabulary_size})'
     return [
         *("id ", value, f" is outside {table}.", *others, " "),
-        *(*way_out, f"; {terms.allow_invalid}."),
+        *(*remedy, f"; {terms.allow_invalid}."),
     ]
 
 

@@ -16,17 +16,38 @@ INVALID_MODES = ("error", "drop", "mod")
 
 @dataclass(frozen=True)
 class TableSpec:
-    """An embedding table.
+    """An embedding table: its size, and how the vectors of a row's ids are combined.
 
-    Attributes:
-        name: Tells the table from the others. Features share a table by naming the same one.
-        vocabulary_size: The number of rows. Valid ids are 0 to `vocabulary_size - 1`.
-        dim: The length of one row.
-        combiner: How the vectors of a sample's ids become one. `"sum"` adds them, each times its
-            weight; `"mean"` divides that by the sum of the weights, and `"sqrtn"` by the root of
-            the sum of their squares.
-        vocabulary_digest: Set by a config, for a table with a vocabulary file. Limits files record
-            it, since the order of the values decides each SparseCore's load.
+    A row's vector is the weighted sum of its ids' vectors, divided as the combiner says:
+
+    | Combiner | Divides the weighted sum by |
+    |---|---|
+    | `"sum"` | 1 |
+    | `"mean"` | the sum of the row's weights |
+    | `"sqrtn"` | the square root of the sum of their squares |
+
+    Weights default to 1. An empty row, or a divisor of 0, gives a zero vector.
+
+    Specs are frozen, hashable and picklable. `dataclasses.replace` makes a changed copy.
+
+    Args:
+        name: The table's name. Features share a table by using equal specs, and one name must
+            not stand for two different tables.
+        vocabulary_size: The number of rows in the table, at most 2³¹ - 1. Valid ids are 0 to
+            `vocabulary_size - 1`.
+        dim: The length of one embedding vector.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`.
+        vocabulary_digest: A fingerprint of the table's vocabulary file, which `load_config` sets.
+            Limits files record it, because the order of the vocabulary decides each SparseCore's
+            load.
+
+    Raises:
+        SpecError: The name is empty, a size is not a positive integer, or the combiner is unknown.
+
+    Example:
+        >>> import tpuinput
+        >>> tpuinput.TableSpec("movies", vocabulary_size=10_000, dim=16)
+        TableSpec(name='movies', vocabulary_size=10000, dim=16, combiner='mean')
     """
 
     name: str
@@ -46,20 +67,37 @@ class TableSpec:
 
 @dataclass(frozen=True)
 class FeatureSpec:
-    """One input of ids, and the rules that clean it.
+    """One input of ids: the table that it is looked up in, and the rules that clean it.
 
-    Cleaning removes `padding_id`, then applies `on_invalid`, then `truncate`.
+    Cleaning has three steps, in this order:
 
-    Attributes:
-        table: The table the ids are looked up in.
-        max_length: The most ids a row may keep, or None for any number.
-        sequence: Whether the result is one vector a position, `[batch, max_length, dim]`, and not
-            one vector a row. Needs `max_length`.
-        truncate: What happens to a row with more than `max_length` ids: `"error"`,
-            `"keep_first"` or `"keep_last"`.
-        padding_id: An id that stands for no id. It may lie outside the table, as -1 does.
-        on_invalid: What happens to an id outside the table: `"error"`, `"drop"`, or `"mod"` to
-            take its remainder by the table's size.
+    1. `padding_id` is removed wherever it appears. The ids after it move up, in a sequence too.
+    2. `on_invalid` handles the ids outside the table. It sees all 64 bits of each id.
+    3. `truncate` handles the rows that still have more than `max_length` ids.
+
+    Args:
+        table: The `TableSpec` that the ids are looked up in.
+        max_length: The most ids that a row may keep, or None for any number.
+        sequence: Whether a lookup gives one vector per position, `[batch, max_length, dim]`,
+            instead of one per row, `[batch, dim]`. It needs `max_length`. Each position is
+            combined like a row of one id, so only the `"sum"` combiner scales it by its weight.
+        truncate: What to do with a row of more than `max_length` ids: `"error"`, `"keep_first"`
+            or `"keep_last"`. The last two need `max_length`.
+        padding_id: An id that means "no id". It may be outside the table, as -1 is.
+        on_invalid: What to do with an id outside `[0, vocabulary_size)`: `"error"`, `"drop"`, or
+            `"mod"` to use the id modulo `vocabulary_size`.
+
+    Raises:
+        SpecError: An argument has a wrong type or value, or `max_length` is needed and missing.
+
+    Example:
+        >>> import tpuinput
+        >>> movies = tpuinput.TableSpec("movies", 100, 8)
+        >>> history = tpuinput.FeatureSpec(
+        ...     movies, padding_id=0, on_invalid="drop", max_length=2, truncate="keep_last"
+        ... )
+        >>> tpuinput.to_ids(history, [[0, 0, 7], [1, 2, 3, 500]]).tolist()
+        [[7], [2, 3]]
     """
 
     table: TableSpec
@@ -85,7 +123,7 @@ class FeatureSpec:
         elif self.sequence:
             raise SpecError("sequence=True needs max_length: it is the number of positions.")
         elif self.truncate != "error":
-            raise SpecError(f'truncate="{self.truncate}" needs max_length: the ids a row keeps.')
+            raise SpecError(f'truncate="{self.truncate}" needs max_length, the most ids to keep.')
         if self.padding_id is not None:
             padding = whole_number(
                 "padding_id", self.padding_id, minimum=-(2**63), maximum=2**64 - 1

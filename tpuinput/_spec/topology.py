@@ -21,7 +21,7 @@ class Generation:
     cores_per_chip: int
     sparsecores_per_core: int
     hbm_bytes_per_chip: int
-    chips: tuple[int, ...]  # Of each slice that there is.
+    chips: tuple[int, ...]  # The number of chips in each available slice.
 
 
 def _cubes(most: int) -> tuple[int, ...]:
@@ -70,12 +70,26 @@ def parse_tpu(name: str) -> tuple[Generation, int]:
 
 @dataclass(frozen=True)
 class Topology:
-    """The machines a job runs on.
+    """The numbers of hosts, cores and SparseCores that a job runs on.
 
-    Attributes:
-        num_hosts: The machines. Each feeds its own cores.
-        cores_per_host: The replicas of the model on one machine.
-        sparsecores_per_core: The embedding units beside one core; 0 where there are none.
+    A job runs on one TPU slice. `Topology.from_name` knows the Cloud TPU slices, and the
+    constructor describes anything else. Under a TensorFlow strategy, prefer
+    `tpuinput.tf.topology_of(strategy)`, which counts the real devices.
+
+    Args:
+        num_hosts: The number of machines. Each feeds the cores that are attached to it.
+        cores_per_host: The number of model replicas on one machine. All hosts together may have
+            at most 65,536.
+        sparsecores_per_core: The number of SparseCores beside one core, at most 16. It is 0 where
+            there are none. A `Plan` needs the slice's total to be 0 or a power of two.
+
+    Raises:
+        SpecError: A number is not an integer, or is out of range.
+
+    Example:
+        >>> import tpuinput
+        >>> tpuinput.Topology(num_hosts=2, cores_per_host=4, sparsecores_per_core=2).num_cores
+        8
     """
 
     num_hosts: int
@@ -94,22 +108,42 @@ class Topology:
 
     @property
     def num_cores(self) -> int:
-        """The cores of all hosts."""
+        """The number of cores on all hosts together."""
         return self.num_hosts * self.cores_per_host
 
     @classmethod
     def from_name(cls, name: str, *, num_hosts: int | None = None) -> "Topology":
-        """Returns the topology of a Cloud TPU slice.
+        """Returns the topology of a Cloud TPU slice, such as `v5p-32`.
 
-        Examples:
-            >>> Topology.from_name("v5p-32")
-            Topology(num_hosts=4, cores_per_host=4, sparsecores_per_core=4)
+        | Name | N counts | Cores/chip | SparseCores/core | Chips/host | Memory/chip |
+        |---|---|---|---|---|---|
+        | `v2-N` | TensorCores | 2 | 0 | 4 | 16 GB |
+        | `v3-N` | TensorCores | 2 | 0 | 4 | 32 GiB |
+        | `v4-N` | TensorCores, 2 per chip | 1 | 0 | 4 | 32 GiB |
+        | `v5e-N`, `v5litepod-N` | chips | 1 | 0 | N up to 8, else 4 | 16 GB |
+        | `v5p-N` | TensorCores, 2 per chip | 1 | 4 | 4 | 95 GiB |
+        | `v6e-N` | chips | 1 | 2 | N up to 8, else 4 | 32 GiB |
+        | `tpu7x-N` | TensorCores | 2 | 2 | 4; `tpu7x-2` has 1 | 192 GiB |
+
+        A v4 has SparseCores, but they read another format than `pack` writes, so they count as 0.
+        A v4 can also be set up to show two cores per chip, which its name does not tell.
+
+        For v4 and later, the valid sizes are those that Google's XPK 1.16 lists. For v5p they go
+        up to the whole pod, though Google's docs give one job at most 6,144 chips.
 
         Args:
-            name: An accelerator type: v2, v3, v4, v5e (or v5litepod), v5p, v6e or tpu7x, a dash,
-                and the size.
-            num_hosts: The hosts, where the name does not determine them. An 8-chip v5e or v6e slice
-                is taken for one host, and can be two.
+            name: The accelerator type, as in the table.
+            num_hosts: The number of hosts, where the name does not determine it. An 8-chip v5e or
+                v6e slice is assumed to be one host. Pass 2 if yours has two.
+
+        Raises:
+            SpecError: There is no such slice, and the message gives the two nearest sizes. Or the
+                chips cannot be divided evenly over `num_hosts`.
+
+        Example:
+            >>> import tpuinput
+            >>> tpuinput.Topology.from_name("v5p-32")
+            Topology(num_hosts=4, cores_per_host=4, sparsecores_per_core=4)
         """
         generation, chips = parse_tpu(name)
         if num_hosts is None:
