@@ -101,15 +101,62 @@ def test_the_tables_and_the_optimizers_state_arrive(saved, source, target, built
     np.testing.assert_equal(model.state(), expected)
 
 
-def test_a_table_of_another_size_is_refused_and_a_new_one_is_named(saved):
-    path, _ = saved("plan")
-
-    def restore(table):
-        model = Model([*FEATURES[1:], FeatureSpec(table)])
-        model.embedding.build(SHAPES)
-        tf.train.Checkpoint(model=model).read(path).expect_partial()
-
+def test_a_table_of_another_size_is_refused(saved):
+    model = Model([*FEATURES[1:], FeatureSpec(TableSpec("users", 151, 3))])
+    model.embedding.build(SHAPES)
     with pytest.raises(SpecError, match=r'"users" is \[150, 3\] in the checkpoint, and \[151, 3\]'):
-        restore(TableSpec("users", 151, 3))
-    with pytest.warns(UserWarning, match='has no "shops"'):
-        restore(TableSpec("shops", 7, 3))
+        tf.train.Checkpoint(model=model).read(saved("plan")[0]).expect_partial()
+
+
+SHOPS = FeatureSpec(TableSpec("shops", 7, 3))
+
+
+@pytest.mark.parametrize("source", ["cpu", "plan"])
+@pytest.mark.parametrize("built_first", [True, False])
+@pytest.mark.parametrize("features", [[*FEATURES[1:], SHOPS], [SHOPS] * 3])
+def test_a_checkpoint_that_lacks_a_table_is_refused(saved, source, built_first, features):
+    model = Model(features)
+    if built_first:
+        model.embedding.build(SHAPES)
+    with pytest.raises(SpecError, match='has no table "shops"'):
+        tf.train.Checkpoint(model=model).read(saved(source)[0]).expect_partial()
+
+
+@pytest.mark.parametrize(("source", "target"), [("plan", "cpu"), ("cpu", "enqueue")])
+def test_a_warm_start_skips_only_the_tables_that_are_named_as_new(saved, source, target):
+    path, (expected, *_) = saved(source)
+    with PLACES[target][0]():
+        model = Model([*FEATURES[1:], SHOPS], initializer="ones")
+        model.embedding.build(SHAPES)
+    with pytest.raises(SpecError, match=r"new_tables=\['shops'\]"):
+        model.embedding.warm_start(path)
+    with pytest.raises(SpecError, match="new_tables must list"):
+        model.embedding.warm_start(path, new_tables=["shop"])
+    model.embedding.warm_start(path, new_tables=["shops"])
+    kept = {name: expected[name] for name in ("items", "a/b")}
+    np.testing.assert_equal(model.state()[0], kept | {"shops": np.ones((7, 3))})
+
+
+def test_a_checkpoint_of_recommenders_own_layer_is_restored(tmp_path):
+    import tensorflow_recommenders as tfrs
+
+    library = tf.tpu.experimental.embedding
+    table = library.TableConfig(7, 3, tf.random_normal_initializer(), name="shops")
+    theirs = tfrs.layers.embedding.TPUEmbedding(library.FeatureConfig(table), library.SGD())
+    expected = theirs(tf.range(7))
+    path = tf.train.Checkpoint(layer=theirs).write(str(tmp_path / "theirs"))
+    ours = TPUEmbedding(SHOPS, None)
+    tf.train.Checkpoint(layer=ours).read(path).expect_partial()
+    np.testing.assert_array_equal(ours(np.arange(7)), expected)
+
+
+@pytest.mark.parametrize("names", ["ac", "ba", "abc"])
+def test_a_weights_file_of_other_tables_of_the_same_shape_is_refused(names, tmp_path):
+    def model_of(names):
+        ids = [tf.keras.Input((), batch_size=4, dtype="int32") for _ in names]
+        layer = TPUEmbedding([FeatureSpec(TableSpec(name, 5, 2)) for name in names], None)
+        return tf.keras.Model(ids, layer(ids))
+
+    model_of("ab").save_weights(tmp_path / "model.weights.h5")
+    with pytest.raises(SpecError, match="The file has the tables"):
+        model_of(names).load_weights(tmp_path / "model.weights.h5")

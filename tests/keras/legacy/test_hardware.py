@@ -138,7 +138,7 @@ def test_a_subclassed_model_moves_to_sparsecores_and_back_without_the_optimizers
         np.testing.assert_equal(tables_of(model), expected)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_keras_file_opens(version):
     """The second is a `OneTable` from SparseCores, with its signature."""
     path = ROOT / f"tests/released/tf_keras/weights_v{version}.keras"
@@ -161,9 +161,8 @@ def test_the_tables_are_among_the_weights(way, tmp_path):
 
 def test_a_file_of_other_tables_is_refused(tmp_path):
     ids = tf_keras.Input((), batch_size=4, dtype="int32")
-    tf_keras.Model(ids, TPUEmbedding(FEATURES["b"], None)(ids)).save_weights(
-        tmp_path / "a.weights.h5"
-    )
+    smaller = FeatureSpec(TableSpec("users", 41, 3))
+    tf_keras.Model(ids, TPUEmbedding(smaller, None)(ids)).save_weights(tmp_path / "a.weights.h5")
     with scope_of("V2"):
         model = tf_keras.Model(ids, TPUEmbedding(FEATURES["a"], "sgd")(ids))
     with pytest.raises(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,7 +26,14 @@ from tpuinput.keras._legacy.optimizers import hardware_optimizers, new_to_recomm
 from tpuinput.keras._legacy.settings import LegacySettings
 from tpuinput.keras._legacy.tables import weights as table_weights
 from tpuinput.keras._legacy.tables.sparsecores import SparseCoreTables
-from tpuinput.keras._legacy.tables.stored import StoredTables, load_into, open_for_resharding
+from tpuinput.keras._legacy.tables.stored import (
+    HOLDER,
+    StoredTables,
+    layers_with,
+    load_into,
+    only_layer,
+    open_for_resharding,
+)
 from tpuinput.keras._legacy.versions import recommenders_layer
 from tpuinput.keras._shared.settings import NotBuiltError
 from tpuinput.tf._ids.feature_configs import to_feature_configs
@@ -34,7 +41,8 @@ from tpuinput.tf._sparsecore import planned
 from tpuinput.tf._strategy import is_tpu, topology_of
 
 Hardware = tf.tpu.experimental.HardwareFeature.EmbeddingFeature
-WEIGHTS_VERSION = 2  # It adds the size, and the tables and slots of SparseCores. 1 has no number.
+# 1 has no number. 2 adds the batch size and the SparseCores' tables and slots; 3 the tables' names.
+WEIGHTS_VERSION = 3
 _VERSION = "format_version"
 _SIZE = "per_core_batch_size"
 
@@ -156,7 +164,7 @@ class TableHolder(Layer):
             set_optimizers(embedding, late)
         stored = self._restored_from and self._open_for_resharding(self._restored_from, embedding)
         if stored:
-            self._forget_restore_of("_embedding")
+            self._forget_restore_of(HOLDER)
         # Set before it is built, so that a checkpoint restored earlier gives the first values.
         self._embedding = embedding
         with tf.variable_creator_scope(_keep_strings_local):
@@ -164,25 +172,48 @@ class TableHolder(Layer):
         if self._hardware == Hardware.V2 and (stored or not self._restored_from):
             embedding.initialize(settings)
         if stored:
-            self._load(stored)
+            self._load(stored, self._settings.tables)
         if self._hardware == Hardware.V2:
             self._views = table_weights.Views.on_sparsecores(embedding, settings.tables)
         elif self._hardware == Hardware.V1:
             self._views = table_weights.Views.in_older_engine(settings.tables)
 
-    def warm_start(self, checkpoint: str) -> None:
+    def warm_start(self, checkpoint: str, *, new_tables: Collection[str] = ()) -> None:
         """Loads the tables and their optimizer's state from a checkpoint, by the tables' names.
 
-        A table may have grown since: its first rows are loaded, and the rest stay as they are.
+        A table may have grown since it was saved. Its first rows are then loaded, and the other
+        rows keep their values. Grow a table only if each old id keeps its meaning, as with an
+        extended vocabulary: a larger hashed table gives every value another id.
 
         Args:
             checkpoint: The path that `tf.train.Checkpoint.save` or `write` returned.
+            new_tables: The names of tables that are not to be loaded, and keep their values.
+
+        Raises:
+            SpecError: The layer is not built. Or the checkpoint lacks a table that is not in
+                `new_tables`, or has one with more rows or another `dim`.
+
+        Example:
+            >>> import tensorflow as tf
+            >>> from tpuinput import FeatureSpec, TableSpec
+            >>> from tpuinput.keras import TPUEmbedding
+            >>> old = TPUEmbedding(FeatureSpec(TableSpec("t", 2, 1)), None, initializer="ones")
+            >>> new = TPUEmbedding(FeatureSpec(TableSpec("t", 3, 1)), None, initializer="zeros")
+            >>> old.build((4,))
+            >>> new.build((4,))
+            >>> new.warm_start(tf.train.Checkpoint(layer=old).write("old"))
+            >>> new.embedding_tables["t"].numpy().tolist()
+            [[1.0], [1.0], [0.0]]
         """
         self._built_plan()
-        stored = open_for_resharding(os.fspath(checkpoint), self._settings.tables, None)
-        if stored is None:
-            raise SpecError(f'"{checkpoint}" has none of {quoted(self._settings.tables)}.')
-        self._load(stored, grown=True)
+        path, tables = os.fspath(checkpoint), self._settings.tables
+        if isinstance(new_tables, str) or not set(new_tables) < tables.keys():
+            raise SpecError(
+                f"new_tables must list some, but not all, of the layer's tables: {quoted(tables)}. "
+                f"It is {new_tables!r}."
+            )
+        old = {name: table for name, table in tables.items() if name not in new_tables}
+        self._load(only_layer(path, layers_with(path, old)), old, grown=True)
 
     def save_own_variables(self, store: Any) -> None:
         """Writes the batch size and the SparseCores' slots. The inner layer writes the tables."""
@@ -190,6 +221,7 @@ class TableHolder(Layer):
             raise table_weights.older_engine_error()
         super().save_own_variables(store)
         store[_VERSION] = WEIGHTS_VERSION
+        table_weights.write_names(store, self._settings.tables)
         if self._plan is not None:
             store[_SIZE] = self._plan.per_core_batch_size
         if self._hardware == Hardware.V2:
@@ -201,6 +233,7 @@ class TableHolder(Layer):
             check_version(
                 "Keras layer's weights", int(np.asarray(store[_VERSION])), WEIGHTS_VERSION
             )
+        table_weights.check_names(store, self._settings.tables)
         if self._plan is None and _SIZE in store.keys():  # noqa: SIM118
             self._is_loaded = True
             self._build_for_any_size(int(np.asarray(store[_SIZE])))
@@ -213,14 +246,15 @@ class TableHolder(Layer):
 
     def _before_restore(self, path: str) -> str | None:
         if self._plan is None:
+            layers_with(path, self._settings.tables)  # Fails now, and not at the first call.
             self._restored_from = path
             return None
         stored = self._open_for_resharding(path, self._embedding)
         if stored is None:
             return None
         with tf.init_scope():
-            self._load(stored)
-        return "_embedding"
+            self._load(stored, self._settings.tables)
+        return HOLDER
 
     def _open_for_resharding(
         self, path: str, embedding: tf_keras.layers.Layer
@@ -228,13 +262,15 @@ class TableHolder(Layer):
         layouts = embedding.layouts if self._hardware == Hardware.V2 else {}
         return open_for_resharding(path, self._settings.tables, layouts)
 
-    def _load(self, stored: StoredTables, *, grown: bool = False) -> None:
+    def _load(
+        self, stored: StoredTables, tables: table_weights.Tables, *, grown: bool = False
+    ) -> None:
         if self._hardware == Hardware.V1:
             raise SpecError(
-                "This TPU's older embedding engine takes only whole tables that are not of "
-                "SparseCores. Load the checkpoint on a CPU, and save it again there."
+                "This TPU's older embedding engine can restore only a checkpoint of this layer "
+                "that SparseCores did not write. Load it on a CPU, and save it again there."
             )
-        read = stored.reader_for(self._settings.tables, grown=grown)
+        read = stored.reader_for(tables, grown=grown)
         if self._hardware == Hardware.V2:
             self._embedding.load(read)
         else:

@@ -5,7 +5,6 @@ stacking, and an optimizer's state has other names than on a CPU.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from tpuinput.tf._compat import TableLayout
 
 PARAMETERS = "parameters"
 _COPIES = "_copies"  # The attribute of `SparseCoreTables` that has the replicated tables.
+HOLDER = "_embedding"  # The attribute of our layer that has all tables.
 _KERAS_SLOTS = {
     "accumulator": "accumulators",
     "linear": "linears",
@@ -32,7 +32,7 @@ TableReader = Callable[[str, str], Array | None]  # From a table's name and a sl
 
 
 def place_in_stack(layout: TableLayout, rows: int | None = None) -> tuple[Array, Array, slice]:
-    """Returns where a table's first rows lie in its stack, as `[SparseCores, local rows, dim]`."""
+    """Returns where a table's first rows are in its stack, as `[SparseCores, local rows, dim]`."""
     size, dim = layout.unsharded_shape
     ids, shards = np.arange(rows or size), layout.num_sparse_cores
     owners = (ids + layout.sparse_core_shard_rotation) % shards
@@ -44,10 +44,11 @@ class StoredTables:
 
     Attributes:
         layouts: Each table's place on the SparseCores. Empty if it was saved elsewhere.
+        is_ours: False for Recommenders' own layer, whose keys TensorFlow would not match.
     """
 
-    def __init__(self, reader: Any, nodes: Any, numbers: Sequence[int]) -> None:
-        self._reader, self._nodes = reader, nodes
+    def __init__(self, reader: Any, nodes: Any, numbers: Sequence[int], is_ours: bool) -> None:
+        self._reader, self._nodes, self.is_ours = reader, nodes, is_ours
         self._children = {c.local_name: c.node_id for n in numbers for c in nodes[n].children}
         text = self._read(self._children.get(_compat.LAYOUTS_KEY))
         found = _compat.TableLayouts.FromString(text).tables if text else ()
@@ -57,14 +58,13 @@ class StoredTables:
         return table in self.layouts or table in self._children
 
     def reader_for(self, tables: Mapping[str, TableSpec], *, grown: bool = False) -> TableReader:
-        """Returns what gives `[vocabulary_size, dim]` in id order, or None if it is not saved.
+        """Returns a function that reads these tables and their slots, in the order of the ids.
 
-        With `grown`, it may give fewer rows.
+        It gives None for any other table, and for a slot that was not saved. With `grown`, it may
+        give fewer rows than the table has.
         """
-        if missing := [name for name in tables if name not in self]:
-            warnings.warn(f"The checkpoint has no {quoted(missing)}: not restored.", stacklevel=2)
         shapes = self._reader.get_variable_to_shape_map()
-        for name in tables.keys() - missing:
+        for name in tables:
             if name in self.layouts:
                 found = list(self.layouts[name].unsharded_shape)
             else:
@@ -76,8 +76,10 @@ class StoredTables:
         stack_of = functools.lru_cache(1)(lambda *key: self._read(self._node(*key)))
 
         def read(table: str, slot: str) -> Array | None:
+            if table not in tables:
+                return None
             if (layout := self.layouts.get(table)) is None:
-                return self._read(self._node(table, slot)) if table in self else None
+                return self._read(self._node(table, slot))
             if (stack := stack_of(layout.stacked_table_name, slot)) is None:
                 return None
             by_owner: Array = stack.reshape(layout.num_sparse_cores, -1, stack.shape[1])
@@ -101,21 +103,39 @@ class StoredTables:
         return self._reader.get_tensor(attributes[0].checkpoint_key) if attributes else None
 
 
-def open_for_resharding(
-    path: str, tables: Collection[str], layouts: Mapping[str, TableLayout] | None
-) -> StoredTables | None:
-    """Returns the checkpoint's layer with these tables, unless TensorFlow can restore it."""
-    found = [(sum(name in one for name in tables), one) for one in _layers(path)]
-    most = max((count for count, _ in found), default=0)
-    best = [one for count, one in found if count == most > 0]
-    if not best or any(one.layouts == layouts for one in best):
-        return None
-    if len(best) > 1:
-        raise SpecError(
-            f'"{path}" was saved for other hardware or stacks, and has {len(best)} layers with '
-            "these tables' names. To move it, give each layer's tables names of their own."
+def layers_with(path: str, tables: Collection[str]) -> list[StoredTables]:
+    """Returns the checkpoint's layers that have all these tables, or raises if there is none."""
+    found = [([name for name in tables if name not in one], one) for one in _layers(path)]
+    missing = min((names for names, _ in found), key=len, default=list(tables))
+    if missing:
+        advice = (
+            "Check the path, and that the tables have the names that they were saved with."
+            if len(missing) == len(tables)
+            else f"If that table is new, build the layer and call its warm_start(path, new_tables="
+            f"{missing}), then restore the model's other parts with a Checkpoint of only those."
         )
-    return best[0]
+        raise SpecError(f'The checkpoint "{path}" has no table {quoted(missing)}. {advice}')
+    return [one for names, one in found if not names]
+
+
+def open_for_resharding(
+    path: str, tables: Collection[str], layouts: Mapping[str, TableLayout]
+) -> StoredTables | None:
+    """Returns the checkpoint's layer with these tables, or None if TensorFlow can restore it."""
+    found = layers_with(path, tables)
+    if any(one.is_ours and one.layouts == layouts for one in found):
+        return None
+    return only_layer(path, found)
+
+
+def only_layer(path: str, found: Sequence[StoredTables]) -> StoredTables:
+    """Returns the one layer that `layers_with` found. Names cannot tell several apart."""
+    if len(found) > 1:
+        raise SpecError(
+            f'The checkpoint "{path}" has {len(found)} layers with these tables\' names, so the '
+            "tables cannot be found by name. Give each layer's tables different names."
+        )
+    return found[0]
 
 
 def load_into(variables: Mapping[str, Mapping[str, tf.Variable]], read: TableReader) -> None:
@@ -134,7 +154,8 @@ def _layers(path: str) -> Iterator[StoredTables]:
     children = [{child.local_name: child.node_id for child in node.children} for node in nodes]
     layers = {number: named for number, named in enumerate(children) if INNER in named}
     copies = {number: named[_COPIES] for number, named in layers.items() if _COPIES in named}
+    ours = {named[HOLDER] for named in children if HOLDER in named}
     for number, named in layers.items():
         if number not in copies.values():
             replicated = [layers[copies[number]][INNER]] if number in copies else []
-            yield StoredTables(reader, nodes, [*replicated, named[INNER]])
+            yield StoredTables(reader, nodes, [*replicated, named[INNER]], number in ours)

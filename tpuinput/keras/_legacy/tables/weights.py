@@ -1,6 +1,7 @@
 """Tables in embedding hardware as Keras sees weights: whole, and in the order of their ids."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,12 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from tpuinput._batch.id_batch import Array
+from tpuinput._spec.checks import quoted
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import TableSpec
 from tpuinput.keras._legacy._compat import VariableView
 from tpuinput.keras._legacy.tables.stored import PARAMETERS, TableReader
 
 Tables = Mapping[str, TableSpec]
+_NAMES = "table_names"
 
 
 class TableView(VariableView):
@@ -102,6 +105,23 @@ def older_engine_error() -> SpecError:
 def keys_of(tables: Tables) -> dict[str, str]:
     """Returns each table's key in a Keras file: its place among the variables on a CPU."""
     return {name: str(place) for place, name in enumerate(tables)}
+
+
+def write_names(store: Any, tables: Tables) -> None:
+    """Writes the tables' names to a Keras file, in the order of `keys_of`."""
+    store[_NAMES] = np.frombuffer(json.dumps(list(tables)).encode(), np.uint8)
+
+
+def check_names(store: Any, tables: Tables) -> None:
+    """Refuses a file of other tables. Keras loads by position, and checks only the shapes."""
+    if _NAMES not in store.keys():  # noqa: SIM118
+        return
+    if (saved := json.loads(np.asarray(store[_NAMES]).tobytes())) != list(tables):
+        raise SpecError(
+            f"The file has the tables {quoted(saved)}, and the layer has {quoted(tables)}. Keras "
+            "files need the same tables in the same order. To load tables by name, load the file "
+            "into its own model, save a tf.train.Checkpoint, and call this layer's warm_start."
+        )
 
 
 def reader_of_tables(store: Any, tables: Tables) -> TableReader:
