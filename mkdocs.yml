@@ -1,8 +1,9 @@
-# `mkdocs build --strict` makes the manual, with the API reference, in build/site.
+# `mkdocs build --strict` turns the manual into a site, in build/site.
 site_name: tpuinput
 site_dir: build/site
 nav:
   - index.md
+  - concepts.md
   - Tutorials:
       - tutorials/ranking.md
       - tutorials/retrieval.md
@@ -13,14 +14,17 @@ nav:
       - guides/features.md
       - guides/histories.md
       - guides/preparing.md
+      - guides/beam.md
+      - guides/buckets.md
       - guides/limits.md
       - guides/compile-check.md
       - guides/training.md
-      - guides/buckets.md
-      - guides/launching.md
-      - guides/gke.md
+      - guides/own-model.md
+      - guides/resuming.md
       - guides/daily.md
       - guides/serving.md
+      - guides/launching.md
+      - guides/gke.md
       - guides/feed.md
       - guides/keras.md
       - guides/tf-keras.md
@@ -28,31 +32,24 @@ nav:
       - guides/tensorflow.md
       - guides/tensorflow-sparsecore.md
       - guides/jax.md
-      - guides/emulator.md
+      - guides/jax-checkpoints.md
   - Reference:
-      - reference/batches.md
       - reference/configs.md
       - reference/values.md
       - reference/files.md
       - reference/cli.md
+      - reference/batches.md
       - reference/sparsecore.md
-      - reference/decoders.md
-      - reference/api.md
       - reference/performance.md
+      - reference/benchmarks.md
       - reference/hardware.md
-      - reference/kernel.md
       - reference/development.md
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            docstring_options: { warn_missing_types: false }
-            filters: ["!^_"]
-            inherited_members: true
-            merge_init_into_class: true
-            show_root_heading: true
-            show_source: false
+      - reference/kernel.md
+  - API reference:
+      - api/tpuinput.md
+      - api/jax.md
+      - api/keras.md
+      - api/tf.md
+      - api/seq2seq.md
 validation:
   anchors: warn

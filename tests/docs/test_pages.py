@@ -20,7 +20,7 @@ def name_of(page):
 
 def runs_whole(page):
     """Their commands and their Python depend on each other."""
-    return page.parent.name == "tutorials" or page.stem == "daily"
+    return page.parent.name == "tutorials" or page.stem in ("README", "daily", "serving")
 
 
 def blocks(page, kinds="python|sh"):
@@ -55,7 +55,7 @@ def follow(steps, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_page(page, tmp_path, request):
-    if page.parent.name == "tutorials" and page.stem in ("ranking", "sequences"):
+    if page.stem in ("ranking", "sequences", "serving"):
         for file in request.getfixturevalue("data_dir").glob("movielens/*.csv"):
             shutil.copy(file, tmp_path)
     follow(blocks(page, "python|sh" if runs_whole(page) else "python"), tmp_path)
@@ -72,7 +72,7 @@ def test_commands(page, data_dir, tmp_path):
     (tmp_path / "ratings.csv").write_text("".join([header, *rows[:80_000]]))
     (tmp_path / "later.csv").write_text("".join([header, *rows[80_000:]]))
     save_modules(page, tmp_path)
-    follow(blocks(page, "sh"), tmp_path)
+    follow(blocks(page), tmp_path)
 
 
 def test_the_keras_guide_learns_movielens_and_scores_alike_with_no_emulator(data_dir, tmp_path):
@@ -122,9 +122,9 @@ def test_shown_output(page, data_dir, tmp_path):
 
 
 def test_the_index_and_the_site_have_every_page():
-    pages = {f"{name_of(page)}.md" for page in PAGES if page.parent.parent.name == "docs"}
+    pages = {f"{name_of(page)}.md" for page in ROOT.glob("docs/**/*.md")} - {"index.md"}
     for listing in ("docs/index.md", "mkdocs.yml"):
-        assert set(re.findall(r"\w+/[\w-]+\.md", (ROOT / listing).read_text())) == pages
+        assert set(re.findall(r"[\w/-]+\.md", (ROOT / listing).read_text())) - {"index.md"} == pages
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -135,3 +135,10 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.large
+def test_the_site_builds_strictly(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]

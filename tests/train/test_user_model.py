@@ -16,8 +16,8 @@ from flax import traverse_util
 import tpuinput
 import tpuinput.jax
 from tests.conftest import ROOT
-from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.docs.test_pages import save_modules
+from tests.jax_devices import emulation_ends  # noqa: F401
 from tests.train.jobs import CONFIG, ROWS
 from tests.train.runs import ONE_FEATURE, near, script, weights_in
 from tpuinput._cli.main import main
@@ -103,7 +103,7 @@ class OnDense(nn.Module):
 def home(tmp_path_factory):
     """The working folder, with the models and a job of one feature."""
     folder, before = tmp_path_factory.mktemp("models"), set(sys.modules)
-    save_modules(ROOT / "docs/guides/training.md", folder)
+    save_modules(ROOT / "docs/guides/own-model.md", folder)
     (folder / "in_keras.py").write_text(IN_KERAS)
     (folder / "in_flax.py").write_text(IN_FLAX)
     (folder / "one_dim.toml").write_text(CONFIG.replace("dim = 3", "dim = 4"))
