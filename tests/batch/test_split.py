@@ -57,6 +57,25 @@ def test_tensorflow_leaves():
     assert [leaf.tolist() for leaf in shard(batch, 2)[1]] == [[[2.5, 3.5], []]] * 2 + [[b"c", b""]]
 
 
+def test_sparse_numbers_never_silently_lose_their_columns():
+    tf = pytest.importorskip("tests.tf_devices").tf
+    matrix = [[0.5, 0.0, 0.0], [0.0, 0.0, 2.5]]
+    numbers = tf.sparse.from_dense(matrix)
+    for call in (
+        lambda: pad({"x": numbers}, 4),
+        lambda: shard({"x": numbers}, 2),
+        lambda: unshard([{"x": [[1.5]]}, {"x": numbers}]),
+    ):
+        with pytest.raises(BatchError, match=r'"x" .* row 1.*to_dense.*features=') as caught:
+            call()
+        assert (caught.value.path, caught.value.row) == ("x", 1)
+
+    assert shard(tf.sparse.to_dense(numbers), 2)[1].tolist() == matrix[1:]
+    feature = FeatureSpec(TableSpec("t", 9, 8))
+    assert pad(numbers, 3, features=feature)[0].tolist() == [[0.5], [2.5], []]
+    assert pad(numbers.with_values([7, 8]), 3)[0].tolist() == [[7], [8], []]
+
+
 def test_a_batch_of_no_rows_can_be_padded():
     batch, mask = pad({"a": np.zeros((0, 2)), "b": IdBatch([], [0])}, 2)
     assert batch["a"].shape == (2, 2) and batch["b"].tolist() == [[], []] and not mask.any()

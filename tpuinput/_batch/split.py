@@ -12,7 +12,7 @@ from tpuinput._batch.id_batch import Array, IdBatch, RowsLike, ragged, trimmed
 from tpuinput._batch.ids import common_rows, read_mask
 from tpuinput._spec import nest
 from tpuinput._spec.checks import check_divides, whole_number
-from tpuinput._spec.errors import ShapeError
+from tpuinput._spec.errors import BatchError, ShapeError
 from tpuinput._spec.specs import Features
 from tpuinput._spec.topology import MAX_CORES
 
@@ -31,7 +31,10 @@ def pad(batch: _Batch, batch_size: int, *, features: Features | None = None) -> 
     - A dense leaf comes back as a NumPy array, and None stays None.
     - A ragged leaf comes back as an `IdBatch`. A list of lists counts as ragged, even if its rows
       have equal lengths.
-    - A sparse tensor comes back as an `IdBatch` of each row's values, without their columns.
+    - A sparse tensor comes back as an `IdBatch` of each row's values, in column order. Integers
+      and strings count as ids, whose columns do not matter. Other values would lose their
+      columns if a row has a gap, so that is an error, unless `features=` says that they are the
+      weights of ids.
     - A list of arrays counts as a part of the nest, with one leaf per array. If the arrays are
       the rows of one feature, pass `features=`, or use an object array or an `IdBatch`.
 
@@ -47,6 +50,7 @@ def pad(batch: _Batch, batch_size: int, *, features: Features | None = None) -> 
     Raises:
         ShapeError: The batch has more than `batch_size` rows, or its leaves have different
             numbers of rows.
+        BatchError: A leaf has no supported form, or a sparse leaf would lose its columns.
 
     Example:
         >>> import tpuinput
@@ -133,7 +137,7 @@ def unshard(
     structure, first, rows = _open(shards[0], features)
     columns = [first]
     for number, other in enumerate(shards[1:], 1):
-        leaves, more = _convert(structure, structure.match(other, f"shard {number}"))
+        leaves, more = _convert(structure, structure.match(other, f"shard {number}"), features)
         columns.append(leaves)
         rows += more
     if isinstance(mask, list | tuple) and mask and np.ndim(mask[0]):
@@ -146,24 +150,45 @@ def unshard(
 def _open(batch: _Batch, features: Features | None) -> tuple[nest.Structure, list[_Converted], int]:
     if features is not None:
         structure, _ = nest.flatten(features)
-        return structure, *_convert(structure, structure.match(batch, "the batch"))
+        return structure, *_convert(structure, structure.match(batch, "the batch"), features)
     structure, leaves = nest.flatten(
         batch, is_leaf=lambda value: is_python_rows(value) or hasattr(value, "dense_shape")
     )
-    return structure, *_convert(structure, leaves)
+    return structure, *_convert(structure, leaves, None)
 
 
 def _convert(
-    structure: nest.Structure, leaves: Sequence[RowsLike | None]
+    structure: nest.Structure, leaves: Sequence[RowsLike | None], features: Features | None
 ) -> tuple[list[_Converted], int]:
     converted = [
         None if leaf is None else convert(Leaf(path, ""), leaf)
         for path, leaf in zip(structure.paths, leaves, strict=True)
     ]
+    if features is None:
+        for path, leaf, rows in zip(structure.paths, leaves, converted, strict=True):
+            if hasattr(leaf, "dense_shape") and isinstance(rows, IdBatch):
+                _check_no_columns_are_lost(path, leaf, rows)
     present = [(p, x) for p, x in zip(structure.paths, converted, strict=True) if x is not None]
     if not present:
         raise ShapeError("The batch holds no arrays.")
     return converted, common_rows([path for path, _ in present], [leaf for _, leaf in present])
+
+
+def _check_no_columns_are_lost(path: str, tensor: Any, rows: IdBatch) -> None:
+    """An `IdBatch` has no columns. Ids need none, but a sparse matrix of numbers does."""
+    if rows.values.dtype.kind in "iuOSU" or len(tensor.dense_shape) == 1:
+        return
+    row, column = np.asarray(tensor.indices, np.int64).reshape(-1, 2).T
+    after_gap = column >= np.diff(rows.offsets)[row]
+    if after_gap.any():
+        first = int(row[after_gap].min())
+        raise BatchError(
+            f'"{path}" is a sparse tensor of {rows.values.dtype} with a gap in row {first}, and '
+            "its values would lose their columns. Make it dense with tf.sparse.to_dense. If it "
+            "holds the weights of sparse ids, which need no columns, pass features=.",
+            path=path,
+            row=first,
+        )
 
 
 def _pad(leaf: _Converted, extra: int) -> _Converted:
