@@ -1,12 +1,14 @@
 """Checks the API reference, and runs the examples in the docstrings."""
 
 import importlib
+import inspect
 import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+import tpuinput
 from tests.conftest import ROOT
 from tests.docs import api_reference, examples, public_names
 from tests.docs.api_reference import Kind
@@ -59,6 +61,18 @@ def test_the_committed_page_is_current(file):
     (module,) = (module for module, page in public_names.PAGES.items() if page == file)
     if (api_reference.FOLDER / file).read_text(encoding="utf-8") != api_reference.page(module):
         pytest.fail(f"docs/api/{file} differs from the docstrings. Run scripts/api.")
+
+
+def test_the_signatures_are_those_that_python_reports():
+    def parameters(function):
+        found = inspect.signature(function).parameters.values()
+        return [(one.name, one.kind, one.default) for one in found]
+
+    for one in public_names.names_in("tpuinput"):
+        if public_names.is_called(one.definition):
+            shown, defined = api_reference.signature(one.definition, one.name), {}
+            exec(f"def {shown.removeprefix('class ')}: pass", defined)
+            assert parameters(defined[one.name]) == parameters(getattr(tpuinput, one.name))
 
 
 @pytest.mark.parametrize("definition", NAMES)
