@@ -3,9 +3,11 @@
 import tempfile
 
 import apache_beam as beam
+import psutil
 import pytest
 from apache_beam.internal import pickler
 from apache_beam.internal.cloudpickle import cloudpickle
+from apache_beam.runners.portability.fn_api_runner import worker_handlers
 from pyarrow import fs
 
 import tpuinput
@@ -215,3 +217,21 @@ def test_a_file_system_that_does_not_pickle_is_refused(job, no_beam):
 
     with pytest.raises(tpuinput.SpecError, match="cannot be sent this work: cannot pickle"):
         tpuinput.build_vocabularies(*job, overwrite=True, filesystem=Local(), **on_beam())
+
+
+@pytest.mark.large
+def test_the_servers_for_local_workers_listen_only_on_loopback(job, monkeypatch):
+    def listening():
+        return {one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"}
+
+    before, found, close = listening(), set(), worker_handlers.GrpcWorkerHandler.close
+
+    def closing(handler):
+        found.update(listening() - before)
+        close(handler)
+
+    monkeypatch.setattr(worker_handlers.GrpcWorkerHandler, "close", closing)
+    config = tpuinput.load_config(job[0])
+    tpuinput.profile(config, job[1], config.plan(), **on_beam(*PROCESSES))
+    assert len({one.port for one in found}) >= 5
+    assert {one.ip.removeprefix("::ffff:") for one in found} <= {"127.0.0.1", "::1"}

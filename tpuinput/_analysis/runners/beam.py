@@ -15,6 +15,7 @@ from apache_beam.options.pipeline_options import (
 )
 from apache_beam.runners.runner import PipelineState
 
+from tpuinput._analysis.runners._compat import local_servers_on_loopback
 from tpuinput._analysis.runners.exchange import Driver, Worker, temporary_folder
 from tpuinput._analysis.runners.probe import probe, refuse_local
 from tpuinput._analysis.runners.runner import Gather, P, R, Scatter, T
@@ -117,7 +118,7 @@ class BeamRunner:
         with self._refusing():
             pipeline = beam.Pipeline(options=self._options())
         try:
-            with pipeline:
+            with local_servers_on_loopback(self._options()), pipeline:
                 numbers = pipeline | beam.Create([groups]) | "Number" >> beam.FlatMap(_numbers)
                 numbers | beam.Reshuffle() | steps
         except KeyboardInterrupt:
