@@ -14,7 +14,7 @@ import numpy as np
 from tpuinput._analysis import unknown
 from tpuinput._analysis.advice import advise, worth_replicating
 from tpuinput._analysis.derived.matches import JoinTally
-from tpuinput._analysis.derived.sample import sampled_joins, time_advice
+from tpuinput._analysis.derived.sample import sampled_joins, value_advice
 from tpuinput._analysis.packing_tally import PackingTally
 from tpuinput._analysis.pools import as_rows, joined
 from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
@@ -275,7 +275,7 @@ def survey(
         result |= _stack_results(plan, packing)
         result["replicate"] = worth_replicating(config, plan, features)
     too_large = scale_advice(config, dense_widths(config), found.largest_dense)
-    result["advice"] = too_large + joins.advice() + time_advice(corpus)
+    result["advice"] = too_large + joins.advice() + value_advice(corpus)
     result["advice"] += advise(config, plan, result)
     return Survey(result, plan, packing)
 

@@ -1,1 +1,1 @@
-"""What the tools check of joins and times."""
+"""What the tools check of joins, times and histories."""

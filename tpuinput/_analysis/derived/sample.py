@@ -1,13 +1,19 @@
-"""Looks at the start of a few files, for joins and times that parse but are likely wrong."""
+"""Looks at the start of a few files for joins, times and `where` values that are probably wrong.
+
+Each finding is advice and not an error, since correct data can look the same: a day with no holiday
+matches no row of a table of holidays, times may count from the start of a log, and an event may be
+rare. A history in which no row at all is an event is refused where its events are grouped.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
 
+from tpuinput._analysis.derived.filters import where_advice
 from tpuinput._analysis.derived.matches import JoinTally
 from tpuinput._config.columns import used_joins
-from tpuinput._config.model import Config, sources_of
+from tpuinput._config.model import Config, histories_of, is_raw_log, sources_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._parse.chunks import Chunk
 from tpuinput._parse.columns import is_present
@@ -17,15 +23,12 @@ from tpuinput._sources.blocks import NO_SEEK_POINTS
 from tpuinput._spec.errors import BatchError
 
 _FILES, _ROWS = 8, 8192
+_ROWS_FOR_WHERE = 2**17  # Of each file, at most. A listed value may be rare.
 
 
 def doubts_about(corpus: Corpus) -> list[str]:
-    """Returns a message for each join that often finds no match, and each time that is all 1970."""
-    corpus = corpus.as_stored()
-    if not used_joins(config := corpus.given_config):
-        return time_advice(corpus)
-    chunks = list(_chunks(corpus))
-    return _joins_in(config, chunks).advice("a sample's rows") + _on_times(config, chunks)
+    """Returns `value_advice`, and a message for each join that often finds no match."""
+    return sampled_joins(corpus).advice("a sample's rows") + value_advice(corpus)
 
 
 def sampled_joins(corpus: Corpus) -> JoinTally:
@@ -41,13 +44,16 @@ def _joins_in(config: Config, chunks: Iterable[Chunk]) -> JoinTally:
     return joins
 
 
-def time_advice(corpus: Corpus) -> list[str]:
-    """A date such as 20240131, or seconds that are taken for milliseconds, lands in 1970."""
+def value_advice(corpus: Corpus) -> list[str]:
+    """Returns a message for each column of times in 1970, and each `where` value that is absent."""
+    histories = histories_of(corpus.given_config) if is_raw_log(corpus.given_config) else ()
     corpus = corpus.as_stored()
-    return _on_times(corpus.given_config, _chunks(corpus))
+    on_times = _on_times(corpus.given_config, _chunks(corpus))
+    return on_times + where_advice(histories, _chunks(corpus, _ROWS_FOR_WHERE))
 
 
 def _on_times(config: Config, chunks: Iterable[Chunk]) -> list[str]:
+    """A date such as 20240131, or seconds that are read as milliseconds, lands in 1970."""
     timed = {name: one for one in sources_of(config) if one.time_unit for name in one.columns}
     latest: dict[str, int] = {}
     for chunk in chunks if timed else ():
@@ -65,10 +71,10 @@ def _on_times(config: Config, chunks: Iterable[Chunk]) -> list[str]:
     ]
 
 
-def _chunks(corpus: Corpus) -> Iterator[Chunk]:
+def _chunks(corpus: Corpus, rows: int = _ROWS) -> Iterator[Chunk]:
     """The last file is among them, since it is often the newest. A fault is left for the run."""
     for number in np.unique(np.linspace(0, len(corpus.files) - 1, _FILES).round()):
         with suppress(BatchError):
-            for block in corpus.source(int(number)).blocks(0, _ROWS, NO_SEEK_POINTS, small=True):
+            for block in corpus.source(int(number)).blocks(0, rows, NO_SEEK_POINTS, small=True):
                 if len((chunk := chunk_of(corpus.given_config, block)).loaded):
                     yield chunk
