@@ -9,7 +9,7 @@ import pytest
 
 from tests.buckets.service import KEY, SECRET
 from tpuinput import SpecError
-from tpuinput._storage import documents, drafts, objects, retries
+from tpuinput._storage import documents, drafts, locks, objects, retries
 from tpuinput._storage.places import Place
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -191,6 +191,8 @@ def test_a_folder_whose_writer_is_cut_off_at_any_request_is_whole_or_can_be_writ
         if "last" in shown:
             assert shown == FIRST
         else:
+            for name in (name for name in left if name.startswith(locks.LEASE_PREFIX)):
+                objects.remove(target / name)  # As the next run does, after it has waited.
             write(target, SECOND)
             assert {k: v for k, v in gcs.objects(prefix).items() if k[0] != "."} == SECOND
     assert outcomes >= {0, 2, 3}
@@ -220,6 +222,22 @@ def test_of_two_writers_the_later_fails_and_spoils_nothing(gcs):
         objects.put(slow / "data/0-of-1", b"slow")
         drafted(target, FIRST)
         objects.put(slow / "last", b"slow")
+    assert gcs.objects("out/") == FIRST
+
+
+def test_a_writer_that_finishes_while_another_publishes_is_refused(gcs, monkeypatch):
+    target, copy = Place.of(gcs.uri("out")), objects.copy
+
+    def meanwhile(source, to):
+        if to.name == "last":
+            monkeypatch.setattr(objects, "copy", copy)
+            with pytest.raises(SpecError, match="Another run"):
+                drafted(target, SECOND)
+        copy(source, to)
+
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(objects, "copy", meanwhile)
+    drafted(target, FIRST)
     assert gcs.objects("out/") == FIRST
 
 

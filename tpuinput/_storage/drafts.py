@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tpuinput._spec.errors import SpecError
-from tpuinput._storage import objects
+from tpuinput._storage import locks, objects
 from tpuinput._storage.places import Place
 
 _UNWRITABLE = " cannot be written"
@@ -61,6 +61,7 @@ def _leftovers(target: Place, last: str, advice: str) -> list[str]:
         names = objects.files_in(target)
         claimed = {found[2] for found in map(_IN_DRAFT.fullmatch, names) if found}
         left = [name for name in names if not (_IN_DRAFT.match(name) or name.endswith(".draft"))]
+        left = [name for name in left if not name.startswith(locks.LEASE_PREFIX)]
         is_free = last not in left and claimed.issuperset(left)
     if not is_free or objects.is_file(target):
         raise SpecError(f"{target} exists, and is no empty folder. {advice}.")
@@ -151,8 +152,10 @@ def _publish(target: Place, names: Sequence[str], last: str, place: Callable[[st
         with objects.naming(target / name, _UNWRITABLE):
             place(name)
 
-    with objects.naming(target, _UNWRITABLE):
-        left = _leftovers(target, last, "Something else wrote there meanwhile")
-        objects.for_each(objects.remove, (target / name for name in left))
-    objects.for_each(put, (name for name in names if name != last))
-    put(last)
+    with locks.locked(target) as confirm_lock:
+        with objects.naming(target, _UNWRITABLE):
+            left = _leftovers(target, last, "Something else wrote there meanwhile")
+            objects.for_each(objects.remove, (target / name for name in left))
+        objects.for_each(put, (name for name in names if name != last))
+        confirm_lock()
+        put(last)

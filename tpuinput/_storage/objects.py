@@ -80,6 +80,15 @@ def files_in(folder: Place) -> list[str]:
     return sorted(path for path, is_file in _under(folder, recursive=True).items() if is_file)
 
 
+def times_in(folder: Place) -> dict[str, float]:
+    """Returns when each file directly in a folder was written, in seconds; 0 if that is unknown."""
+    from pyarrow import fs
+
+    selector = fs.FileSelector(folder.path, allow_not_found=True)
+    infos = _asked(folder, lambda system, _: system.get_file_info(selector))
+    return {info.base_name: (info.mtime_ns or 0) / 1e9 for info in infos if info.is_file}
+
+
 def get(place: Place, max_bytes: int | None = None) -> bytes | None:
     """Returns one version of a file, whole; or None if it is larger than `max_bytes`."""
     if not place.is_local and "/" not in place.rest:

@@ -129,11 +129,11 @@ def test_an_empty_column_and_an_input_as_the_target_are_refused(tmp_path):
     ("change", "message"),
     [
         (lambda text: text[:-20], "not valid JSON"),
-        (lambda text: "[]", "no statistics file"),
+        (lambda text: "[]", "not a tpuinput statistics file"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
         (lambda text: text.replace('"mean"', '"average"'), "damaged"),
         (lambda text: text.replace("49.5", "NaN"), "damaged"),
-        (lambda text: text.replace("10.0", "95.0"), "never fall"),
+        (lambda text: text.replace("10.0", "95.0"), "increasing order"),
     ],
 )
 def test_a_spoiled_file_is_refused(tmp_path, change, message):

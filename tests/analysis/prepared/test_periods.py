@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ import tpuinput
 from tests.parse.derived.tables import read_all
 from tests.parse.histories import logs
 from tpuinput import SpecError, prepare
-from tpuinput._analysis.prepared import additions, periods
+from tpuinput._analysis.prepared import additions, inputs, periods
 from tpuinput._cli.main import main
 from tpuinput._storage import objects
 
@@ -133,12 +134,13 @@ def test_tables_and_vocabularies_may_grow(job):
         (lambda job: edit(job, 'keep = ["at"]', "keep = []"), r"\[data\], keep was .*unset"),
         (lambda job: edit(job, 'features.number.table = "numbers"', ""), '"number"'),
         (lambda job: (job / "words.txt").write_text("b\na\n"), "vocabulary was"),
-        (lambda job: write_day(job, 1, "aba"), r"1\.csv has other bytes than"),
+        (lambda job: write_day(job, 1, "aba"), r"1\.csv has grown since"),
+        (lambda job: write_day(job, 1, "ba"), r"1\.csv has other bytes than"),
         (grown_and_moved, r"more\.csv starts with the rows of .*1\.csv"),
         (lambda job: compressed(job / "logs/1.csv"), r"1\.csv\.gz has other bytes than"),
         (lambda job: edit(job, "keep", 'missing = ["1"], keep'), "missing was"),
         (lambda job: (job / "ready/additions.json").write_text("{}"), "damaged"),
-        (lambda job: (job / "ready/additions.json").write_text('{"version": 2}'), "Upgrade"),
+        (lambda job: (job / "ready/additions.json").write_text('{"version": 3}'), "Upgrade"),
         (lambda job: {"period": "2d"}, "periods of 86400 seconds"),
         (lambda job: {"format": "parquet"}, 'the format "arrow"'),
         (lambda job: {"period": "1 day"}, "such as 1d"),
@@ -215,18 +217,47 @@ def test_a_run_that_died_is_replaced_and_repeats_no_row(job, monkeypatch):
     assert {path.stem for path in job.glob("ready/data/_events/*")} == stores
 
 
-def test_of_two_runs_at_once_one_fails_and_nothing_is_lost(job, monkeypatch):
-    publish = additions.publish
+def test_a_run_that_overlaps_another_is_refused_and_nothing_is_lost(job, monkeypatch):
+    put = objects.put
 
-    def after_another(*arguments):
-        monkeypatch.undo()
-        add(job, shards=2)
-        publish(*arguments)
+    def after_another(place, content):
+        if place.name == additions.FILE:  # The rows are in place, and not yet listed.
+            monkeypatch.undo()
+            with pytest.raises(SpecError, match="Another run is writing"):
+                add(job, shards=2)
+        put(place, content)
 
-    monkeypatch.setattr(additions, "publish", after_another)
-    with pytest.raises(SpecError, match="Another run"):
-        add(job)
+    monkeypatch.setattr(objects, "put", after_another)
+    assert add(job)["rows"] == 2 and add(job)["rows"] == 0
     assert len(read_all(job / "ready/config.toml", job / "ready/data")["at"]) == 4
+
+
+def test_an_edit_between_the_samples_is_found_and_an_untouched_file_is_not_read(job, monkeypatch):
+    file, line = job / "logs/2.csv", "2024-01-02T00:00,a,1\n"
+    file.write_text("at,word,number\n" + line * 40_000)
+    add(job)
+    os.utime(file)
+    write_day(job, 3)
+    assert add(job)["new_files"] == 1
+    with monkeypatch.context() as patched:
+        patched.setattr(inputs, "checksum_of", None)
+        assert add(job)["new_files"] == 0
+    times = file.stat()
+    file.write_text("at,word,number\n" + line * 6000 + line.replace("a", "b") + line * 33_999)
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(SpecError, match=r"2\.csv is an edited version"):
+        add(job)
+
+
+def test_a_table_is_known_by_all_its_values_however_it_is_cut(job):
+    def add_words(words, cut):
+        log = pa.table({"at": ["2024-01-03"] * 100, "word": words, "number": [1, None] * 50})
+        log = pa.concat_tables([log[:cut], log[cut:]])
+        return prepare(job / "job.toml", log, job / "ready", period="1d")["rows"]
+
+    assert add_words(["a"] * 100, 0) == 100 and add_words(["a"] * 100, 13) == 0
+    with pytest.raises(SpecError, match="edited version of an earlier table"):
+        add_words(["a"] * 20 + ["b"] + ["a"] * 79, 0)
 
 
 def test_too_many_periods_and_no_time_are_refused(job, monkeypatch):

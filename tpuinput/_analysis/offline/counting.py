@@ -1,16 +1,18 @@
 """Counts the values of each table that has a vocabulary."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from tpuinput._analysis.offline import _native
-from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_of
+from tpuinput._analysis.runners.pieces import Piece, count_rows, pieces_at, pieces_of
 from tpuinput._analysis.runners.runner import Runner
-from tpuinput._batch.id_batch import Array, select
+from tpuinput._batch.id_batch import Array, offsets_of, select
 from tpuinput._config.model import Config, sources_of, vocabularies_of
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import map_ahead, thread_pool
@@ -82,21 +84,52 @@ def count_values(
     corpus: Corpus, config: Config, runner: Runner | None
 ) -> tuple[ValueCounts, int, BadRows]:
     """Returns the counts, all the rows, and those that were skipped."""
-    counts, tables, bad = ValueCounts(config), list(vocabularies_of(config)), BadRows(config.data)
+    counts, bad = ValueCounts(config), BadRows(config.data)
     if runner is None:
         blocks = corpus.blocks(0, 2**62)
         rows = _count_blocks(counts, bad, blocks, corpus.count_all, corpus.num_threads)
     else:
-        rows, pieces = count_rows(corpus, runner), pieces_of(corpus)
-        with runner.shared(config) as shared:
-            scatter, gather = partial(_scatter, shared, rows), partial(_gather, shared)
-            for key, found in runner.shuffle(scatter, pieces, gather):
-                if isinstance(found, BadRows):
-                    bad.merge(found)
-                else:
-                    counts.merge(tables[key // _KEYS], found)
+        rows = count_rows(corpus, runner)
+        _count_pieces(counts, bad, config, runner, pieces_of(corpus), rows)
     bad.check_all(rows)
     return counts, rows, bad
+
+
+def count_new_values(
+    corpus: Corpus, config: Config, runner: Runner | None, repeated: Sequence[int]
+) -> ValueCounts:
+    """Counts again, without the first `repeated` rows of each file. Call `count_values` first."""
+    counts, total = ValueCounts(config), corpus.count_all()
+    starts = offsets_of(list(map(corpus.count, range(len(repeated))))).tolist()
+    runs = [(a + n, b) for (a, b), n in zip(pairwise(starts), repeated, strict=True) if a + n < b]
+    if runner is None:
+        blocks = (block for run in runs for block in corpus.blocks(*run))
+        bad = BadRows(config.data, quiet=True)
+        _count_blocks(counts, bad, blocks, lambda: total, corpus.num_threads)
+    elif runs:
+        cuts = [piece.first_row for piece in pieces_of(corpus)]
+        parts = (pairwise([a, *cuts[bisect(cuts, a) : bisect(cuts, b - 1)], b]) for a, b in runs)
+        pieces = pieces_at(corpus, list(chain.from_iterable(parts)))
+        _count_pieces(counts, BadRows(config.data, quiet=True), config, runner, pieces, total)
+    return counts
+
+
+def _count_pieces(
+    counts: ValueCounts,
+    bad: BadRows,
+    config: Config,
+    runner: Runner,
+    pieces: Sequence[Piece],
+    rows: int,
+) -> None:
+    tables = list(vocabularies_of(config))
+    with runner.shared(config) as shared:
+        scatter, gather = partial(_scatter, shared, rows), partial(_gather, shared)
+        for key, found in runner.shuffle(scatter, pieces, gather):
+            if isinstance(found, BadRows):
+                bad.merge(found)
+            else:
+                counts.merge(tables[key // _KEYS], found)
 
 
 def _count_blocks(

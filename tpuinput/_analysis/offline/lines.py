@@ -11,9 +11,10 @@ from pyarrow import compute
 from tpuinput._analysis import unknown
 from tpuinput._analysis.offline import _native
 from tpuinput._analysis.offline.counting import Counted
+from tpuinput._analysis.offline.repeats import Repeats
 from tpuinput._analysis.words import count_of
 from tpuinput._batch.id_batch import Array
-from tpuinput._config.counts import counts_file, counts_path, read_counts
+from tpuinput._config.counts import counts_file, counts_path
 from tpuinput._config.model import Config, sources_of
 from tpuinput._config.vocabulary import Vocabulary, digest_of
 from tpuinput._config.vocabulary_forms import refuse_other_forms
@@ -35,9 +36,18 @@ class _Choice(NamedTuple):
 
 
 def contents(
-    config: Config, table: str, counted: Counted, shards: int
+    config: Config,
+    table: str,
+    counted: Counted,
+    shards: int,
+    repeats: Repeats,
+    new_rows: Counted | None,
 ) -> tuple[dict[str, bytes], Figures]:
-    """Returns by path the vocabulary with its new lines, and its counts; and the figures."""
+    """Returns by path the vocabulary with its new lines, and its counts; and the figures.
+
+    All input rows, `counted`, decide which values get a line. If the stored counts include some of
+    those rows, `new_rows` has the others, and only they are added to the counts.
+    """
     source = next(s for s in sources_of(config) if s.vocabulary and s.spec.table.name == table)
     old = config.vocabularies[table]
     words, used = counted.words, counted.counts[:, 0] > 0
@@ -56,7 +66,7 @@ def contents(
             "zero byte, a byte-order mark, or bytes that are not text.",
             stacklevel=1,
         )
-    new, uses, figures = _order(old, counted, known, fits, shards)
+    new, ids, figures = _order(old, counted, known, fits, shards)
     end, nothing = (pa.scalar(text, words.type) for text in (b"\n", b""))
     data, offsets = buffers_of(compute.binary_join_element_wise(new, end, nothing))
     text = (old.lines() if old.size else b"") + data[: offsets[-1]].tobytes()
@@ -69,9 +79,16 @@ def contents(
             f'table "{table}": its values, such as {first!r}, look like '
             "another form of vocabulary. Set verbatim = true for the table, and run this again."
         ) from None
-    if old.size and (before := read_counts(old)) is not None:
-        uses[: len(before)] += before
-    return {old.path: text, counts_path(old): counts_file(digest_of(text), uses)}, figures
+    if new_rows is not None:
+        ids, counted = ids[compute.index_in(new_rows.words, words).to_numpy()], new_rows
+    uses = np.zeros(old.oov_buckets + old.size + len(new), np.int64)
+    np.add.at(uses, ids[ids >= 0], counted.counts[ids >= 0, 0])
+    if before := repeats.before:
+        uses[: len(before.uses)] += before.uses
+    lists_all = not before or before.lists_all_files
+    stored = counts_file(digest_of(text), uses, repeats.files, lists_all_files=lists_all)
+    # The vocabulary is replaced first, since `counts_to_extend` accepts counts that lag behind it.
+    return {old.path: text, counts_path(old): stored}, figures
 
 
 def _fit_lines(words: pa.Array) -> Array:
@@ -86,7 +103,7 @@ def _fit_lines(words: pa.Array) -> Array:
 def _order(
     old: Vocabulary, counted: Counted, known: Array, fits: Array, shards: int
 ) -> tuple[pa.Array, Array, Figures]:
-    """Returns the words to add after those of `old`, each id's uses, and the figures to report.
+    """Returns the words to add after those of `old`, each word's id or -1, and the figures.
 
     `known` has each word's line in `old`, or -1; `fits` tells whether a line can hold it.
     """
@@ -107,12 +124,10 @@ def _order(
     lines[choice.ids - old.oov_buckets - old.size] = choice.new
     sizes = {"size": old.size + len(lines), "added": len(lines), "ids": int(uses.sum())}
     figures = {"distinct": int(np.count_nonzero(uses)), **_figures(old, choice, uses, shards)}
-    by_id, has_id = np.zeros(old.oov_buckets + sizes["size"], np.int64), choice.others >= 0
-    np.add.at(by_id, choice.others[has_id], uses[has_id])
-    by_id[choice.ids] = uses[choice.new]
+    choice.others[choice.new] = choice.ids
     return (
         words.take(lines),
-        by_id,
+        choice.others,
         {
             **sizes,
             **figures,

@@ -52,6 +52,7 @@ def build_vocabularies(
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline import counting, lines
+    from tpuinput._analysis.offline.repeats import repeats_in
     from tpuinput._analysis.runners.choice import beam_runner
     from tpuinput._analysis.runners.runner import LocalRunner
     from tpuinput._order.corpus import Corpus
@@ -75,14 +76,25 @@ def build_vocabularies(
     shards = max(num_sparsecores(Topology.from_name(tpu)), 1) if tpu else 1
     corpus = Corpus(config, files, filesystem, num_threads)
     _check_targets(vocabularies, [config_path, *corpus.input_names()])
-    counts, rows, bad = counting.count_values(corpus, config, beam_runner(runner, beam_flags))
+    cluster = beam_runner(runner, beam_flags)
+    counts, rows, bad = counting.count_values(corpus, config, cluster)
     if not rows:
         raise corpus.empty()
+
+    repeats = repeats_in(corpus, vocabularies)
+    # Tables have counted the same files unless one was added later, so this is mostly one pass.
+    repeated = {one.rows for one in repeats.values() if any(one.rows)}
+    recounts = {one: counting.count_new_values(corpus, config, cluster, one) for one in repeated}
+
+    def contents_of(table: str) -> "tuple[dict[str, bytes], lines.Figures]":
+        recount = recounts.get(repeats[table].rows)
+        new_rows = recount.take(table) if recount else None
+        return lines.contents(config, table, counts.take(table), shards, repeats[table], new_rows)
 
     contents, tables = dict[str, bytes](), {}
     # Each table in hand takes several times its counts' memory.
     local = LocalRunner(min(corpus.num_threads, 2), None)
-    found = local.map(lambda k: lines.contents(config, k, counts.take(k), shards), [*vocabularies])
+    found = local.map(contents_of, [*vocabularies])
     for (name, old), (written, figures) in zip(vocabularies.items(), found, strict=True):
         contents |= written
         tables[name] = {"file": old.name, **figures}

@@ -1,7 +1,10 @@
-"""Adds new files to a folder of periods, and leaves what it has as it is.
+"""Adds new files to a folder of periods, and leaves its earlier rows as they are.
 
-`additions.json` lists each run's input files and stores of events. It is written last, so whatever
-it does not list is left over from a run that was killed, and the next run removes that.
+`additions.json` lists each run's input files and stores of events. It is written last, and a run
+holds the folder's lock from before it reads the list. So whatever the list lacks is left over from
+a run that was killed, and the next run removes that.
+
+An input file is listed under its fingerprint. Version 1 has its path, and version 2 an `AddedFile`.
 """
 
 import json
@@ -12,7 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from tpuinput._analysis.prepared.inputs import Content
+from tpuinput._analysis.offline.fingerprints import Fingerprint
+from tpuinput._analysis.prepared.inputs import AddedFile
 from tpuinput._analysis.prepared.log_shards import EarlierStores
 from tpuinput._analysis.prepared.prepared_config import VOCABULARIES
 from tpuinput._analysis.prepared.same_meaning import ADVICE
@@ -28,14 +32,14 @@ from tpuinput._storage.files import File
 from tpuinput._storage.listing import list_beside
 from tpuinput._storage.places import Place
 
-VERSION = 1
+VERSION = 2
 FILE = "additions.json"
 _MAX_BYTES = 2**30
 _ROWS_NAME = re.compile(r"period=[^/]*/part-(\d+)-[^/]*")
 
 
 class Addition(NamedTuple):
-    files: dict[Content, str]  # Each input's real path.
+    files: dict[Fingerprint, AddedFile]
     stores: EarlierStores
     store_bytes: int  # Of all its stores, as readers hold them.
 
@@ -47,7 +51,7 @@ class Additions(NamedTuple):
 
     def text(self) -> str:
         runs = [
-            {"files": {content.text(): path for content, path in x.files.items()}}
+            {"files": {key.text(): one._asdict() for key, one in x.files.items()}}
             | {"shards": x.stores.shards, "stores": x.stores.names}
             | {"store_bytes": x.store_bytes}
             for x in self.runs
@@ -56,11 +60,23 @@ class Additions(NamedTuple):
         return json.dumps(top | {"additions": runs}, indent=1)
 
     def after(
-        self, files: dict[Content, str], shards: int, written: Mapping[int, WrittenShard]
+        self,
+        files: dict[Fingerprint, AddedFile],
+        stamps: Mapping[Fingerprint, tuple[str, ...]],
+        shards: int,
+        written: Mapping[int, WrittenShard],
     ) -> "Additions":
+        """Adds a run. `stamps` save later runs from reading earlier files that have moved."""
+
+        def restamped(run: Addition) -> Addition:
+            each = run.files.items()
+            return run._replace(
+                files={k: x._replace(stamps=stamps.get(k, x.stamps)) for k, x in each}
+            )
+
         stores = EarlierStores(shards, {n: one.store for n, one in written.items() if one.store})
         size = sum(one.store_bytes for one in written.values())
-        return self._replace(runs=[*self.runs, Addition(files, stores, size)])
+        return self._replace(runs=[*map(restamped, self.runs), Addition(files, stores, size)])
 
 
 def found_in(folder: Place, seconds: int, format: str) -> Additions:
@@ -97,7 +113,12 @@ def _additions(top: dict[str, Any]) -> Additions:
     for run in top["additions"]:
         names = {int(shard): str(name) for shard, name in run["stores"].items()}
         stores = EarlierStores(int(run["shards"]), names)
-        files = {Content.of_text(text): str(path) for text, path in run["files"].items()}
+        files = {
+            Fingerprint.of_text(text): AddedFile(str(one))
+            if top["version"] == 1
+            else AddedFile(str(one["path"]), one["checksum"], tuple(one["stamps"]))
+            for text, one in run["files"].items()
+        }
         runs.append(Addition(files, stores, int(run["store_bytes"])))
     return Additions(top["period_seconds"], top["format"], runs)
 
@@ -149,14 +170,17 @@ def publish(target: Place, data: Place, draft: Place, now: Additions, files: int
         objects.move(draft / path, data / path)
 
     with objects.naming(target, " cannot be written"):
-        objects.for_each(place, paths := row_files(draft))
+        if len(paths := row_files(draft)) != files:
+            raise _not_alone(target)
+        objects.for_each(place, paths)
         stores = map(store_files.file_name, now.runs[-1].stores.names.values())
-        if len(paths) != files or not {*paths, *stores} <= set(objects.files_in(data)):
+        if not {*paths, *stores} <= set(objects.files_in(data)):
             raise _not_alone(target)
         objects.put(target / FILE, now.text().encode())
 
 
 def check_alone(target: Place, earlier: Additions) -> None:
+    """Refuses to go on if another run has added files, as it may while this one's lease is out."""
     if found_in(target, earlier.seconds, earlier.format) != earlier:
         raise _not_alone(target)
 

@@ -1,98 +1,112 @@
-"""Tells which input files a folder of periods has the rows of, so that none is added twice."""
+"""Finds the input files whose rows a folder of periods lacks, so that none is added twice.
 
-import json
-import re
+A file with the fingerprint of an added one is read in full and compared by its checksum, unless
+its path and its version in the file system show that nothing has touched it.
+"""
+
+import hashlib
 import warnings
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from tpuinput._config.columns import needed_columns
+from tpuinput._analysis.offline.fingerprints import (
+    EarlierFiles,
+    Fingerprint,
+    Relation,
+    checksum_of,
+    fingerprint_of,
+)
+from tpuinput._analysis.runners.runner import Runner
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import thread_pool
 from tpuinput._sources.blocks import NO_SEEK_POINTS
-from tpuinput._sources.memory import HeldTable
-from tpuinput._sources.names import partitions_of, plain_name
 from tpuinput._spec.errors import BatchError, SpecError
 from tpuinput._storage.files import File
 
-_SAMPLE_BYTES, _SAMPLES = 2**16, 4  # Stored digests depend on them.
-_ENDINGS = re.compile(r"(\.(csv|tsv|txt|jsonl?|parquet|arrow|tfrecords?))?(\.(gz|zst|bz2))?$")
+_OWN_FILE = "Leave it out, and write any new rows to a file of their own."
 
 
-class Content(NamedTuple):
-    """What is the same for a file and its copy, wherever they are."""
-
-    size: int
-    head: int  # A digest of its first bytes.
-    digest: int  # Of some bytes from all over it.
-    folders: str  # The values of the columns that its folders give to the config.
-
-    def text(self) -> str:
-        return f"{self.size} {self.head:08x} {self.digest:08x} {self.folders}".rstrip()
-
-    @classmethod
-    def of_text(cls, text: str) -> "Content":
-        size, head, digest, *folders = text.split(" ", 3)
-        return cls(int(size), int(head, 16), int(digest, 16), "".join(folders))
+class AddedFile(NamedTuple):
+    path: str  # Its real path. Empty for a table in memory.
+    checksum: int | None = None  # Version 1 of the list of additions has none.
+    stamps: tuple[str, ...] = ()  # Of the versions of files that are known to have this checksum.
 
 
-def _digest(file: File, size: int) -> int:
-    """Digests some of a file's first `size` bytes."""
-    count, digest = min(size, _SAMPLE_BYTES), 0
-    for start in sorted({(size - count) * n // (_SAMPLES - 1) for n in range(_SAMPLES)}):
-        digest = zlib.crc32(file.sample(count, start), digest)
-    return digest
+class Inputs(NamedTuple):
+    new: dict[Fingerprint, File]
+    stamps: dict[Fingerprint, tuple[str, ...]]  # Of all the input files, new or not.
+
+    def added(self, runner: Runner) -> dict[Fingerprint, AddedFile]:
+        """Has the runner read the new files for their checksums."""
+        checksums = runner.map(checksum_of, [*self.new.values()])
+        return {
+            key: AddedFile(file.real_path, checksum, self.stamps[key])
+            for (key, file), checksum in zip(self.new.items(), checksums, strict=True)
+        }
 
 
-def new_files(corpus: Corpus, added: Mapping[Content, str]) -> dict[Content, File]:
-    """Returns the files that have rows, but for those that were `added`, and for copies."""
+def sort_inputs(corpus: Corpus, added: Mapping[Fingerprint, AddedFile]) -> Inputs:
+    """A file is new if it has rows, was not `added`, and is no copy of another input."""
     stored = corpus.as_stored()
-    needed = set(map(plain_name, needed_columns(stored.given_config)))
-    paths = {_ENDINGS.sub("", path): path for path in added.values() if path}
+    earlier = EarlierFiles({key: one.path for key, one in added.items()})
 
-    def if_new(number: int) -> Content | None:
+    def look_at(number: int) -> tuple[Fingerprint, str] | None:
         file = stored.files[number]
-        folders = {k: one for k, one in sorted(partitions_of(file).items()) if k in needed}
-        head = file.sample(min(file.size, _SAMPLE_BYTES))
-        digests = zlib.crc32(head), _digest(file, file.size)
-        content = Content(file.size, *digests, json.dumps(folders) if folders else "")
-        if content in added or not _has_rows(stored, number):
+        fingerprint, stamp = fingerprint_of(stored.given_config, file), _stamp_of(file)
+        if old := added.get(fingerprint):
+            if old.checksum is not None and stamp not in old.stamps:
+                _check_unedited(file, old.checksum, old.path or "an earlier table")
+        elif not _has_rows(stored, number):
             return None
-        if path := paths.get(_ENDINGS.sub("", file.real_path)):
-            raise SpecError(
-                f"{file.name} has other bytes than {path} had when it was added to this folder, "
-                "and may repeat its rows. If all its rows are new, give it a new name. Otherwise "
-                "leave it out, and write any new rows to a file of their own."
-            )
-        for old, path in added.items():
-            is_shorter = old.size < file.size and old.folders == content.folders
-            if is_shorter and _starts_with(file, head, content, old):
-                raise SpecError(
-                    f"{file.name} starts with the rows of {path or 'an earlier table'}, which this "
-                    "folder has. Leave it out, and write its new rows to a file of their own."
-                )
-        return content
+        elif relative := earlier.relative_of(file, fingerprint):
+            raise _may_repeat_rows(file, relative[0], added[relative[1]].path)
+        return fingerprint, stamp
 
     with thread_pool(corpus.files_at_once) as pool:
-        contents = list(pool.map(if_new, range(len(corpus.files))))
-    found: dict[Content, File] = {}
-    for file, content in zip(corpus.files, contents, strict=True):
-        if content and (first := found.setdefault(content, file)) is not file:
-            warnings.warn(f"{file.name} is a copy of {first.name}, and is left out.", stacklevel=4)
+        seen = list(pool.map(look_at, range(len(corpus.files))))
+    found = Inputs({}, {})
+    for file, (key, stamp) in ((f, x) for f, x in zip(corpus.files, seen, strict=True) if x):
+        found.stamps[key] = (*found.stamps.get(key, ()), *filter(None, [stamp]))
+        if key not in added and (first := found.new.setdefault(key, file)) is not file:
+            _check_unedited(file, checksum_of(first), first.name)
+            warnings.warn(f"{file.name} is a copy of {first.name}, and is left out.", stacklevel=5)
     return found
 
 
-def _starts_with(file: File, head: bytes, content: Content, old: Content) -> bool:
-    if isinstance(file, HeldTable):  # Its size counts rows.
-        return _digest(file.first(old.size), old.size) == old.digest
-    start = content.head if old.size >= _SAMPLE_BYTES else zlib.crc32(head[: old.size])
-    return start == old.head and _digest(file, old.size) == old.digest
+def _stamp_of(file: File) -> str:
+    """Returns text that any write to the file changes; or none, if its file system has no times."""
+    if not file.modified_ns:
+        return ""
+    version = repr((file.real_path, file.modified_ns, file.version()))
+    return hashlib.sha256(version.encode()).hexdigest()[:16]
+
+
+def _check_unedited(file: File, checksum: int, original: str) -> None:
+    if checksum_of(file) != checksum:
+        raise SpecError(
+            f"{file.name} is an edited version of {original}, so adding both would repeat rows. "
+            f"{_OWN_FILE} To correct rows that were added, prepare all the files in a new folder."
+        )
+
+
+def _may_repeat_rows(file: File, relation: Relation, path: str) -> SpecError:
+    if relation is Relation.GROWN and path and path == file.real_path:
+        return SpecError(f"{file.name} has grown since it was added to this folder. {_OWN_FILE}")
+    if relation is Relation.GROWN:
+        return SpecError(
+            f"{file.name} starts with the rows of {path or 'an earlier table'}, which were added "
+            f"to this folder before. {_OWN_FILE}"
+        )
+    return SpecError(
+        f"{file.name} has other bytes than {path} had when it was added to this folder, and may "
+        "repeat its rows. If all its rows are new, give it a new name. Otherwise leave it out, "
+        "and write any new rows to a file of their own."
+    )
 
 
 def _has_rows(corpus: Corpus, number: int) -> bool:
-    """A fault is left for the run to word."""
+    """A file that cannot be read counts as having rows, so that the run reports its error."""
     with suppress(BatchError):
         return any(corpus.source(number).blocks(0, 1, NO_SEEK_POINTS, small=True))
     return True

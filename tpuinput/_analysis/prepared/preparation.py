@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from pyarrow import fs
 from tpuinput._analysis.derived.sample import doubts_about
 from tpuinput._analysis.prepared import additions, periods, prepared_config, same_meaning
 from tpuinput._analysis.prepared.additions import Additions
-from tpuinput._analysis.prepared.inputs import Content, new_files
+from tpuinput._analysis.prepared.inputs import Inputs, sort_inputs
 from tpuinput._analysis.prepared.log_shards import LogSharding, check_histories
 from tpuinput._analysis.prepared.names import CONFIG_FILE, DATA_FOLDER, LIMITS_FILE, MAX_SHARDS
 from tpuinput._analysis.prepared.shards import Sharding, WrittenShard, shards_needed
@@ -32,8 +32,8 @@ from tpuinput._parse.histories.renewal import lookups_digest
 from tpuinput._parse.joins.copies import used_cells
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import BatchError, SpecError
-from tpuinput._storage import objects
-from tpuinput._storage.documents import Files, read_document
+from tpuinput._storage import locks, objects
+from tpuinput._storage.documents import Files, exists, read_document
 from tpuinput._storage.drafts import drafted_folder
 from tpuinput._storage.listing import Listing
 from tpuinput._storage.places import Place
@@ -66,24 +66,39 @@ class Preparation:
         self, config: Config, files: Files, filesystem: fs.FileSystem | None, threads: int | None
     ) -> dict[str, Any]:
         has_split, config = bool(config.data.split_by), self._checked(config)
-        earlier, inputs = Additions(self.seconds, self.format), {}
-        if self.seconds:
+        read = partial(Corpus, files=files, filesystem=filesystem, num_threads=threads)
+        if not self.seconds or not exists(self.target / additions.FILE):
+            # A new folder appears whole, and of two runs that make it the later is refused.
+            return self._run(config, has_split, read, Additions(self.seconds, self.format), None)
+        with locks.locked(self.target) as confirm_lock:
             earlier = additions.found_in(self.target, self.seconds, self.format)
+            return self._run(config, has_split, read, earlier, confirm_lock)
+
+    def _run(
+        self,
+        config: Config,
+        has_split: bool,
+        read: Callable[[Config], Corpus],
+        earlier: Additions,
+        confirm_lock: Callable[[], None] | None,
+    ) -> dict[str, Any]:
         if then := earlier.runs and load_config((self.target / CONFIG_FILE).full).prepared_from:
             config = same_meaning.with_shapes_of(then, config)
-        corpus = Corpus(config, files, filesystem, threads)
+        corpus, inputs = read(config), Inputs({}, {})
         if then:
             same_meaning.check_same_meaning(then, corpus.config, self.target)
         if self.seconds:
-            added = {content: path for run in earlier.runs for content, path in run.files.items()}
-            if not (inputs := new_files(corpus, added)):
+            added = {key: one for run in earlier.runs for key, one in run.files.items()}
+            if not (inputs := sort_inputs(corpus, added)).new:
                 if not then:
                     raise corpus.empty()
                 return self._figures(_Written(0, {}, BadRows(config.data)), {}, 0)
-            corpus = Corpus(corpus.config, Listing([*inputs.values()]), None, threads)
+            corpus = Corpus(
+                corpus.config, Listing([*inputs.new.values()]), None, corpus.num_threads
+            )
         side_tables = used_cells(config.prepared_from or config)
         for doubt in doubts_about(corpus):
-            warnings.warn(doubt, stacklevel=3)
+            warnings.warn(doubt, stacklevel=4)
         top = {"tpu": self.tpu, "num_hosts": self.plan.topology.num_hosts}
         top["global_batch_size"] = self.plan.global_batch_size
         names = {join: name for join, (name, _) in side_tables.items()}
@@ -91,8 +106,9 @@ class Preparation:
             same_meaning.check_same_events(then, names, self.target)
         text = prepared_config.text_of(corpus.config, top, self.format, names, has_split=has_split)
         copies = dict([*side_tables.values(), *prepared_config.vocabulary_files(config)])
-        paths = {key: file.real_path for key, file in inputs.items()}
-        return (self._add if then else self._create)(corpus, text, copies, earlier, paths)
+        if then and confirm_lock:
+            return self._add(corpus, text, copies, earlier, inputs, confirm_lock)
+        return self._create(corpus, text, copies, earlier, inputs)
 
     def _checked(self, config: Config) -> Config:
         """Returns the config that the files are read with."""
@@ -115,7 +131,7 @@ class Preparation:
         text: str,
         copies: Mapping[str, bytes],
         earlier: Additions,
-        inputs: dict[Content, str],
+        inputs: Inputs,
     ) -> dict[str, Any]:
         with drafted_folder(self.target, CONFIG_FILE) as draft:
             data = draft / DATA_FOLDER
@@ -128,10 +144,10 @@ class Preparation:
             found = self._measured(corpus, text, [data.full], is_whole=True)
             with objects.naming(self.target, " cannot be written"):
                 if self.seconds:
-                    now = earlier.after(inputs, written.shards, written.by_shard)
+                    now = self._with_run(earlier, corpus, inputs, written)
                     objects.put(draft / additions.FILE, now.text().encode())
                 _put_settings(draft, text, copies, found)
-        return self._figures(written, found.results, len(inputs))
+        return self._figures(written, found.results, len(inputs.new))
 
     def _add(
         self,
@@ -139,22 +155,30 @@ class Preparation:
         text: str,
         copies: Mapping[str, bytes],
         earlier: Additions,
-        inputs: dict[Content, str],
+        inputs: Inputs,
+        confirm_lock: Callable[[], None],
     ) -> dict[str, Any]:
         target, data = self.target, self.target / DATA_FOLDER
         with additions.adding(data, earlier) as draft:
             written = self._write(corpus, text, draft, draft, data, earlier)
             rows = [(at / path).full for at in (data, draft) for path in additions.row_files(at)]
             found = self._measured(corpus, text, rows, is_whole=False)
+            now = self._with_run(earlier, corpus, inputs, written)
+            confirm_lock()
             additions.check_alone(target, earlier)
             old_text = read_document((target / CONFIG_FILE).full, "config", MAX_CONFIG_BYTES)
             with objects.naming(target, " cannot be written"):
                 _put_settings(target, text, copies, found)
-            now = earlier.after(inputs, written.shards, written.by_shard)
             files = sum(one.files for one in written.by_shard.values())
             additions.publish(target, data, draft, now, files)
         additions.remove_old_copies(target, text, old_text)  # A running job may have the old one.
-        return self._figures(written, found.results, len(inputs))
+        return self._figures(written, found.results, len(inputs.new))
+
+    def _with_run(
+        self, earlier: Additions, corpus: Corpus, inputs: Inputs, written: _Written
+    ) -> Additions:
+        files = inputs.added(self.cluster or LocalRunner(corpus.num_threads, None))
+        return earlier.after(files, inputs.stamps, written.shards, written.by_shard)
 
     def _write(
         self,
