@@ -1,7 +1,10 @@
 """`from_feature_specs`, held to the peer's own stacking and buffers."""
 
+import functools
+import pickle
 import re
 
+import jax
 import numpy as np
 import pytest
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec, table_stacking
@@ -91,5 +94,49 @@ def test_what_a_plan_cannot_repeat_is_said():
         from_feature_specs(specs_of(FEATURES[0], ("d", "users", (64, 5))), "v5p-8")
     with pytest.raises(tpuinput.SpecError, match="cpu, has no known SparseCores"):
         from_feature_specs(specs_of(*FEATURES))
-    with pytest.warns(UserWarning, match="fit only to_feature_specs"):
-        from_feature_specs(prepared(specs_of(*FEATURES[::-1])), "v5p-8")
+
+
+@pytest.mark.usefixtures("emulation_ends")
+@pytest.mark.parametrize("is_prepared", [True, False])
+def test_the_users_specs_look_up_what_the_plan_packs(is_prepared):
+    specs = specs_of(FEATURES[2], FEATURES[0])  # Their names are not in the order of the list.
+    plan = from_feature_specs(prepared(specs) if is_prepared else specs, "v5p-8")
+    batch = [np.random.default_rng(0).integers(500, size=(32, width)) for width in (2, 3)]
+    plan = pickle.loads(pickle.dumps(tpuinput.fit_limits(plan, [batch], headroom=0)))
+    inputs = tpuinput.jax.to_input(tpuinput.pack(plan, batch))
+
+    # Id i is in row i // 16 of SparseCore i % 16, and its vector is all i.
+    table = np.arange(512, dtype=np.float32).reshape(32, 16).T.reshape(512, 1).repeat(8, 1)
+    variables = {"items": embedding.EmbeddingVariables(table, ())}
+    mesh = jax.sharding.Mesh(np.array(tpuinput.jax.emulate("v5p-8")), ("x",))
+    for used in (prepared(specs), tpuinput.jax.to_feature_specs(plan)):
+        look_up = functools.partial(
+            embedding.tpu_sparse_dense_matmul, feature_specs=used, global_device_count=4
+        )
+        mapped = jax.shard_map(
+            look_up, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False
+        )
+        sequence, means = jax.jit(mapped)(inputs, variables)
+        np.testing.assert_array_equal(sequence[:, 0], batch[0].ravel())
+        np.testing.assert_allclose(means[:, 0], batch[1].mean(1), rtol=1e-5)
+
+
+def test_plans_with_other_sample_orders_differ():
+    features = [("a", "items", (32, 1)), ("b", "items", (32, 1))]
+    first, second, again = (
+        from_feature_specs(prepared(specs_of(*order)), "v5p-8")
+        for order in (features, features[::-1], features[::-1])
+    )
+    assert first != second == again and hash(second) == hash(again)
+
+
+def test_some_features_of_a_stack_can_be_cleaned_but_not_looked_up():
+    specs = prepared(specs_of(("a", "items", (32, 1)), ("b", "items", (32, 1))))
+    batch = [np.arange(32)[:, None]]
+    plan = tpuinput.fit_limits(from_feature_specs(specs[1:], "v5p-8"), [batch])
+    assert tpuinput.to_ids(plan.features, batch)[0].tolist() == batch[0].tolist()
+    assert all(finding.ok for finding in tpuinput.check(plan, "v5p-8"))
+    for weights in (None, [np.ones((32, 1), np.float32)]):
+        with pytest.raises(tpuinput.SpecError, match="only some of its features"):
+            tpuinput.jax.to_input(tpuinput.pack(plan, batch, weights=weights))
+    tpuinput.jax.to_input(tpuinput.pack(from_feature_specs(specs, "v5p-8"), batch * 2))

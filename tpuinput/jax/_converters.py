@@ -21,6 +21,7 @@ from tpuinput._spec.checks import per_table
 from tpuinput._spec.errors import SpecError
 from tpuinput._spec.specs import TableSpec, samples_per_row
 from tpuinput._spec.topology import num_sparsecores
+from tpuinput.jax._reordered_plan import check_complete
 
 
 def to_feature_specs(
@@ -101,6 +102,7 @@ def to_input(packed: Packed, *, has_leading_dimension: bool = False) -> embeddin
     """
     if not isinstance(packed, Packed):
         raise SpecError(f"to_input takes the result of pack, not {reprlib.repr(packed)}.")
+    check_complete(packed)
     return preprocessed(packed, has_leading_dimension, np.int32)
 
 

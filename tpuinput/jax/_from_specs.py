@@ -1,8 +1,9 @@
 """From jax-tpu-embedding's specs to a `Plan`."""
 
+import dataclasses
+import itertools
 import math
 import reprlib
-import warnings
 from collections.abc import Mapping
 
 import jax
@@ -11,12 +12,13 @@ from jax_tpu_embedding.sparsecore.utils import utils
 
 from tpuinput._plan.limits import Limits
 from tpuinput._plan.plan import Plan
-from tpuinput._plan.stack import members_of, padded_rows
+from tpuinput._plan.stack import Member, members_of, padded_rows
 from tpuinput._spec import nest
-from tpuinput._spec.checks import per_table, quoted
+from tpuinput._spec.checks import per_table
 from tpuinput._spec.errors import SpecError, within
-from tpuinput._spec.specs import FeatureSpec, TableSpec
-from tpuinput._spec.topology import Topology, num_sparsecores
+from tpuinput._spec.specs import FeatureSpec, TableSpec, samples_per_row
+from tpuinput._spec.topology import Topology
+from tpuinput.jax._reordered_plan import ReorderedPlan
 
 
 def from_feature_specs(
@@ -83,7 +85,7 @@ def from_feature_specs(
         layout=layout or ("contiguous" if on_overflow == "split" else "sliced"),
     )
     _check_same_places(plan, leaves)
-    return plan
+    return _in_order_of_specs(plan, leaves)
 
 
 def _topology(tpu: str | Topology | None) -> Topology:
@@ -124,7 +126,6 @@ def _feature(
 
 
 def _check_same_places(plan: Plan, specs: list[embedding_spec.FeatureSpec]) -> None:
-    shards, reordered = num_sparsecores(plan.topology) or 1, []
     for stack in plan.stacks.values():
         for member in members_of(stack):
             spec = specs[member.index]
@@ -139,12 +140,31 @@ def _check_same_places(plan: Plan, specs: list[embedding_spec.FeatureSpec]) -> N
                     "the default rotation. Name the slice that the specs were prepared for, and "
                     "stack them without rotation=."
                 )
-            if spec.id_transformation.row_offset != member.sample_offset * shards:
-                reordered.append(spec.name)
-    if reordered:
-        warnings.warn(
-            f"The specs order the samples of {quoted(reordered)} by name, and a plan by their "
-            "place in the nest. The plan's limits and checks hold for both. But the buffers of "
-            "pack or feed fit only to_feature_specs(plan): with your own specs, use the drop-in.",
-            stacklevel=3,
-        )
+
+
+def _in_order_of_specs(plan: Plan, specs: list[embedding_spec.FeatureSpec]) -> Plan:
+    """Returns the plan with each stack's samples in the order that the specs look them up in."""
+
+    def first_sample(member: Member) -> int | None:
+        spec = specs[member.index]
+        return spec.id_transformation.row_offset if spec.table_spec.is_stacked() else None
+
+    def rank(member: Member) -> tuple[int, str]:
+        # Specs that are not prepared yet will be ordered by name.
+        return first_sample(member) or 0, specs[member.index].name
+
+    order, incomplete, is_reordered = [], [], False
+    for name, stack in plan.stacks.items():
+        members = tuple(sorted(members_of(stack), key=rank))
+        order += [member.path for member in members]
+        is_reordered |= members != members_of(stack)
+        sizes = (plan.global_batch_size * samples_per_row(member.spec) for member in members)
+        starts = itertools.accumulate(sizes, initial=0)
+        if any(
+            first_sample(one) not in (None, at) for one, at in zip(members, starts, strict=False)
+        ):
+            incomplete.append(name)
+    if not is_reordered and not incomplete:
+        return plan
+    fields = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
+    return ReorderedPlan(sample_order=tuple(order), incomplete_stacks=tuple(incomplete), **fields)
