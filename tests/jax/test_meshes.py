@@ -143,6 +143,47 @@ def test_a_mesh_that_is_partly_mapped_or_transposed(cores, rows, options, messag
         jax.jit(look_up(job, square(jax.devices()[:4]), rows, **options))(*on_host(job))
 
 
+@pytest.mark.parametrize("operation", ["lookup", "update"])
+def test_a_table_is_told_from_another_argument_of_its_shape(four, operation):
+    inputs, variables = on_host(four)
+
+    def run(gradients, inputs, other, variables):
+        if operation == "update":
+            return embedding.tpu_sparse_dense_matmul_grad(gradients, inputs, variables, four.specs)
+        return embedding.tpu_sparse_dense_matmul(inputs, variables, four.specs, **four.options)
+
+    def lower(other, table):
+        mapped = jax.shard_map(
+            jax.jit(run),
+            mesh=square(four.devices),
+            in_specs=(P(("a", "b")), P(("a", "b")), P(other), P(table)),
+            out_specs=P(("a", "b")),
+            check_vma=False,
+        )
+        jax.jit(mapped).lower(four.gradients, inputs, variables, variables)
+
+    lower(other=("b", "a"), table=("a", "b"))
+    with pytest.raises(SpecError, match=r"goes into jax.shard_map as .*'b', 'a'"):
+        lower(other=("a", "b"), table=("b", "a"))
+
+
+def test_nested_maps_must_split_the_rows_in_the_order_of_the_mesh(four):
+    def nested(outer, inner):
+        mapped = jax.shard_map(
+            look_up(four, None, inner, axis_names={inner}),
+            mesh=square(four.devices),
+            in_specs=P(outer),
+            out_specs=P(outer),
+            axis_names={outer},
+            check_vma=False,
+        )
+        return jax.jit(mapped)(*on_host(four))
+
+    assert_close(nested("a", "b"), four.activations())
+    with pytest.raises(SpecError, match=r"goes into jax.shard_map as .*'b'.* and then .*'a'"):
+        nested("b", "a")
+
+
 def test_several_axes_are_right_if_all_that_count_split_the_rows(four):
     eager = look_up(four, square(four.devices), ("a", "b"))
     assert_close(eager(*on_host(four)), four.activations())

@@ -50,14 +50,16 @@ def rule_for(primitive: Primitive) -> Callable[..., _Values]:
     return others.get(name, _unknown)
 
 
-def table_of(equation: JaxprEqn) -> Any:
-    """Returns the type of the table that a lookup or an update takes, and None for the rest."""
-    if "sparse_dense_matmul" not in equation.primitive.name:
-        return None
-    rule = rule_for(equation.primitive)
-    if rule is _lookup:
-        return equation.invars[_INPUTS].aval
-    return equation.outvars[0].aval if rule is _update else None
+def tables_of(equation: JaxprEqn) -> Sequence[Any]:
+    """Returns the table and the slots that a lookup or an update takes. Others take none."""
+    name, rest = equation.primitive.name, equation.invars[_INPUTS:]
+    rule, count = (
+        "sparse_dense_matmul" in name and rule_for(equation.primitive),
+        len(equation.outvars),
+    )
+    if rule is _update:
+        return list(rest[:count] if "_grad_with_" in name else rest[-count:])
+    return list(rest[:1]) if rule is _lookup else []
 
 
 def _lookup(per_core: int, context: _Context, *operands: ir.Value, **params: Any) -> _Values:
