@@ -76,9 +76,9 @@ def test_format_1_refuses_another_config(tmp_path, old, new, message):
         load_model(EXPORTS / "jax_v1", config=config)
 
 
-def test_a_call_that_was_written_for_format_1_takes_a_later_export():
-    with pytest.warns(UserWarning, match="has its own config"):
-        assert_scores(load_model(EXPORTS / "jax_v2", config="absent.toml"), "scores.csv")
+def test_a_later_export_refuses_a_config():
+    with pytest.raises(tpuinput.SpecError, match="has its own config"):
+        load_model(EXPORTS / "jax_v2", config=CONFIG)
 
 
 @pytest.mark.parametrize("version", [1, 2])

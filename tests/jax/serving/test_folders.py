@@ -7,7 +7,7 @@ import pytest
 
 import tpuinput
 from tests.released.exports.towers import Normalized
-from tests.released.test_exports import EXPORTS, assert_scores
+from tests.released.test_exports import CONFIG, EXPORTS, assert_scores
 from tpuinput.jax import load_model
 
 
@@ -21,6 +21,15 @@ def test_a_loaded_model_needs_its_folder_no_more(folder):
     for file in folder.rglob("*.*"):
         file.write_bytes(b"")
     assert_scores(model, "scores.csv")
+
+
+def test_format_1_reads_values_by_the_rules_that_it_was_trained_with(tmp_path):
+    explicit = tmp_path / "job.toml"
+    explicit.write_text(CONFIG.read_text().replace("[data]", "[data]\nrules_version = 1"))
+    request = {"tags": ["1"] * 4, "tag_weights": ["1"] * 4, "seen": ["c"] * 4, "age": [0.5] * 4}
+    request["user"] = ["true", "false", "True", "260.0"]  # Later rules change or refuse these.
+    found, expected = (load_model(EXPORTS / "jax_v1", config=one) for one in (CONFIG, explicit))
+    np.testing.assert_array_equal(found(request), expected(request))
 
 
 @pytest.mark.parametrize("name", ["absent", "tables", "export.json"])

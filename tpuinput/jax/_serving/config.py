@@ -33,6 +33,8 @@ def serving_config(
         if not (labels := config.data.labels):
             raise unsuited(export, "the config has no label")
         config = _with_vocabularies(for_serving(config), export, tables)
+        # Format 1 predates the second version of the rules for values, and records none.
+        config = replace(config, data=replace(config.data, rules_version=1))
     _check_tables(export, config, tables)
     # Widths that are left to a request would give the tower any shape.
     return with_dense_widths(config, dense_widths(config)), labels

@@ -1,7 +1,6 @@
 """Puts an export's config, tables and tower together."""
 
 import reprlib
-import warnings
 
 from tpuinput._config.model import Config, dense_widths
 from tpuinput._model.architecture import (
@@ -59,8 +58,10 @@ def load_model(
             'was trained with, as in load_model(folder, config="job.toml"), or export again.'
         )
     if config is not None and export.config:
-        warnings.warn(f'"{export.place}" has its own config, so config= is not used.', stacklevel=2)
-        config = None
+        raise SpecError(
+            f'"{export.place}" has its own config, so leave config= out. To serve newer side '
+            "tables, export again."
+        )
     tables = {name: export.table(name) for name in export.tables}
     config, labels = serving_config(export, tables, config)
     binary = binary_outputs(export.task, len(labels))
