@@ -1,6 +1,7 @@
 """`tpuinput launch --install`: the pinned list, and what an install leaves on a host."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -138,7 +139,10 @@ def test_later_launches_use_the_installed_environment(cloud, job_files):
     (cloud.hosts[0] / "train.json").unlink()
     (state_of(cloud) / "env/checkout.sha256").write_text("of another checkout")
     later = cloud.launch(*job_files, python=False)
-    assert later.returncode == 0 and "has changed since --install" in later.stderr
+    assert later.returncode == 1 and "has changed since --install" in later.stderr
+    assert not (cloud.hosts[0] / "train.json").exists()
+    anyway = re.search(r"pass (--python=\S+)\.", later.stderr)[1]
+    assert cloud.launch(*job_files, anyway, python=False).returncode == 0
     assert cloud.seen("train")["files"] == job_files[1:]
     assert 'Cannot train with "absent"' in cloud.launch(*job_files, "--python=absent").stderr
 

@@ -54,7 +54,7 @@ def runs(process, module):
 
 def test_a_client_gets_packed_batches_from_real_servers(cloud, job):
     shutil.rmtree(cloud.libtpu.parent)
-    cloud.launcher = [*on_loopback_only(), *cloud.launcher]  # TensorFlow binds every interface.
+    cloud.launcher = [*on_loopback_only(), *cloud.launcher]
     client = f'exec "{sys.executable}" "{ROOT}/tests/launch/pod_client.py" "$5"'
     cloud.python = cloud.program(
         "real", f'case $4 in train) {client} ;; esac; exec "{sys.executable}" "$@"'

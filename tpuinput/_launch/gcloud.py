@@ -17,6 +17,7 @@ from tpuinput._launch.host.watch import exit_status
 from tpuinput._launch.processes import end
 
 Command = list[str]
+_PREFIX = ("gcloud", "compute", "tpus", "tpu-vm")
 _SERVER_PORT = 8470
 _GRACE_SECONDS = 5
 _KEY_ADVICE = (
@@ -73,7 +74,7 @@ class TpuVm(NamedTuple):
         return self._command(verb, *arguments, "--worker=all", *internal)
 
     def _command(self, verb: str, *arguments: str) -> Command:
-        command = ["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, f"--zone={self.zone}"]
+        command = [*_PREFIX, verb, *arguments, f"--zone={self.zone}"]
         return [*command, f"--project={self.project}"] if self.project else command
 
 
@@ -114,6 +115,6 @@ def run(
         finally:
             end([process], _GRACE_SECONDS)
     if status := process.returncode:
-        advice = _KEY_ADVICE if command[4] == "scp" else ""
+        advice = _KEY_ADVICE if command[: len(_PREFIX) + 1] == [*_PREFIX, "scp"] else ""
         raise LaunchError(f"gcloud exited with {status}.{advice}", exit_status(status))
     return output

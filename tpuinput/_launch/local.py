@@ -1,4 +1,8 @@
-"""--local=N: runs the trainer as N worker processes on this machine, as N hosts would run it."""
+"""--local=N: runs the trainer as N worker processes on this machine, as N hosts would run it.
+
+The workers' addresses are on loopback. Given those, the trainer keeps other machines out: see
+`_train/tf/firewall.py`, and `join_processes` in `_train/jax/devices.py`.
+"""
 
 import contextlib
 import json

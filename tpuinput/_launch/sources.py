@@ -65,7 +65,7 @@ def refuse_unseen_files(job: Job, hosts_see: Callable[[str], bool]) -> None:
 
 def _named_files(job: Job) -> list[tuple[str, str]]:
     """Returns each file that the hosts read for the config: its name there, and its full path."""
-    # Prepared data has ids, so only a warm start reads the words behind them.
+    # Prepared data has ids, so only a warm start reads the vocabularies behind them.
     words = (job.origin if job.options.warm_start else job.config).vocabularies.values()
     named = [(one.name, one.path) for one in (*words, statistics_of(job.config)) if one]
     joins = used_joins(job.config)

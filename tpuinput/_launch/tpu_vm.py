@@ -1,4 +1,13 @@
-"""Checks a job, copies it to a TPU VM through gcloud, and runs the trainer there."""
+"""Checks a job, copies it to a TPU VM through gcloud, and runs the trainer there.
+
+Every command runs with `--worker=all`. They make --remote_dir, copy the `host` package, the config,
+the files that it names, the limits and the code of --model, and start `host.actions`. A file that
+is given as a URI is not copied: this machine and the hosts each read it there. Data is never
+copied.
+
+For a pod, the launcher asks gcloud for the hosts' addresses, and refuses a slice whose number of
+hosts is not that of --tpu. `host/hosting.py` says what the hosts do, and how a launch ends.
+"""
 
 import dataclasses
 import secrets

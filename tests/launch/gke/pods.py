@@ -58,7 +58,7 @@ class Pods(contextlib.ExitStack):
     def start(self):
         """Starts every pod anew, each in an empty folder of its own."""
         (port,) = free_ports(1)
-        names = "|".join(map(re.escape, ["[::]", *map(self.printed.host_name, range(self.count))]))
+        names = "|".join(map(re.escape, map(self.printed.host_name, range(self.count))))
 
         def local(text):
             for path, source in self._mounts.items():

@@ -80,6 +80,7 @@ class Printed:
     def variables(self, index=0):
         assert self.job["completionMode"] == "Indexed"
         fields = {"metadata.annotations['batch.kubernetes.io/job-completion-index']": str(index)}
+        fields["status.podIP"] = "127.0.0.1"
         found = {}
         for one in self.container.get("env", []):
             if "valueFrom" in one:

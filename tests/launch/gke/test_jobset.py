@@ -106,9 +106,9 @@ def test_each_flag_reaches_its_field(capfd, config):
     assert printed.variables(63) == {
         "A": "1",
         "JAX_COORDINATOR_ADDRESS": f"{printed.host_name(0)}:8482",
-        "JAX_COORDINATOR_BIND_ADDRESS": "[::]:8482",
         "JAX_NUM_PROCESSES": "64",
         "JAX_PROCESS_ID": "63",
+        "TPUINPUT_POD_IP": "127.0.0.1",
         "TPUINPUT_START_TIMEOUT": "600",
     }
 
@@ -310,7 +310,7 @@ def test_the_longest_name(capfd, config):
         (["--env=AUTHTOKEN=hush"], 1, "name it with --secret"),
         (["--env=JAX_PROCESS_ID=3"], 2, "for each pod"),
         (["--model_dir=gs://b//run"], 1, "doubled slash. Write gs://b/run"),
-        (["--model_dir=gss://b/run"], 1, "in no store"),
+        (["--model_dir=gss://b/run"], 1, "in no storage"),
         (["gs:///rows"], 1, "names no bucket"),
         (["--model=gs://b/model.py:Model"], 2, "never run from a URI"),
         (["--image=me:hush@images.invalid/trainer"], 2, "no user name or password"),

@@ -1,4 +1,12 @@
-"""How a pod gets each file: from a bucket, from a volume, or from a ConfigMap."""
+"""How a pod gets each file: from a bucket, from a volume, or from a ConfigMap.
+
+A file in a bucket, or under the folder of a --volume, is used where it is. Data and checkpoints
+must be there, and the code of --model may be on a volume but not in a bucket. Any other config,
+file that it names, limits file or module is carried in a ConfigMap, which is mounted at
+/etc/tpuinput.
+
+A pod reads its files again at each restart. The ConfigMap cannot change, but files in a bucket can.
+"""
 
 import dataclasses
 import os
@@ -50,7 +58,9 @@ class PodFiles:
             raise UsageError(f"--jobset needs a --model_dir, where a new pod resumes from. {how}")
         if not self.can_see(options.model_dir):
             is_local = Place.of(options.model_dir).is_local
-            fault = "would not outlive a pod" if is_local else "is in no store that a pod reaches"
+            fault = (
+                "would not outlive a pod" if is_local else "is in no storage that a pod can reach"
+            )
             raise SpecError(f'--model_dir="{options.model_dir}" {fault}. {how}')
         for place in [*data, *options.eval_files, *filter(None, [options.warm_start])]:
             if not self.can_see(place):

@@ -1,4 +1,17 @@
-"""The Kubernetes objects of a job, as plain data."""
+"""The Kubernetes objects of a job, as plain data.
+
+Each host is one pod, which takes all of its node's chips, and the pods of a slice share a node
+pool. When one pod ends early, JobSet deletes them all and starts them again.
+
+With several hosts, every pod gets these variables, so that JAX asks no metadata server for its
+cluster. GKE sets libtpu's, such as TPU_WORKER_ID and TPU_WORKER_HOSTNAMES.
+
+- JAX_COORDINATOR_ADDRESS: NAME-hosts-0-0.NAME:8482, the first pod. JAX has no password for that
+  port, so any pod that the cluster's NetworkPolicies allow can reach it.
+- JAX_NUM_PROCESSES and JAX_PROCESS_ID: the number of pods, and this one's index.
+- TPUINPUT_POD_IP: this pod's IP, the only address on which the first pod's coordinator listens.
+- TPUINPUT_START_TIMEOUT: --start_timeout.
+"""
 
 import base64
 import hashlib
@@ -11,7 +24,7 @@ from tpuinput._console import UsageError
 from tpuinput._launch.gke import nodes
 from tpuinput._launch.gke.files import CARRIED_FOLDER, MOST_CARRIED_BYTES, PodFiles
 from tpuinput._launch.gke.options import JobSetOptions, pairs
-from tpuinput._launch.gke.pod import BAD_INPUT, START_TIMEOUT
+from tpuinput._launch.gke.pod import BAD_INPUT, POD_IP, START_TIMEOUT
 from tpuinput._launch.host import variables
 from tpuinput._launch.host.watch import STOPPED
 from tpuinput._storage.places import Place
@@ -61,7 +74,7 @@ def manifests(
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     pod = {
-        "restartPolicy": "Never",  # The hosts cannot take one back in, so all start again.
+        "restartPolicy": "Never",  # JAX cannot readmit one host, so all start again.
         "terminationGracePeriodSeconds": options.stop_timeout,
         # Then ours is not process 1, which would drop a SIGTERM that comes before its handler.
         "shareProcessNamespace": True,
@@ -139,11 +152,10 @@ def _variables(name: str, hosts: int, options: JobSetOptions) -> list[Manifest]:
     ours: dict[str, Manifest] = {}
     if hosts > 1:
         values = variables.of_jax_process(f"{name}-{_JOB}-0-0.{name}:{_PORT}", hosts, 0)
-        # The first pod's own name may not resolve yet when it starts to listen.
-        values["JAX_COORDINATOR_BIND_ADDRESS"] = f"[::]:{_PORT}"
         values[START_TIMEOUT] = str(options.start_timeout)
         ours = {key: {"value": value} for key, value in values.items()}
         ours["JAX_PROCESS_ID"] = {"valueFrom": {"fieldRef": {"fieldPath": _INDEX}}}
+        ours[POD_IP] = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     given = {key: {"value": _unexpanded(value)} for key, value in pairs(options.env).items()}
     for key in sorted(given.keys() & {"JAX_NUM_PROCESSES", "JAX_PROCESS_ID"}):
         raise UsageError(f"The JobSet sets {key} for each pod. Leave --env={key} out.")

@@ -1,6 +1,12 @@
 """--in_pod: runs the trainer, and exits with a status that says whether a restart would help.
 
-The trainer's own status does not: it is 1 for bad input, and also when JAX loses another host.
+The trainer's status does not: it is 1 for bad input, and also when JAX loses another host.
+`tpuinput launch --help` lists the statuses, and `manifests.py` turns them into a failure policy.
+
+The first pod to exit decides what the JobSet does. So among several hosts, a pod waits 20 seconds
+in all before it exits with 2, and about a minute after a crash, in case another knows the cause. A
+node that vanishes may still cost a counted restart, if the other pods fail before Kubernetes
+reports it.
 """
 
 import ctypes
@@ -22,6 +28,7 @@ from tpuinput._train.main import train
 from tpuinput._train.stopping import StoppedError
 
 START_TIMEOUT = "TPUINPUT_START_TIMEOUT"  # The trainer gives it to JAX too.
+POD_IP = "TPUINPUT_POD_IP"
 BAD_INPUT = UsageError.status  # So an image too old to know the flags fails at once as well.
 _STORAGE_FAILED = 75  # EX_TEMPFAIL
 # When one host fails, so do the others, and the first pod to exit decides what Kubernetes does.
@@ -40,6 +47,7 @@ def run_in_pod(options: TrainOptions, config: str, files: Sequence[str]) -> int:
     first_host = _first_host()
     if first_host and not _comes_up(first_host, signals):
         return STOPPED if signals else 1
+    _listen_on_pod_address()
     # A process of its own, since JAX ends one that has lost the others, and Python cannot catch it.
     context = multiprocessing.get_context("spawn")
     verdict = context.RawValue(ctypes.c_int)  # It outlasts a trainer that JAX ends as it leaves.
@@ -59,6 +67,14 @@ def run_in_pod(options: TrainOptions, config: str, files: Sequence[str]) -> int:
 def _first_host() -> str:
     """Returns the name of the pod that the others join, or "" if there are no others."""
     return os.environ.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")[0]
+
+
+def _listen_on_pod_address() -> None:
+    """Binds JAX's coordinator to this pod's IP. After a restart, DNS may still give the old one."""
+    if address := os.environ.get(POD_IP):
+        host = f"[{address}]" if ":" in address else address
+        port = os.environ["JAX_COORDINATOR_ADDRESS"].rpartition(":")[2]
+        os.environ.setdefault("JAX_COORDINATOR_BIND_ADDRESS", f"{host}:{port}")
 
 
 def _comes_up(host: str, signals: list[int]) -> bool:

@@ -1,4 +1,26 @@
-"""One host's part in a job: the trainer, or on a TensorFlow pod a server that it drives."""
+"""One host's part in a job: the trainer, or on a TensorFlow pod a server that the trainer drives.
+
+In JAX, every host runs the trainer, and the processes meet on port 8470 of the first host's
+internal address. TensorFlow drives a whole pod from one trainer on the first host, through a server
+on each host. The runtime's servers lack tpuinput's op, so we run our own. When all hosts have
+connected and found their Python, each one:
+
+1. stops the `tpu-runtime` service with `sudo`, if it is running (in JAX too);
+2. starts a server on port 8470, which logs to `server.log` and accepts only the pod's hosts;
+3. at the end, ends the server, and starts the service if it had stopped it.
+
+How a launch ends:
+
+- Training ends or fails. Every host cleans up, and the launcher exits with the trainer's status.
+- A host or its server fails. The others clean up within seconds, with no save, and the error names
+  the host.
+- Ctrl-C, SIGTERM or --stop at the launcher, or SIGTERM on any host, as at a preemption. The trainer
+  gets SIGTERM, and has --stop_timeout seconds to save. The servers stay until it has exited.
+- A connection is lost, without --detach. The trainer saves and the hosts clean up, once that host's
+  ssh server has noticed. gcloud's retry starts nothing.
+- This process gets SIGKILL. Its server dies with it. The launcher, --stop or the end of the next
+  launch starts the service again.
+"""
 
 from __future__ import annotations
 
@@ -172,7 +194,11 @@ def _find_python(task: HostTask, folder: RemoteFolder) -> tuple[str, str | None]
     if not task.python and folder.environment.exists():
         python = str(folder.python)
         if folder.installed_digest.read_text() != task.digest:
-            tell("warning: tpuinput or --framework has changed since --install. Repeat it.")
+            raise LaunchError(
+                "tpuinput or --framework has changed since --install, so the hosts would run other "
+                "code than was checked. Add --install to this command. To run the installed code "
+                f"anyway, pass --python={python}."
+            )
     package = "jax_tpu_embedding" if task.framework == "jax" else "tensorflow"
     try:
         done = subprocess.run(
@@ -211,6 +237,7 @@ def _server(
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     folder.server_ready.unlink(missing_ok=True)
     command = [python, *_SERVER, task.servers[peers.index], str(folder.server_ready)]
+    command += peers.addresses
     with folder.server_log.open("wb") as log, child(
         command, env=environment, stdout=log, stderr=log
     ) as server:  # fmt: skip

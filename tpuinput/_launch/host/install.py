@@ -1,4 +1,15 @@
-"""Makes a host's environment from the pinned list and the copied sources."""
+"""Builds a host's environment, REMOTE_DIR/.tpuinput/env, from the pinned list and our sources.
+
+A host needs `python3` 3.8 or later with pip, a C++ compiler, and access to a package index. If it
+has no Python 3.12 with headers, uv downloads one. The runtime's packages are not touched. The new
+environment replaces the old one only after it has imported tpuinput and the framework.
+
+To build one by hand, run this in a checkout with Python 3.12. Do not install `tpuinput[tf]` on a
+TPU machine: it brings `tensorflow`, whose files overwrite those of `tensorflow-tpu`.
+
+    pip install --no-deps -r tpuinput/_launch/host/requirements.txt
+    pip install --no-deps .
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Every other host keeps one connection to the first. A host that ends, in whatever way, closes its
 connections, and that ends the others. So no host depends on the launcher to clean up.
+
+The first host listens on its internal address, at port 9470. It accepts a connection only from the
+address of one of the pod's hosts, and only with this launch's random id.
 """
 
 from __future__ import annotations
@@ -151,7 +154,11 @@ class Peers(contextlib.ExitStack):
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
             while True:
-                self._strangers.append(_Link(self.enter_context(listener.accept()[0])))
+                connection, (source, _) = listener.accept()
+                if source in self.addresses:
+                    self._strangers.append(_Link(self.enter_context(connection)))
+                else:
+                    connection.close()
         for link in list(self._strangers):
             link.read()
             if link.is_open and not link.heard:

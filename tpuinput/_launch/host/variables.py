@@ -1,4 +1,17 @@
-"""The environment variables of each kind of process on a host."""
+"""The environment variables of each kind of process on a host. --env overrides any of them.
+
+In TensorFlow, one process on each host holds the chips: the trainer, or on a pod the server. It
+gets:
+
+- PJRT_DEVICE=TPU and NEXT_PLUGGABLE_DEVICE_USE_C_API=true.
+- TF_PLUGGABLE_DEVICE_LIBRARY_PATH and TPU_LIBRARY_PATH: the `libtpu.so` of its Python's `libtpu`
+  package; or else the host's value of the first variable; or else /lib/libtpu.so.
+- TF_XLA_FLAGS: `--tf_mlir_enable_mlir_bridge=true`, before the host's flags. With no libtpu to be
+  found, only this one is set.
+
+A server also gets its place in the slice, and never TPU_LOAD_LIBRARY, even from --env. The trainer
+on a pod gets TF_XLA_FLAGS and TPU_LOAD_LIBRARY=0. A JAX trainer gets only its place in the cluster.
+"""
 
 from __future__ import annotations
 

@@ -9,12 +9,14 @@ from jax_tpu_embedding.sparsecore.utils import utils
 
 import tpuinput.jax
 from tpuinput import SpecError, Topology
+from tpuinput._train.jax._compat import bind_cpu_collectives
 from tpuinput._train.job.frameworks import JAX_CLUSTER
 from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, Job
 from tpuinput._train.stopping import keeping_handler
 from tpuinput.jax._meshes import check_one_slice
 
 AXIS = "cores"
+_LOOPBACK = "127.0.0.1"
 
 
 def join_processes(job: Job) -> None:
@@ -33,6 +35,8 @@ def join_processes(job: Job) -> None:
             initialization_timeout=int(os.environ.get("TPUINPUT_START_TIMEOUT", 300)),
             coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
         )
+        if address.rpartition(":")[0] == _LOOPBACK:  # All processes are on this machine.
+            bind_cpu_collectives(_LOOPBACK)
     elif job.tpu and not job.options.rehearse and job.plan.topology.num_hosts > 1:
         jax.distributed.initialize()
 

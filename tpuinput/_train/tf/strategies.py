@@ -10,6 +10,7 @@ from tpuinput import SpecError
 from tpuinput._console import tell
 from tpuinput._train.job.job import DEFAULT_CPU_REPLICAS, MAX_REHEARSED, Job, fits_memory
 from tpuinput._train.stopping import keeping_handler
+from tpuinput._train.tf import firewall
 
 
 @keeping_handler()
@@ -19,6 +20,7 @@ def create(job: Job) -> tf.distribute.Strategy | None:
     if options.strategy == "tpu":
         return _tpu(job)
     if options.strategy == "multi_worker":
+        _close_local_cluster()
         return tf.distribute.MultiWorkerMirroredStrategy()
     gpus = tf.config.list_physical_devices("GPU")
     if options.strategy == "one_device":
@@ -42,7 +44,7 @@ def for_rehearsal(job: Job) -> tf.distribute.Strategy:
         tell(f"left out: {count} CPU replicas stand for the {topology.num_cores} cores.")
     if job.reading_hosts < topology.num_hosts:
         tell(
-            f"left out: the rows are read as by one host, so the {topology.num_hosts} hosts would "
+            f"left out: one host reads all the rows, so the {topology.num_hosts} hosts would "
             "get other batches."
         )
     return _on_cpus(count)
@@ -55,6 +57,16 @@ def logical_cpus(count: int) -> int:
         devices = [tf.config.LogicalDeviceConfiguration()] * count
         tf.config.set_logical_device_configuration(cpu, devices)
     return len(tf.config.get_logical_device_configuration(cpu))
+
+
+def _close_local_cluster() -> None:
+    """If every task of TF_CONFIG is on loopback, keeps other machines from this one's server."""
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    tasks = resolver.cluster_spec().as_dict()
+    hosts = {address.rpartition(":")[0] for job in tasks.values() for address in job}
+    if hosts == {firewall.LOOPBACK} and resolver.task_type in tasks:
+        port = tasks[resolver.task_type][resolver.task_id].rpartition(":")[2]
+        firewall.allow_only(hosts, int(port))
 
 
 def _on_cpus(count: int) -> tf.distribute.Strategy:
