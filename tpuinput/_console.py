@@ -46,7 +46,7 @@ def progress_bar(total: int, *, quiet: bool = False) -> Iterator[Callable[[int, 
 
 @contextlib.contextmanager
 def step_progress(title: str, total: int, *, quiet: bool) -> Iterator[Callable[[int, str], None]]:
-    """Is `progress_bar` for steps. It also writes a line at the end, and in a log now and then."""
+    """A `progress_bar` of steps. It also writes a line at the end, and to a log every 10 s."""
     last_line = time.monotonic()
 
     def update(done: int, note: str) -> None:

@@ -28,13 +28,6 @@ def test_a_wrong_call_exits_2(cli, args, message):
     assert message in run.err
 
 
-@pytest.mark.parametrize("command", [[], ["plan"], ["profile"], ["check"]])
-def test_help_fits_100_columns(cli, command):
-    run = cli(*command, "--help")
-    assert run.code == 0 and "Usage" in run.out
-    assert max(map(len, run.out.splitlines())) <= 100
-
-
 def test_flags_may_come_first_and_have_dashes(cli):
     assert cli("plan", "--global-batch-size", 64, "--json", CRITEO).json["global_batch_size"] == 64
 

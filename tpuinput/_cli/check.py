@@ -11,10 +11,35 @@ from tpuinput._console import tell
 from tpuinput._plan.plan import Plan
 from tpuinput._spec.errors import SpecError
 
+HELP = output.CommandHelp(
+    about="""
+Tells you whether a job is ready to launch, with no data, framework or TPU.
+
+It checks that the batch divides over the TPU, that the tables fit the chips' memory, and that the
+limits files were fitted for this job. Each failure comes with a fix.
+""",
+    notes="""
+Memory is the padded float32 tables and the optimizer's state, spread evenly over the chips. It
+leaves out the rest of the model and its activations.
+
+A job for SparseCores passes with a warning if it has no limits, or if they hold only for file order
+or were fitted on a sample. --json gives ok, and under checks each one's name, ok, message, warning.
+
+Exit codes: 0 if no check fails, 1 for a failed check or bad input, 2 for a wrong command line.
+""",
+    example="""
+tpuinput profile configs/movielens.toml ratings.csv --tpu=v5p-8 --out=limits.json
+tpuinput check configs/movielens.toml --tpu=v5p-8 --limits=limits.json --optimizer=adagrad
+""",
+)
+
 
 def define_flags(options: flags.FlagValues) -> None:
     define_memory_flags(options)
-    what = "Also runs the TPU compiler. Needs --limits and tpuinput[compile]."
+    what = (
+        "Also compiles the lookup and the update with the TPU's compiler, and reports the memory "
+        "that they need. It needs --limits and tpuinput[compile], and can take minutes."
+    )
     flags.DEFINE_bool("compile", False, what, options)
 
 

@@ -6,6 +6,7 @@ import re
 from absl import flags
 
 from tpuinput._cli import train
+from tpuinput._cli.output import CommandHelp
 from tpuinput._console import UsageError
 from tpuinput._launch.gke.jobset import print_jobset
 from tpuinput._launch.gke.options import JobSetOptions
@@ -22,31 +23,130 @@ _FLAGS_OF = {
     "--local": ["stop_timeout"],
     "--in_pod": [],
 }
+HELP = CommandHelp(
+    about="""
+Checks a job, and runs `tpuinput train` on a TPU VM, on GKE, or as several processes here.
+
+  On a TPU VM   Give --tpu_name and --zone. It copies the config, the files that the config names,
+                --limits and --model's code to every host with gcloud, and trains there. The data
+                and --model_dir are URIs, or paths on the hosts from the home folder. Quote globs.
+  --local=N     Starts N workers on this machine, which behave as N hosts do.
+  --jobset      Prints a Kubernetes JobSet for `kubectl apply`, which trains with JAX on GKE.
+
+In a checkout, scripts/launch_tpu is the same, and scripts/launch_local N is --local=N.
+""",
+    groups={
+        "For a TPU VM": "tpu_name zone project install dry_run detach stop remote_dir python "
+        "internal_ip",
+        "For --local": "local",
+        "For --jobset": "jobset image name namespace service_account spot reservation topology "
+        "max_restarts volume secret node_selector label in_pod",
+        "For a TPU VM and --jobset": "tpu limits skip_rehearsal env start_timeout",
+        "For all three": "stop_timeout",
+        **train.GROUPS,
+    },
+    notes="""
+A launch sets --strategy itself. With --local and --framework=jax, --rehearse, --tpu and --limits
+make the workers stand for that TPU's hosts. Run --predict and --export with `tpuinput train`.
+
+Exit codes: 0 for success, 1 for bad input or a host that fails, 2 for a wrong command line, 130
+after Ctrl-C, 143 after SIGTERM. Otherwise a launch exits with the code of the trainer, or of the
+first worker that fails. On a TPU VM, Ctrl-C, SIGTERM and --stop all let the trainer save first.
+
+The pods of a JobSet exit with these codes, and every restart resumes from the newest checkpoint:
+  0       Training has ended, and the JobSet completes.
+  143     SIGTERM, as at a preemption. The hosts have saved, and the JobSet restarts with no limit.
+  2       A wrong flag, config or data file, a bucket that refuses, or a loss that is not finite.
+          The JobSet fails at once.
+  75      Storage keeps failing, as with 503. The JobSet restarts up to --max_restarts times.
+  other   A crash or a lost host. The JobSet restarts up to --max_restarts times.
+""",
+    example=r"""
+tpuinput launch --local=2 configs/movielens.toml ratings.csv --holdout=0.2
+tpuinput launch configs/movielens.toml gs://BUCKET/ratings.csv --model_dir=gs://BUCKET/run \
+  --tpu=v5p-8 --tpu_name=NAME --zone=ZONE --install --skip_rehearsal --dry_run
+tpuinput launch configs/movielens.toml gs://BUCKET/ratings.csv --model_dir=gs://BUCKET/run \
+  --tpu=v6e-16 --jobset --image=IMAGE --skip_rehearsal > job.yaml
+""",
+)
+_SWITCHES = {
+    "install": "First builds an environment on every host, with Python 3.12, the framework and "
+    "this copy of tpuinput. Pass it the first time, and after tpuinput or --framework changes. "
+    "With no CONFIG, it does only that.",
+    "dry_run": "Checks the job and prints the gcloud commands, quoted for Bash, but runs none. "
+    "ADDRESSES stands for a pod's hosts, and a URI's credentials are left out.",
+    "detach": "Returns once training starts, which then logs to REMOTE_DIR/train.log. Without it, "
+    "the trainer saves and stops if the connection is lost.",
+    "stop": "Has the trainer save, and ends the launch that is running in --remote_dir. Give it no "
+    "CONFIG or FILE.",
+    "internal_ip": "Reaches the hosts by their internal IP addresses.",
+    "skip_rehearsal": "Does not trace the steps for the TPU on this machine first. The trace needs "
+    "the framework's extra, and no data.",
+    "jobset": "Writes the YAML to standard output, or nothing if a check fails. It opens no data "
+    "file and contacts no cluster. It needs JobSet 0.10.1 or later, and a --model_dir in a "
+    "bucket or on a --volume. It supports v4, v5e, v5p, v6e and TPU7x, and is the only launch for "
+    "TPU7x.",
+    "spot": "Selects Spot VMs. They give a pod only about 15 seconds to save, so lower "
+    "--checkpoint_every.",
+    "in_pod": "What the JobSet's pods run, and not for use by hand: `tpuinput train` with the exit "
+    "codes below.",
+}
+_TEXTS = {
+    "local": f"The number of workers, 1 to {_MAX_WORKERS}. They talk over loopback, and other "
+    "machines cannot connect. If one fails, the others are ended.",
+    "image": "Required. The container image, built from tpuinput's Dockerfile.",
+    "name": "The JobSet's name, of a-z, 0-9 and -. It may have 47 characters, less one for each "
+    "further digit of the last host's number. Default: train-, the last part of --model_dir, and "
+    "a hash.",
+    "namespace": "The JobSet's Kubernetes namespace. Default: kubectl's.",
+    "service_account": "The pods' Kubernetes service account, which needs rights to the buckets. "
+    "Default: the namespace's.",
+    "reservation": "Selects the nodes of the reservation with this name.",
+    "topology": "The node pool's grid of chips, such as 4x4x16. Default: the most compact.",
+}
+_REPEATED = {
+    "env": "NAME=VALUE, an environment variable for the trainer and a pod's TensorFlow servers. "
+    "--jobset refuses a name that looks like a credential; use --secret.",
+    "volume": "CLAIM:/FOLDER mounts a PersistentVolumeClaim in every pod. Several hosts need "
+    "shared storage, such as Filestore.",
+    "secret": "A Kubernetes Secret, whose keys become environment variables.",
+    "node_selector": "KEY=VALUE, another label that the nodes must have.",
+    "label": "KEY=VALUE, a label for the JobSet, such as kueue.x-k8s.io/queue-name=QUEUE.",
+}
+# These flags of the trainer mean something a little different to a launch.
+_OF_TRAINER = {
+    "tpu_name": "Required. The TPU VM's name.",
+    "zone": "Required. The TPU VM's zone.",
+    "project": "The TPU VM's project. Default: gcloud's.",
+    "framework": "What trains the model: tensorflow or jax. Default: tensorflow on a TPU VM, "
+    "whatever --model_dir holds; jax with --jobset, which takes no other; and with --local, the "
+    "checkpoint's, as in `tpuinput train`.",
+}
 
 
 def define_flags(options: flags.FlagValues) -> None:
-    what = "Runs so many worker processes on this machine, and uses no TPU VM."
-    flags.DEFINE_string("local", None, what, options)
-    for name, what in {
-        "install": "First makes an environment on every host, with this copy of tpuinput.",
-        "dry_run": "Checks the job and prints the commands, but runs none.",
-        "detach": "Returns once training starts. It logs to REMOTE_DIR/train.log.",
-        "stop": "Ends the launch that is running in REMOTE_DIR, and starts none.",
-        "skip_rehearsal": "Does not trace the job here before it starts.",
-        "internal_ip": "Reaches the hosts by their internal addresses.",
-    }.items():
+    for name, what in _SWITCHES.items():
         flags.DEFINE_bool(name, False, what, options)
-    what = "The hosts' Python that has tpuinput. That of --install outranks the default."
+    for name, what in _TEXTS.items():
+        flags.DEFINE_string(name, None, what, options)
+    for name, what in _REPEATED.items():
+        flags.DEFINE_multi_string(name, [], f"{what} Repeat the flag for more.", options)
+    what = "The hosts' Python, which must have tpuinput. Default: that of --install, or python3."
     flags.DEFINE_string("python", "python3", what, options)
-    what = "Seconds that the hosts of a pod wait for each other."
+    what = "The hosts' folder for the job. It holds one environment, and runs one launch at a time."
+    flags.DEFINE_string("remote_dir", "tpuinput-job", what, options)
+    what = "The seconds that the hosts wait for each other, and for their servers, to start."
     flags.DEFINE_integer("start_timeout", 600, what, lower_bound=1, flag_values=options)
-    what = "Seconds that the trainer has to save when the launch is stopped, before it is killed."
+    what = (
+        "The seconds that the trainer has to save when the launch is stopped, before it is killed. "
+        "In a JobSet, it is the pods' grace period."
+    )
     flags.DEFINE_integer("stop_timeout", 600, what, lower_bound=1, flag_values=options)
-    flags.DEFINE_string("remote_dir", "tpuinput-job", "The hosts' folder for the job.", options)
-    what = "NAME=VALUE, to set for the trainer and a pod's servers. Repeat the flag for more."
-    flags.DEFINE_multi_string("env", [], what, options)
-    _define_jobset_flags(options)
+    what = "The most restarts after a crash. Restarts after a preemption are not counted."
+    flags.DEFINE_integer("max_restarts", 3, what, 0, 2**31 - 1, options)
     train.define_flags(options)
+    for name, what in _OF_TRAINER.items():
+        options[name].help = what
 
     def require(name: str, pattern: str, must: str) -> None:
         def matches(value: str | list[str] | None) -> bool:
@@ -59,34 +159,6 @@ def define_flags(options: flags.FlagValues) -> None:
     require("remote_dir", r"[\w./][\w./-]*", "may hold only letters, digits and _ . / -")
     require("env", r"[A-Za-z_]\w*=.*", "must be NAME=VALUE")
     require("tpu_name", r"\w[\w-]*", "may hold only letters, digits, _ and -")
-
-
-def _define_jobset_flags(options: flags.FlagValues) -> None:
-    for name, what in {
-        "jobset": "Checks the job and prints a JobSet for GKE, and uses no TPU VM.",
-        "in_pod": "What a JobSet's pods run: train, with exit codes for its failure policy.",
-        "spot": "For --jobset: runs on Spot VMs.",
-    }.items():
-        flags.DEFINE_bool(name, False, what, options)
-    for name, what in {
-        "image": "the container image, built from tpuinput's Dockerfile.",
-        "name": "its name. By default it follows from --model_dir.",
-        "namespace": "its namespace, in place of kubectl's.",
-        "service_account": "the Kubernetes service account that has rights to the buckets.",
-        "reservation": "the reservation that the nodes come from.",
-        "topology": "the node pool's grid of chips, such as 4x4x16, if not the most compact.",
-    }.items():
-        flags.DEFINE_string(name, None, f"For --jobset: {what}", options)
-    for name, what in {
-        "node_selector": "KEY=VALUE, another label that the nodes must have.",
-        "label": "KEY=VALUE, a label for the JobSet, such as Kueue's queue.",
-        "volume": "CLAIM:/FOLDER, a PersistentVolumeClaim to mount in every pod.",
-        "secret": "a Kubernetes Secret whose keys become the pods' variables.",
-    }.items():
-        what = f"For --jobset: {what} Repeat the flag for more."
-        flags.DEFINE_multi_string(name, [], what, options)
-    what = "For --jobset: restarts after a crash. Those after a preemption are not counted."
-    flags.DEFINE_integer("max_restarts", 3, what, 0, 2**31 - 1, options)
 
 
 def run(options: flags.FlagValues, *paths: str) -> int:

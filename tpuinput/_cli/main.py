@@ -4,7 +4,6 @@ import importlib
 import os
 import re
 import sys
-import textwrap
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
@@ -12,7 +11,7 @@ from types import ModuleType
 from absl import flags
 
 from tpuinput import __version__
-from tpuinput._cli.output import WIDTH
+from tpuinput._cli.output import show_help
 from tpuinput._console import UsageError, tell
 from tpuinput._launch.credentials import hidden
 from tpuinput._launch.host import LaunchError
@@ -22,20 +21,35 @@ from tpuinput._storage import retries
 from tpuinput._train.stopping import StoppedError
 
 _COMMANDS = {
-    "plan": ("CONFIG", "Shows how the batch splits, the stacks, and memory a chip."),
+    "plan": ("CONFIG", "Shows how the batch and the tables are split over a TPU."),
     "vocabulary": ("CONFIG FILE...", "Counts the values, and writes the vocabulary files."),
     "statistics": ("CONFIG FILE...", "Measures means, deviations and quantiles, and writes them."),
-    "prepare": ("CONFIG FILE...", "Writes shuffled shards of ids, with their config and limits."),
-    "profile": ("CONFIG FILE...", "Reads, checks and measures every row, and fits limits."),
-    "check": ("CONFIG", "Says whether the job is fit to launch."),
+    "prepare": ("CONFIG FILE...", "Parses and shuffles the data once, for faster training."),
+    "profile": ("CONFIG FILE...", "Checks and measures every row, and fits the limits."),
+    "check": ("CONFIG", "Says whether the job is ready to launch."),
     "train": ("CONFIG [FILE...]", "Trains, evaluates, scores and exports a ranking model."),
-    "launch": ("[CONFIG FILE...]", "Runs train on a TPU VM or here, or prints a JobSet."),
+    "launch": ("[CONFIG FILE...]", "Runs train on a TPU VM, on GKE, or as local processes."),
 }
+_ABOUT = "Checks your data, packs it for the embedding hardware of TPUs, and trains a model on it."
+_NOTES = """\
+CONFIG is a TOML file that names the tables and features. Each FILE is a path, a glob or a folder.
+Any path except that of --model may also be a URI, such as gs://BUCKET/data. Only train and launch
+need TensorFlow or JAX. `python -m tpuinput` is the same program, and --version prints the release.
+
+A flag takes its value as --flag=VALUE or --flag VALUE. A switch, such as --json, takes none.
+Results go to standard output, and progress and messages to standard error.
+
+Exit codes: 0 for success, 1 for bad input or a failed check, 2 for a wrong command line.
+
+Example:
+  tpuinput plan configs/movielens.toml
+  tpuinput profile configs/movielens.toml ratings.csv --out=limits.json
+  tpuinput check configs/movielens.toml --limits=limits.json"""
 _HELP = ("-h", "--help", "--helpfull", "--helpshort")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. Returns 0; 1 for bad input; 2 for a wrong call; or 143 after SIGTERM."""
+    """Runs a command. Returns 0; 1 for bad input; 2 for wrong flags; or 143 after SIGTERM."""
     if sys.stdout is None:  # It was closed, as by `>&-`, and its number must not go to a data file.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.stdout = os.fdopen(1, "w")
@@ -70,25 +84,24 @@ def _drop_output() -> None:
 
 def _run(args: list[str]) -> int:
     lines = [f"  tpuinput {name:11}{usage:17}{does}" for name, (usage, does) in _COMMANDS.items()]
-    overview = "\n".join(["Usage:", *lines, "`tpuinput COMMAND --help` lists a command's flags."])
+    overview = "\n".join(["Usage:", *lines, "`tpuinput COMMAND --help` describes a command."])
     if args[:1] == ["--version"]:
         print(f"tpuinput {__version__}")
         return 0
     if args and args[0] in (*_HELP, "help"):
-        print(f"Checks, splits and packs embedding input for TPUs.\n\n{overview}")
+        print(_ABOUT, overview, _NOTES, sep="\n\n")
         return 0
     if not args or args[0] not in _COMMANDS:
         wrong = f'There is no command "{args[0]}".{suggest(args[0], _COMMANDS)}' if args else ""
         raise UsageError(f"{wrong or 'Give a command.'}\n{overview}")
 
-    name, (operands, does) = args[0], _COMMANDS[args[0]]
+    name, (operands, _) = args[0], _COMMANDS[args[0]]
     command, options = command_of(name)
     if "runner" in options and "--" in args and any(arg.startswith("--runner") for arg in args):
         args, options["beam_flags"].value = args[: args.index("--")], args[args.index("--") + 1 :]
     usage = f"Usage: tpuinput {name} {operands} [flags]"
     if any(arg in _HELP for arg in args):
-        described = [_described(options[key]) for key in options if options[key].help]
-        print("\n".join([usage, "", does, "", *described]))
+        show_help(usage, command.HELP, options)
         return 0
     try:
         end = args.index("--") if "--" in args else len(args)
@@ -105,24 +118,19 @@ def _run(args: list[str]) -> int:
 def command_of(name: str) -> tuple[ModuleType, flags.FlagValues]:
     # Not absl's global flags: a program that calls `main` may have flags of these names.
     options = flags.FlagValues()
-    flags.DEFINE_string("tpu", None, "A TPU such as v5p-32, in place of the config's.", options)
-    for key, what in (
-        ("global_batch_size", "The rows of one step, in place of the config's."),
-        ("num_hosts", "The TPU's hosts, where its name allows several numbers."),
-    ):
+    what = "The TPU type, such as v5p-32 or v6e-16. Default: the config's."
+    flags.DEFINE_string("tpu", None, what, options)
+    for key, what in {
+        "global_batch_size": "The rows of one step, over all hosts. Default: the config's.",
+        "num_hosts": "The number of hosts, for a TPU type that comes in several, such as v6e-8. "
+        "Default: the config's, or else the usual number.",
+    }.items():
         flags.DEFINE_integer(key, None, what, flag_values=options)
     flags.DEFINE_bool("json", False, "Prints the result as JSON.", options)
     # Imported one at a time, so that `check` does not wait for what `profile` needs.
     command = importlib.import_module(f"tpuinput._cli.{name}")
     command.define_flags(options)
     return command, options
-
-
-def _described(flag: flags.Flag) -> str:
-    text = flag.help.partition(";\n")[0]  # absl adds its own words on a flag that repeats.
-    if flag.default and "Default" not in text:
-        text += f" Default {flag.default_unparsed}."
-    return textwrap.fill(f"  --{flag.name:20}{text}", WIDTH, subsequent_indent=" " * 24)
 
 
 def _with_underscores(arg: str) -> str:

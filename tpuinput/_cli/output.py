@@ -1,16 +1,20 @@
-"""Text and tables for a terminal. Names and cells from the user stay plain text."""
+"""Text, tables and help for a terminal. Names and cells from the user stay plain text."""
 
 import io
 import json
+import re
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from absl import flags
 
 from tpuinput._analysis.words import count_of
 from tpuinput._console import printable
 
 WIDTH = 100
+_FLAG_COLUMN = 24
 
 
 class Table(NamedTuple):
@@ -20,6 +24,37 @@ class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     num_names: int = 1
+
+
+class CommandHelp(NamedTuple):
+    """What `--help` prints around a command's flags. The texts are printed as they are written."""
+
+    about: str  # Its first line says what the command lets you do.
+    notes: str  # They follow the flags.
+    example: str  # Lines of shell, which the tests run.
+    groups: Mapping[str, str] | None = None  # By heading, flags' names between spaces.
+
+
+def show_help(usage: str, text: CommandHelp, options: flags.FlagValues) -> None:
+    parts = [text.about.strip(), usage]
+    for heading, names in (text.groups or {"Flags": " ".join(options)}).items():
+        described = (_described(options[name]) for name in names.split() if options[name].help)
+        parts.append("\n".join([f"{heading}:", *described]))
+    example = textwrap.indent(text.example.strip(), "  ")
+    _write("\n\n".join([*parts, text.notes.strip(), f"Example:\n{example}"]))
+
+
+def _described(flag: flags.Flag) -> str:
+    text = flag.help.partition(";\n")[0]  # absl adds its own words on a flag that repeats.
+    text = re.sub(r"^<.*?>: ", "", text)  # absl lists an enum's choices, and so does our text.
+    if not (flag.boolean or "Default:" in text or "Required" in text):
+        text += f" Default: {'none' if flag.default in (None, []) else flag.default_unparsed}."
+    return textwrap.fill(
+        f"  --{flag.name} ".ljust(_FLAG_COLUMN) + text,
+        WIDTH,
+        subsequent_indent=" " * _FLAG_COLUMN,
+        break_on_hyphens=False,
+    )
 
 
 def _write(text: str) -> None:

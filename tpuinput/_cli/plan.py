@@ -1,4 +1,4 @@
-"""`tpuinput plan`: how the batch splits, the stacks, and the memory a chip."""
+"""`tpuinput plan`: how the batch and the tables are split, and the memory per chip."""
 
 import dataclasses
 from typing import Any
@@ -24,6 +24,21 @@ from tpuinput._spec.topology import num_sparsecores, parse_tpu
 
 define_flags = define_memory_flags
 _HOSTS_SHOWN = 4
+
+HELP = output.CommandHelp(
+    about="""
+Shows how a job would be split over a TPU, with no data, framework or TPU.
+
+It prints which rows of a step go to each host and core, each stack with its padding, and the memory
+that the tables take on a chip. A stack is a group of tables that the TPU looks up as one.
+""",
+    notes="""
+Exit codes: 0 for success, 1 for a bad config or limits file, 2 for a wrong command line.
+""",
+    example="""
+tpuinput plan configs/movielens.toml --tpu=v5p-16 --optimizer=adagrad
+""",
+)
 
 
 def run(options: flags.FlagValues, path: str) -> int:

@@ -23,13 +23,74 @@ from tpuinput._storage import objects
 from tpuinput._storage.documents import check_writable, exists, write_document
 from tpuinput._storage.places import Place, shown
 
+HELP = output.CommandHelp(
+    about="""
+Finds the bad ids in your data, and fits the limits that a TPU job is compiled for.
+
+A SparseCore has a fixed room for the ids of a step, which the limits set. profile reads the files
+once, and fits limits such that the chance of any overflow in --steps steps is under 1%, in file
+order or under any shuffle. For a TPU without SparseCores, it only reads and checks.
+""",
+    notes="""
+Columns for each feature:
+  ids, empty, lengths,  After cleaning: the number of ids, the share of rows with none, the range
+  mean, id range        and the mean of the ids in a row, and the smallest and largest id.
+  invalid               Ids that cannot be read, or that are outside the table.
+  truncated             Ids past max_length.
+  wrapped               The share of ids that on_invalid = "mod" folded into the table.
+  unknown               The share of values that are not in the vocabulary.
+
+Columns for each side table:
+  rows with no match    The rows whose key is empty or not in the side table, and their share.
+
+Columns for each stack (a group of tables that the TPU looks up as one):
+  max ids, max unique   The fitted limits, headroom included. The first two are for a partition: the
+  ids, buffer a core    ids that one SparseCore sends to one other in a step.
+  in order, shuffled    The ids/unique ids that a partition needs in file order, and in any shuffle.
+  buffer full           The share of the buffers that holds ids, over all batches.
+  skew                  The load of the busiest SparseCore over the mean load, so 1 is even.
+
+Every fifth batch is also held out, and tested against the needs of the others plus the headroom.
+That shows how uneven the files are in file order. It does not test the limits that are written.
+
+Keys of --json:
+  rows, total_rows, files, packed_batches, steps
+                        Counts. With --sample, rows is less than total_rows.
+  bad_rows, bad_row_errors
+                        The number of skipped rows, and the first five errors. vocabulary,
+                        statistics and prepare have both keys too.
+  features.PATH         ids, empty_rows, min_id, max_id, min_length, mean_length, max_length,
+                        rows_by_length, invalid_ids, truncated_ids, wrapped_ids, unknown_share,
+                        commonest_id, and commonest_id_count, which is a lower bound.
+  joins.NAME            unmatched_rows, unmatched_share, and first_unmatched (where that row is).
+  limits.STACK          The fields of tpuinput.Limits.
+  stacks.STACK          The same fields for the batches that were packed, and under file_order and
+                        shuffled for the whole run with no headroom; entries, buffer_fill, skew.
+  replicate             Null, or advice for replicate_below: below, tables, skew, bytes_per_core,
+                        and the config's other changes, max_lengths and to_unstack.
+  held_out              order, batches, overflowing_batches, overflow_rate.
+  advice, problems      Sentences.
+
+Exit codes: 0 for success, 1 for bad input, 2 for a wrong command line. After a bad id, profile
+still reads to the end, and names each such feature with its first example. It writes no limits.
+""",
+    example="""
+tpuinput profile configs/movielens.toml ratings.csv --tpu=v5p-8 --out=limits.json
+""",
+)
+
 
 def define_flags(options: flags.FlagValues) -> None:
-    flags.DEFINE_string("out", None, "Writes the fitted limits to this JSON file.", options)
-    flags.DEFINE_string("report", None, "Writes an HTML page with charts to this file.", options)
+    what = "The JSON file for the fitted limits, which check, train and launch take as --limits."
+    flags.DEFINE_string("out", None, what, options)
+    what = "The HTML file for a report with charts. The page has no scripts and fetches nothing."
+    flags.DEFINE_string("report", None, what, options)
     define_limit_flags(options)
     define_runner_flags(options)
-    what = "Reads only so many rows, from all over the files."
+    what = (
+        "Reads only this many rows, from up to 64 places all over the files. A sample can miss a "
+        "burst or a very long row, so `tpuinput check` warns of such limits. Default: all rows."
+    )
     flags.DEFINE_integer("sample", None, what, flag_values=options)
 
 

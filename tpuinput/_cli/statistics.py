@@ -9,10 +9,31 @@ from tpuinput._analysis.words import count_of
 from tpuinput._cli import output
 from tpuinput._cli.target import define_runner_flags
 
+HELP = output.CommandHelp(
+    about="""
+Lets you standardize dense columns and bucket numbers by quantile, by measuring them in one pass.
+
+It writes the JSON file that the config names as statistics under [data]. dense_transform =
+"standard" and a feature's quantiles need that file. Write it once, and keep it with the model.
+""",
+    notes="""
+Every row of the files counts, including any that --holdout later holds out. Missing values do not.
+
+Exit codes: 0 for success, 1 for bad input, 2 for a wrong command line.
+""",
+    example="""
+echo 'data = { dense = ["timestamp"], dense_transform = "standard", statistics = "stats.json" }
+      tables.users = { vocabulary_size = 611, dim = 16 }
+      features.userId = { table = "users" }' > job.toml
+tpuinput statistics job.toml ratings.csv
+""",
+)
+
 
 def define_flags(options: flags.FlagValues) -> None:
     del options.global_batch_size, options.num_hosts, options.tpu
-    flags.DEFINE_bool("overwrite", False, "Replaces an existing file.", options)
+    what = "Replaces an existing file. A checkpoint refuses other figures than it was trained with."
+    flags.DEFINE_bool("overwrite", False, what, options)
     define_runner_flags(options)
 
 

@@ -30,22 +30,30 @@ def load_target(options: flags.FlagValues, path: str) -> Target:
 
 
 def define_memory_flags(options: flags.FlagValues) -> None:
-    optimizers = ", ".join(OPTIMIZER_SLOTS)
-    flags.DEFINE_enum("optimizer", "sgd", list(OPTIMIZER_SLOTS), "", options)
-    options["optimizer"].help = f"For its state: {optimizers}. Default sgd."
-    flags.DEFINE_multi_string("limits", [], "", options)
-    options["limits"].help = "A limits file from profile --out. Repeat the flag to merge several."
+    what = f"The tables' optimizer, whose state counts as memory: {', '.join(OPTIMIZER_SLOTS)}."
+    flags.DEFINE_enum("optimizer", "sgd", list(OPTIMIZER_SLOTS), what, options)
+    what = (
+        "A limits file from `tpuinput profile --out`. Repeat the flag to merge several files to "
+        "the largest of each limit."
+    )
+    flags.DEFINE_multi_string("limits", [], what, options)
 
 
 def define_limit_flags(options: flags.FlagValues) -> None:
-    what = "The fraction added to each limit, as room for drift. Default 0.1."
+    what = "The fraction added to each limit, as room for data that drifts."
     flags.DEFINE_float("headroom", 0.1, what, flag_values=options)
-    what = f"The steps of the run that the limits must hold for. Default {STEPS}."
+    what = (
+        "The number of training steps that the limits must hold for. Limits grow only with its "
+        "logarithm, so round it up."
+    )
     flags.DEFINE_integer("steps", STEPS, what, flag_values=options)
 
 
 def define_runner_flags(options: flags.FlagValues) -> None:
-    what = "An Apache Beam runner, such as DataflowRunner. Its flags go last, after --."
+    what = (
+        "Runs on this Apache Beam runner, such as DataflowRunner. It needs tpuinput[beam]. Put "
+        "Beam's flags last, after a bare --. Default: this process does the work."
+    )
     flags.DEFINE_string("runner", None, what, options)
     flags.DEFINE_multi_string("beam_flags", [], "", options)
     options["beam_flags"].help = ""  # It holds what follows --.

@@ -10,11 +10,43 @@ from tpuinput._analysis.words import count_of, percent
 from tpuinput._cli import output
 from tpuinput._cli.target import define_runner_flags
 
+HELP = output.CommandHelp(
+    about="""
+Gives each value in your data its own row of a table, where hashing would make some share one.
+
+It counts the values of each table that has vocabulary = "FILE" in the config. It writes FILE, with
+one value a line, and their counts to FILE.counts. No file is replaced until all have been written.
+""",
+    notes="""
+Columns of the result:
+  values, added   The lines of the vocabulary, and how many of them this run added.
+  unknown         The share of the data's values that are not in the vocabulary.
+  skew            The load of the busiest SparseCore over the mean load, so 1 is even. In brackets
+                  is the skew that a vocabulary sorted by count would have.
+  held out        Both figures for every fifth row, under a vocabulary of the other rows. They show
+                  what to expect of new data.
+
+Exit codes: 0 for success, 1 for bad input, 2 for a wrong command line.
+""",
+    example="""
+tpuinput vocabulary configs/movielens_vocabulary.toml ratings.csv --tpu=v5p-128
+""",
+)
+
 
 def define_flags(options: flags.FlagValues) -> None:
     del options.global_batch_size, options.num_hosts
-    flags.DEFINE_bool("extend", False, "Keeps every existing id, and adds new values.", options)
-    flags.DEFINE_bool("overwrite", False, "Replaces existing files, and so their ids.", options)
+    options["tpu"].help = (
+        "The TPU type, such as v5p-128, over whose SparseCores the ids are balanced. Smaller "
+        "slices are then balanced too, so give the largest that you may use. Default: the config's."
+    )
+    what = (
+        "Keeps every existing id and adds the new values after them, so that a trained table stays "
+        "valid. It adds to the old counts, so give it only new data files."
+    )
+    flags.DEFINE_bool("extend", False, what, options)
+    what = "Replaces existing vocabulary files. The ids change, so old checkpoints no longer match."
+    flags.DEFINE_bool("overwrite", False, what, options)
     define_runner_flags(options)
 
 
