@@ -69,13 +69,27 @@ def test_a_damaged_list_does_not_hide_the_newest(train, trained, job_files, fold
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(
     train, trained, job_files, folder, capsys
 ):
-    for name, flags in [("ckpt-64.data-00000-of-00001", ["--eval_only"]), ("ckpt-64.index", [])]:
-        shutil.copytree(trained[0], folder, dirs_exist_ok=True)
-        (folder / name).write_bytes((folder / name).read_bytes()[:-40])
-        train(*job_files, *RUN, *flags, f"--model_dir={folder}")
-        said = capsys.readouterr().err
-        assert 'ckpt-64" is damaged' in said and "ckpt-32: the end of epoch 1" in said
+    (index := folder / "ckpt-64.index").write_bytes(index.read_bytes()[:-40])
+    train(*job_files, *RUN, f"--model_dir={folder}")
+    said = capsys.readouterr().err
+    assert 'ckpt-64" is damaged' in said and "ckpt-32: the end of epoch 1" in said
     assert_same_weights(folder, trained[0], tolerance=1e-6)
+
+
+def test_only_resuming_takes_an_older_model_for_a_damaged_one(train, job_files, folder, tmp_path):
+    (data := folder / "ckpt-64.data-00000-of-00001").write_bytes(data.read_bytes()[:-40])
+    config, rows, model_dir = *job_files, f"--model_dir={folder}"
+    for arguments in [
+        (rows, *RUN, model_dir, "--eval_only"),
+        (rows, *RUN, f"--warm_start={folder}"),
+        (model_dir, f"--predict={rows}"),
+        (model_dir, f"--export={tmp_path}/exported"),
+    ]:
+        with pytest.raises(tpuinput.SpecError, match=r'ckpt-64" is damaged.*ckpt-32", an older'):
+            train(config, *arguments)
+    for path in folder.glob("ckpt-64.*"):
+        path.unlink()
+    assert train(config, rows, *RUN, model_dir, "--eval_only")["step"] == 32
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(train, job_files, folder):

@@ -113,7 +113,7 @@ def test_a_checkpoint_goes_to_sparsecores_and_back(train, trained, job_files, tm
     loaded = with_fitted_limits(loaded_job(*job_files, *RUN, "--strategy=tpu"))
     with stand_in.strategy(4, "V2", 4).scope():
         on_tpu = model.TfRankingModel(loaded)
-    path, record = checkpoints.TfCheckpoints(str(trained[0])).newest()
+    path, record, _ = checkpoints.TfCheckpoints(str(trained[0])).newest()
     moved = checkpoints.TfCheckpoints(str(tmp_path))
     moved.attach(on_tpu.state(), path)
     saved = weights_in(trained[0])

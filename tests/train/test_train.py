@@ -91,6 +91,14 @@ def test_a_raw_timestamp_is_refused_with_a_remedy_that_works(train, tmp_path):
     assert train(written(tmp_path, f"{text}data.{remedy}", "job.toml"), rows)["rmse"] < 2
 
 
+@pytest.mark.parametrize("flag", ["--model_dir", "--warm_start"])
+def test_huge_dense_values_cannot_ruin_a_trained_model(train, trained, job_files, tmp_path, flag):
+    folder = shutil.copytree(trained[0], tmp_path / "run")
+    rows = written(tmp_path, "user,tags,tag_weights,seen,age,label\n" + "1,,,,1.7e9,2\n" * 64)
+    with pytest.raises(tpuinput.BatchError, match=r'^Dense column "age" .* correct the values'):
+        train(job_files[0], rows, *RUN, "--epochs=3", f"{flag}={folder}")
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

@@ -1,4 +1,13 @@
-"""--model=MODULE:NAME: finds the user's module, and calls what it names."""
+"""--model=MODULE:NAME: finds the user's module, and calls what it names.
+
+NAME is a class or function. It gets those of `num_outputs`, `num_dense`, `embedding_shapes`,
+`sequence_shapes` and in JAX `rngs` that it has a parameter for. The model that it gives is called
+on one dict, and with `training` if it takes that. The dict has "embeddings", "dense" and "mask",
+and with histories "lengths" and "sequences". The model returns `[batch, num_outputs]`, or `[batch]`
+for one label: a logit for a binary label, and otherwise the label itself.
+
+A Keras layer's regularization losses are added to the loss. Values from Flax's `sow` are ignored.
+"""
 
 import contextlib
 import functools

@@ -52,7 +52,7 @@ class Backend(Protocol):
         """Makes the model, from `path` if `newest` last found one. `warm` lets tables grow."""
 
     def recompile(self, job: Job, path: str | None) -> None:
-        """Goes on under the job's limits. `path` is a checkpoint of the model as it is, if any."""
+        """Continues under the job's limits. `path` is a checkpoint of the current model, if any."""
 
     def steps(self, rows: RowSelection) -> StepRunner:
         """Returns a pass over the rows."""

@@ -47,14 +47,14 @@ class Holdout:
         """Returns, for each feature in order, how to undo the growth of its vocabulary."""
 
         def of(source: FeatureSource) -> OldIds | None:
-            words, size = source.vocabulary, self.vocabulary_sizes.get(source.path)
-            if words is None or size is None or size >= words.size:
+            vocabulary, size = source.vocabulary, self.vocabulary_sizes.get(source.path)
+            if vocabulary is None or size is None or size >= vocabulary.size:
                 return None
-            ids = [0 if words.oov_buckets else -1 - (source.spec.padding_id == -1)]
-            if words.oov_buckets > 1:
-                lines = words.lines().split(b"\n")[size:-1]
-                ids = [farmhash.fingerprint64(line) % words.oov_buckets for line in lines]
-            return OldIds(words.oov_buckets + size, np.array(ids, np.int64))
+            ids = [0 if vocabulary.oov_buckets else -1 - (source.spec.padding_id == -1)]
+            if vocabulary.oov_buckets > 1:
+                lines = vocabulary.lines().split(b"\n")[size:-1]
+                ids = [farmhash.fingerprint64(line) % vocabulary.oov_buckets for line in lines]
+            return OldIds(vocabulary.oov_buckets + size, np.array(ids, np.int64))
 
         return list(map(of, sources_of(origin)))
 

@@ -90,7 +90,7 @@ class Pass:
         return totals
 
     def raise_limits(self, checkpoint: str | None) -> None:
-        """Goes on under `raised`. `checkpoint` holds the model as it is, if one does."""
+        """Continues under `raised`. `checkpoint` holds the model as it is, if one does."""
         job, backend = self.raised, self._backend
         assert job is not None
         if backend.chief:

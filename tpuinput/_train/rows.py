@@ -118,7 +118,7 @@ class RowSelection:
             if Place.of(folder).user or Place.of(folder).options:  # They are not to be shown.
                 folder = "<this --model_dir>"
             raise SpecError(
-                f"The checkpoint's epoch cannot go on. {error} To start one from the trained "
+                f"The checkpoint's epoch cannot resume. {error} To start one from the trained "
                 f"weights, pass --warm_start={folder} and a new --model_dir."
             ) from None
 

@@ -84,6 +84,10 @@ class _TrainingRun:
                 "--model_dir of the earlier run."
             )
         if found:
+            if warm or options.eval_only:
+                found.refuse_if_outdated()
+            for problem in found.damage:
+                self.tell(f"warning: {problem}. Training resumes from the one before it.")
             job = compatibility.adopted(backend.job, found.record)
             (compatibility.check_warm_start if warm else compatibility.check_resuming)(found, job)
             backend.job = leaks.with_holdout_of(job, found.record, warm=warm, quiet=not self.chief)
@@ -99,7 +103,7 @@ class _TrainingRun:
             self._saved = None if grows else found.path
             backend.job = limits.with_remembered(backend.job, self.record.limits)
             if backend.job.raised_limits:
-                self.tell("going on with the limits that an earlier run raised")
+                self.tell("resuming with the limits that an earlier run raised")
         if found:
             last = leaks.last_period_of(backend.job, found.record, warm=warm)
             self.record = dataclasses.replace(self.record, last_period=last)
@@ -148,6 +152,8 @@ class _TrainingRun:
             f"training a {self.job.task} model: {plan.global_batch_size} rows a "
             f"step, {plan.per_host_batch_size} a host, {plan.per_core_batch_size} a core"
         )
+        if self.options.split == "files":
+            self.tell("the metrics will be of the training rows. For others, pass --holdout.")
         with contextlib.closing(Scalars(self.backend, self.record.step)) as scalars:
             while self.record.epoch < self.options.epochs:
                 self._train_epoch(scalars)
@@ -162,7 +168,7 @@ class _TrainingRun:
         epoch, backend = self.record.epoch - 1, self.backend
         rows = RowSelection.for_training(self.job, epoch, ended)
         if rows.listed(backend.process_index, backend.agree).reader().num_steps > ended["step"]:
-            self.tell(f"going on with the files that have arrived since epoch {epoch + 1} ended")
+            self.tell(f"continuing with the files that have arrived since epoch {epoch + 1} ended")
             self.record = dataclasses.replace(
                 self.record, epoch=epoch, epoch_step=ended["step"], reader=ended, ended_reader=None
             )
@@ -278,6 +284,6 @@ class _TrainingRun:
         else:
             self._save(scalars)
             folder = shown(self.options.model_dir or "")
-            saved = f'It is saved in "{folder}", and the same command goes on.'
+            saved = f'It is saved in "{folder}", and the same command resumes.'
             outcome = saved if step else "There is nothing to save."
         raise StoppedError(f"stopped by SIGTERM at step {step}. {outcome}")

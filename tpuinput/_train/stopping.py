@@ -1,4 +1,10 @@
-"""SIGTERM, as at a preemption. It is only noted, and all processes act on it at the same step."""
+"""SIGTERM, as at a preemption. It is only noted, and all processes act on it at the same step.
+
+It is enough that one process gets the signal, and a second signal changes nothing. In training, the
+trainer saves within about two seconds, or one step if that is longer. It finishes a save that is
+under way. In an evaluation it exits with no metrics, since the epoch is already saved. While it
+starts, fits limits or compiles, it exits within 2 seconds, or 20 if it is one of several processes.
+"""
 
 import contextlib
 import os

@@ -1,1 +1,1 @@
-"""What a checkpoint says about its run, and what must not change when the run goes on."""
+"""What a checkpoint says about its run, and what must not change when the run resumes."""

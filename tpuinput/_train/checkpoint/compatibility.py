@@ -1,4 +1,12 @@
-"""What gives a checkpoint's weights their meaning, and so must not change when a run goes on."""
+"""Refuses to resume a checkpoint under settings that would give its weights another meaning.
+
+Refused: other tables, features, dense columns, labels, --holdout, --task, --hidden_units or
+--model; any rule that would change an id; and any change to the events that a history holds.
+
+Allowed: a table that has grown with each old id in its row; relaxing a rule that used to raise,
+such as `on_invalid`; and other hosts, batch size, limits, --epochs or --learning_rate. The reader's
+state decides which changes to the files are allowed in the middle of an epoch.
+"""
 
 import dataclasses
 import re
@@ -48,7 +56,7 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
     data, sources = job.origin.data, job.origin.sources
     hashes = any(source.reads_words for source in sources.values()) or bool(used_joins(job.origin))
     histories = _rules_of_histories(job.origin)
-    hashes |= bool(histories)  # Their users are words, as the keys of a join are.
+    hashes |= bool(histories)  # Their users are strings, as the keys of a join are.
     has_times = any(source.time_part for source in sources.values())
     of_data = _stored(data, "label", "sample_weight", "columns", "decimal")
     of_data["dense_transform"] = _transforms_of(data)
@@ -57,7 +65,7 @@ def _rules_of(job: Job) -> dict[str, dict[str, Any]]:
     # What a side table holds may change, as the rows of a new day do.
     for join in used_joins(for_serving(job.origin)):
         of_data[f"key of [joins.{join.name}]"] = dict(zip(join.keys, join.side_keys, strict=True))
-    # Where nothing is hashed, any other word stopped the run, and so trained nothing.
+    # Where nothing is hashed, any other string stopped the run, and so trained nothing.
     readable = r"[\da-fA-F.+-]+" + r"|\d{4}.*" * has_times
     missing = (word for word in data.missing if hashes or re.fullmatch(readable, word))
     of_data["missing"] = sorted(missing)
@@ -131,7 +139,7 @@ def adopted(job: Job, saved: RunRecord) -> Job:
 
 
 def _under_rules_of(job: Job, version: int) -> Job:
-    """A model goes on under the rules for values that it was trained with."""
+    """A model resumes under the rules for values that it was trained with."""
     config, data = job.config, job.origin.data
     if data.rules_version == version:
         return job
@@ -181,7 +189,7 @@ def check_warm_start(found: FoundCheckpoint, job: Job) -> None:
 
 
 def check_resuming(found: FoundCheckpoint, job: Job) -> None:
-    """A run that trains may go on with tables that have grown."""
+    """A run that trains may resume with tables that have grown."""
     training, larger = not job.options.eval_only, _grown(found.record, job)
     remedy = "Change it back, or use another --model_dir."
     if not training and larger != found.record and not _changed_settings(larger, record_of(job)):
@@ -196,10 +204,10 @@ def has_grown(saved: RunRecord, job: Job) -> bool:
 
 
 def check_unchanged(found: FoundCheckpoint, job: Job, *, training: bool, remedy: str) -> None:
-    """Refuses to go on from a checkpoint of another model, other ids or another held-out split."""
-    (path, saved), now = found, record_of(job)
+    """Refuses a checkpoint of another model, other ids or another held-out split."""
+    path, saved, now = found.path, found.record, record_of(job)
     # A module may move, so only the name counts. Its variables are compared when they are loaded.
-    # The checkpoint's is not taken by itself, since a stored file must not decide what code runs.
+    # The checkpoint's is not used by default, since a stored file must not decide what code runs.
     models = [record.settings.get(_MODEL, "") for record in (saved, now)]
     if len({model.rpartition(":")[2] for model in models}) > 1:
         how = f"--model={models[0]}. Pass that" if models[0] else "no --model. Leave it out"
@@ -226,7 +234,7 @@ def check_unchanged(found: FoundCheckpoint, job: Job, *, training: bool, remedy:
         new = now.rules.get(place, {})
         for key, then in (dict.fromkeys(_IF_SET_KEYS & new.keys()) | old).items():
             applies = training or key not in _FORMAT_KEYS
-            if applies and then != new.get(key) and not _only_takes_more(key, old, new):
+            if applies and then != new.get(key) and not _only_relaxes(key, old, new):
                 raise refuse(f"{place}: {key}", repr(then), repr(new.get(key)))
 
 
@@ -235,8 +243,8 @@ def _changed_settings(saved: RunRecord, now: RunRecord) -> list[str]:
     return sorted(name for name in names if saved.settings.get(name) != now.settings.get(name))
 
 
-def _only_takes_more(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Tells a change that errors advise, which leaves every row that was trained on as it was."""
+def _only_relaxes(key: str, old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Tells whether a change only accepts rows that were errors, and alters no trained row."""
     if key in ("on_invalid", "truncate"):
         return old[key] == "error" and (key == "on_invalid" or _is_no_shorter(old, new))
     if key == "max_length":

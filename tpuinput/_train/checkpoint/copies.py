@@ -1,4 +1,14 @@
-"""Copies of a checkpoint on this machine's disk, for a store that only Arrow's client reaches."""
+"""Copies of a checkpoint on this machine's disk, for a bucket that only Arrow's client reaches.
+
+With a plain gs:// URI, the weights travel straight between the hosts and the bucket. With s3://, or
+any URI with credentials or options, the frameworks' clients would not find the same place. The
+weights then pass through each host's temporary folder, which needs room for a whole checkpoint to
+resume; TMPDIR moves it. A TensorFlow job on several TPU hosts refuses such a URI.
+
+When a bucket answers 429 or 503, or drops a connection, the trainer retries for about two minutes,
+or in TensorFlow about six. It then exits with the object and the cause, and the checkpoint before
+stays the newest. It never mistakes such a failure for a damaged or missing checkpoint.
+"""
 
 import contextlib
 import tempfile

@@ -1,4 +1,17 @@
-"""Keeps the rows that a checkpoint was trained on out of those that are held out."""
+"""Keeps the rows that a checkpoint was trained on out of those that are held out.
+
+Checkpoints of formats 1 and 2, and prepared folders of version 1, hold rows out by their ids. Raw
+files and prepared data can then hold out different rows, so such a run accepts only the kind that
+it was trained on. Those formats do not record the kind. It is known in the middle of an epoch, and
+does not matter if both kinds hold out the same rows. They may differ if a feature of one id has an
+empty row, or under `on_invalid`, `truncate`, or a `padding_id` other than 0. The run is then
+refused until it gets --trained_on=raw or --trained_on=prepared, which the next checkpoint records.
+
+For --holdout_periods, a checkpoint records the last period of its training files, and a warm start
+inherits that. Holding out that period or an earlier one is refused. A checkpoint up to format 5, or
+one trained with another --order_by or period length, cannot tell, and needs
+--trained_on=other_rows.
+"""
 
 import dataclasses
 
@@ -52,7 +65,7 @@ def with_holdout_of(job: Job, saved: RunRecord, *, warm: bool, quiet: bool) -> J
         return job
     then, is_prepared = saved.holdout, bool(job.config.prepared_from)
     if not then.columns and then.prepared is None:
-        # In the middle of an epoch, the reader's state takes no files but the run's own.
+        # In the middle of an epoch, the reader's state accepts only the run's files.
         if saved.reader and saved.epoch < options.epochs and not (warm or options.eval_only):
             then = dataclasses.replace(then, prepared=is_prepared)
         elif options.trained_on in ("raw", "prepared"):

@@ -1,4 +1,12 @@
-"""What a checkpoint says about its run, and which one a run goes on from."""
+"""What a checkpoint records about its run, and which checkpoint a run resumes from.
+
+A checkpoint holds the weights, the optimizer's state and the position in the input, so a run that
+is killed at any moment ends with the weights of an unbroken one. The exception is a Keras model
+with dropout: tf-keras saves no random state, so a resumed run drops other units.
+
+Each checkpoint is read in full before it is used. A run that resumes training skips a damaged one,
+and trains its steps again. Anything else refuses, since it would use an older model.
+"""
 
 import contextlib
 import dataclasses
@@ -75,10 +83,20 @@ def _added_in_format_3(rules: dict[str, dict[str, Any]]) -> dict[str, Any]:
 class FoundCheckpoint(NamedTuple):
     path: str  # As it may be shown.
     record: RunRecord
+    damage: tuple[str, ...] = ()  # What is wrong with each newer checkpoint.
+
+    def refuse_if_outdated(self) -> None:
+        """Only a run that trains the lost steps again may use an older checkpoint."""
+        if self.damage:
+            raise SpecError(
+                f'{self.damage[0]}. The newest intact checkpoint is "{self.path}", an older model. '
+                "Copy the damaged one again, or rerun its training command to redo the lost steps. "
+                "To use the older model, delete the newer checkpoints' files."
+            )
 
 
 class DamageError(Exception):
-    """A checkpoint's own files are wrong or missing. A store that fails is never this."""
+    """A checkpoint's files are wrong or missing. A failure of the storage is never this."""
 
 
 def steps_in(folder: Place, names: Sequence[str], framework: str) -> list[int]:
@@ -108,7 +126,7 @@ def as_damage(*kinds: type[Exception]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def dispensable(place: Place, what: str) -> Iterator[None]:
-    """Only warns if the store fails, for work that the next save does again."""
+    """Only warns if the storage fails, for work that the next save does again."""
     try:
         with objects.naming(place, what):
             yield
@@ -129,16 +147,14 @@ def newest_whole(
             reason = str(error)[:300]
             problems.append(f'"{place}" is damaged, or is not a checkpoint of ours ({reason})')
             continue
-        for problem in problems:
-            tell(f"warning: {problem}. Going on from the one before it.")
-        return FoundCheckpoint(str(place), record)
+        return FoundCheckpoint(str(place), record, tuple(problems))
     if problems:
         raise none_whole(problems[0])
     return None
 
 
 def none_whole(problem: str) -> SpecError:
-    """Returns the error for a folder that had checkpoints, and has none to go on from."""
+    """Returns the error for a folder that had checkpoints, and has none to resume from."""
     return SpecError(
         f"{problem}, and no earlier one is whole. Copy it again, or use another --model_dir."
     )

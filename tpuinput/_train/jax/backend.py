@@ -44,7 +44,7 @@ def jax_backend(job: Job) -> "JaxBackend":
         rehearsal.trace(job)
         if topology.num_hosts != real.num_hosts:
             tell(
-                f"left out: the rows are read as by {topology.num_hosts} host(s), so the "
+                f"left out: the rows are split over {topology.num_hosts} host(s), so the real "
                 f"{real.num_hosts} would get other batches. `launch --local=N` runs several."
             )
     return JaxBackend(job.with_plan(topology=topology), mesh)

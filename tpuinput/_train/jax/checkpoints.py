@@ -42,7 +42,7 @@ class JaxCheckpoints:
         self._copy: tempfile.TemporaryDirectory[str] | None = None
 
     def newest(self, plan: Plan | None = None) -> FoundCheckpoint | None:
-        """Given the model's plan, it reads the state too, and so passes over a damaged one."""
+        """Given the model's plan, it reads the state too, and so skips a damaged one."""
         with _together(self._run, " cannot be read"):
             folders = commits.committed(self._run, quiet=not self._is_chief)
         return records.newest_whole(folders, functools.partial(self._read, plan))
@@ -74,7 +74,7 @@ class JaxCheckpoints:
             with records.as_damage(ValueError, LookupError, TypeError):
                 is_old = "places" in about
                 record = RunRecord.from_dict((about if is_old else verified(about))["record"])
-            # Orbax reads the old formats, and does not tell a store's failure from damage.
+            # Orbax reads the old formats, and does not tell a bucket's failure from damage.
             path = None if is_old and not folder.is_local else direct_path(folder)
             if not path:
                 self._copy = copies.downloaded(folder, objects.files_in(folder))
@@ -101,7 +101,7 @@ def _damage_of_arrays() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _together(place: Place, what: str) -> Iterator[None]:
-    """Waits for every process to end the block. If the store fails one, none goes on."""
+    """Waits for every process to end the block. If the storage fails for one, all raise."""
     problem: Exception | None = None
     try:
         with objects.naming(place, what):

@@ -2,6 +2,8 @@
 
 Nothing is renamed, so a disk, a bucket and a mounted bucket all work alike. Orbax's own code is not
 used for this. It asks about the bucket itself, and takes some failures for a missing file.
+
+A checkpoint counts once it has its `commit_success.txt`, so a copy of one needs that file too.
 """
 
 import json
@@ -31,7 +33,7 @@ def committed(run: Place, quiet: bool) -> list[Place]:
     with objects.naming(run, " cannot be read"):
         folders = {one: _is_cut_short(one) for _, one in _folders_in(run)}
     for folder in filter(folders.get, () if quiet else folders):
-        tell(f'passing over "{folder}", whose save or removal has not finished')
+        tell(f'skipping "{folder}", whose save or removal has not finished')
     return [folder for folder in folders if not folders[folder]]
 
 

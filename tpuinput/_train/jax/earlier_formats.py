@@ -15,7 +15,7 @@ from tpuinput.jax._checkpoint.layout import TablePlace
 
 
 class StateByPlace:
-    """A checkpoint's state: the arrays as they lay on the devices, and each table's place."""
+    """A checkpoint's state: the arrays as the devices held them, and each table's place."""
 
     def __init__(self, path: str, name: str, mesh: Mesh, places: dict[str, list[int]]) -> None:
         def spread(array: ocp.metadata.ArrayMetadata) -> jax.ShapeDtypeStruct:

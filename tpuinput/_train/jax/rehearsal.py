@@ -1,4 +1,11 @@
-"""The first part of a rehearsal: would the TPU take the job's steps?"""
+"""The first part of --rehearse in JAX: would the TPU accept the job's steps?
+
+It lowers both steps for the whole slice, and with the `compile` extra gives the training step to
+the TPU's compiler. `backend.py` then trains on the emulator, with one device for each core. Past 64
+cores, or with tables that this machine cannot hold, it packs one epoch and trains nothing.
+Processes stand for hosts, so if --local equals the number of hosts, each gets the batches of its
+host.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""How the model's tables lie on the devices, and lookups that need no SparseCore."""
+"""How the model's tables are split over the devices, and lookups that need no SparseCore."""
 
 import jax
 import jax.numpy as jnp

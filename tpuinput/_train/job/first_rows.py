@@ -1,4 +1,4 @@
-"""What the first rows of a job's files tell: the task, the dense widths, and some mistakes."""
+"""Reads a job's first rows, to find the task, the dense widths, and some mistakes."""
 
 import dataclasses
 import warnings
@@ -81,8 +81,13 @@ def widths_in(config: Config, files: Sequence[str]) -> tuple[int, ...]:
 
 
 def _check_scale(job: Job, advice: list[str]) -> None:
-    # A user's model may scale its input, and a checkpoint's config may no longer change.
-    if advice and not job.options.model and not framework_of_checkpoints(job.options):
+    """Refuses dense values that would ruin the built-in model. A user's may scale its input."""
+    if advice and not job.options.model:
+        if framework_of_checkpoints(job.options):
+            advice[-1] += (
+                " A checkpoint's config cannot change, so that takes a new --model_dir and no "
+                "--warm_start. To keep this model, correct the values in the files instead."
+            )
         raise BatchError("\nerror: ".join(advice))
     for message in advice:
         tell(f"warning: {message}")

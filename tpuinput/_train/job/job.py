@@ -45,7 +45,7 @@ class Job:
     names_split: bool = False  # Whether the config has `split_by`.
     tpu: str = ""  # The slice that it runs on, or is rehearsed for.
     found_types: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of its sequences.
-    found_widths: tuple[int, ...] = ()  # Of `origin`'s dense columns, once a file has told.
+    found_widths: tuple[int, ...] = ()  # Of `origin`'s dense columns, once a file is read.
     raised_limits: bool = False  # Whether a batch has passed the limits that it fitted itself.
     time_split: TimeSplit | None = None  # Under --holdout_periods, once the files are listed.
 
@@ -72,7 +72,7 @@ class Job:
 
     @property
     def typed_origin(self) -> Config:
-        """Is `origin`, with the `sequence_types` that the files have told."""
+        """`origin`, with the `sequence_types` that were found in the files."""
         return with_sequence_types(self.origin, self.found_types)
 
     @property

@@ -74,7 +74,7 @@ def raised_for(job: Job, batches: Iterable[tuple[Any, Array]], agree: Agree) -> 
 
 
 def changes(before: Plan, after: Plan) -> str:
-    """Words how the limits of a plan were raised."""
+    """Describes how the limits of a plan were raised."""
     stacks = []
     for name, old, new in zip(before.stacks, _numbers(before), _numbers(after), strict=True):
         raised = [f"{key} {a} to {b}" for key, a, b in zip(_KEYS, old, new, strict=True) if a < b]
@@ -114,7 +114,7 @@ def advising(job: Job) -> Iterator[None]:
             split = ', or set on_overflow = "split" and layout = "contiguous" in the config'
             raise CapacityError(
                 "The limits were raised to hold a large batch, and now the job does not fit the "
-                f"hardware. To go on, use a smaller --global_batch_size{split * may_split}. Or "
+                f"hardware. Use a smaller --global_batch_size{split * may_split}. Or "
                 "start a new model, with a max_length and a truncate rule on the long features. "
                 f"The cause: {str(error)[:1000]}"
             ) from None

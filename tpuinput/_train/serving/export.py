@@ -1,4 +1,16 @@
-"""--export: the tables in the order of their ids, the model above them, and its config."""
+"""--export: the tables in the order of their ids, the model above them, and its config.
+
+- `export.json`: the format's version, the step, the task, the labels, any --model, and each table's
+  files and combiner. In a bucket it arrives last.
+- `config.toml`: the features, as a config that names only files in this folder.
+- `statistics.json` and `joins/*.arrow`: the statistics, and the used columns of each side table.
+- `tables/NAME.npy`: a table, with no stacking or padding.
+- `tables/NAME.txt`: its vocabulary, if it has one. Line `i` is row `oov_buckets + i`.
+- `saved_model/`, from TensorFlow: the whole model, with its parsing and vocabularies.
+- `tower.npz`, from JAX: the variables above the embeddings, by their paths in Flax. Those that are
+  not parameters start with their collection, as in `batch_stats/`, or in NNX with `state/`.
+- `programs.npz`, from JAX with --model: that model as programs of `jax.export`.
+"""
 
 import json
 import urllib.parse
@@ -35,11 +47,11 @@ def write(trained: TrainedModel, target: str) -> None:
             stem = f"{TABLES}/{urllib.parse.quote(table.name, safe='')}"
             np.save(folder / f"{stem}.npy", trained.table(table.name))
             entry: dict[str, str | int] = {"rows": f"{stem}.npy", "combiner": table.combiner}
-            if words := job.origin.vocabularies.get(table.name):
+            if values := job.origin.vocabularies.get(table.name):
                 vocabularies[table.name] = f"{stem}.txt"
-                (folder / f"{stem}.txt").write_bytes(words.lines())
-                entry |= {"vocabulary": f"{stem}.txt", "oov_buckets": words.oov_buckets}
-                entry["vocabulary_digest"] = words.digest
+                (folder / f"{stem}.txt").write_bytes(values.lines())
+                entry |= {"vocabulary": f"{stem}.txt", "oov_buckets": values.oov_buckets}
+                entry["vocabulary_digest"] = values.digest
             tables[table.name] = entry
         for name, content in config_files(job.typed_origin, job.widths, vocabularies).items():
             (folder / name).parent.mkdir(exist_ok=True)

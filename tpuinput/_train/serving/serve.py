@@ -32,6 +32,7 @@ def job_to_serve(job: Job, found: FoundCheckpoint | None) -> tuple[Job, FoundChe
     if not found:
         folder = shown(job.options.model_dir or "")
         raise SpecError(f'"{folder}" holds no checkpoint.')
+    found.refuse_if_outdated()
     job, size = compatibility.adopted(job, found.record), job.plan.global_batch_size
     job = dataclasses.replace(
         job,

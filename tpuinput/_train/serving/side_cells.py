@@ -17,7 +17,7 @@ _BATCH_SIZE = 2**14
 
 
 def unservable_rows(config: Config) -> Iterator[str]:
-    """Training need not have met them, since only a row that matches one is bad."""
+    """Yields warnings. Training may have missed a bad cell, if no row matched its key."""
     config = with_other_columns(as_stored(for_serving(config)), {})  # Each row is an event too.
     config = with_data(config, on_bad_row="skip", max_bad_rows=1)
     for join, table in side_tables(config).items():
@@ -30,6 +30,6 @@ def unservable_rows(config: Config) -> Iterator[str]:
         if reader.bad_rows:
             yield (
                 f"[joins.{join.name}] has {count_of(reader.bad_rows, 'row')} with a bad cell, and "
-                "the model refuses each request that matches one. Mend the side table, and export "
+                "the model refuses each request that matches one. Fix the side table, and export "
                 f"again. The first: {reader.bad_row_errors[0]}"
             )

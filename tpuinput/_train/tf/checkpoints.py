@@ -1,4 +1,9 @@
-"""Checkpoints: the model, and in the same files the place in the input that it has reached."""
+"""TensorFlow's checkpoints: the model, and in the same files the position in the input.
+
+TensorFlow treats a path with `[` or a backslash as a pattern, so such a checkpoint is restored from
+a temporary copy. It also reports a failing bucket just as it reports damage, so a checkpoint in a
+bucket counts as damaged only once a local copy of it fails too.
+"""
 
 import contextlib
 import json
@@ -119,7 +124,7 @@ class TfCheckpoints:
         return int(found[1]) if found else -1
 
     def _read(self, prefix: Place, names: list[str]) -> RunRecord:
-        """TensorFlow reports a store's failure as it does damage, so our own copy decides."""
+        """TensorFlow reports a bucket's failure as it does damage, so a local copy decides."""
         path = direct_path(prefix) or ""
         if is_direct := bool(path) and matches_itself(path):
             try:

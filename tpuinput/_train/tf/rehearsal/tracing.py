@@ -82,13 +82,13 @@ class _TracedInput(TfInput):
 def _of_one_table(config: Config) -> Config:
     """Returns a config whose joined columns and histories are columns of the rows themselves."""
 
-    def own(source: FeatureSource) -> FeatureSource:
+    def as_row_column(source: FeatureSource) -> FeatureSource:
         if not source.history:
             return source
         weights = f"weights/{source.path}" if source.is_weighted else None
         return FeatureSource(source.path, source.spec, f"ids/{source.path}", "int", "|", weights)
 
-    return with_joins(with_sources(of_rows(config), map(own, sources_of(config))), ())
+    return with_joins(with_sources(of_rows(config), map(as_row_column, sources_of(config))), ())
 
 
 def _one_row(job: Job) -> pa.Table:
