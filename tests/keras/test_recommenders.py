@@ -71,17 +71,6 @@ def test_the_pair_from_dense_cleaning_is_one_argument():
 
 
 @pytest.mark.parametrize(
-    "setting",
-    [{"initializer": tf.ones_initializer()}, {"optimizer": tf.tpu.experimental.embedding.SGD(1)}],
-)
-def test_converting_warns_of_what_a_spec_cannot_hold(setting):
-    embedding = tf.tpu.experimental.embedding
-    config = embedding.FeatureConfig(embedding.TableConfig(10, 2, name="t", **setting))
-    with pytest.warns(UserWarning, match=rf"(?s){next(iter(setting))}.*TPUEmbedding"):
-        tpuinput.tf.from_feature_configs({"f": config})
-
-
-@pytest.mark.parametrize(
     "optimizer", ["adagrad_momentum", tf.tpu.experimental.embedding.AdagradMomentum(0.3)]
 )
 def test_adagrad_momentum_is_taken_and_saved(optimizer, tmp_path):

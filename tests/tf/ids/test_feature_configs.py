@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -48,6 +49,10 @@ def config(name=None, **options):
     return embedding.FeatureConfig(embedding.TableConfig(10, 4, name=name), **options)
 
 
+def with_table(**settings):
+    return embedding.FeatureConfig(embedding.TableConfig(10, 4, **settings))
+
+
 def test_tables_that_look_alike_stay_apart():
     specs = from_feature_configs([config(), config("table_0"), config(max_sequence_length=3)])
     assert [spec.table.name for spec in specs] == ["table_1", "table_0", "table_2"]
@@ -61,6 +66,39 @@ def test_configs_with_no_equivalent():
         ({"a": config(output_shape=[2, 3, 4])}, '"a" has output_shape'),
         ({"a": MOVIES}, '"a" must be a FeatureConfig'),
         ({}, "no configs"),
+        (with_table(initializer=tf.ones_initializer()), "has an initializer.*settings=settings"),
+        (with_table(optimizer=embedding.SGD()), "has an optimizer.*settings=settings"),
+        (with_table(quantization_config=embedding.QuantizationConfig(4, 0, 1)), "quantization"),
     ]:
         with pytest.raises(SpecError, match=words):
             from_feature_configs(wrong)
+
+
+def test_settings_reach_to_feature_configs():
+    ones, fast, slow = tf.ones_initializer(), embedding.SGD(1.0), embedding.SGD(0.25)
+    configs = [with_table(initializer=ones, optimizer=fast), with_table()]
+    features = from_feature_configs(configs, settings=(settings := {"optimizer": slow}))
+    plan = Plan(features, topology_of(), global_batch_size=4)
+    first, second = (one.table for one in to_feature_configs(plan, **settings))
+    assert (first.initializer, first.optimizer, second.optimizer) == (ones, fast, slow)
+    assert second.initializer.get_config() == configs[1].table.initializer.get_config()
+
+
+def test_settings_reach_the_layer():
+    pytest.importorskip("tf_keras")
+    from tpuinput.keras import TPUEmbedding
+
+    configs = {
+        "a": with_table(initializer=tf.ones_initializer(), optimizer=embedding.SGD(1.0), name="a"),
+        "b": with_table(initializer=tf.zeros_initializer(), name="b"),
+    }
+    features = from_feature_configs(configs, settings=(settings := {}))
+    with pytest.raises(SpecError, match='optimizer leaves out "b"'):
+        TPUEmbedding(features, **settings)
+
+    slow = embedding.SGD(0.25)
+    features = from_feature_configs(configs, settings=(settings := {"optimizer": slow}))
+    layer = TPUEmbedding(features, **settings)
+    vectors = layer({"a": np.array([3]), "b": np.array([3])})
+    assert [vectors[name].numpy().tolist() for name in "ab"] == [[[1] * 4], [[0] * 4]]
+    assert [layer.settings.optimizers[name].learning_rate for name in "ab"] == [1.0, 0.25]
