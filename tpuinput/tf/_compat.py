@@ -55,6 +55,8 @@ DefaultStrategies = tuple(
     for version in ("", "V1")
 )
 ShardDataset = private("data.ops.shard_op", "_ShardDataset")
+RepeatDataset = private("data.ops.repeat_op", "_RepeatDataset")
+ZipDataset = private("data.ops.zip_op", "_ZipDataset")
 PerReplica = private("distribute.values", "PerReplica")
 PerReplicaSpec = private("distribute.values", "PerReplicaSpec")
 

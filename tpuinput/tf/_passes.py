@@ -87,7 +87,7 @@ def shared_seeds(dataset: tf.data.Dataset) -> tf.data.Dataset:
     The number is a digest of the seeds that the next passes of the pipeline's noted datasets will
     have, or 0 if there are none.
     """
-    if not (found := [_shared[step] for step in _steps_of(dataset) if step in _shared]):
+    if not (found := [_shared[step] for step in steps_of(dataset) if step in _shared]):
         return _repeated(tf.zeros([], tf.int64))
     return _repeated_result(lambda: tf.add_n([seed + one.next_number() for one, seed in found]))
 
@@ -103,10 +103,11 @@ def note_shorter_first_pass(dataset: tf.data.Dataset) -> None:
 def has_shorter_first_pass(data: Any) -> bool:
     """Tells whether a dataset, or the result of `distribute`, reads from a dataset so noted."""
     datasets = (one for one in _compat.parts_of(data) if isinstance(one, tf.data.Dataset))
-    return any(step in _shorter_first for one in datasets for step in _steps_of(one))
+    return any(step in _shorter_first for one in datasets for step in steps_of(one))
 
 
-def _steps_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+def steps_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """Yields the dataset and every step before it, once each."""
     pending, seen = [dataset], set()
     while pending:
         if id(step := pending.pop()) not in seen:

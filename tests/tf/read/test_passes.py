@@ -62,6 +62,33 @@ def test_an_order_that_is_kept_can_be_split(tmp_path, kind):
     assert ids(kept.take(2)) + ids(kept.skip(2)) == of_read(job, [0], shuffle=True)
 
 
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"shuffle_buffer_size": 8}], ids=str)
+def test_an_order_that_changes_cannot_be_split(tmp_path, options):
+    job = job_in(tmp_path, "csv")
+    dataset = read_dataset(*job, per_host_batch_size=4, **options)
+    cleaned = dataset.apply(clean(job[0].features)).apply(
+        tf.data.experimental.assert_cardinality(8)
+    )
+    for whole in (dataset, cleaned.prefetch(1), dataset.map(as_examples).unbatch().take(20)):
+        with pytest.raises(tpuinput.SpecError, match="reshuffle_each_iteration=False"):
+            whole.skip(2)
+    resumed = dataset.apply(lambda batches: batches.repeat(2)).skip(3)
+    assert ids(resumed) == of_read(job, [0, 1], **options)[3:]
+
+
+def test_distribute_refuses_a_zip_whose_rows_would_not_match(tmp_path):
+    job = job_in(tmp_path, "csv")
+
+    def steps(**options):
+        dataset = read_dataset(*job, per_host_batch_size=4, shuffle=True, **options)
+        branches = (dataset.map(lambda batch: as_examples(batch)[0]) for _ in range(2))
+        return distribute(tf.data.Dataset.zip(*branches), None, global_batch_size=4)
+
+    with pytest.raises(tpuinput.SpecError, match="Two branches of a zip"):
+        steps()
+    np.testing.assert_array_equal(*zip(*steps(reshuffle_each_iteration=False), strict=True))
+
+
 @each_path
 def test_the_largest_seed_is_followed_by_0(tmp_path, kind):
     job = job_in(tmp_path, kind)

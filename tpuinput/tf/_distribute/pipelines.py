@@ -24,6 +24,7 @@ from tpuinput.tf._elements import (
     static_rows,
 )
 from tpuinput.tf._passes import shared_seeds
+from tpuinput.tf._reshuffled import refuse_zipped_passes
 from tpuinput.tf._rows import Component, common_rows, no_rows, pad_rows, with_rows
 from tpuinput.tf._sparsecore.planned import cores_per_replica
 from tpuinput.tf._splitting import Pieces, shards_of, split
@@ -128,6 +129,7 @@ def distribute(
     )
     for source in sources:
         _check_batch_size(source.dataset, layout)
+        refuse_zipped_passes(source.dataset)
     if plan is not None:
         cores = cores_per_replica(plan, strategy)
         if plan.global_batch_size != size:
@@ -222,7 +224,8 @@ def _steps(
     for source in sources:
         with tf.device(source.host.device):
             batches = _full_batches(layout, source.dataset)
-            batches = batches.skip(start) if start else batches
+            # This resumes and splits nothing, so it avoids the `skip` of a `ReshuffledDataset`.
+            batches = tf.data.Dataset.skip(batches, start) if start else batches
             if layout.packing and layout.packing.calls_python:
                 # Hosts that agree on minibatches must pack equally many steps, or one is left
                 # waiting. So they pack only the step that is taken.

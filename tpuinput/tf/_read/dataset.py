@@ -26,6 +26,7 @@ from tpuinput.tf._passes import (
 from tpuinput.tf._read.columns import within_int64
 from tpuinput.tf._read.features import element_of
 from tpuinput.tf._read.records import records_dataset
+from tpuinput.tf._reshuffled import ReshuffledDataset
 
 
 def read_dataset(
@@ -98,7 +99,7 @@ def read_dataset(
         note_shorter_first_pass(dataset)
     if settings.num_hosts > 1 and (settings.shuffle or epochs[1:]):
         note_shared(dataset, counter, epoch.seed * settings.shuffle)
-    return dataset
+    return ReshuffledDataset(dataset) if settings.shuffle or settings.window else dataset
 
 
 def read_one_pass(
