@@ -153,6 +153,13 @@ def test_files_that_differ_in_types_and_names_give_the_batches_of_read(tmp_path)
     assert element["features"]["x"].to_list() == batch["features"]["x"].tolist()
 
 
+def test_a_feature_that_changes_its_spelling_is_refused(tmp_path, small_blocks):
+    config = one_feature(tmp_path)
+    path = written(tmp_path, tfrecord([example(x=[1])] * 300 + [example(X=[2])]))
+    with pytest.raises(BatchError, match='record 301 has "X" in place of "x"'):
+        read_dataset(config, path, per_host_batch_size=4, allow_python=False)
+
+
 def test_hashes_equal_those_of_tensorflow(tmp_path):
     # FarmHash has a routine of its own for each of several lengths.
     words = ["x" * length for length in range(1, 140)] + ["a b", "é", "東京", "007", "1.5", "NA"]

@@ -1,9 +1,11 @@
-"""Reads TFRecord files with TensorFlow ops, and holds them to the version that was listed.
+"""Reads TFRecord files with TensorFlow ops, and checks that they have not changed since listing.
 
 No op tells a file's time or generation, and the graph may run on a machine with no Python. So the
-graph carries a hash of each run of records, and hands out a run only if it has that hash.
+graph carries a hash of each run of records, and hands out a run only if it has that hash. The
+pass that makes the hashes also checks that each feature keeps one spelling, which no op can see.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,10 +14,14 @@ import numpy as np
 import tensorflow as tf
 
 from tpuinput._batch.id_batch import Array, offsets_of
+from tpuinput._config.columns import needed_columns, position_in
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.sharing import JointCounting
 from tpuinput._order.workers import thread_pool
+from tpuinput._parse.chunks import Chunk
 from tpuinput._sources import _decoders, blocks
+from tpuinput._sources.names import plain_name
+from tpuinput._sources.tfrecord import TfrecordSource
 from tpuinput._storage.files import File, cached_by_file
 from tpuinput.tf._assertions import MessagePart, plain_python, require
 
@@ -46,9 +52,14 @@ class PinnedRecords:
     ) -> None:
         counts = list(map(corpus.count, range(len(stored))))
         self._size = size = RUN_RECORDS << (sum(counts) // (RUN_RECORDS * _MOST_RUNS)).bit_length()
+        needed = needed_columns(corpus.config)
+        columns = frozenset({*needed, *(position_in(name)[0] for name in needed)})
 
         def of_file(number: int) -> Array:
-            return _hashes(corpus.files[number], stored[number].codec, size)
+            hashes, spellings = _scan(corpus.files[number], stored[number].codec, size, columns)
+            if not spellings <= columns:
+                _refuse_respelling(corpus, number, spellings)
+            return hashes
 
         if joint:
             hashes = joint.map(of_file, range(len(stored)), corpus.files_at_once)
@@ -117,11 +128,29 @@ def _empty_on_failure(runs: tf.data.Dataset) -> tf.data.Dataset:
     return tries.ignore_errors(log_warning=True).shard(2, 0)
 
 
+def _refuse_respelling(corpus: Corpus, number: int, spellings: frozenset[str]) -> None:
+    """Raises the error of `read` if a feature changes its spelling within the file.
+
+    TensorFlow's parser would silently give an empty list for the records that spell it differently.
+    """
+    source = corpus.source(number)
+    assert isinstance(source, TfrecordSource)
+    if spellings.difference(source.stored_names.values()):
+        for block in source.blocks(0, sys.maxsize):
+            Chunk(corpus.config, block)
+
+
 @cached_by_file
-def _hashes(file: File, codec: str, size: int) -> Array:
-    """Hashes the joined messages of each `size` records."""
+def _scan(
+    file: File, codec: str, size: int, columns: frozenset[str]
+) -> tuple[Array, frozenset[str]]:
+    """Returns a hash of each `size` records, and the ways in which they spell these columns."""
     hashes, pending, count = [], b"", 0
+    wanted, spellings = set(map(plain_name, columns)), set[str]()
     for data, offsets in _messages(file, codec):
+        keys = _decoders.parse_examples(data, offsets, [])[1]
+        names = (key.decode(errors="replace") for key in keys)
+        spellings.update(name for name in names if plain_name(name) in wanted)
         cuts = offsets[size - count % size :: size].tolist()
         for start, stop in zip([0, *cuts], cuts, strict=False):
             hashes.append(farmhash.fingerprint64(pending + data[start:stop].tobytes()))
@@ -129,7 +158,7 @@ def _hashes(file: File, codec: str, size: int) -> Array:
         pending += data[cuts[-1] if cuts else 0 :].tobytes()
         count += len(offsets) - 1
     hashes += [farmhash.fingerprint64(pending)] * bool(count % size)
-    return (np.array(hashes, np.uint64) % _HASHES).astype(np.int32)
+    return (np.array(hashes, np.uint64) % _HASHES).astype(np.int32), frozenset(spellings)
 
 
 def _messages(file: File, codec: str) -> Iterator[tuple[Array, Array]]:
