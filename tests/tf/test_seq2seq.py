@@ -188,6 +188,25 @@ def test_greedy_reads_the_table_as_it_is_at_each_decoding():
     np.testing.assert_array_equal(helper.initialize()[1], TABLE[2:3] + 1)
 
 
+def test_under_xla_a_bad_length_gives_nan():
+    run = MODES["xla"](lambda n: decode(add_up, TrainingHelper(INPUTS, n), tf.zeros([3, 4])))
+    outputs = run(tf.constant([6, 5, -1])).outputs.numpy()
+    assert np.isnan(outputs[[0, 2]]).all()
+    np.testing.assert_allclose(outputs[1], INPUTS[1].cumsum(0), atol=1e-5)
+
+
+def test_under_xla_a_bad_start_token_gives_nan_and_no_tokens():
+    @MODES["xla"]
+    def run(tokens):
+        helper = GreedyEmbeddingHelper(TABLE, tokens, end_token=5)
+        return decode(add_up, helper, tf.zeros([3, 4]), maximum_iterations=2)
+
+    result = run(tf.constant([6, 2, -1]))
+    assert result.sample_ids[:, 0].numpy().tolist() == [-1, TABLE[2].argmax(), -1]
+    assert result.lengths.numpy().tolist() == [1, 2, 1]
+    assert np.isnan(result.outputs[:, 0]).all(axis=1).tolist() == [True, False, True]
+
+
 def run_custom(**options):
     return decode(add_up, custom(**options), tf.zeros([2, 3]), maximum_iterations=2)
 

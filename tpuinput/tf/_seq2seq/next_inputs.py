@@ -3,6 +3,7 @@
 import abc
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -130,7 +131,9 @@ class TrainingHelper(_BaseHelper):
             )
         self._static_steps = next((size for size in times.values() if size), None)
         self._steps = self._static_steps or tf.shape(tensors[0])[self._time_axis]
-        lengths = _within("sequence_length", lengths, self._steps, "the steps of the inputs")
+        meaning = "the steps of the inputs"
+        lengths, self._invalid = _within("sequence_length", lengths, self._steps, meaning)
+        lengths = tf.where(self._invalid, tf.cast(self._steps, tf.int64), lengths)
         self.sequence_length = tf.ensure_shape(tf.cast(lengths, tf.int32), [known and known[1]])
         self._start_inputs = self._read(0)
 
@@ -149,7 +152,8 @@ class TrainingHelper(_BaseHelper):
         def read(tensor: tf.Tensor) -> tf.Tensor:
             step = tf.gather(tensor, tf.minimum(time, self._steps - 1), axis=self._time_axis)
             step = tf.ensure_shape(step, [self.sequence_length.shape[0], *tensor.shape[2:]])
-            return where_rows(time < self.sequence_length, step, tf.zeros_like(step))
+            step = where_rows(time < self.sequence_length, step, tf.zeros_like(step))
+            return _nan_rows(self._invalid, step)
 
         return tf.nest.map_structure(read, self.inputs)
 
@@ -182,13 +186,15 @@ class GreedyEmbeddingHelper(_BaseHelper):
             self._table_rows = table.shape[0]
             self._embed = lambda ids: tf.gather(table, ids)
         last = 2**31 - 1 if self._table_rows is None else self._table_rows - 1
-        start_tokens = _within("start_tokens", start_tokens, last, "the last id of the embedding")
+        meaning = "the last id of the embedding"
+        start_tokens, self._invalid = _within("start_tokens", start_tokens, last, meaning)
         self._start_tokens = tf.cast(start_tokens, tf.int32)
         self.initialize()
 
     def initialize(self) -> tuple[tf.Tensor, TensorNest]:
         """Returns `(finished, inputs)` for the first step, from the embedding as it is now."""
-        self._start_inputs = _tensors("embedding(start_tokens)", self._embed(self._start_tokens))
+        inputs = _tensors("embedding(start_tokens)", self._embed(self._start_tokens))
+        self._start_inputs = tf.nest.map_structure(partial(_nan_rows, self._invalid), inputs)
         return super().initialize()
 
     def sample(self, time: tf.Tensor, outputs: TensorNest, state: TensorNest) -> tf.Tensor:
@@ -201,13 +207,14 @@ class GreedyEmbeddingHelper(_BaseHelper):
                 f"The outputs have {logits} logits but the embedding has {self._table_rows} rows. "
                 f"Give decode an output_layer of {self._table_rows} units."
             )
-        return ids
+        return tf.where(self._invalid, -1, ids)
 
     def next_inputs(
         self, time: tf.Tensor, outputs: TensorNest, state: TensorNest, sample_ids: tf.Tensor
     ) -> NextInputs:
         """Returns `(finished, inputs, state)`, with the embeddings of `sample_ids`."""
-        return tf.cast(sample_ids, tf.int64) == self._end_token, self._embed(sample_ids), state
+        finished = self._invalid | (tf.cast(sample_ids, tf.int64) == self._end_token)
+        return finished, self._embed(sample_ids), state
 
 
 class InferenceHelper(_BaseHelper):
@@ -326,7 +333,13 @@ def _integers(name: str, value: TensorLike, rank: int) -> tf.Tensor:
     return tf.ensure_shape(tensor, [None] * rank)
 
 
-def _within(name: str, values: tf.Tensor, most: int | tf.Tensor, meaning: str) -> tf.Tensor:
+def _within(
+    name: str, values: tf.Tensor, most: int | tf.Tensor, meaning: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Refuses values outside 0 to `most`. Returns the values, and which rows are outside.
+
+    XLA removes assertions, so the caller must also make those rows' results visibly invalid.
+    """
     values = tf.cast(values, tf.int64)
     outside = (values < 0) | (values > tf.cast(most, tf.int64))
 
@@ -336,7 +349,15 @@ def _within(name: str, values: tf.Tensor, most: int | tf.Tensor, meaning: str) -
     # A fixed text, since XLA has no strings to word an error with.
     inside = check(~tf.reduce_any(outside), f"{name} has a value outside 0 to {meaning}.")
     with tf.control_dependencies([inside]):
-        return tf.identity(values)
+        return tf.identity(values), outside
+
+
+def _nan_rows(rows: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    """Sets the marked rows of a float tensor to NaN."""
+    if not tensor.dtype.is_floating:
+        return tensor
+    marked = where_rows(rows, tf.zeros_like(tensor) + float("nan"), tensor)
+    return tf.ensure_shape(marked, tensor.shape)
 
 
 def _check_functions(**functions: Callable[..., Any]) -> None:
