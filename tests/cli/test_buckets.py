@@ -123,7 +123,7 @@ def test_a_uri_in_the_wrong_place_is_not_shown_with_its_secret(cli, s3, before, 
 
 def test_a_slip_in_a_uri_is_named_with_no_retry(cli, bucket):
     assert f"slash. Write {bucket.shown('a/b')}." in cli("plan", bucket.uri("/a//b")).err
-    assert "it is a bucket, and no file" in cli("plan", bucket.uri()).err
+    assert "it is a bucket, not a file" in cli("plan", bucket.uri()).err
     assert not bucket.requests()
 
 
@@ -147,4 +147,4 @@ def test_a_prepared_config_on_raw_files_says_which_config_to_use(cli, tmp_path):
     one_feature(tmp_path)
     job = tmp_path / "config.toml", written(tmp_path, "x\n1\n")
     assert cli("prepare", *job, f"--out={tmp_path}/ready").code == 0
-    assert "with the first config" in cli("profile", tmp_path / "ready/config.toml", job[1]).err
+    assert "with the raw config" in cli("profile", tmp_path / "ready/config.toml", job[1]).err

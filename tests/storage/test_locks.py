@@ -90,4 +90,5 @@ def test_a_holder_that_was_stalled_finds_that_it_lost_the_lease(gcs, monkeypatch
         monkeypatch.setattr(locks, "RENEW_SECONDS", 0.1)
         monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
         with locks.locked(folder), pytest.raises(SpecError, match="Another run"):
+            monkeypatch.setattr(locks, "LEASE_SECONDS", 2.9)  # The first has been idle for half.
             confirm()

@@ -202,7 +202,7 @@ def test_a_folder_whose_writer_is_cut_off_at_any_request_is_whole_or_can_be_writ
 @pytest.mark.parametrize("name", ["", "out/"])
 def test_a_folder_is_written_once(bucket, write, name):
     write(target := Place.of(bucket.uri(name)), FIRST)
-    with pytest.raises(SpecError, match="exists, and is no empty folder"):
+    with pytest.raises(SpecError, match="exists, and is not an empty folder"):
         write(target, SECOND)
     assert bucket.objects(name) == FIRST
 

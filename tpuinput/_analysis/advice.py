@@ -26,7 +26,7 @@ _NOTABLE_SKEW = 2
 def advise(config: Config, plan: Plan, result: dict[str, Any]) -> list[str]:
     advice = [*_on_sample(result), *_on_fit(plan, result), *_on_replication(result)]
     kinds = {
-        "with words that may be no words": _on_odd_words,
+        "with values that may be nulls or padding": _on_odd_words,
         "with one very common id": _on_hot_ids,
         "with a table far larger than their ids": _on_table_sizes,
         "with ids lost, or none at all": _on_losses,
@@ -128,11 +128,11 @@ def _on_odd_words(config: Config, plan: Plan, result: dict[str, Any]) -> Iterato
         spaced = [word for word in odd if word != word.strip()]
         if nulls := [word for word in odd if word not in spaced]:
             way_out = f"set missing = ['{nulls[0]}'] under [data]"
-            text = f"{path} reads {nulls[0]} as a word. If it stands for no value, then {way_out}."
+            text = f"{path} reads {nulls[0]} as an ordinary value. If it means no value, {way_out}."
             yield odd[nulls[0]], text
         if spaced:
             text = (
-                f"{path} has words with spaces at an end, such as {spaced[0][:40]!r}, and spaces "
+                f"{path} has values with spaces at an end, such as {spaced[0][:40]!r}, and spaces "
                 "count. If they are only layout, leave strip_spaces out of [data]."
             )
             yield odd[spaced[0]], text

@@ -20,13 +20,20 @@ _LARGEST_SLICE = 16384  # The number in a TPU's name.
 
 
 class Finding(NamedTuple):
-    """The result of one check.
+    """The result of one of the checks that `check` makes.
 
     Attributes:
         name: What was checked: `"batch"`, `"memory"` or `"limits"`.
-        ok: Whether it passed.
-        message: The figures. A failure's gives the fix.
-        warning: Whether it passed with no assurance. The message then says how to get one.
+        ok: Whether the check passed.
+        message: The figures that were checked. After a failure, it also says how to fix the job.
+        warning: Whether the check passed without assuring that the job will run, as it does for a
+            plan with no limits. The message then says how to get that assurance.
+
+    Example:
+        >>> import tpuinput
+        >>> plan = tpuinput.load_config("configs/movielens.toml").plan()
+        >>> [(one.name, one.ok, one.warning) for one in tpuinput.check(plan, "v5p-8")]
+        [('batch', True, False), ('memory', True, False), ('limits', True, True)]
     """
 
     name: str
@@ -38,22 +45,36 @@ class Finding(NamedTuple):
 def check(plan: Plan, tpu: str, *, optimizer: str = "sgd") -> list[Finding]:
     """Says whether a plan is fit to launch on a TPU, as `tpuinput check` does.
 
-    Examples:
-        >>> from tpuinput import FeatureSpec, TableSpec
-        >>> features = FeatureSpec(TableSpec("users", 2**31 - 2**20, 128))
-        >>> plan = Plan(features, Topology.from_name("v6e-4"), global_batch_size=1024)
-        >>> [finding.name for finding in check(plan, "v6e-4") if not finding.ok]
-        ['memory']
+    It needs no TPU and reads no data.
+
+    - `"batch"` passes if the plan's topology is that of the TPU.
+    - `"memory"` passes if the padded float32 tables and the optimizer's state fit, spread evenly
+      over the chips. Replicated tables count once for each copy. The rest of the model and its
+      activations are not counted. A failure names a slice that is large enough.
+    - `"limits"` is checked only for a TPU with SparseCores. It fails if `pack` would refuse the
+      limits. It passes with a warning if there are none, if they cover file order only, as those of
+      `fit_limits` do, or if they were fitted on a sample.
 
     Args:
         plan: The job's plan, with its limits if it has any.
         tpu: The slice's name, such as `"v5p-8"`.
-        optimizer: Its state counts as memory: `"sgd"`, `"adagrad"`, `"adagrad_momentum"`, `"adam"`
-            or `"ftrl"`.
+        optimizer: The optimizer whose state counts as memory: `"sgd"`, `"adagrad"`,
+            `"adagrad_momentum"`, `"adam"` or `"ftrl"`.
 
     Returns:
-        A record with `name`, `ok`, `message` and `warning` for each check. The job is fit if all
-        are `ok`, and its limits are for a whole run if none is a `warning`.
+        A `Finding` for each check. The job is fit to launch if all are `ok`, and its limits hold
+        for a whole run if none is a `warning`.
+
+    Raises:
+        SpecError: The name of the TPU or of the optimizer is unknown. A failed check raises
+            nothing.
+
+    Example:
+        >>> from tpuinput import FeatureSpec, Plan, TableSpec, Topology, check
+        >>> features = FeatureSpec(TableSpec("users", 2**31 - 2**20, 128))
+        >>> plan = Plan(features, Topology.from_name("v6e-4"), global_batch_size=1024)
+        >>> [finding.name for finding in check(plan, "v6e-4") if not finding.ok]
+        ['memory']
     """
     view_of(plan)
     parse_tpu(tpu)

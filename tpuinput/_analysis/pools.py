@@ -1,4 +1,10 @@
-"""Random samples of rows, for the mean number of unique ids under a shuffle."""
+"""Random samples of rows, for the mean number of unique ids under a shuffle.
+
+A shuffle window mixes consecutive rows, so the pools are runs of 1, 4, 16 ... batches in file
+order, and then all the rows, for a full shuffle. A pool's sample is drawn from the samples of its
+four parts, so memory grows only with the logarithm of the rows. The sample of all the rows is a
+reservoir: each row gets a random key, and the lowest keys stay. `run_needs.py` has the method.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,41 @@
-"""What a stack needs over a whole run, in any order, from one pass in file order."""
+"""The limits that a stack needs over a whole run, in any order, from one pass in file order.
+
+Each SparseCore takes `r` rows of a step, and sends each id to the SparseCore that owns its row of
+the table. The ids from one sender to one owner are a partition. A limit is the larger of two needs,
+plus the headroom.
+
+In file order the need is counted. A window of `r` rows slides over the data one row at a time, so
+it sees a burst wherever a host's share or a batch starts. Unique ids are counted through a hash
+table, where a collision can only raise the count. `packing_tally.py` also sends each batch through
+the packing kernel, for the needs of the batches as the files cut them.
+
+Under a shuffle, a partition's load is a sum over `r` rows drawn from some pool, and `tails.py`
+bounds it. `CHANCE` is split equally over the three limits of every stack. Their pools are:
+
+- Ids: each half of a host's batch, in file order. Any shuffle window of one batch contains an
+  aligned half batch, so these are the smallest pools, and the worst for sorted data. A larger
+  window or a full shuffle mixes them. The bound is convex, so mixing only lowers it.
+- Buffer: the same pools, for all of a row's entries; then the most that alignment can add.
+- Unique ids: those of `pools.py`, since mixing raises this count. Random rows of each pool give its
+  mean, and the longest rows are assumed to bring all the new ids.
+
+No limit exceeds what is possible: `r` times the longest row, or the table rows that one SparseCore
+owns. The tallies are sums and maxima of a fixed size, so memory is flat and passes can be merged.
+
+The method assumes that:
+
+- The run's rows are like the profiled ones. Nothing but the headroom covers a row longer than any
+  seen, or an id that becomes more frequent. A few thousand rows show little of a long tail.
+- The order is that of the files or one of our shuffles. Sorting or bucketing rows afterwards is not
+  covered, and nor is another order of the files, for a window that spans two of them.
+- A shuffle window's rows are independent draws from it. Drawing without replacement only narrows
+  the tail.
+- A window that cuts through a pool gets an even share of it.
+- Samples give the mean of the unique ids, so that limit is not a strict bound.
+
+`tests/analysis/test_run_limits.py` compares the bound with the exact binomial tail, and with
+simulated runs.
+"""
 
 import functools
 from collections import defaultdict

@@ -40,7 +40,7 @@ def scale_advice(config: Config, widths: Sequence[int], largest: np.ndarray) -> 
     return [
         f'Dense column "{name}" has values as large as {peak:.2g}, too large for a model to train '
         f'on. Take "{name}" out of dense, or set dense_transform = {{ "{name}" = "log1p" }} under '
-        f'[data]; "standard" suits a column that varies little beside its size.{again}'
+        f'[data]; "standard" suits a column that is large but varies little.{again}'
         for name, peak in zip(names, peaks, strict=False)
         if peak >= _TOO_LARGE
     ]

@@ -59,7 +59,7 @@ _FEWEST_PLACES = 8
 _IDS_AT_ONCE = 2**22  # Of histories that are cut together, unless one batch has more.
 _IDS_IN_A_MINUTE = 2**31  # About. Histories have far more ids than their log has.
 _BATCHES_IN_A_PIECE = 16  # At least.
-_Progress = Callable[[int], None]  # It is told the rows read so far.
+_Progress = Callable[[int], None]  # It gets the number of rows read so far.
 
 
 class Survey(NamedTuple):
@@ -102,7 +102,7 @@ class _Tallies:
                 if chunk:
                     self.joins.add(chunk, ~rows.skipped[chunk.loaded])
                 if any(tally.examples for tally in self.features.values()):
-                    self.packing = None  # No limits can come of this run, but counting goes on.
+                    self.packing = None  # This run will give no limits, but counting continues.
                 dense = largest_magnitudes(rows.numbers)[: len(self.largest_dense)]
                 self.largest_dense = np.maximum(self.largest_dense, dense)
                 show_progress(self.rows)
@@ -155,9 +155,9 @@ def _parsed(config: Config, block: Block) -> tuple[Chunk, Rows]:
 def _most_ids(config: Config) -> int:
     """Returns about the ids of a row whose histories are full."""
     lengths = {one.name: one.length for one in histories_of(config)}
-    own = {path: lengths.get(one.history or "", 1) for path, one in config.sources.items()}
+    ids = {path: lengths.get(one.history or "", 1) for path, one in config.sources.items()}
     crosses = (one.cross for one in sources_of(config) if one.crosses_history)
-    return sum(own.values()) + sum(math.prod(map(own.__getitem__, paths)) for paths in crosses)
+    return sum(ids.values()) + sum(math.prod(map(ids.__getitem__, paths)) for paths in crosses)
 
 
 def affordable_rows(config: Config, plan: Plan) -> int:

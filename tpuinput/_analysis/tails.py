@@ -1,8 +1,13 @@
-"""Chernoff bounds on a partition's load. docs/guides/limits.md gives the method.
+"""Chernoff bounds on a partition's load under a shuffle. `run_needs.py` chooses the pools.
 
-A SparseCore draws `r` rows from some pool. If a row gives an owner `x` entries, the load `S` has
-`E exp(t S) <= (1 + mean(exp(t x) - 1)) ** r` over the pool's rows. A `Tail` sums that over pools
-and owners, for each `t` of a grid. Being sums, tails merge.
+A SparseCore draws `r` rows from some pool. If a row gives one owner `x` entries, then for every `t`
+
+    P(load >= L) <= mean(exp(t x)) ** r / exp(t L)
+
+The mean is over the pool's real rows, so it includes long rows, stacks and sequences. Weights
+change no count. A `Tail` sums the numerator over pools and owners, for each `t` of a grid, so two
+tails merge by addition. `Tail.bound` takes the union over all SparseCores and steps, and solves for
+`L`. The best `t` gives the least `L`.
 """
 
 import math

@@ -27,7 +27,7 @@ def twin_lines(vocabulary: Vocabulary, words: Sequence[str]) -> list[tuple[str, 
 
 
 def all_unknown(table: str, vocabulary: Vocabulary, words: Sequence[str]) -> str:
-    """Words the refusal of a table in which no value is known. `words` are a few of them."""
+    """Returns the error for a table in which no value is known. `words` are a few values."""
     start = f'table "{table}": no value in the data is in {vocabulary.name}'
     if twins := twin_lines(vocabulary, words):
         word, line = twins[0]
@@ -41,13 +41,13 @@ def all_unknown(table: str, vocabulary: Vocabulary, words: Sequence[str]) -> str
     cell = f", and a cell has {words[0][:60]!r}" if words else ""
     return (
         f"{start}. {f'Line 1 is {line!r}' if line else 'It is empty'}{cell}. Check that the file "
-        "and the column belong together. To write it anew, which changes the ids, run `tpuinput "
+        "and the column belong together. To write it again, which changes the ids, run `tpuinput "
         "vocabulary --overwrite`; if the values are just new, add them to the file."
     )
 
 
 def unused_first_token(table: str, vocabulary: Vocabulary) -> Iterator[str]:
-    """Words the refusal of a first line that no row uses, if it is Keras's for unknown values."""
+    """Yields an error if line 1, which no row uses, is Keras's token for unknown values."""
     may_have = vocabulary.oov_buckets and not vocabulary.verbatim
     if may_have and exists(vocabulary.path) and vocabulary.lines().startswith(b"[UNK]\n"):
         yield (

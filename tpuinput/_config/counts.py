@@ -31,7 +31,7 @@ class CountedFile(NamedTuple):
     rows: int
 
 
-class Counts(NamedTuple):
+class StoredCounts(NamedTuple):
     digest: str
     uses: Array
     files: dict[str, CountedFile]
@@ -61,7 +61,7 @@ def counts_file(
     return stored.getvalue()
 
 
-def _read(vocabulary: Vocabulary) -> Counts | None:
+def _read(vocabulary: Vocabulary) -> StoredCounts | None:
     if not exists(path := counts_path(vocabulary)):
         return None
     stored = read_bytes(path, "file of counts", MAX_VOCABULARY_BYTES)
@@ -71,7 +71,7 @@ def _read(vocabulary: Vocabulary) -> Counts | None:
                 version = archive["format_version"].item()
                 check_version("file of counts", version, FORMAT_VERSION)
                 files = json.loads(archive["files"].tobytes()) if version > 1 else {}
-                return Counts(
+                return StoredCounts(
                     archive["digest"].item(),
                     archive["counts"].astype(np.int64).ravel(),
                     {key: CountedFile(*one) for key, one in files.items()},
@@ -93,7 +93,7 @@ def read_counts(vocabulary: Vocabulary) -> Array | None:
     return found.uses if found and is_current else None
 
 
-def counts_to_extend(vocabulary: Vocabulary) -> Counts | None:
+def counts_to_extend(vocabulary: Vocabulary) -> StoredCounts | None:
     """Returns the counts of the vocabulary, or of its first lines.
 
     A run that is killed after it has replaced the vocabulary leaves counts of the second kind.

@@ -68,7 +68,7 @@ def as_utf8(path: PathLike, data: bytes) -> bytes:
         line = first_bad_line(in_utf8([data], encoding))
         raise SpecError(
             f"{shown(path)}, line {line}: these bytes are not in the encoding of the rest. "
-            "Mend the line, and save the file as UTF-8.",
+            "Fix the line, and save the file as UTF-8.",
             row=line,
         ) from None
     return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -1,9 +1,10 @@
 """Results that take long to write, and get their name only once they are whole.
 
-A disk renames a folder at once, and a bucket cannot. There the draft lies inside the target, and
-its files are put in place one by one. The one that readers open first goes last. Until that is
-there, the draft's names say which files a writer that was killed has left, and the next replaces
-them.
+A disk renames a folder at once, and the rename fails if another run's folder got there first. A
+bucket cannot rename. There the draft is inside the target, and its files are put in place one by
+one, under the lock of `locks.py`. The file that readers open first goes last. Until it is there,
+the draft's names say which files a killed writer has left, and the next writer replaces them. A
+folder that holds any other file is refused, and never emptied.
 """
 
 import os
@@ -40,7 +41,7 @@ def check_writable_in(folder: Place) -> None:
     """Refuses a folder, old or new, in which no file can be made."""
     with objects.naming(folder, _UNWRITABLE):
         if objects.is_file(folder):
-            raise NotADirectoryError("it is a file, and no folder")
+            raise NotADirectoryError("it is a file, not a folder")
     check_writable(folder / "_", name=folder)
 
 
@@ -64,7 +65,7 @@ def _leftovers(target: Place, last: str, advice: str) -> list[str]:
         left = [name for name in left if not name.startswith(locks.LEASE_PREFIX)]
         is_free = last not in left and claimed.issuperset(left)
     if not is_free or objects.is_file(target):
-        raise SpecError(f"{target} exists, and is no empty folder. {advice}.")
+        raise SpecError(f"{target} exists, and is not an empty folder. {advice}.")
     return left
 
 

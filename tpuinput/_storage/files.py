@@ -150,7 +150,7 @@ class File:
         return self.pin and self.pin.version()
 
     def failed_request(self, error: OSError | OtherVersion, place: str) -> BatchError | SpecError:
-        """Words it at once, since a decoder could take an OSError for damage."""
+        """Makes our error at once, since a decoder could mistake an OSError for damage."""
         if isinstance(error, OtherVersion | FileNotFoundError):
             return self.changed(str(error) if isinstance(error, OtherVersion) else pins.GONE)
         if isinstance(error, PermissionError):

@@ -19,7 +19,7 @@ _NO_DATA = re.compile(
 
 
 def check_strays(files: Sequence[File]) -> None:
-    """Refuses a file that is no data by its name, or a copy; and marks those that may be none."""
+    """Refuses a file such as a README, or a compressed copy; and marks files with rare endings."""
     names = [file.path.rpartition("/")[2] for file in files]
     endings = [name[name.rfind(".") :] if "." in name else "" for name in names]
     each = list(zip(files, names, endings, strict=True))
@@ -31,10 +31,10 @@ def check_strays(files: Sequence[File]) -> None:
     while not all(f"{one}/".startswith(f"{common}/") for one in folders) and common != ".":
         common = os.path.dirname(common).rstrip("/") or "."
     pattern = f", such as {common}/{'**/' * (len(folders) > 1)}*{usual}" * bool(usual)
-    advice = f"If it is no data, move it, or pass a pattern that leaves it out{pattern}."
+    advice = f"If it is not data, move it, or pass a pattern that leaves it out{pattern}."
     for file, name, ending in each:
         if file.size and data and _NO_DATA.fullmatch(name):
-            reason = "lies among the data files, but its name is not one's"
+            reason = "is among the data files, but its name suggests that it is not data"
             raise SpecError(f"{file.name} {reason}. {advice}")
         if ending in (".gz", ".zst", ".bz2") and (plain := by_path.get(file.path[: -len(ending)])):
             raise SpecError(

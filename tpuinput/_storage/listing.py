@@ -77,14 +77,14 @@ def list_files(
     if again := [file.name for file in found if first.setdefault(file, file) is not file]:
         warnings.warn(
             f"files lists {quoted(dict.fromkeys(again), most=3)} more than once, so its rows are "
-            "read as often. If that is not meant, list each file once.",
+            "read as often. If you did not intend that, list each file once.",
             stacklevel=2,
         )
     return found
 
 
 def list_paths(paths: Sequence[str]) -> list[File]:
-    """Is `list_files` for what a config names, which is never a table in memory."""
+    """Lists the paths that a config names, which are never tables in memory."""
     return [file for files in _expand_all(paths, None) for file in files]
 
 
@@ -156,7 +156,7 @@ def _expand(given: str, place: Place, system: fs.FileSystem | None) -> list[File
         raise SpecError(f"{place if not place.is_local else path} {reason}.{_skipped(tree, full)}")
     names = {prefix + one.path.removeprefix(start): one for one in chosen.values()}
     files = [File(k, x.path, x.size, x.mtime_ns, system, above=above) for k, x in names.items()]
-    if info.type != fs.FileType.File:  # Files that are named one by one are taken at their word.
+    if info.type != fs.FileType.File:  # A file that is named by itself is trusted to be data.
         folders.check_logs(files, tree)
         folders.check_strays(files)
     return files

@@ -92,7 +92,7 @@ def times_in(folder: Place) -> dict[str, float]:
 def get(place: Place, max_bytes: int | None = None) -> bytes | None:
     """Returns one version of a file, whole; or None if it is larger than `max_bytes`."""
     if not place.is_local and "/" not in place.rest:
-        raise IsADirectoryError("it is a bucket, and no file in one")
+        raise IsADirectoryError("it is a bucket, not a file in one")
     most = sys.maxsize if max_bytes is None else max_bytes
     read = _download if place.system.type_name == "gcs" else _read_checked
     return _asked(place, partial(read, most))

@@ -1,7 +1,30 @@
 """Tells whether a file is still the version that was listed.
 
 A pin holds no file open, since a listing may have more files than a process may open. A reader
-asks after it has read: a write sets a file's times before its bytes, so it cannot slip through.
+asks after it has read and before it uses the rows. A write sets a file's times before its bytes, so
+it cannot slip through.
+
+A disk or a mount: a version is its size, inode, and times of modification and of status change.
+  Reading, a new hard link, and a new mode or owner are not changes. A `chmod` to the same mode, or
+  a link that comes and goes between two reads, looks like a write whose time was put back. The
+  content then decides, for an opened file of up to 256 KiB or a shard with checksums. For any other
+  file it is an error.
+GCS: its size, time and generation, which each request names. If the bucket keeps old generations,
+  an open file keeps giving the listed one.
+S3 and Azure: its size, time and ETag, at the cost of one more request for each range.
+Other file systems: its size and time. If times are whole seconds or absent, also a digest of all of
+  a file up to 256 KiB, or of its first and last 64 KiB.
+A Beam worker with its own copy: its size and time of modification.
+
+A change that keeps all of those cannot be seen without reading the whole file at every check:
+
+- a write through another process's memory map, until the system updates the file's times;
+- on NFS, another machine's write while this one caches the attributes;
+- a write to the middle of a large file that keeps the size, if its time is put back and its mode or
+  links change with it;
+- where times are whole seconds, a replacement of the same size, in the listed second and before the
+  first read;
+- a worker's copy that differs only in content.
 """
 
 import os
@@ -95,8 +118,8 @@ class LocalPin:
         is_whole = digest is not None and (has_checksums or known.size <= _WHOLE_BYTES)
         if not is_whole and not any(self._is_explained(known, one) for one in (status, later)):
             return (
-                f"{_WRITTEN} and its time of modification was put back, or its status was touched "
-                "in a way that cannot be told from that"
+                f"{_WRITTEN} and its time of modification was put back, or a command such as chmod "
+                "left the same trace"
             )
         self._known, self._machine = status, socket.gethostname()
         self._digest = found if later == status else digest

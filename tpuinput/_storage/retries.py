@@ -1,4 +1,14 @@
-"""How long a store that fails is tried again, and what is said of it."""
+"""How long a failed request to a bucket is retried, and how its error is worded.
+
+    429, 503, another fault, a dropped connection   retried for about two minutes, with warnings
+                                                    once two seconds have passed
+    403                                             three tries, since a token may have just expired
+    no such object or bucket                        an error at once
+
+Every request is safe to repeat, even a write that arrived and whose answer was lost. A
+`GcsFileSystem` that the user passes first retries silently for 15 minutes, unless it has a
+`retry_time_limit`.
+"""
 
 import logging
 import re
@@ -11,7 +21,7 @@ from typing import TypeVar
 
 WAITS = (0.1, 0.5, 2.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # Seconds between the tries of one request.
 # Arrow's client of GCS tries again by itself, for 15 minutes and in silence. One that we make from
-# a URI stops after this long, so that the cause is soon told. That of S3 stops after 6 seconds.
+# a URI stops after this long, so that the cause is soon shown. S3's stops after 6 seconds.
 CLIENT_SECONDS = 4.0
 _PATIENCE = 120.0  # Seconds from the first failure, the client's own tries included.
 _QUIET = 2.0  # A fault that passes within this many seconds is not reported.

@@ -144,7 +144,7 @@ def test_tables_and_vocabularies_may_grow(job):
         (lambda job: {"period": "2d"}, "periods of 86400 seconds"),
         (lambda job: {"format": "parquet"}, 'the format "arrow"'),
         (lambda job: {"period": "1 day"}, "such as 1d"),
-        (lambda job: {"period": None}, "no empty folder"),
+        (lambda job: {"period": None}, "not an empty folder"),
     ],
 )
 def test_what_would_spoil_the_folder_is_refused(job, change, message):

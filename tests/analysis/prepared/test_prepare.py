@@ -106,7 +106,7 @@ def test_a_bad_row_names_its_line_and_leaves_nothing(shop, tmp_path):
 
 def test_a_folder_with_anything_in_it_is_kept(shop, tmp_path):
     (tmp_path / "mine").write_text("x")
-    with pytest.raises(SpecError, match="no empty folder"):
+    with pytest.raises(SpecError, match="not an empty folder"):
         prepare(*shop, tmp_path)
     assert os.listdir(tmp_path) == ["mine"]
 

@@ -156,7 +156,7 @@ def test_a_shuffle_goes_on_in_a_bucket_or_is_refused(gcs, config, tmp_path, form
     if format == "arrow":
         np.testing.assert_array_equal(resume(gcs.uri("rows")), resume(path))
     else:
-        with pytest.raises(SpecError, match="rows would be shuffled in another way"):
+        with pytest.raises(SpecError, match="rows would be shuffled differently"):
             resume(gcs.uri("rows"))
 
 

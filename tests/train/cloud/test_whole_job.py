@@ -160,7 +160,7 @@ def test_scores_and_an_export_at_a_uri(train, home, bucket, capsys, tmp_path_fac
         ("predictions", "raw/1.csv", "is an input or a folder"),
         ("predictions", "folder.csv", "is an input or a folder"),
         ("predictions", "locked/scores.csv", "cannot be written"),
-        ("export", "raw", "exists, and is no empty folder"),
+        ("export", "raw", "exists, and is not an empty folder"),
         ("export", "locked/model", "cannot be written"),
     ],
 )

@@ -45,7 +45,7 @@ class _Spread(NamedTuple):
         return _Spread(size, mean, np.einsum("ij,ij->i", values, values))
 
     def merged(self, other: "_Spread") -> "_Spread":
-        """Sums of squares from 0 would cancel, for values that lie close beside their size."""
+        """Sums of squares from 0 would cancel, for large values that vary little."""
         size, gap = self.size + other.size, other.mean - self.mean
         share = other.size / np.maximum(size, 1)
         squares = self.squares + other.squares + gap**2 * self.size * share

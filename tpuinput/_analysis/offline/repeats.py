@@ -11,7 +11,7 @@ from tpuinput._analysis.offline.fingerprints import (
     Relation,
     fingerprint_of,
 )
-from tpuinput._config.counts import CountedFile, Counts, counts_to_extend
+from tpuinput._config.counts import CountedFile, StoredCounts, counts_to_extend
 from tpuinput._config.vocabulary import Vocabulary
 from tpuinput._order.corpus import Corpus
 from tpuinput._order.workers import thread_pool
@@ -19,7 +19,9 @@ from tpuinput._storage.places import Place
 
 
 class Repeats(NamedTuple):
-    before: Counts | None  # The counts to add to. With None, the input's counts are all there is.
+    before: (
+        StoredCounts | None
+    )  # The counts to add to. With None, the input's counts are all there is.
     rows: tuple[int, ...]  # For each input file, how many of its first rows `before` includes.
     files: dict[str, CountedFile]  # What the new counts include, by fingerprint.
 

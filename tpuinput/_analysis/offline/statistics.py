@@ -26,24 +26,65 @@ def build_statistics(
     beam_flags: Sequence[str] = (),
     filesystem: "fs.FileSystem | None" = None,
 ) -> dict[str, Any]:
-    """Measures the files in one pass, and writes the file that the config names as `statistics`.
+    r"""Measures the numeric columns, and writes the file that the config names as `statistics`.
 
-    It holds the mean and the standard deviation of each dense column, and the quantiles that
-    features ask for. Missing values are left out. Means and deviations are exact. Quantiles are
-    exact up to 8,192 values; beyond that they come from a random sketch, and so vary a little from
-    run to run.
+    The JSON file holds the mean and the standard deviation of each dense column, for
+    `dense_transform = "standard"`, and the boundaries of each feature that has `quantiles`. It
+    takes one pass, in memory that does not grow with the rows. The vocabularies need not exist yet.
+
+    Means and deviations are exact. Quantiles are exact up to 8,192 values. Beyond that they come
+    from a KLL sketch of Apache DataSketches: 99 times in 100, each boundary's rank is right to
+    within 0.05% of the number of values. The sketch is random, so two runs differ slightly.
+
+    - Missing values are left out. A side table's value counts once for each row that matches it.
+    - Every row of `files` counts once, whatever a history's `where` says, and even if the trainer
+      later holds it out. To keep evaluation rows out of the figures, pass only the training files.
+    - Only the measured columns are read. Under `on_bad_row = "skip"`, a row with a bad cell in
+      those is skipped.
+    - Write the file once, and keep it with the model. Checkpoints and reader states record its
+      digest, and refuse other figures. `load_config` refuses the file if the numbers under
+      `missing` have changed since it was written.
 
     Args:
-        config_path: The config's path or URI. It cannot be loaded until its statistics exist.
+        config_path: The config's path or URI. A `Config` will not do, since a config cannot be
+            loaded until its statistics exist.
         files: A path, glob, folder, URI or table in memory, or a list of them.
-        overwrite: Whether to replace an existing file, which changes the features.
-        num_threads: The threads that read. By default one for each CPU, up to 64.
-        runner: The name of an Apache Beam runner. None measures in this process.
-        beam_flags: The flags of its pipelines.
-        filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.
+        overwrite: Whether to replace an existing file, which changes the features' values.
+        num_threads: The threads that read. By default there is one for each CPU, up to 64.
+        runner: The name of an Apache Beam runner, such as `"DataflowRunner"`. It needs the `beam`
+            extra. With None, the work is done in this process.
+        beam_flags: Beam's own flags for the runner, such as `["--temp_location=gs://BUCKET/tmp"]`.
+        filesystem: A `pyarrow.fs.FileSystem` that holds `files`, in place of a URI.
 
     Returns:
-        The figures, as `tpuinput statistics --json` prints them.
+        The figures that `tpuinput statistics --json` prints.
+
+        - `rows`: the good rows of `files`.
+        - `bad_rows`, `bad_row_errors`: how many rows were skipped, and the first five errors.
+        - `file`, `digest`: the name and the digest of the file that was written.
+        - `dense`: for each column, the number of `values`, the `mean` and the `deviation`. Each is
+          a list, with an entry for each position of a vector.
+        - `quantiles`: by column and number of buckets, the least value, the quantiles between the
+          buckets, and the greatest value.
+        - `rank_error`: the sketch's error, as a share of the values.
+
+    Raises:
+        SpecError: The config names no file or has nothing to measure, or the file exists and
+            `overwrite` is not set.
+        BatchError: A column that needs figures has no value in any row, or the input has a bad row
+            that may not be skipped.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import tpuinput
+        >>> _ = Path("log.csv").write_text("film,price\n1,2.0\n2,6.0\n")
+        >>> _ = Path("job.toml").write_text(
+        ...     'data = { dense = ["price"], statistics = "statistics.json" }\n'
+        ...     'tables.films = { vocabulary_size = 10, dim = 8 }\n'
+        ...     'features.film.table = "films"'
+        ... )
+        >>> tpuinput.build_statistics("job.toml", "log.csv")["dense"]
+        {'price': {'values': [2], 'mean': [4.0], 'deviation': [2.0]}}
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline import measuring
@@ -67,8 +108,8 @@ def build_statistics(
         raise SpecError(f"{target.name} is also an input. Give statistics a file of its own.")
     if exists(target.path) and not overwrite:
         raise SpecError(
-            f"{shown(target.path)} exists. Pass --overwrite to replace it, which spoils any model "
-            "that was trained on it."
+            f"{shown(target.path)} exists. Pass --overwrite to replace it, which invalidates any "
+            "model that was trained on it."
         )
 
     found = measuring.measure(corpus, beam_runner(runner, beam_flags))

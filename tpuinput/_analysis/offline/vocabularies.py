@@ -29,26 +29,92 @@ def build_vocabularies(
     beam_flags: Sequence[str] = (),
     filesystem: "fs.FileSystem | None" = None,
 ) -> dict[str, Any]:
-    """Counts each table's values over all its features, and writes the config's vocabulary files.
+    r"""Counts each table's values, and writes the vocabulary files that the config names.
 
-    Beside each goes a file of the counts, for `Config.sampling_probabilities`.
+    A vocabulary file is UTF-8 with one value a line. Line `i`, from 0, is id `oov_buckets + i`, and
+    unknown values hash into the ids before those, as in Keras's `StringLookup`. The same rows give
+    the same lines, whatever their order and the number of threads or workers. No file is replaced
+    until all have been stored.
 
-    The order of the lines balances the SparseCores. The same rows give the same files, whatever
-    their order, the threads or the workers. No file is replaced until all have been written.
+    **What is counted.** A table's values are counted over all its features, before `max_length`
+    cuts any row. A value is the text that hashing would see: an integer is its digits in any file
+    format, and `0A` and `0a` are two values. A value that a line cannot hold, such as one with a
+    line break, stays unknown, with a warning. Every row of `files` counts once, whatever a
+    history's `where` says, and even if the trainer later holds it out. To keep evaluation rows out
+    of a vocabulary, pass only the training files.
+
+    **Bad rows.** Only the columns that have a vocabulary are read. Under `on_bad_row = "skip"`, a
+    bad line or record is skipped, and so is a row with a bad cell in those columns. A row with a
+    bad label still counts.
+
+    **Balance.** Id `i` is stored on SparseCore `i % N`, so the order of the lines sets each
+    SparseCore's load. Each value, most frequent first, goes to the least loaded SparseCore. No
+    order helps where one value outweighs a SparseCore's share; replicate such a table with
+    `replicate_below`. If a table expects many unknown values, give it as many `oov_buckets` as
+    there are SparseCores.
+
+    **Counts.** The uses of each id go to `FILE.counts`, for `Config.sampling_probabilities`. With
+    `extend`, new rows add to those counts, and a vocabulary from another tool gets its first ones.
+    It is safe to repeat: all the input rows decide which values are added, but the counts file
+    knows each input by its size and samples of its bytes.
+
+    | An input file that | Adds to the counts |
+    |---|---|
+    | Was counted before, under any name | Nothing |
+    | Has grown at its end | Its new rows |
+    | Was compressed or converted, and kept its name up to the ending | Nothing |
+    | Has other bytes in any other way | All its rows |
+
+    If `files` has every file that was counted before, the counts start again from those files. They
+    are then exact even if a file was corrected, or a value has only just reached `min_count`.
+
+    **Memory.** All distinct values are held in this process, also with a `runner`. That takes about
+    110 bytes for each short value.
 
     Args:
-        config_path: The config's path or URI. It cannot be loaded until its vocabularies exist.
+        config_path: The config's path or URI. A `Config` will not do, since a config cannot be
+            loaded until its vocabularies exist.
         files: A path, glob, folder, URI or table in memory, or a list of them.
-        extend: Whether to keep the ids of existing files, and add new values after them.
+        extend: Whether to keep the ids of existing files and add new values after them. Trained
+            tables, checkpoints and reader states stay valid.
         overwrite: Whether to replace existing files, which changes the ids.
-        tpu: The slice to balance for, in place of the config's. It also balances smaller ones.
-        num_threads: The threads that read. By default one for each CPU, up to 64.
-        runner: The name of an Apache Beam runner. None counts in this process.
-        beam_flags: The flags of its pipelines.
-        filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.
+        tpu: The slice to balance for, in place of the config's. The result also balances every
+            smaller slice, so pass the largest that you may use.
+        num_threads: The threads that read. By default there is one for each CPU, up to 64.
+        runner: The name of an Apache Beam runner, such as `"DataflowRunner"`. It needs the `beam`
+            extra. With None, the work is done in this process.
+        beam_flags: Beam's own flags for the runner, such as `["--temp_location=gs://BUCKET/tmp"]`.
+        filesystem: A `pyarrow.fs.FileSystem` that holds `files`, in place of a URI.
 
     Returns:
-        The figures, as `tpuinput vocabulary --json` prints them.
+        The figures that `tpuinput vocabulary --json` prints.
+
+        - `rows`: the good rows of `files`.
+        - `bad_rows`, `bad_row_errors`: how many rows were skipped, and the first five errors.
+        - `tpu`, `sparsecores`: what the lines are balanced for.
+        - `tables`: for each table, its `file` and `oov_buckets`; the `size` of the file and the
+          values `added`; the `distinct` values and all the `ids` in the input; `unknown_share`;
+          `skew`, the busiest SparseCore's load over the mean; and `skew_by_count`, the skew if the
+          most frequent values came first. `held_out` has the last three for every fifth row, under
+          a vocabulary of the other rows, and shows what new data can expect.
+
+    Raises:
+        SpecError: A file exists and neither `extend` nor `overwrite` is set, or both are set; no
+            feature has a vocabulary; or a file cannot be written.
+        BatchError: The input has no rows, or a bad row that may not be skipped.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import tpuinput
+        >>> _ = Path("log.csv").write_text("film\nAlien\nBrazil\nAlien\n")
+        >>> _ = Path("job.toml").write_text(
+        ...     'tables.films = { vocabulary = "films.txt", dim = 8 }\n'
+        ...     'features.film.table = "films"'
+        ... )
+        >>> tpuinput.build_vocabularies("job.toml", "log.csv")["tables"]["films"]["added"]
+        2
+        >>> Path("films.txt").read_text().split()
+        ['Alien', 'Brazil']
     """
     # Arrow comes with these, and `import tpuinput` must not load it.
     from tpuinput._analysis.offline import counting, lines
@@ -68,7 +134,7 @@ def build_vocabularies(
             return with_contents(vocabulary)
         raise SpecError(
             f"{shown(vocabulary.path)} exists. Pass --extend to keep its ids and add new values, "
-            "or --overwrite to replace it, which spoils any table that was trained on it."
+            "or --overwrite to replace it, which invalidates any table trained on it."
         )
 
     config = _each_event_once(load_with(config_path, as_found))

@@ -90,7 +90,7 @@ def found_in(folder: Place, seconds: int, format: str) -> Additions:
         except Error:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise SpecError(f"It is damaged ({error!r:.100}). Put it back as it was.") from None
+            raise SpecError(f"It is damaged ({error!r:.100}). Restore it from a copy.") from None
     if found.seconds != seconds:
         raise SpecError(f"{folder} has periods of {found.seconds} seconds. {ADVICE}")
     if found.format != format:
@@ -180,7 +180,7 @@ def publish(target: Place, data: Place, draft: Place, now: Additions, files: int
 
 
 def check_alone(target: Place, earlier: Additions) -> None:
-    """Refuses to go on if another run has added files, as it may while this one's lease is out."""
+    """Raises if another run has added files, which it can if this run has lost its lease."""
     if found_in(target, earlier.seconds, earlier.format) != earlier:
         raise _not_alone(target)
 

@@ -87,19 +87,19 @@ class LogSharding(TimedSharding):
         table = in_order(self._within_limit(parts))
         times, histories = table[TIME].to_numpy(), histories_of(self.config)
         names = [name for one in self.earlier for name in one.of_same_users(shard, self.shards)]
-        own, merged, needed, is_used = {}, {}, set[int](), np.ones(len(table), bool)
+        added, merged, needed, is_used = {}, {}, set[int](), np.ones(len(table), bool)
         for history in histories:
-            own[history.name], users = grouping.grouped(history, table)
+            added[history.name], users = grouping.grouped(history, table)
             earlier = (self._contents(name).histories[history.name] for name in names)
             events, origins = grouping.with_earlier(
-                history, own[history.name], earlier, times.min()
+                history, added[history.name], earlier, times.min()
             )
             ends, are_long = grouping.rows_in(history, events, users, times)
             table = table.append_column(end_column(history), pa.array(ends, pa.int32()))
             merged[history.name] = events._replace(columns=without_cells(events.columns))
             needed.update(origins)
             is_used &= are_long
-        store = StoreContents(own, int(times.min()), [names[one] for one in sorted(needed)])
+        store = StoreContents(added, int(times.min()), [names[one] for one in sorted(needed)])
         content = store_files.encoded(store, self.lookups, is_open=bool(self.seconds))
         name = store_files.name_of(content)
         with objects.naming(
@@ -122,7 +122,7 @@ class LogSharding(TimedSharding):
             tuple(files),
             name,
             EventStore(merged).nbytes,
-            tuple(len(one.times) for one in own.values()),
+            tuple(len(one.times) for one in added.values()),
         )
 
     def _by_period(self, picks: Array, times: Array) -> dict[int, Array]:

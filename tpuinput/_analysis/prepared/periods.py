@@ -78,7 +78,7 @@ def _count(config: Config, seconds: int, piece: Piece) -> Counter[int]:
 def _check_count(counts: Counter[int]) -> None:
     if len(counts) > MAX_PERIODS:
         raise SpecError(
-            f"The rows lie in over {MAX_PERIODS:,} periods, each of which would be a folder. Use a "
+            f"The rows fall in over {MAX_PERIODS:,} periods, and each would be a folder. Use a "
             "longer period, or check time_unit under [data]."
         )
 
@@ -106,8 +106,9 @@ class TimedSharding(Sharding):
         rows, table = self._parser(block)
         if table is None or not len(table):
             return rows, None
-        own = table_of(self._parser.row_config, rows.good())
-        return rows, pa.table([*own.columns, *table.columns], own.column_names + table.column_names)
+        parsed = table_of(self._parser.row_config, rows.good())
+        names = parsed.column_names + table.column_names
+        return rows, pa.table([*parsed.columns, *table.columns], names)
 
     def name_of(self, shard: int) -> str:
         return f"part-{self.addition:05}-{shard:05}"

@@ -76,12 +76,12 @@ def text_of(
     if stacking := config.stacking:
         settings["stacking"] = stacking if isinstance(stacking, str) else dict(stacking)
     dense = {"dense": [shards.DENSE]} if data.dense else {}
-    own = ("label", "sample_weight", "keep", "sequences", "sequence_types")
+    copied = ("label", "sample_weight", "keep", "sequences", "sequence_types")
     document = {
         "version": VERSION,
         **top,
         **settings,
-        "data": keys_of(data, *own, *["split_by"] * has_split) | dense,
+        "data": keys_of(data, *copied, *["split_by"] * has_split) | dense,
         **({"histories": history_keys(config)} if histories_of(config) else {}),
         "tables": tables,
         "features": structure_of(config).unflatten(features),

@@ -16,7 +16,7 @@ _FREE_KEYS = {*LAYOUT_KEYS, "on_bad_row", "max_bad_rows", "batched_records", "mi
 
 
 def with_shapes_of(then: Config, config: Config) -> Config:
-    """What the first run's rows have told holds for every later run."""
+    """The dense widths and sequence types that the first run found hold for every later run."""
     config = model.with_sequence_types(config, then.data.sequence_types or {})
     is_open = config.dense_widths is None and config.data.dense == then.data.dense
     return model.with_dense_widths(config, model.dense_widths(then)) if is_open else config

@@ -1,4 +1,18 @@
-"""`Runner` as Apache Beam pipelines. An element is a task's number or a block, never one row."""
+"""`Runner` as Apache Beam pipelines. An element is a task's number or a block, never one row.
+
+The jobs stay within Dataflow's limits, though they have not been run there:
+
+- A job's request may have 10 MB. Ours is under 25 kB for any data, since its tasks are in the
+  temporary folder of `exchange.py`.
+- An element may have 2 GB, or 80 MB on Streaming Engine. Ours has at most 32 MiB, and a larger part
+  goes through the temporary folder.
+- A key may have 1.5 MB. Ours is an integer.
+- A job may have 2,000 workers. Tasks go out in up to 4,096 groups.
+
+A job that is cancelled or drained is an error, and Ctrl-C cancels the job. Beam shows its flags to
+everyone who can see the job, so `--temp_location` may hold no credentials. Those of an input, an
+output or a `filesystem` reach the workers through the temporary folder, which must be private.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -143,7 +157,7 @@ def _numbers(count: int) -> Iterable[int]:
 
 
 def _cancel(pipeline: Any) -> None:
-    """A job that is no longer waited for would go on, at a price, without its folder."""
+    """A job that nobody waits for would keep running, and cost money, without its folder."""
     with suppress(Exception):  # It may not have started, and not every runner can.
         if not PipelineState.is_terminal(pipeline.result.state):
             pipeline.result.cancel()

@@ -8,7 +8,11 @@ The job itself holds only this folder's name and a count, so its size is the sam
     parts/G-I     a part that is too large for an element
     keys/K_N      the result or the error of key K, from N parts
 
-A worker that is retried writes the same file again.
+Lost work is an error: each group must report, and the parts that the groups made must add up to
+those that the keys got. No result is used otherwise. Repeated work counts once: a worker that is
+retried writes the same file again, and parts are numbered, so a key skips one that comes twice.
+
+The folder, `tpuinput-*`, is removed at the end, also after an error. A killed command leaves it.
 """
 
 import logging

@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 
 
 def count_rows(corpus: Corpus, runner: Runner, out: Place | None = None) -> int:
-    """Is the first step of any work, so it checks the workers. They will write in `out`."""
+    """Counts the rows. As the first step of any work, it checks that workers can write in `out`."""
     if not isinstance(runner, LocalRunner) and any(isinstance(f, HeldTable) for f in corpus.files):
         raise SpecError(
             "A runner's workers cannot reach a table in memory. Leave runner out, or write the "
@@ -76,7 +76,7 @@ def _index(config: Config, file: File) -> Index:
 
 
 def pieces_of(corpus: Corpus, fewest_rows: int = 1024) -> list[Piece]:
-    """Cuts counted files where they can be entered."""
+    """Cuts counted files at their seek points."""
     total, indexes = corpus.count_all(), corpus.indexes()
     size = max(min(total // _PIECES, _MOST_PIECE_BYTES // max(corpus.row_bytes, 1)), fewest_rows)
     firsts = offsets_of([index.rows for index in indexes])

@@ -1,4 +1,13 @@
-"""Finds out whether a cluster's workers see the input files and the output folder."""
+"""A first, small job that finds out whether a cluster's workers can reach what they need.
+
+Workers must read the input files, and read and write in the temporary folder and in `prepare`'s
+output folder. Each of those is in a bucket, or mounted at the same path on every worker. The
+config, the vocabularies and the side tables are copied to the temporary folder.
+
+The probe's workers open every input file that is on a disk, and a sample from each bucket. They
+also read and write in the two folders. If they cannot, the command stops before any work and names
+the place. Dataflow's workers share no disk, so there a local path is refused with no job.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -27,7 +36,7 @@ _Task = tuple[int, list[File]]
 
 
 def refuse_local(runner: str, files: Sequence[File], out: Place | None) -> None:
-    """Is `probe` for workers that are known to have only their own disks. It starts none."""
+    """Refuses local paths, for workers that are known not to share this machine's disk."""
     where = f"is on this machine, and the workers of {runner} do not share its disk"
     if local := next(filter(_is_on_disk, files), None):
         raise SpecError(

@@ -18,13 +18,13 @@ def grouped(
 ) -> Groups[_T]:
     """Yields runs of parts, each with the download of their ranges. It starts none."""
     names, ranges, size = list[_T](), list[tuple[int, int]](), 0
-    for name, own in parts:
-        added = sum(stop - start for start, stop in own)
-        if names and (size >= LEAST_BYTES or added > LEAST_BYTES or not own):
+    for name, part in parts:
+        added = sum(stop - start for start, stop in part)
+        if names and (size >= LEAST_BYTES or added > LEAST_BYTES or not part):
             yield names, remote.download(ranges, is_streamed=may_stream and size > MOST_HELD_BYTES)
             names, ranges, size = [], [], 0
         names.append(name)
-        ranges += own
+        ranges += part
         size += added
     if names:
         yield names, remote.download(ranges, is_streamed=may_stream and size > MOST_HELD_BYTES)

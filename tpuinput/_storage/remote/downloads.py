@@ -1,8 +1,15 @@
-"""Downloads the ranges that a reader will need, in large pieces, at once and ahead of it.
+"""Downloads the ranges that a reader will need, in large pieces, in parallel and ahead of it.
+
+Ranges less than 128 KiB apart share a request, of up to 16 MiB, and up to 64 requests run at once.
+A file of up to 16 MiB is fetched whole once most of it is wanted, or once it has taken 12 requests.
 
 A piece lives as long as the `Download` that asked for it. What nobody announced, such as a footer,
-is fetched when it is read and kept for a while. So memory has three parts: what readers are
-decoding, up to `AHEAD_BYTES` that none has begun, and up to `KEPT_BYTES`.
+is fetched when it is read and kept for a while. So a process's memory has three parts:
+
+- What is being decoded, for each thread or each of a shuffle's 32 runs: 32 MiB, or two steps of 1
+  to 4 MiB for each column of a larger row group. A compressed Arrow batch is held whole.
+- What is ahead of the readers: `AHEAD_BYTES`, 768 MiB.
+- Footers and small files, in case they are read again: `KEPT_BYTES`, 128 MiB.
 """
 
 import os
@@ -137,7 +144,7 @@ class RemoteObject:
             return [one or self._new(*at, keep=keep) for one, at in zip(found, ranges, strict=True)]
 
     def unannounced(self, start: int, stop: int) -> _FetchedPiece:
-        """Returns a piece that has byte `start`. Pieces grow while a reader goes on in order."""
+        """Returns a piece that has byte `start`. Pieces grow while a reader reads in order."""
         with self._shared.lock:
             if piece := self.kept(start, start + 1):
                 return piece
@@ -261,7 +268,7 @@ class Download:
 
 
 def read_range(remote: RemoteObject, download: Download | None, start: int, stop: int) -> pa.Buffer:
-    """Returns bytes of the object. They are not copied, if they lie in one piece."""
+    """Returns bytes of the object. They are not copied, if they are in one piece."""
     # A look at the head, which tells the format, must not start a stream.
     if (not download or stop <= MISS_BYTES) and (kept := remote.kept(start, stop)):
         return kept.cut(start, stop)

@@ -1,4 +1,9 @@
-"""Lists folders. A bucket has none, so all the names below one are fetched at once."""
+"""Lists folders. A bucket has none, so all the names below a prefix are fetched at once.
+
+The prefix is the last folder of a pattern that has no wildcard. A request gives a thousand names,
+which are matched in memory. On GCS that includes every subfolder, even for `gs://bucket/*.gz`,
+since Arrow sees a folder only by its files.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
