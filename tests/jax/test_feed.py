@@ -148,7 +148,7 @@ def test_wrong_arguments_are_refused_at_once(job):
     config, rows, plan, mesh = job
     with pytest.raises(tpuinput.SpecError, match="the mesh has 8 devices"):
         tpuinput.jax.feed(config, rows, plan, Mesh(np.array(jax.devices()), ("x",)))
-    with pytest.raises(tpuinput.SpecError, match="host_index follows from the mesh"):
+    with pytest.raises(tpuinput.SpecError, match="mesh decides host_index"):
         tpuinput.jax.feed(*job, host_index=0)
     with pytest.raises(tpuinput.SpecError, match="limits"):
         tpuinput.jax.feed(config, rows, dataclasses.replace(plan, limits=None), mesh)

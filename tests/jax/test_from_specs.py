@@ -90,7 +90,7 @@ def test_what_a_plan_cannot_repeat_is_said():
         from_feature_specs(prepared(specs_of(*FEATURES)), "v5p-16")
     with pytest.raises(tpuinput.SpecError, match="without rotation="):
         from_feature_specs(prepared(specs_of(*FEATURES), rotation=1), "v5p-8")
-    with pytest.raises(tpuinput.SpecError, match="a plan of its own"):
+    with pytest.raises(tpuinput.SpecError, match="a separate plan"):
         from_feature_specs(specs_of(FEATURES[0], ("d", "users", (64, 5))), "v5p-8")
     with pytest.raises(tpuinput.SpecError, match="cpu, has no known SparseCores"):
         from_feature_specs(specs_of(*FEATURES))

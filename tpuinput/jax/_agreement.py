@@ -17,19 +17,32 @@ _maximum = jax.jit(lambda rows: rows.max(axis=0), out_shardings=PartitionSpec())
 def agree(array: Array) -> Array:
     """Returns the element-wise maximum of a small array over all JAX processes.
 
-    Pass it to `pack` as `agree`, or to the drop-in as `all_reduce_interface`. Every process must
-    call it in the same order, with the same length. It runs on the hosts' CPUs, so an input thread
-    may call it while a training step runs on the TPU.
+    All hosts must split a step into the same minibatches, and this function is how they agree on
+    the split. Pass it to `tpuinput.pack` as `agree`, or to `preprocess_sparse_dense_matmul_input`
+    as `all_reduce_interface`. They then use the fewest minibatches that fit every host. If one host
+    cannot pack its rows, all hosts raise, so none is left waiting. `feed` uses it automatically.
 
-    Examples:
-        >>> agree(np.array([3, 0], np.int32)).tolist()
-        [3, 0]
+    Every process must make its calls in the same order, with arrays of the same length. The
+    exchange runs on the hosts' CPUs, so an input thread may call it while a training step runs on
+    the TPU. It uses the connections that `jax.distributed.initialize` sets up, and starts no server
+    itself.
 
     Args:
         array: A 1-D int32 array.
 
+    Returns:
+        A new int32 array of the same length. With one process, it is a copy of `array`.
+
     Raises:
-        SpecError: The job has several processes but `jax.distributed.initialize` was not called.
+        ShapeError: The array is not 1-D int32.
+        SpecError: The job has several processes, but `jax.distributed.initialize` was not called
+            first, or `JAX_PLATFORMS` leaves out `cpu`.
+
+    Example:
+        >>> import numpy as np
+        >>> import tpuinput.jax
+        >>> tpuinput.jax.agree(np.array([3, 0], np.int32)).tolist()
+        [3, 0]
     """
     values = np.asarray(array)
     if values.ndim != 1 or values.dtype != np.int32:

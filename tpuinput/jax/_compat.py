@@ -31,7 +31,7 @@ def has_started() -> bool:
 
 
 def num_processes() -> int:
-    """Is `jax.process_count`, but does not make the devices."""
+    """Returns `jax.process_count()` without creating the devices."""
     return int(_private("jax._src.distributed", "global_state.num_processes") or 1)
 
 

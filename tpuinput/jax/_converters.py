@@ -30,22 +30,43 @@ def to_feature_specs(
     optimizer: OptimizerSpec | Mapping[str, OptimizerSpec | None] | None = None,
     initializer: Initializer | Mapping[str, Initializer | None] | None = None,
 ) -> Any:
-    """Returns jax-tpu-embedding's feature specs for a plan, stacked and ready for training.
+    """Returns jax-tpu-embedding's feature specs for a plan, stacked and prepared for training.
 
-    A feature is named by its path. A sequence feature has `max_length` rows a sample, so its
-    activations are `[batch * max_length, dim]`. Pass `enable_minibatching=True` to the lookup and
-    the update when the plan's layout is `"contiguous"`.
+    Pass them, with the result of `to_input` or the `"packed"` of `feed`, to
+    `embedding.tpu_sparse_dense_matmul` and `embedding.tpu_sparse_dense_matmul_grad`.
+
+    | In the plan | In jax-tpu-embedding |
+    |---|---|
+    | A feature's path | The spec's `name` |
+    | A sequence feature | `output_shape=(batch * max_length, dim)`. Reshape its activations. |
+    | A stack | A `StackedTableSpec`, with one optimizer for all its tables |
+    | `buffer_size_per_core` | `suggested_coo_buffer_size_per_device` |
+    | `layout="contiguous"` | Pass `enable_minibatching=True` to the lookup and the update. |
 
     Args:
-        plan: A plan with limits.
-        optimizer: An `OptimizerSpec`, or one for each table by name. The tables of a stack must
-            share one. The default is SGD at the library's own learning rate.
-        initializer: A JAX initializer, or one for each table by name. The default is a truncated
-            normal with a standard deviation of `dim ** -0.5`, as in TensorFlow.
+        plan: A plan with SparseCores and limits.
+        optimizer: An `embedding_spec.OptimizerSpec`, or a dict with one for each table by name. The
+            tables of a stack must have equal optimizers. The default is `SGDOptimizerSpec()`.
+        initializer: A JAX initializer, or a dict with one for each table by name. The default is a
+            truncated normal with a standard deviation of `dim ** -0.5`, as in TensorFlow.
 
     Returns:
-        An `embedding_spec.FeatureSpec` for each feature, in the structure of `plan.features`.
-        One whose table is under `replicate_below` has None, which JAX's trees skip.
+        An `embedding_spec.FeatureSpec` for each feature, in the structure of `plan.features`. A
+        feature whose table is under `replicate_below` has None, which JAX's trees skip.
+
+    Raises:
+        SpecError: The plan has no SparseCores or no limits, an optimizer is not one of
+            jax-tpu-embedding's, or two tables of a stack have different optimizers.
+
+    Example:
+        >>> import tpuinput.jax
+        >>> features = {"item": tpuinput.FeatureSpec(tpuinput.TableSpec("items", 1000, 16))}
+        >>> topology = tpuinput.Topology.from_name("v5p-8")
+        >>> limits = {"items": tpuinput.Limits(8, 8)}
+        >>> plan = tpuinput.Plan(features, topology, global_batch_size=64, limits=limits)
+        >>> spec = tpuinput.jax.to_feature_specs(plan)["item"]
+        >>> spec.name, spec.output_shape, spec.table_spec.max_ids_per_partition
+        ('item', (64, 16), 8)
     """
     check_packable(plan)
     names, optional = view_of(plan).tables, [table.name for table in replicated_tables(plan)]
@@ -93,12 +114,30 @@ def to_feature_specs(
 
 
 def to_input(packed: Packed, *, has_leading_dimension: bool = False) -> embedding.PreprocessedInput:
-    """Returns what `pack` made as jax-tpu-embedding's `PreprocessedInput`, with no copy.
+    """Returns the result of `tpuinput.pack` as jax-tpu-embedding's `PreprocessedInput`.
 
     Args:
         packed: The result of `tpuinput.pack`.
-        has_leading_dimension: Whether each array is `[cores_per_host, n]`, for `jax.pmap`, and not
-            flat, for `jax.jit`.
+        has_leading_dimension: True makes each array `[cores_per_host, n]`, for `jax.pmap`. By
+            default the arrays are flat, for `jax.jit`.
+
+    Returns:
+        The input of the lookup and the update. Its arrays are views of the packed buffers.
+
+    Raises:
+        SpecError: `packed` is not from `pack`, or its plan came from `from_feature_specs` with only
+            some of a stack's features, so that the buffers do not fit those specs.
+
+    Example:
+        >>> import tpuinput.jax
+        >>> features = {"item": tpuinput.FeatureSpec(tpuinput.TableSpec("items", 1000, 16))}
+        >>> topology = tpuinput.Topology.from_name("v5p-8")
+        >>> limits = {"items": tpuinput.Limits(8, 8)}
+        >>> plan = tpuinput.Plan(features, topology, global_batch_size=64, limits=limits)
+        >>> packed = tpuinput.pack(plan, {"item": list(range(64))})
+        >>> inputs = tpuinput.jax.to_input(packed, has_leading_dimension=True)
+        >>> inputs.lhs_gains["items"].shape  # One row for each of the 4 cores.
+        (4, 512)
     """
     if not isinstance(packed, Packed):
         raise SpecError(f"to_input takes the result of pack, not {reprlib.repr(packed)}.")
@@ -109,7 +148,7 @@ def to_input(packed: Packed, *, has_leading_dimension: bool = False) -> embeddin
 def preprocessed(
     packed: Packed, has_leading_dimension: bool, count_type: type
 ) -> embedding.PreprocessedInput:
-    """Is `to_input`, with the type of `num_minibatches` to choose."""
+    """Does the work of `to_input`. `count_type` is the type of `num_minibatches`."""
     cores = len(next(iter(packed.buffers.values())).gains)
     columns: list[Iterable[Array]] = list(zip(*packed.buffers.values(), strict=True))
     if not has_leading_dimension:

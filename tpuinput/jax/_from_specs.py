@@ -30,23 +30,50 @@ def from_feature_specs(
     on_overflow: str = "error",
     layout: str | None = None,
 ) -> Plan:
-    """Returns the plan of jax-tpu-embedding's feature specs, with their stacks and limits.
+    """Returns the `Plan` of jax-tpu-embedding's feature specs, with their stacks and limits.
+
+    The plan lets you use `fit_limits`, `to_ids`, `check` and `pack` with a model that already has
+    specs. It orders tables and samples as the specs do, so your own specs can look up what it
+    packs. If you then fit new limits, take the specs from `to_feature_specs(plan)`, which have
+    those limits.
 
     The global batch size is the smallest `output_shape[0]`. A feature with several rows of output
-    for each sample becomes a sequence, so its batches have one row a sample.
+    for each sample becomes a sequence feature, so its batches have one row for each sample.
 
     Args:
-        specs: A nest of `embedding_spec.FeatureSpec`, prepared for training or not.
-        tpu: The slice's name, or its `Topology`. None asks JAX for its devices.
-        padding_id: As for `FeatureSpec`: one value, or one for each table by name.
-        on_invalid: What happens to an id outside its table, as for `FeatureSpec`: one value, or
-            one for each table by name.
-        on_overflow: As for `Plan`.
-        layout: As for `Plan`. `"contiguous"` stands for `enable_minibatching=True`, and is the
-            default under `on_overflow="split"`.
+        specs: A nest of `embedding_spec.FeatureSpec`. If you stack tables, do so before this call.
+            Specs that are not prepared yet get the layout that `prepare_feature_specs_for_training`
+            will give them.
+        tpu: The slice's name, or its `Topology`. None uses JAX's devices.
+        padding_id: An id that stands for no id and is removed, such as -1. Give one value, or a
+            dict with one for each table by name.
+        on_invalid: What happens to an id outside its table: `"error"`, `"drop"` or `"mod"`. Give
+            one value, or a dict with one for each table by name.
+        on_overflow: What `pack` does with a batch that exceeds a limit: raise an `"error"`,
+            `"drop"` the ids that do not fit, or `"split"` the batch into minibatches.
+        layout: `"contiguous"` if the lookup has `enable_minibatching=True`, and `"sliced"` if not.
+            The default is `"contiguous"` under `on_overflow="split"`, and otherwise `"sliced"`.
+
+    Returns:
+        A plan whose `features` have the structure of `specs`.
 
     Raises:
-        SpecError: The specs were stacked for another slice, or in a way that no plan has.
+        SpecError: The specs were stacked for another slice or with a `rotation` of your own, a
+            feature's shapes fit neither the batch nor a sequence, or `tpu` is None and JAX's
+            devices have no SparseCores.
+
+    Example:
+        >>> import tpuinput.jax
+        >>> from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+        >>> table = embedding_spec.TableSpec(
+        ...     name="items", vocabulary_size=1000, embedding_dim=8, combiner="sum",
+        ...     initializer=None, optimizer=embedding_spec.SGDOptimizerSpec())
+        >>> specs = [embedding_spec.FeatureSpec(
+        ...     name="seen", table_spec=table, input_shape=(2, 3), output_shape=(2, 8))]
+        >>> embedding.prepare_feature_specs_for_training(specs, 1, num_sc_per_device=2)
+        >>> plan = tpuinput.jax.from_feature_specs(specs, "v6e-1", padding_id=-1, on_invalid="drop")
+        >>> tpuinput.to_ids(plan.features, [[[7, -1, 5000], [1, 2, 3]]])[0].tolist()
+        [[7], [1, 2, 3]]
     """
     structure, leaves = nest.flatten(specs)
     for path, spec in zip(structure.paths, leaves, strict=True):
@@ -113,7 +140,7 @@ def _feature(
         raise SpecError(
             f'feature "{spec.name}" has input_shape {spec.input_shape} and output_shape '
             f"{spec.output_shape}. In a plan, every feature has the batch's {batch} rows, or is a "
-            "sequence of one id a position. Make a plan of its own for this one.",
+            "sequence with one id at each position. Make a separate plan for this feature.",
             path=spec.name,
         )
     return FeatureSpec(

@@ -1,7 +1,7 @@
 """Refuses devices on which SparseCores would look ids up in the wrong place.
 
 A buffer names an id's owner by its number in the slice, and the chips know nothing of a mesh. So
-part `i` of a stack must lie on device `i` of one slice.
+part `i` of a stack must be on device `i` of one slice.
 """
 
 import os

@@ -44,7 +44,7 @@ def test_each_host_reads_only_its_own_rows_and_all_hear_of_damage(tmp_path):
         hosts = results_of(*calls)
         whole = [case for case in hosts[0] if not case.startswith("4 ")]
         print({case: round(max(h[case] for h in hosts) * count / BYTES, 2) for case in whole})
-        assert sum("says why" in host["4 v5p-16"] for host in hosts) == count - 1
+        assert sum("gives the cause" in host["4 v5p-16"] for host in hosts) == count - 1
         for host in hosts:
             assert len(host) == len(tpus) * (4 + count // 2)  # The four hosts read the two's too.
             for case, read in host.items():

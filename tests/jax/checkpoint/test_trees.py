@@ -193,7 +193,7 @@ def test_a_move_that_could_swap_a_table_and_its_slot_needs_their_names(tmp_path)
     days = tables.pop("days")
     tree = {"embed": tables, "x": {"days": days.slot[0]}, "y": {"days": days.table}}
     path, target = save(tmp_path / "0", tree, REPLICATED), {"embed": tree_of(PLAN, filled=False)}
-    with pytest.raises(SpecError, match=r'"x/\*", "y/\*" left.*renamed=\{"embed/\*/table"'):
+    with pytest.raises(SpecError, match=r'"x/\*", "y/\*"\. If.*renamed=\{"embed/\*/table"'):
         restore(path, target, PLAN)
     renamed = {"embed/*/table": "y/*", "embed/*/slot/accumulator": "x/*"}
     assert_ids_keep_their_vectors(restore(path, target, PLAN, renamed=renamed)["embed"], PLAN)

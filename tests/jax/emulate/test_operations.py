@@ -257,7 +257,7 @@ def test_devices_that_cannot_stand_for_the_tpu(monkeypatch):
         tpuinput.jax.emulate("v5e-4")
     three = jax.devices()[:3]
     monkeypatch.setattr(jax, "devices", lambda: three)
-    with pytest.raises(tpuinput.SpecError, match="3 devices, which is no power of two"):
+    with pytest.raises(tpuinput.SpecError, match="3 devices, which is not a power of two"):
         tpuinput.jax.emulate("v5p-8")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with pytest.raises(tpuinput.SpecError, match="started on a GPU"):

@@ -1,4 +1,4 @@
-"""Where each id's row lies in the arrays that hold a plan's tables."""
+"""Where each id's row is in the arrays that hold a plan's tables."""
 
 import dataclasses
 from collections.abc import Callable

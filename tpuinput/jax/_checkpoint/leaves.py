@@ -263,7 +263,7 @@ def _check_placement(leaf: TreeLeaf) -> None:
     """We tell a part's ids from its place in the array, and the chips from its device."""
     sharding = leaf.value.sharding
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return  # `Save` and `Restore` each refuse it in their own words.
+        return  # `Save` and `Restore` each refuse it with their own message.
     parts = sharding.devices_indices_map(leaf.shape)
     if len(parts) > _row_parts(leaf):
         raise SpecError(

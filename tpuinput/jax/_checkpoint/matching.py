@@ -74,10 +74,10 @@ def _paired(
     for leaf in leaves:
         if leaf.path not in pairs:
             advice = (
-                f"Of that table it has {quoted(one.pattern for one in stored)} left. If one is the "
-                f'same, pass renamed={{"{leaf.pattern}": THAT}}.'
+                f"Its unmatched arrays of that table are {quoted(one.pattern for one in stored)}. "
+                f'If one of them is this leaf, pass renamed={{"{leaf.pattern}": THAT}}.'
                 if stored
-                else "Is the optimizer another?"
+                else "Was it saved with a different optimizer?"
             )
             raise SpecError(
                 f'The checkpoint has no "{leaf.pattern}" for table "{name}". {advice}',
@@ -99,7 +99,7 @@ def _checked(leaf: TreeLeaf, stored: StoredTable) -> StoredTable:
     if widths[0] != widths[1]:
         raise ShapeError(
             f'"{leaf.path}" has {widths[1]} number(s) for each id of table "{stored.name}", and '
-            f"the checkpoint has {widths[0]}. Is the optimizer another?",
+            f"the checkpoint has {widths[0]}. Was it saved with a different optimizer?",
             path=leaf.path,
         )
     return stored
@@ -120,7 +120,8 @@ def _dense(leaf: TreeLeaf, path: str, manifest: CheckpointManifest) -> StoredDen
         kinds = ["a string" if isinstance(one.value, str) else "" for one in (stored, leaf)]
         raise ShapeError(
             f'"{path}" is {kinds[0] or shape} in the checkpoint, and {kinds[1] or leaf.shape} in '
-            "the tree. Only a table can change its shape, and neither holds this as one.",
+            "the tree. Only a table can change its shape, and this leaf is dense. If it is a "
+            "table, restore it with its old shape, and save it again with tables= naming it.",
             path=leaf.path,
         )
     return stored

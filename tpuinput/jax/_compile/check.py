@@ -27,12 +27,12 @@ class CompileResult:
 
     Attributes:
         tpu: The slice's name.
-        stacks: The stacks in the program.
+        stacks: The names of the stacks in the program.
         optimizer: The update's optimizer.
         compiler: The compiler's name and version.
         seconds: How long the check took.
-        hbm_bytes_per_core: The compiler's count of the memory that the tables, their optimizer
-            slots, the buffers, the activations and its scratch space take on one core.
+        hbm_bytes_per_core: The memory that the program needs on one core, by the compiler's count:
+            tables, optimizer slots, buffers, activations and scratch space.
     """
 
     tpu: str
@@ -53,26 +53,53 @@ def compile_check(
 ) -> CompileResult:
     """Compiles the plan's lookup and gradient update for a TPU, with no TPU and no network.
 
-    The compiler is libtpu (`pip install "tpuinput[compile]"`). It runs in a child process.
+    The TPU compiler refuses limits that a SparseCore's memory cannot hold, and tables that a chip
+    cannot hold. This function finds that out before you rent a v5p, v6e or TPU7x slice. It compiles
+    all stacks as one program, which can take minutes, and longer with more stacks.
+
+    The compiler is libtpu, which the `compile` extra installs on x86-64 Linux. Use Python 3.12 or
+    later: Python 3.11 gets libtpu 0.0.42, which can take minutes on a single stack. The compiler
+    runs in a child process, so its aborts become errors, and it is told not to query a cloud
+    metadata server. `LIBTPU_INIT_ARGS` reaches it, so set that variable as you would at launch.
+
+    The program is jax-tpu-embedding's. Unless you pass `step`, your dense model is not in it, so
+    leave memory for that. TensorFlow's SparseCore ops and other versions of libtpu may have other
+    bounds. The one-chip slices, v6e-1 and tpu7x-2, have not been tried with the real compiler.
 
     Args:
         plan: A plan with limits.
         tpu: The name of the slice that the plan is for, such as `"v5p-128"`.
-        optimizer: `"sgd"`, `"adagrad"`, `"adagrad_momentum"`, `"adam"` or `"ftrl"`.
-        timeout: The seconds allowed for the whole check.
-        step: Your own step, to compile too. Given a `Mesh` of the slice's devices, with the one
-            axis `"cores"`, it returns what `jax.jit(...).lower` gives for shapes alone. It is
-            pickled, so define it in a module that can be imported. The result then has its memory.
+        optimizer: The update's optimizer: `"sgd"`, `"adagrad"`, `"adagrad_momentum"`, `"adam"` or
+            `"ftrl"`.
+        timeout: The seconds allowed for the whole check. If they run out during the search for the
+            largest limit, the error gives the largest one found so far.
+        step: A function that builds your whole training step, to compile that too. It gets a `Mesh`
+            of the slice's devices with the one axis `"cores"`, and returns
+            `jax.jit(...).lower(...)` for shapes alone. The child process must be able to import it,
+            so define it in a module. The result then gives the memory of this step.
 
     Returns:
-        A record with `tpu`, `stacks`, `optimizer`, `compiler`, `seconds` and `hbm_bytes_per_core`.
+        What was compiled, how long it took, and the memory that it needs on each core.
 
     Raises:
-        CapacityError: A limit or a table is too large. For a limit, the message names the stack
-            and the largest limit that compiles.
-        SpecError: The plan has no limits or is for another slice, or `step` reorders the mesh or
-            maps only a part of it.
+        CapacityError: A stack's limits are too large, and the message gives the largest limit that
+            compiles. Or a stack is too large for any limits, or the stacks or `step` need more
+            memory than a chip has.
+        SpecError: The plan has no limits or is for another slice. Or `step` reorders the mesh's
+            devices, leaves an axis out of a `shard_map`, or splits a table over the wrong axes.
         Error: libtpu is missing, the time ran out, or the compiler failed for another reason.
+
+    Example:
+        >>> import tpuinput.jax
+        >>> features = {"item": tpuinput.FeatureSpec(tpuinput.TableSpec("items", 1000, 16))}
+        >>> topology = tpuinput.Topology.from_name("v5p-8")
+        >>> plan = tpuinput.Plan(features, topology, global_batch_size=64)
+        >>> tpuinput.jax.compile_check(plan, "v5p-8")
+        Traceback (most recent call last):
+        tpuinput.SpecError: The plan has no limits for "items"...
+        >>> plan = tpuinput.fit_limits(plan, [{"item": list(range(64))}])
+        >>> tpuinput.jax.compile_check(plan, "v5p-8", optimizer="adagrad").stacks  # doctest: +SKIP
+        ('items',)
     """
     check_packable(plan)
     check_tpu_of(plan, tpu)
@@ -200,7 +227,7 @@ class _Diagnosis:
             stack = self._plan.stacks[self._refused[0]]
             why = (
                 f" with any limits: it has {stack.padded_vocabulary_size} rows of dim "
-                f"{stack.padded_dim}. Use a larger slice, smaller tables, or fewer tables a stack."
+                f"{stack.padded_dim}. Use a larger slice, smaller tables, or smaller stacks."
             )
         else:
             why = (

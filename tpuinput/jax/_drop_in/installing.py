@@ -16,13 +16,27 @@ from tpuinput.jax._drop_in import preprocess
 
 
 def install() -> contextlib.ExitStack:
-    """Makes jax-tpu-embedding, and all that is built on it, preprocess with tpuinput.
+    """Makes jax-tpu-embedding, and every library built on it, preprocess with tpuinput.
 
-    It holds for the whole process, until `uninstall`. A second call changes nothing. It also gives
-    a feature whose `output_shape` is `[batch, length, dim]` activations of that shape.
+    Use it with Flax's layers, keras-rs or RecML, which call jax-tpu-embedding themselves. It
+    replaces that library's two preprocessing functions with the drop-ins of the same names, also in
+    modules that have already imported them by name. It lasts for the whole process, until
+    `uninstall`. A second call changes nothing.
+
+    While it is installed, a feature with `output_shape=(batch, length, dim)` takes ids of shape
+    `[batch, length, 1]` and gives activations of its `output_shape`. By itself, jax-tpu-embedding
+    aborts on such ids, and returns `[batch, dim]` for such a feature.
 
     Returns:
-        A context manager that you may ignore. Leaving it undoes this call.
+        A context manager, which you may ignore. Leaving its `with` block undoes this call.
+
+    Example:
+        >>> import tpuinput.jax
+        >>> from jax_tpu_embedding.sparsecore.lib.nn import embedding
+        >>> ours = tpuinput.jax.preprocess_sparse_dense_matmul_input
+        >>> with tpuinput.jax.install():
+        ...     embedding.preprocess_sparse_dense_matmul_input is ours
+        True
     """
     undo = contextlib.ExitStack()
     if any(getattr(embedding, name) is not ours for name, ours in _OURS.items()):
@@ -34,7 +48,20 @@ def install() -> contextlib.ExitStack:
 
 
 def uninstall() -> None:
-    """Undoes `install`. Functions that you imported from `tpuinput.jax` stay as they are."""
+    """Undoes `install`, so that jax-tpu-embedding uses its own functions again.
+
+    Functions that you imported from `tpuinput.jax` keep working. Without `install`, it does
+    nothing.
+
+    Example:
+        >>> import tpuinput.jax
+        >>> from jax_tpu_embedding.sparsecore.lib.nn import embedding
+        >>> original = embedding.preprocess_sparse_dense_matmul_input
+        >>> _ = tpuinput.jax.install()
+        >>> tpuinput.jax.uninstall()
+        >>> embedding.preprocess_sparse_dense_matmul_input is original
+        True
+    """
     for name, ours in _OURS.items():
         if getattr(embedding, name) is ours:
             setattr(embedding, name, _ORIGINALS[name])

@@ -157,7 +157,7 @@ def _topology(local: int, total: int, per_device: int) -> Topology:
         raise SpecError(f"global_device_count is {total}, but the buffers need a power of two.")
     if total % local:
         raise SpecError(
-            f"global_device_count={total} is no multiple of local_device_count={local}."
+            f"global_device_count={total} is not a multiple of local_device_count={local}."
         )
     return Topology(total // local, local, per_device)
 

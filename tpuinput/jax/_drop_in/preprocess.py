@@ -40,37 +40,84 @@ def preprocess_sparse_dense_matmul_input(
     enable_minibatching: bool = False,
     all_reduce_interface: AllReduceInterface | Agree | None = None,
 ) -> _Result:
-    """Packs one host's batch, as the function of this name in jax-tpu-embedding does.
+    """Packs one host's batch: a drop-in for the function of this name in jax-tpu-embedding.
 
-    Where that function aborts the process, or silently packs bad input, this one raises.
+    It takes the same arguments and returns the same types, so only the import changes. Where the
+    original aborts the process or packs bad input, this function raises a `ValueError` that names
+    the feature or the stack. The first two rows apply without `allow_id_dropping`.
+
+    | Input | jax-tpu-embedding | tpuinput |
+    |---|---|---|
+    | A partition over its limit | aborts | `CapacityError` with the limit needed |
+    | A buffer that is too small | drops ids | `CapacityError` with the size needed |
+    | A suggested buffer larger than the limits can fill | aborts | `SpecError` |
+    | A batch that does not divide over the SparseCores | aborts | `ShapeError` |
+    | Rows that are not this host's share of `output_shape` | packs them | `ShapeError` |
+    | An id outside its table, or a float id | packs it | `BatchError` with the row |
+    | Weights that do not line up with their ids | packs them | `BatchError` with the row |
+    | `mean` over weights that sum to 0 | NaN gains | a zero vector |
+    | A `batch_number` that the all-reduce has seen before | aborts (0.2) | works |
+    | Memory past the last row pointer | uninitialized | padding, or zeros |
+
+    With one minibatch, the statistics equal the original's, and so do the buffers up to the last
+    row pointer. With several, the buffers hold the same entries and give the same activations, but
+    tpuinput assigns ids to minibatches with its own hash. So the number of minibatches can differ.
+    When even 64 minibatches cannot hold a batch, the ids that are dropped can differ too, and one
+    function may fit a batch that the other does not.
+
+    For minibatches on several hosts, every host must preprocess with tpuinput, and needs one of
+    these as `all_reduce_interface`:
+
+    - `tpuinput.jax.agree` finds the fewest minibatches. It needs `jax.distributed.initialize()`,
+      and all hosts must pack their steps in the same order. Unequal `batch_number`s raise
+      `SpecError`.
+    - `embedding.get_all_reduce_interface(...)` is jax-tpu-embedding's gRPC service, which pairs
+      steps by `batch_number`. Every host's service must be up before the first step. It exchanges
+      only one bit for each possible split point, so it can give more minibatches.
+
+    The function takes no devices, so it cannot check the order of your mesh. `emulate` does.
 
     Args:
-        features: This host's ids, in the structure of `feature_specs`: for each feature a 2-D
-            array, an object array of arrays, or any other form that `tpuinput.to_ids` takes.
-        features_weights: One weight for each id, in the same structure, or None for all 1.
-        feature_specs: jax-tpu-embedding's `FeatureSpec`s, prepared for training. They are read on
-            every call, so updated limits take effect at once.
-        local_device_count: The devices of this host.
-        global_device_count: The devices of all hosts.
-        num_sc_per_device: The SparseCores of a device. None asks JAX's first device.
-        sharding_strategy: `"MOD"`, the only one.
-        has_leading_dimension: Whether each array is `[local_device_count, n]`, for `jax.pmap`.
-        allow_id_dropping: Whether to drop and count the ids that pass a limit.
-        batch_number: Tells the steps apart in the all-reduce. All hosts must give the same.
-        enable_minibatching: Whether to split a batch that passes a limit. With
-            `allow_id_dropping` too, only what no split can fit is dropped.
-        all_reduce_interface: Needed for minibatching on several hosts: the result of
-            `embedding.get_all_reduce_interface`, or an `agree` function such as
-            `tpuinput.jax.agree`. Every host must then preprocess with tpuinput.
+        features: This host's ids, in the structure of `feature_specs`. Each feature is a 2-D array,
+            an object array of arrays, or any other form that `tpuinput.to_ids` accepts.
+        features_weights: One weight for each id, in the same structure. None makes all weights 1.
+        feature_specs: A nest of jax-tpu-embedding's `FeatureSpec`, prepared for training. They are
+            read on every call, so updated limits take effect at once.
+        local_device_count: The number of devices on this host.
+        global_device_count: The number of devices on all hosts, a power of two.
+        num_sc_per_device: The number of SparseCores on a device. None asks JAX's first device.
+        sharding_strategy: How ids are assigned to SparseCores. Only `"MOD"` exists.
+        has_leading_dimension: True makes each array `[local_device_count, n]`, for `jax.pmap`.
+        allow_id_dropping: Whether to drop and count the ids that exceed a limit.
+        batch_number: Identifies the step in the all-reduce. All hosts must give the same number.
+        enable_minibatching: Whether to split a batch that exceeds a limit into minibatches. If
+            `allow_id_dropping` is also set, only the ids that no split can fit are dropped.
+        all_reduce_interface: How several hosts agree on their minibatches: `tpuinput.jax.agree`, or
+            the result of `embedding.get_all_reduce_interface`.
 
     Returns:
         jax-tpu-embedding's `PreprocessedInput` and `SparseDenseMatmulInputStats`.
 
     Raises:
         BatchError: An id is outside its table, or a weight is missing or not finite.
-        CapacityError: The batch passes a limit. The message gives the value it needs.
+        CapacityError: The batch exceeds a limit. The message gives the value that it needs.
         ShapeError: The batch does not have the structure or the rows of `feature_specs`.
         SpecError: A spec or another argument is wrong.
+
+    Example:
+        >>> import numpy as np
+        >>> from tpuinput.jax import preprocess_sparse_dense_matmul_input as preprocess
+        >>> from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+        >>> table = embedding_spec.TableSpec(
+        ...     name="items", vocabulary_size=1000, embedding_dim=8, combiner="sum",
+        ...     initializer=None, optimizer=embedding_spec.SGDOptimizerSpec())
+        >>> specs = [embedding_spec.FeatureSpec(
+        ...     name="seen", table_spec=table, input_shape=(2, 3), output_shape=(2, 8))]
+        >>> embedding.prepare_feature_specs_for_training(specs, 1, num_sc_per_device=2)
+        >>> ids = np.array([[2, 4, 6], [1, 2, 3]])
+        >>> inputs, stats = preprocess([ids], None, specs, 1, 1, num_sc_per_device=2)
+        >>> int(stats.max_ids_per_partition["items"].max())
+        3
     """
     if str(sharding_strategy).upper() != "MOD":
         raise SpecError(f'sharding_strategy must be "MOD", not {reprlib.repr(sharding_strategy)}.')
@@ -109,12 +156,53 @@ def preprocess_sparse_dense_matmul_input_from_sparse_tensor(
     enable_minibatching: bool = False,
     all_reduce_interface: AllReduceInterface | Agree | None = None,
 ) -> _Result:
-    """Packs one host's sparse tensors, as the function of this name in jax-tpu-embedding does.
+    """Packs one host's sparse tensors: a drop-in for jax-tpu-embedding's function of this name.
 
-    For each feature, in the structure of `feature_specs`, `indices` holds an `[n, 2]` array of
-    rows and columns in any order, `values` the `n` ids, and `dense_shapes` the rows and the width.
-    All weights are 1. The other arguments, the results and the errors are those of
-    `preprocess_sparse_dense_matmul_input`.
+    All weights are 1. `preprocess_sparse_dense_matmul_input` lists the differences from the
+    original, and explains minibatches on several hosts.
+
+    Args:
+        indices: For each feature, in the structure of `feature_specs`, an `[n, 2]` array with each
+            id's row and column. The ids may come in any order.
+        values: For each feature, its `n` ids.
+        dense_shapes: For each feature, the number of rows on this host and the width.
+        feature_specs: A nest of jax-tpu-embedding's `FeatureSpec`, prepared for training. They are
+            read on every call, so updated limits take effect at once.
+        local_device_count: The number of devices on this host.
+        global_device_count: The number of devices on all hosts, a power of two.
+        num_sc_per_device: The number of SparseCores on a device. None asks JAX's first device.
+        sharding_strategy: How ids are assigned to SparseCores. Only `"MOD"` exists.
+        has_leading_dimension: True makes each array `[local_device_count, n]`, for `jax.pmap`.
+        allow_id_dropping: Whether to drop and count the ids that exceed a limit.
+        batch_number: Identifies the step in the all-reduce. All hosts must give the same number.
+        enable_minibatching: Whether to split a batch that exceeds a limit into minibatches. If
+            `allow_id_dropping` is also set, only the ids that no split can fit are dropped.
+        all_reduce_interface: How several hosts agree on their minibatches: `tpuinput.jax.agree`, or
+            the result of `embedding.get_all_reduce_interface`.
+
+    Returns:
+        jax-tpu-embedding's `PreprocessedInput` and `SparseDenseMatmulInputStats`.
+
+    Raises:
+        BatchError: An id is outside its table.
+        CapacityError: The batch exceeds a limit. The message gives the value that it needs.
+        ShapeError: The batch does not have the structure or the rows of `feature_specs`.
+        SpecError: A spec or another argument is wrong.
+
+    Example:
+        >>> import tpuinput.jax
+        >>> from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+        >>> table = embedding_spec.TableSpec(
+        ...     name="items", vocabulary_size=1000, embedding_dim=8, combiner="sum",
+        ...     initializer=None, optimizer=embedding_spec.SGDOptimizerSpec())
+        >>> specs = [embedding_spec.FeatureSpec(
+        ...     name="seen", table_spec=table, input_shape=(2, 3), output_shape=(2, 8))]
+        >>> embedding.prepare_feature_specs_for_training(specs, 1, num_sc_per_device=2)
+        >>> preprocess = tpuinput.jax.preprocess_sparse_dense_matmul_input_from_sparse_tensor
+        >>> indices, values, shapes = [[[0, 0], [0, 1], [1, 0]]], [[2, 4, 7]], [[2, 3]]
+        >>> inputs, stats = preprocess(indices, values, shapes, specs, 1, 1, num_sc_per_device=2)
+        >>> int(stats.max_ids_per_partition["items"].max())
+        2
     """
     return preprocess_sparse_dense_matmul_input(
         SparseTensors(indices, values, dense_shapes),

@@ -48,7 +48,7 @@ def _findings(site: Site, found: Partitions) -> _Findings:
     def any_outside(values: Array, size: int) -> Array:
         return (found.real & ((values < 0) | (values >= size // site.per_core))).any()
 
-    # An id's entries lie together. In jax-tpu-embedding's minibatches, the ids are not in order.
+    # An id's entries are adjacent. In jax-tpu-embedding's minibatches, the ids are not in order.
     is_new = jnp.diff(found.local_rows, prepend=-1) != 0
     return _Findings(
         (found.sizes < 0).any(),

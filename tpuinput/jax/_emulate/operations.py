@@ -61,7 +61,7 @@ def update(
 
 
 def unstack(per_core: int, sizes: Sequence[int], dims: Sequence[int], whole: Array) -> list[Array]:
-    """Each SparseCore's samples lie together, and within them the features follow each other."""
+    """Each SparseCore's samples are adjacent, and within them the features follow each other."""
     cuts = list(accumulate(size // per_core for size in sizes[:-1]))
     parts = jnp.split(whole.reshape(per_core, len(whole) // per_core, -1), cuts, axis=1)
     return [part[..., :dim].reshape(-1, dim) for part, dim in zip(parts, dims, strict=True)]

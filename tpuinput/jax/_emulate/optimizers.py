@@ -1,4 +1,4 @@
-"""Runs the very function that jax-tpu-embedding hands the chip to update a row.
+"""Runs the same function that jax-tpu-embedding hands the chip to update a row.
 
 An update is lowered to a custom call that names such a function. We let the library write both,
 keep the function and erase the call. So no optimizer's arithmetic is repeated here.

@@ -54,7 +54,7 @@ def as_expected(stored: Mapping[str, Array], expected: NamedVariables) -> dict[s
 
 
 def first_difference(stored: Mapping[str, Array], expected: NamedVariables) -> str:
-    """Words a variable that only one side has, or that has two shapes. Returns "" for none."""
+    """Describes a variable that only one side has, or that has two shapes. Returns "" for none."""
     for name in sorted(stored.keys() | expected.keys()):
         then, now = (
             f"the shape {list(side[name].shape)}" if name in side else "no such variable"

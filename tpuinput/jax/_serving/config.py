@@ -36,7 +36,7 @@ def serving_config(
         # Format 1 predates the second version of the rules for values, and records none.
         config = replace(config, data=replace(config.data, rules_version=1))
     _check_tables(export, config, tables)
-    # Widths that are left to a request would give the tower any shape.
+    # The widths are fixed here, since the tower is compiled for one shape.
     return with_dense_widths(config, dense_widths(config)), labels
 
 

@@ -23,27 +23,61 @@ from tpuinput.jax._serving.model import ServedModel
 def load_model(
     folder: PathLike, *, config: Config | PathLike | None = None, model: UserModel | None = None
 ) -> ServedModel:
-    """Loads what `tpuinput train --framework=jax --export` wrote, as a function of raw columns.
+    r"""Loads an export of `tpuinput train --framework=jax`, as a function that scores raw columns.
 
-    The function takes what `tpuinput.parse` takes, with any number of rows, and returns the scores
-    of `--predict` as a float32 NumPy array. That is `[rows]` for one label, and `[rows, labels]`
-    for several. Its attribute `labels` names those, and `columns` names what a request must bring.
-    A history's columns have a list for each row. A bad cell raises `BatchError`.
+    The result gives the same scores as `--predict`, and needs no TensorFlow. `load_model` reads
+    every file and compiles every shape before it returns, so the folder may then be changed or
+    deleted.
 
-    All files are read, and all shapes compiled, before `load_model` returns. Threads may share the
-    function.
+    An export of `--model` holds that model as programs of `jax.export`, and loads without the
+    model's code. The programs are for CPUs, GPUs and TPUs, and we have run them only on CPUs. If an
+    operation cannot be lowered for all three, they are for CPUs and run there. The model is called
+    with `training=False`, and `inputs["mask"]` is False on padding rows. A model that mixes rows at
+    inference must use that mask, and its scores depend on which rows share a request.
+
+    `load_model` never imports a module that the export names. A program holds no Python, but it can
+    call any kernel in jaxlib, so load only exports that you trust. Keep the model's code, because
+    `model` is needed in these cases:
+
+    - JAX cannot read the programs. It reads them for about six months after the release that wrote
+      them, and an older JAX may not read them at all.
+    - `--export` warned that it could not store the programs, as when the model calls back into
+      Python.
+    - `export.json` has `format_version` 1, which has no programs.
+
+    An export of format 1 also has no config, so pass the one that it was trained with, unchanged.
+    `load_model` uses the export's vocabularies and `rules_version = 1`, and refuses other tables,
+    sizes or combiners. Format 1 does not record a feature's `column` or `parse`, so those cannot be
+    checked. If a dense column has several numbers, add `dense_widths` under `[data]`. Exporting the
+    checkpoint again gives format 2, which needs none of this.
 
     Args:
         folder: The export's path or URI.
-        config: For an export of format 1, which has no config: the one that the model was trained
-            with, or its path. The export's vocabularies take the place of the config's.
-        model: The class or function that `--model` named, or that flag's text. With it, the model
-            is built from this code and the exported variables, and not from the exported program.
-            It is needed for format 1, and once JAX no longer reads that program.
+        config: Only for an export of format 1: the config that it was trained with, or its path.
+        model: The class or function that `--model` named, or that flag's text, such as
+            `"transformer:Transformer"`. The model is then built from this code and `tower.npz`, and
+            the programs are not read.
+
+    Returns:
+        The model. Call it with a request's columns.
 
     Raises:
-        SpecError: The export is missing, damaged, newer than this release or from TensorFlow; or
-            `config` or `model` is needed, or does not suit it.
+        SpecError: The export is missing, damaged, newer than this release or from TensorFlow.
+            Tables have no checksum, so only their shapes and types are checked. Or `config` or
+            `model` is needed but missing, given but not needed, or does not match the export.
+
+    Example:
+        >>> import subprocess, sys, tpuinput.jax
+        >>> from pathlib import Path
+        >>> _ = Path("ratings.csv").write_text("userId,movieId,rating\n" + "1,2,4.5\n" * 40)
+        >>> flags = "--framework=jax --epochs=1 --global_batch_size=16 --export=ranker"
+        >>> command = f"-m tpuinput train configs/movielens.toml ratings.csv {flags}".split()
+        >>> _ = subprocess.run([sys.executable, *command], check=True, capture_output=True)
+        >>> model = tpuinput.jax.load_model("ranker")
+        >>> sorted(model.columns), model.labels
+        (['movieId', 'userId'], ('rating',))
+        >>> model({"userId": [1, 1, 7], "movieId": [2, 3, 2]}).shape
+        (3,)
     """
     export = open_export(folder)
     if export.framework != "jax":

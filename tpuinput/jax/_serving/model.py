@@ -27,10 +27,15 @@ from tpuinput.jax._serving.vectors import vectors_of
 
 
 class ServedModel:
-    """Scores a request's raw columns. Threads may share one.
+    """An exported model. Call it with a request's raw columns to get their scores.
+
+    Threads may share one. It holds one copy of each table on the host, where it looks ids up. The
+    layers above the embeddings run on JAX's default device, and are compiled for 8, 32, 128 and 512
+    rows. A request is padded to the next of these sizes, and a larger one is scored in parts.
 
     Attributes:
-        columns: The columns that a request brings.
+        columns: The names of the columns that a request must have. For a position such as `X[0]`,
+            the request may have the whole list `X`.
         labels: The label of each score, in order.
     """
 
@@ -46,12 +51,25 @@ class ServedModel:
         self._sources, self._structure = sources_of(config), structure_of(config)
         self._parse = parse(with_float_sequences(config))
         self._tables, self._tower, self._binary = tables, tower, binary
-        # The first request parses whole columns of side tables, so none of the user's should be it.
+        # A warm-up: the first request is slow, since it parses whole columns of side tables.
         with suppress(BatchError):
             self({name: [_empty_cell(config, name)] for name in self.columns})
 
     def __call__(self, columns: Any) -> Array:
-        """Returns float32 `[rows]` for one label, and `[rows, labels]` for several."""
+        """Returns the scores of a request.
+
+        Args:
+            columns: A dict of lists or arrays, or a pandas, Polars or Arrow table, with any number
+                of rows. A history's columns have a list for each row, as for `tpuinput.parse`.
+
+        Returns:
+            A float32 NumPy array: `[rows]` for one label, or `[rows, labels]` for several. The
+            score of a binary label is a probability.
+
+        Raises:
+            BatchError: A cell cannot be parsed, even under `on_bad_row = "skip"`. The message gives
+                its row and column.
+        """
         batch = self._parse(columns)
         parsed, dense = self._structure.match(batch["features"], "the batch"), batch["dense"]
         features = [
