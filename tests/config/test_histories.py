@@ -52,7 +52,7 @@ def test_the_spec_describes_a_whole_history_of_clean_ids(tmp_path, keys, spec):
         ({"histories": 'seen = { by = "u", length = 5, where = "buy" }'}, "where: .*section"),
         ({"histories": 'seen = { by = "u", length = 5, where.kind = [] }'}, "values that count"),
         ({"histories": '"a.b" = { by = "u", length = 5 }'}, "only letters"),
-        ({"histories": 'seen = { by = "seen.item", length = 5 }'}, 'own is "item"'),
+        ({"histories": 'seen = { by = "seen.item", length = 5 }'}, 'value, use "item"'),
         ({"data": ""}, 'needs each event\'s time.*time = "timestamp"'),
         ({"data": 'time = "at"\nsequences = ["rating"]'}, 'Did you mean "seen.rating"'),
         ({"data": 'time = "at"\ndense = ["seen.rating"]'}, "only a feature or sequences"),

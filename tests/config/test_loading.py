@@ -108,7 +108,7 @@ def test_a_version_1_config_with_every_key_loads(tmp_path):
         (FEATURE.replace("10", "1e6"), "vocabulary_size must be an integer"),
         (FEATURE + "parse = 'hexa'", 'Did you mean "hex"'),
         (FEATURE + "separator = ''", "separator must be text"),
-        (FEATURE + "separator = '0'", "cannot hold a digit"),
+        (FEATURE + "separator = '0'", "cannot contain a digit"),
         (FEATURE + "column = 3", "column must be text"),
         (FEATURE + "sequence = True", "lower case"),
         (FEATURE + "parse = hex", "Put text in quotes"),

@@ -52,7 +52,7 @@ def test_a_file_as_editors_save_it(tmp_path, text, encoding):
         ("a\n\nb\n", "", "", "line 2 is empty"),
         (None, "", "", "`tpuinput vocabulary CONFIG FILE...` writes it"),
         ("a\nb\n", "vocabulary_size = 2", "", "needs 3 rows"),
-        ("a\n", "", 'parse = "hash"', "Hashes would fall on"),
+        ("a\n", "", 'parse = "hash"', "hashed ids would collide"),
     ],
 )
 def test_refusals(tmp_path, text, table, feature, message):

@@ -160,7 +160,7 @@ def test_counting_sees_a_change_between_the_samples(tmp_path, config, monkeypatc
 def test_a_config_that_finds_other_rows_is_refused(tmp_path):
     path = written(tmp_path, "x\n1\n\n2\n3\n4\n5\n")
     _, state = run(one_feature(tmp_path, data="empty_lines='skip'"), path, 2, 1, None, 1)
-    with pytest.raises(SpecError, match="the config now finds other rows"):
+    with pytest.raises(SpecError, match="now reads different rows"):
         run(one_feature(tmp_path, data="empty_lines='keep'"), path, 2, 1, state)
 
 

@@ -196,7 +196,7 @@ def test_a_list_of_numbers_hashes_number_by_number():
 def test_ids_in_a_file_with_decimal_commas(tmp_path):
     config = one_feature(tmp_path, "", "decimal=','")
     assert xs_of(config, cells(tmp_path, "260,0", "", "[10, 20]")) == [[260], [], [10, 20]]
-    with pytest.raises(BatchError, match=r"line 3.*between thousands"):
+    with pytest.raises(BatchError, match=r"line 3.*thousands separator"):
         xs_of(config, cells(tmp_path, "7", "1.000"))
 
 

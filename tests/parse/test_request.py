@@ -101,7 +101,7 @@ def test_a_request_is_left_as_it_was(tmp_path):
         ({"x": "12", "d": [1]}, 'column "x" must be a list'),
         ({"x": 1, "d": 1}, 'column "x" must be a list'),
         ({"x": np.zeros((1, 1, 1)), "d": [1]}, 'column "x" must be a list'),
-        ([{"x": 1, "d": 1}], "no dict of columns"),
+        ([{"x": 1, "d": 1}], "neither a dict of columns"),
     ],
 )
 def test_a_bad_request(tmp_path, request_, message):

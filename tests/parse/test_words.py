@@ -199,5 +199,5 @@ def test_raw_integers_are_advised_their_own_parser(tmp_path):
         with pytest.raises(BatchError, match='set parse = "int64_bytes"'):
             xs_of(one_feature(tmp_path, feature), path)
     assert xs_of(one_feature(tmp_path, "parse='int64_bytes'"), path) == [[3, 5, 8]]
-    with pytest.raises(BatchError, match=r"row 2.*no multiple of 8"):
+    with pytest.raises(BatchError, match=r"row 2.*not a multiple of 8"):
         xs_of(one_feature(tmp_path, "parse='int64_bytes'"), column(tmp_path, [bytes(8), b"12"]))

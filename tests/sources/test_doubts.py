@@ -37,7 +37,7 @@ def test_a_first_row_of_words_that_name_types_is_a_row(tmp_path):
 
 def test_a_row_of_types_above_numbers_gets_advice_that_works(tmp_path):
     path = written(tmp_path, "x,y\nint,text\n4,a\n")
-    with pytest.raises(BatchError, match=r"line 2.*set skip_lines .* and columns"):
+    with pytest.raises(BatchError, match=r"line 2.*set skip_lines .* under columns"):
         xs_of(one_feature(tmp_path), path)
     assert xs_of(one_feature(tmp_path, data="skip_lines=2\ncolumns=['x', 'y']"), path) == [[4]]
 
@@ -89,7 +89,7 @@ def test_quotes_before_more_text_belong_to_the_cell(tmp_path, delimiter):
 def test_criteo_text_that_is_cut_inside_its_last_line(tmp_path):
     line = "\t".join(["1"] * 14 + ["5327e675"] * 26) + "\n"
     config, cut = CONFIGS / "criteo.toml", (line * 2)[: len(line) + 31]
-    with pytest.raises(BatchError, match="line 2: the last line is short and has no line end"):
+    with pytest.raises(BatchError, match="line 2: the last line is short and has no newline"):
         rows_of(config, written(tmp_path, cut))
     assert len(rows_of(config, written(tmp_path, cut + "\n"))) == 2
     assert len(rows_of(config, written(tmp_path, (line * 2)[:-1]))) == 2

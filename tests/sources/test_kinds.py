@@ -94,7 +94,7 @@ def test_it_is_read(tmp_path, name):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (of([decimal.Decimal("1.00"), decimal.Decimal("1.50")]), "row 2.*not whole"),
+        (of([decimal.Decimal("1.00"), decimal.Decimal("1.50")]), "row 2.*not a whole number"),
         ('{"x": 1}\n\n{"x": 2,}\n', "line 3: this is not a JSON object"),
         ('{"x": 1}\n{"x": 2} {"x": 3}\n', "line 2: this is not a JSON object"),
         ('{"x": 1}\n{"x": {"a": 1}}\n', 'line 2.*column = "x.a"'),

@@ -163,7 +163,7 @@ def test_an_old_checkpoint_of_spaced_text_is_refused_with_the_setting(train, wor
         (f"--model_dir={run}", f"--predict={rows}"),
         json.loads((run / "results.json").read_text()),
     )
-    with pytest.raises(tpuinput.BatchError, match=r"line 2.*strip_spaces = false; or true if"):
+    with pytest.raises(tpuinput.BatchError, match=r"line 2.*strip_spaces = false.*true only if"):
         train(config, *flags)
     config.write_text(config.read_text().replace("[data]", "[data]\nstrip_spaces = true"))
     scores = scores_in(train(config, *flags, f"--export={words}/model"))

@@ -39,7 +39,7 @@ def sequences_of(config: Config, history: History) -> list[str]:
 
 
 def user_columns(config: Config) -> tuple[str, ...]:
-    """Returns the columns that all histories go by. Rows that differ in one share no event."""
+    """Returns the columns that all histories group by. Rows that differ in one share no event."""
     each = [one.by for one in histories_of(config)]
     return tuple(name for name in (each[0] if each else ()) if all(name in by for by in each))
 
@@ -55,7 +55,7 @@ def log_columns(config: Config) -> dict[str, str]:
 
 
 def used_columns(config: Config) -> dict[str, str]:
-    """Returns each column that the config names, joined or not, with its first user in words.
+    """Returns each column that the config names, joined or not, with a phrase for its first use.
 
     A history's column has the log's own name here.
     """
@@ -88,7 +88,7 @@ def used_joins(config: Config) -> dict[Join, list[str]]:
 
 
 def needed_columns(config: Config) -> dict[str, str]:
-    """Returns each column that the files must have, with its first user in words."""
+    """Returns each column that the files must have, with a phrase for its first use."""
     needed = used_columns(config)
     for join, names in used_joins(config).items():
         needed = {name: user for name, user in needed.items() if name not in names}

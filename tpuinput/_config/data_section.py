@@ -87,7 +87,7 @@ def data_of(section: dict[str, Any]) -> Data:
     if data.delimiter == "\\t":
         raise SpecError('Write a tab in double quotes: delimiter = "\\t".')
     if data.delimiter and re.search('["\r\n\0]', data.delimiter):
-        raise SpecError(f"delimiter cannot hold a quote or a line end; found {data.delimiter!r}.")
+        raise SpecError(f"delimiter cannot contain a quote or a newline; found {data.delimiter!r}.")
     try:
         "".encode(data.encoding or "utf-8")
         codecs.getincrementaldecoder(data.encoding or "utf-8")
@@ -143,7 +143,7 @@ def _join(name: str, section: TomlValue, folder: Place) -> Join:
     with within(f"[joins.{name}]"):
         settings = dict(section_of(section, ("files", "key", *LAYOUT_KEYS)))
         if not re.fullmatch(r"[\w-]+", name):
-            raise SpecError("A join's name takes only letters, digits, _ and -.")
+            raise SpecError("A join's name may contain only letters, digits, _ and -.")
         for key, example in (("files", f"{name}.csv"), ("key", "id")):
             if key not in settings:
                 raise SpecError(f'{key} is missing, as in {key} = "{example}".')
@@ -162,7 +162,7 @@ def names_of(key: str, value: TomlValue) -> tuple[str, ...]:
 
 
 def check_columns(config: Config) -> None:
-    """Refuses columns that the files cannot have, or that a join cannot give or go by."""
+    """Refuses columns that the files cannot have, or that a join cannot give or use as a key."""
     data = config.data
     for join in joins_of(config):
         for key in join.keys:
@@ -173,14 +173,14 @@ def check_columns(config: Config) -> None:
                 )
             if columns.separator_of(config, key):
                 raise SpecError(
-                    f'[joins.{join.name}]: the key "{key}" has a separator, and a key is one value '
-                    f'a row. To join by its first, write "{key}[0]".'
+                    f'[joins.{join.name}]: the key "{key}" has a separator, but a key must be one '
+                    f'value. To join by its first item, write "{key}[0]".'
                 )
     for name in data.split_by:
         if side := columns.join_of(config, name):
             raise SpecError(
-                f'split_by has "{name}", so rows would change sides when the side table changes. '
-                f'Split by its key, "{side.keys[0]}".'
+                f'split_by has the joined column "{name}", so rows would move into or out of the '
+                f'holdout when the side table changes. Split by its key, "{side.keys[0]}".'
             )
     _check_listed("[data]", data, columns.needed_columns(config))
     for join, names in columns.used_joins(config).items():

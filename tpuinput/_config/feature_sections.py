@@ -67,12 +67,13 @@ def _boundaries(value: TomlValue) -> tuple[float, ...]:
     whole_number("The number of buckets", len(value) + 1, maximum=MAX_BUCKETS)
     given: list[Any] = value
     if not all(abs(one) <= float(np.finfo(np.float32).max) for one in given):
-        raise SpecError("Each of boundaries must be a finite float32. The end buckets are open.")
+        raise SpecError("Each boundary must be a finite float32. The end buckets need none.")
     rounded = np.array(given, np.float32).tolist()
     for at, (low, high) in enumerate(pairwise(rounded)):
         if low >= high:
             why = "are one number in float32" if given[at] < given[at + 1] else "do not"
-            raise SpecError(f"boundaries must rise, and {given[at]} and {given[at + 1]} {why}.")
+            pair = f"{given[at]} and {given[at + 1]}"
+            raise SpecError(f"boundaries must increase, but {pair} {why}.")
     # An integer asks for an exact edge. Past 2^24, a value just below it can round up to it.
     for exact, edge in zip(given, rounded, strict=True):
         if type(exact) is int and (edge != exact or np.float32(exact - 1) == edge):
@@ -128,9 +129,12 @@ def source_of(keys: Keys, section: dict[str, Any], tables: Tables, data: Data) -
     if texts["parse"] == "vocabulary" and not vocabulary:
         raise SpecError(f'parse = "vocabulary" needs vocabulary = "FILE" under [tables.{table}].')
     if texts["parse"] == "hash" and vocabulary:
-        raise SpecError(f'Hashes would fall on table "{table}"\'s vocabulary. Leave parse out.')
+        raise SpecError(
+            f'Table "{table}" has a vocabulary, so hashed ids would collide with its ids. '
+            "Leave parse out."
+        )
     if re.search("[0-9a-fA-F]" if texts["parse"] == "hex" else "[0-9]", texts.get("separator", "")):
-        raise SpecError(f"separator cannot hold a digit; found {texts['separator']!r}.")
+        raise SpecError(f"separator cannot contain a digit; found {texts['separator']!r}.")
     is_derived = not _DERIVED.keys().isdisjoint(section)
     if "time_unit" in section and "time_part" not in section:
         raise SpecError("time_unit is for a feature with time_part.")
@@ -159,13 +163,16 @@ def _derived(source: FeatureSource, section: dict[str, Any], data: Data) -> Feat
     for other in filter(section.__contains__, unused):
         way_out = "Leave one out."
         if other.startswith("padding") and key != "cross":
-            way_out = "List the values that stand for none under missing in [data]."
+            way_out = "To leave values out, list them under missing in [data]."
         raise SpecError(f"{other} does not go with {key}. {way_out}")
     if source.vocabulary:
-        raise SpecError(f'Its ids would fall on table "{table.name}"\'s vocabulary. Use another.')
+        raise SpecError(
+            f'Table "{table.name}" has a vocabulary, so this feature\'s ids would collide with '
+            "its ids. Give the feature a table of its own."
+        )
     if count and count > table.vocabulary_size:
         raise SpecError(
-            f'It has {count} ids, and table "{table.name}" has {table.vocabulary_size} rows. Set '
+            f'It has {count} ids, but table "{table.name}" has {table.vocabulary_size} rows. Set '
             f"its vocabulary_size to {count}."
         )
     source = replace(source, parse=_DERIVED[key])
@@ -182,7 +189,7 @@ def _derived(source: FeatureSource, section: dict[str, Any], data: Data) -> Feat
         return replace(source, column=column, time_part=section[key], time_unit=unit)
     crossed = one_or_more(key, section[key])
     if isinstance(crossed, str) or not 2 <= len(crossed) <= _MAX_CROSSED:
-        raise SpecError(f'cross lists 2 to {_MAX_CROSSED} features, as in ["user", "genres"].')
+        raise SpecError(f'cross needs 2 to {_MAX_CROSSED} features, as in ["user", "genres"].')
     return replace(source, column=(), cross=crossed)
 
 

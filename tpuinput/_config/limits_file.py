@@ -22,11 +22,31 @@ _REFIT = "Fit limits for this job with `tpuinput profile --out`."
 
 
 def save_limits(plan: Plan, path: PathLike) -> None:
-    """Writes a plan's limits as JSON. The file is replaced whole or not at all.
+    """Writes a plan's limits to a JSON file, which is replaced whole or not at all.
+
+    The file records the job that the limits were fitted for: the topology, the batch size, and each
+    stack's tables and features. That includes each table's size and a digest of its vocabulary, and
+    each feature's `max_length` and `sequence`. It does not record dims, the layout or the overflow
+    mode, so those may change.
+
+    For limits from `profile`, the key `holds_for` also records the row orders, steps and rows that
+    they cover. Limits from `fit_limits` have no such record, and `tpuinput check` warns about them.
 
     Args:
-        plan: A plan with limits for every stack, as `fit_limits` returns.
-        path: The file to write, or its URI.
+        plan: A plan with limits for every stack, from `profile` or `fit_limits`.
+        path: The file's path or URI.
+
+    Raises:
+        SpecError: A stack has no limits, or the file cannot be written.
+
+    Example:
+        >>> import json, pathlib, tpuinput
+        >>> config = tpuinput.load_config("configs/movielens.toml")
+        >>> limits = dict.fromkeys(["users", "movies"], tpuinput.Limits(64, 8))
+        >>> tpuinput.save_limits(config.plan(limits=limits), "limits.json")
+        >>> saved = json.loads(pathlib.Path("limits.json").read_text())
+        >>> saved["global_batch_size"], saved["limits"]["users"]["max_ids_per_partition"]
+        (1024, 64)
     """
     document = _job(plan)
     if unfitted := [name for name in plan.stacks if name not in plan.limits]:
@@ -38,12 +58,29 @@ def save_limits(plan: Plan, path: PathLike) -> None:
 
 
 def load_limits(plan: Plan, *paths: PathLike) -> Plan:
-    """Returns `plan` with the limits in one or more files, in place of its own.
+    """Returns a copy of a plan that has the limits from one or more files.
 
     Args:
-        plan: The job. A file fitted for another topology, batch size or stacks is refused.
-        *paths: Limits files. Those of several hosts or data shards merge to the largest of each
-            limit.
+        plan: The job's plan. Any limits that it has are replaced.
+        *paths: The paths or URIs of files from `save_limits` or `tpuinput profile --out`. Files
+            from several hosts or data shards merge by taking the largest of each limit.
+
+    Returns:
+        The plan with its limits.
+
+    Raises:
+        SpecError: A file cannot be read, or was fitted for another topology, batch size, stacking,
+            table or feature. The message names the first difference.
+
+    Example:
+        >>> import tpuinput
+        >>> config = tpuinput.load_config("configs/movielens.toml")
+        >>> for path, sizes in [("a.json", (64, 8)), ("b.json", (32, 16))]:
+        ...     limits = dict.fromkeys(["users", "movies"], tpuinput.Limits(*sizes))
+        ...     tpuinput.save_limits(config.plan(limits=limits), path)
+        >>> plan = tpuinput.load_limits(config.plan(), "a.json", "b.json")
+        >>> plan.limits["users"] == tpuinput.Limits(64, 16)
+        True
     """
     job = _job(plan)
     if not paths:
@@ -145,7 +182,7 @@ def _without_repeats(pairs: list[tuple[str, _Json]]) -> dict[str, _Json]:
 
 
 def _difference(place: str, saved: _Json, wanted: _Json) -> str:
-    """Words the first way in which the file differs from the job, or returns nothing."""
+    """Describes the first way in which the file differs from the job, or returns nothing."""
     if saved == wanted:
         return ""
     if isinstance(saved, list) and isinstance(wanted, list) and len(saved) == len(wanted):

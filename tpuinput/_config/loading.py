@@ -47,10 +47,28 @@ _Fill = Callable[[Vocabulary], Vocabulary]
 
 
 def load_config(path: PathLike) -> Config:
-    """Reads and checks a TOML config, at a path or a URI.
+    """Reads and checks a TOML config, with the vocabularies and statistics that it names.
+
+    Those files are found relative to the config's folder. Side tables are read at their first use.
+    A loaded config keeps what it read, so load it again after one of these files has changed.
+
+    Args:
+        path: The config's path or URI. The file may have up to 4 MiB and 32 levels, in UTF-8,
+            UTF-16 or Latin-1.
+
+    Returns:
+        The `Config`.
 
     Raises:
-        SpecError: The file cannot be read, is no TOML, or holds an unknown key or a wrong value.
+        SpecError: The file cannot be read, is not TOML, or has an unknown key or a wrong value. Or
+            a vocabulary or statistics file is missing or in another format. For an unknown key, the
+            message suggests the nearest known one.
+
+    Example:
+        >>> import tpuinput
+        >>> config = tpuinput.load_config("configs/movielens.toml")
+        >>> config.tpu, config.data.label, sorted(config.features)
+        ('v5p-8', 'rating', ['movie', 'user'])
     """
     config = load_with(path, with_contents)
     if not (_needs_statistics(config) and (named := statistics_of(config))):
@@ -132,7 +150,7 @@ def _config(top: dict[str, Any], folder: Place, fill: _Fill) -> Config:
         with within(f"[{ORIGIN}]"):
             origin = _origin(top[ORIGIN], config, folder, top.get("version", 1))
         if data.split_by and set(data.split_by) != set(origin.data.split_by):
-            way_out = "Set it in the first config, and prepare again."
+            way_out = "Set it in the raw config, and prepare again."
             raise SpecError(f"split_by was fixed by tpuinput prepare. {way_out}")
         _check_prepared_padding_ids(config, origin)
         return replace(config, prepared_from=origin)
@@ -140,7 +158,7 @@ def _config(top: dict[str, Any], folder: Place, fill: _Fill) -> Config:
 
 
 def _needs_statistics(config: Config) -> str:
-    """Returns the first setting that does, or ""."""
+    """Returns the first setting that needs them, or ""."""
     users = [f'quantiles of feature "{one.path}"' for one in sources_of(config) if one.quantiles]
     users += ['dense_transform = "standard"'] * ("standard" in config.data.transforms)
     return next(iter(users), "")
@@ -173,7 +191,7 @@ def _origin(section: TomlValue, config: Config, folder: Place, version: int) -> 
     histories = history_section.histories_in(stored["histories"])
     if histories != histories_of(config):
         raise SpecError(
-            "[histories] was fixed by tpuinput prepare. Change it in the first config, and prepare "
+            "[histories] was fixed by tpuinput prepare. Change it in the raw config, and prepare "
             "again."
         )
     sections, tables, vocabularies = {}, {}, {}

@@ -160,7 +160,7 @@ class FeatureSource:
 
     @property
     def reads_integers(self) -> bool:
-        """Whether the cells are the ids themselves, and so may lie outside the table."""
+        """Whether the cells are the ids themselves, and so may be outside the table."""
         return self.parse in ("int", "hex", "int64_bytes")
 
     @property
@@ -179,7 +179,7 @@ class Join:
     keys: tuple[str, ...]  # Columns of the rows.
     side_keys: tuple[str, ...]  # The side table's column for each.
     layout: Data  # Only the keys that say how its files are laid out.
-    # What its first use listed and read. The config goes on with that if the files change.
+    # What its first use listed and read. The config keeps using that if the files change.
     held: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def own_name(self, column: str) -> str:
@@ -213,18 +213,30 @@ class History:
 
 @dataclass(frozen=True)
 class Config:
-    """A job's features and settings, from `load_config`. It is frozen, hashable and picklable.
+    """A job's features and settings. `load_config` creates it.
+
+    It is frozen, hashable and picklable. An unpickled copy reads its side tables again, and refuses
+    any that have changed.
 
     Attributes:
-        tpu: The TPU that the file names, or None.
-        num_hosts: That TPU's hosts, if the file gives them.
-        global_batch_size: The file's batch size, or None.
-        stacking: Which tables share a stack, in the form that `Plan` takes.
-        on_overflow: What `pack` does with a batch that exceeds the limits.
-        layout: The format of the buffers that `pack` writes.
-        replicate_below: The size under which a table is copied to every core, and not sharded.
+        tpu: The TPU slice that the file names, such as `"v5p-8"`, or None.
+        num_hosts: That slice's number of hosts, or None if the file leaves it to the name.
+        global_batch_size: The number of rows in one step over all hosts, or None.
+        stacking: Which tables share a stack: None, `"auto"`, or table names by stack.
+        on_overflow: What `pack` does with a batch that exceeds the limits: `"error"`, `"drop"` or
+            `"split"`.
+        layout: The format of the buffers that `pack` writes: `"sliced"` or `"contiguous"`.
+        replicate_below: A table with fewer rows than this is copied to every core, and not sharded.
         data: The `[data]` section, with an attribute for each key, such as `label` and `dense`.
-        prepared_from: For a config that `prepare` wrote, the one that reads the raw rows.
+        prepared_from: For a config that `prepare` wrote, the config of the raw data, or None.
+
+    Example:
+        >>> import tpuinput
+        >>> config = tpuinput.load_config("configs/movielens.toml")
+        >>> config.features["user"].table.vocabulary_size
+        611
+        >>> config.sources["movie"].column, config.sources["movie"].parse
+        ('movieId', 'hash')
     """
 
     tpu: str | None
@@ -244,7 +256,7 @@ class Config:
     _joins: tuple[Join, ...] = ()
     _statistics: Statistics | None = None
     _histories: tuple[History, ...] = ()
-    _other_columns: tuple[tuple[str, str], ...] = ()  # That its caller reads, each with its user.
+    _other_columns: tuple[tuple[str, str], ...] = ()  # Extra columns, each with what reads it.
     _float_sequences: bool = False
     _splits_by_keys: bool = False
     _inferred_floats: tuple[str, ...] = ()
@@ -256,7 +268,7 @@ class Config:
 
     @property
     def dense_widths(self) -> tuple[int, ...] | None:
-        """The numbers in each dense column, or None if the config leaves that to the files."""
+        """How many numbers each dense column has, or None if the files' first rows decide."""
         return self._dense_widths
 
     @property
@@ -267,18 +279,23 @@ class Config:
 
     @property
     def sources(self) -> dict[str, FeatureSource]:
-        """By path, each one's `spec`, `vocabulary`, and keys such as `column` and `boundaries`."""
+        """Where each feature is in the data, by path, such as `"user/history"`.
+
+        Each value has the feature's `spec` and `vocabulary`, and an attribute for each of its keys,
+        such as `column`, `parse`, `separator` and `weights`. With `quantiles`, `boundaries` has the
+        values from the statistics file.
+        """
         return {source.path: source for source in self._sources}
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
-        """By table, each vocabulary's `name`, `path`, `oov_buckets`, `size` and `digest`."""
+        """Each vocabulary by table, with its `name`, `path`, `oov_buckets`, `size` and `digest`."""
         return dict(self._vocabularies)
 
     def sampling_probabilities(self, table: str) -> Array:
-        """Returns each id's share of the uses that `tpuinput vocabulary` counted.
+        """Returns each id's share of the occurrences that `tpuinput vocabulary` counted.
 
-        A retrieval model that takes a batch's other items as negatives subtracts the logarithm of
+        A retrieval model that uses a batch's other items as negatives subtracts the logarithm of
         these from its scores, which is known as the logQ correction.
 
         Args:
@@ -286,6 +303,17 @@ class Config:
 
         Returns:
             float32 `[vocabulary_size]`, with a sum of 1. An id that no counted row had gets 0.
+
+        Raises:
+            SpecError: The table has no vocabulary, or no counts were written for its current one.
+
+        Example:
+            >>> import pyarrow, tpuinput
+            >>> path = "configs/movielens_vocabulary.toml"
+            >>> rows = pyarrow.table(dict(userId=[7, 7, 7, 8], movieId=[1] * 4, rating=[5] * 4))
+            >>> _ = tpuinput.build_vocabularies(path, rows)
+            >>> tpuinput.load_config(path).sampling_probabilities("users").tolist()
+            [0.0, 0.75, 0.25]
         """
         raw = self.prepared_from or self
         users = {one.spec.table.name: one for one in sources_of(raw) if one.vocabulary}
@@ -305,15 +333,31 @@ class Config:
         global_batch_size: int | None = None,
         **options: Any,
     ) -> Plan:
-        """Returns the job's plan. Each argument takes the place of the file's setting.
+        """Returns the `Plan` for these features. Each argument overrides the file's setting.
 
         Args:
-            tpu: A TPU name, such as `v5p-32`.
-            num_hosts: Its hosts, where the name does not determine them.
-            topology: Any topology, in place of a TPU name.
-            global_batch_size: The rows of one step, over all hosts.
-            **options: `limits`, `stacking`, `on_overflow`, `layout` and `replicate_below`, as
-                for `Plan`.
+            tpu: A TPU slice, such as `"v5p-32"`.
+            num_hosts: The slice's number of hosts, where its name does not determine that.
+            topology: A `Topology`, in place of `tpu` and `num_hosts`.
+            global_batch_size: The number of rows in one step, over all hosts.
+            **options: Other arguments of `Plan`: `limits`, `stacking`, `on_overflow`, `layout` and
+                `replicate_below`.
+
+        Returns:
+            The plan. It has no limits unless you pass them; `profile` or `load_limits` adds them.
+
+        Raises:
+            SpecError: Neither the file nor the arguments give a TPU or a batch size, or a feature
+                with several ids a row has a replicated table and no `max_length`.
+            ShapeError: The batch does not divide evenly over the cores.
+
+        Example:
+            >>> import tpuinput
+            >>> config = tpuinput.load_config("configs/movielens.toml")
+            >>> config.plan().per_core_batch_size
+            256
+            >>> config.plan("v6e-16", global_batch_size=4096).per_host_batch_size
+            1024
         """
         if topology is None:
             name = self.tpu if tpu is None else tpu

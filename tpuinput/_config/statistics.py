@@ -111,7 +111,7 @@ def read_statistics(statistics: Statistics) -> Statistics:
 def with_figures(statistics: Statistics, document: Any) -> Statistics:
     """Takes what `Statistics.document` gave."""
     if not isinstance(document, dict) or "format_version" not in document:
-        raise SpecError(f"This is no statistics file of tpuinput. {_AGAIN}")
+        raise SpecError(f"This is not a tpuinput statistics file. {_AGAIN}")
     check_version("statistics file", document["format_version"], FORMAT_VERSION)
     try:
         missing = tuple(map(str, document["missing"]))
@@ -128,7 +128,7 @@ def with_figures(statistics: Statistics, document: Any) -> Statistics:
 
 def _numbers(values: Sequence[float]) -> list[float]:
     if not all(math.isfinite(one) and abs(one) <= float(_FLOAT32.max) for one in values):
-        raise ValueError("a number is no finite float32")
+        raise ValueError("a number is not a finite float32")
     return list(map(float, values))
 
 
@@ -141,5 +141,5 @@ def _moments(stored: Mapping[str, Any]) -> Moments:
 
 def _quantiles(count: int, stored: Sequence[float]) -> list[float]:
     if len(values := _numbers(stored)) != count + 1 or values != sorted(values):
-        raise ValueError(f"{count} buckets need {count + 1} values that never fall")
+        raise ValueError(f"{count} buckets need {count + 1} values in increasing order")
     return values

@@ -1,4 +1,4 @@
-"""TOML text to plain data of the expected types, with hints for the usual slips."""
+"""TOML text to plain data of the expected types, with hints for the usual mistakes."""
 
 import re
 import reprlib

@@ -134,15 +134,15 @@ def _load(path: str, stamp: tuple[int, ...], *, verbatim: bool) -> _Loaded:
     name, (data, offsets) = shown(path), words_in(lines)
     if len(blank := np.flatnonzero(offsets[1:] == offsets[:-1])):
         raise SpecError(
-            f"{name}, line {blank[0] + 1} is empty, and an empty cell is never looked up. Remove "
-            "the line; or, to keep the ids below it, write a word there that no row has."
+            f"{name}, line {blank[0] + 1} is empty, but an empty cell is never looked up. Remove "
+            "the line. Or, to keep the later lines' ids, put a placeholder there that no row has."
         )
     numbers = table.add(data, offsets)
     if len(again := np.flatnonzero(numbers != np.arange(len(numbers), dtype=np.int32))):
         word = data[offsets[again[0]] : offsets[again[0] + 1]].tobytes().decode()
         raise SpecError(
             f"{name}, line {again[0] + 1}: {word[:60]!r} is also on line {numbers[again[0]] + 1}, "
-            "and a value has one id. Remove one.",
+            "but a value can have only one id. Remove one.",
             row=int(again[0]) + 1,
             value=word,
         )

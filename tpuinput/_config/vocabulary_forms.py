@@ -48,8 +48,8 @@ def refuse_other_forms(path: str, text: bytes) -> None:
         form, way_out = "the asset of a Keras lookup layer", remove_tokens(lines[0], tokens)
     if form:
         raise SpecError(
-            f"{path} seems to hold {form}: line 1 is {lines[0][:60]!r}. {way_out} If the lines "
-            "are the values as they stand, set verbatim = true for the table."
+            f"{path} seems to hold {form}: line 1 is {lines[0][:60]!r}. {way_out} If each line "
+            "really is one value, set verbatim = true for the table."
         )
 
 

@@ -74,17 +74,17 @@ class Background(Generic[_T]):
         with thread_pool(num_threads, wait=True) as pool:
             try:
                 futures = submit_all(pool)
-                while self._may_go_on() and (future := next(futures, None)):
+                while self._may_continue() and (future := next(futures, None)):
                     self._results.put(future)
             except BaseException as error:  # The consumer must hear of it, whatever it is.
                 failed: Future[list[_T | Exception]] = Future()
                 failed.set_exception(error)
                 self._results.put(failed)
             self._results.put(None)
-            while self._may_go_on():  # The last tasks may still need the pool.
+            while self._may_continue():  # The last tasks may still need the pool.
                 pass
 
-    def _may_go_on(self) -> bool:
+    def _may_continue(self) -> bool:
         if not self._stopped:
             self._permits.get()
         return not self._stopped

@@ -52,34 +52,70 @@ def feed(
     order_by: str | Sequence[str] | None = None,
     state: Mapping[str, Any] | None = None,
 ) -> "Feed":
-    """Reads, shuffles and packs this host's batches in the background.
+    """Reads, shuffles and packs this host's batches on background threads, over several epochs.
 
-    Epoch `e`, from 0, has the rows of `read` with the seed `seed + e`, whatever the threads.
+    Use it in a training loop of your own, so that the next batch is ready when a step ends.
+
+    A batch has the keys that `read` gives. If the plan has SparseCores, `"packed"` holds the result
+    of `pack` in place of `"features"`. Sequence features have `"lengths"` either way.
+
+    Besides the shuffle buffer, a feed holds one batch for each thread, and two more. Small batches
+    from Arrow, Parquet or a table are packed in groups of up to 8 batches and 64 MiB, and the feed
+    then holds that many groups.
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder, URI or table in memory, or a list. The same on every host.
-        plan: A plan of the config's features. With SparseCores, it needs limits.
-        host_index: This host, from 0. The plan has the number of hosts.
-        shuffle: Whether to mix all the files, as for `read`.
-        seed: Decides the shuffle. The same on every host.
-        epochs: The passes over the files, or None for no end.
-        remainder: `"pad"`, `"drop"` or `"error"`, for rows that do not fill an epoch's last step.
-        agree: The function that `pack` takes. With it, hosts share the counting of rows, and an
-            error on one is raised on all. They must then call `feed`, and take each batch,
-            together. It is called on the consumer's thread.
-        num_threads: The threads that read and pack. By default one for each CPU, up to 64.
-        shuffle_buffer_size: As for `read`.
-        filesystem: As for `read`.
-        history_files: As for `read`.
-        where: Chooses rows, such as a held-out share. Given a dict of `read`, on any thread, it
-            returns a bool for each row. The others are False in `"mask"`, and are not packed.
-        order_by: As for `read`.
-        state: Where to start, from a feed's `get_state`, as for `read`.
+        files: A path, glob, folder, URI or table in memory, or a list of them. Every host must get
+            the same files.
+        plan: A plan from `config.plan()`. It sets the batch size and the number of hosts. With
+            SparseCores it needs limits, from `profile`, `fit_limits` or `load_limits`.
+        host_index: This host's number, from 0.
+        shuffle: Whether to mix the rows of all files. False keeps their order.
+        seed: Decides the shuffle, and must be the same on every host. Epoch `e`, from 0, has the
+            rows that `read` gives with the seed `seed + e`.
+        epochs: The number of passes over the files, or None to repeat forever.
+        remainder: What to do with rows that do not fill an epoch's last step: `"pad"` the step,
+            `"drop"` the rows, or raise an `"error"`.
+        agree: A function that returns the element-wise maximum of an array over all hosts, such as
+            `tpuinput.jax.agree` or `tpuinput.tf.agree(strategy)`. With it, the hosts check that
+            they listed the same files, and share the counting of rows. An error on one host is
+            raised on all at the same step, and `max_bad_rows` applies to all hosts together. On
+            several hosts, `on_overflow="split"` needs it. All hosts must call `feed`, and take each
+            batch, together. It runs on the consumer's thread: once a step, once or twice more with
+            `"split"`, and once more in a step that skips a bad row.
+        num_threads: The number of threads that read and pack. The default is one for each CPU, up
+            to 64. The batches do not depend on it.
+        shuffle_buffer_size: The number of rows that this host shuffles at a time. With `shuffle`, 0
+            means 65,536 rows, or fewer if they would pass 128 MiB.
+        filesystem: A `pyarrow.fs.FileSystem` that holds the files, for settings that a URI lacks.
+        history_files: For a raw log with histories: more files whose events enter the histories,
+            but which give no rows.
+        where: A function that chooses rows, for example to keep a held-out share out of training.
+            It gets each batch as `read` would yield it, on one of the feed's threads, and returns a
+            bool for each row. A row that gets False keeps its position, is False in `"mask"`, has 0
+            in `"lengths"`, and is not packed.
+        order_by: A partition column such as `"day"`, or a list of them, whose values are read in
+            order in each epoch. See `read`.
+        state: A state from `Feed.get_state` to resume from. See `Feed.set_state`.
 
     Returns:
-        An iterator of the dicts of `read`. Where the plan has SparseCores, `"packed"` holds the
-        result of `pack`, in place of `"features"`.
+        A `Feed`, which is an iterator of batches and a context manager.
+
+    Raises:
+        SpecError: An argument is wrong, the plan is for other features, or `state` does not fit.
+        BatchError: A row or a file cannot be read. A bad row raises its error, with file and line,
+            at the step that holds it, after all earlier steps have arrived. Calling `next` again
+            retries that step. `read` lists the file errors that can arrive sooner.
+        CapacityError: A batch exceeds the plan's limits, under `on_overflow="error"`.
+
+    Example:
+        >>> import pyarrow, tpuinput
+        >>> rows = pyarrow.table(dict(userId=range(20), movieId=range(20), rating=[4] * 20))
+        >>> config = tpuinput.load_config("configs/movielens.toml")
+        >>> plan = tpuinput.profile(config, rows, config.plan(global_batch_size=16)).plan
+        >>> with tpuinput.feed(config, rows, plan, epochs=2) as batches:
+        ...     [int(batch["mask"].sum()) for batch in batches]
+        [16, 4, 16, 4]
     """
     from tpuinput._order.epoch import Epoch
 
@@ -142,11 +178,20 @@ _Result = tuple[_Position, Prepared]  # With the position after it.
 
 
 class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
-    """An iterator over one host's packed batches, as `feed` returns it.
+    """An iterator over one host's packed batches. `feed` creates it.
 
-    Its threads start with the first batch, and end when it is used up, closed or dropped. Threads
-    may share it, and a `with` block closes it. In a forked process it continues from the same
-    position, independently of the parent.
+    Its threads start with the first batch. They end when the feed is exhausted, closed or garbage
+    collected, and a `with` block closes it. Threads may share a feed, and each batch goes to one of
+    them. In a forked process, the feed continues from the same step, independently of the parent.
+
+    Example:
+        >>> import pyarrow, tpuinput
+        >>> rows = pyarrow.table(dict(userId=range(20), movieId=range(20), rating=[4] * 20))
+        >>> config = tpuinput.load_config("configs/movielens.toml")
+        >>> plan = tpuinput.profile(config, rows, config.plan(global_batch_size=16)).plan
+        >>> with tpuinput.feed(config, rows, plan) as batches:
+        ...     sorted(next(batches))
+        ['dense', 'label', 'mask', 'packed']
     """
 
     def __init__(
@@ -169,7 +214,7 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
 
     @property
     def stats(self) -> FeedStats:
-        """Rows, waiting time, dropped ids, bad rows and the use of the limits, up to now."""
+        """The `FeedStats` so far: rows, waiting time, dropped ids, bad rows and use of limits."""
         bad = self._skipped.bad
         return replace(self._tally.stats, bad_rows=bad.count, bad_row_errors=bad.errors)
 
@@ -182,7 +227,7 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
                 position, prepared = self._take()
             except Exception as error:
                 self._ended = isinstance(error, StopIteration)
-                self._stop()  # A retry starts anew, and so outlasts a passing fault.
+                self._stop()  # A retry starts new threads, so it survives a transient fault.
                 raise
             self._position = position
             packed = prepared.batch.get("packed")
@@ -190,18 +235,51 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
             return prepared.batch
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the rows that remain after the batches taken, as a JSON value for all hosts."""
+        """Returns the epoch and its remaining rows, as a small dict that JSON can store.
+
+        The state counts the batches that were taken, and not those prepared ahead. It is the same
+        on every host. `Reader.get_state` gives its size.
+
+        Returns:
+            The state, for `set_state` or `feed(state=...)`.
+
+        Example:
+            >>> import pyarrow, tpuinput
+            >>> rows = pyarrow.table(dict(userId=range(20), movieId=range(20), rating=[4] * 20))
+            >>> config = tpuinput.load_config("configs/movielens.toml")
+            >>> plan = tpuinput.profile(config, rows, config.plan(global_batch_size=16)).plan
+            >>> batches = tpuinput.feed(config, rows, plan, epochs=None)
+            >>> taken = [next(batches) for _ in range(3)]
+            >>> batches.get_state()["epoch"]
+            1
+        """
         number, epoch, step = self._position
         return feed_state(number, epoch.state_at(step))
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state, as `Reader.set_state` does. The epochs and the plan may differ.
+        """Resumes from a state, so that each remaining row of its epoch is read exactly once.
+
+        The slice, the batch size, the limits, the threads and `epochs` may differ from those of
+        the saved run. New files join the state's epoch and all later ones. `Reader.set_state`
+        lists what else may change. With `agree`, all hosts must call this together.
 
         Args:
-            state: From `get_state`, on any host.
+            state: A state from `get_state`, on any host.
 
         Raises:
-            SpecError: A file has changed or is gone, or the state is for another shuffle.
+            SpecError: A file has changed or is gone, or the state is for another `shuffle`, `seed`
+                or `order_by`.
+
+        Example:
+            >>> import pyarrow, tpuinput
+            >>> rows = pyarrow.table(dict(userId=range(20), movieId=range(20), rating=[4] * 20))
+            >>> config = tpuinput.load_config("configs/movielens.toml")
+            >>> plan = tpuinput.profile(config, rows, config.plan(global_batch_size=16)).plan
+            >>> first, second = (tpuinput.feed(config, rows, plan) for _ in range(2))
+            >>> batch = next(first)
+            >>> second.set_state(first.get_state())
+            >>> [int(batch["mask"].sum()) for batch in second]
+            [4]
         """
         number, reader = _fields_of(state)
         position = self._start_of(self._first.resumed(reader), number)
@@ -210,7 +288,21 @@ class Feed(Iterator[dict[str, Any]], AbstractContextManager["Feed"]):
             self._position, self._ended = position, False
 
     def close(self) -> None:
-        """Ends the threads and frees the batches made ahead. The state and stats remain."""
+        """Stops the threads and frees the batches that were prepared ahead.
+
+        `get_state` and `stats` still work afterwards, but `next` raises `SpecError`.
+
+        Example:
+            >>> import pyarrow, tpuinput
+            >>> rows = pyarrow.table(dict(userId=range(20), movieId=range(20), rating=[4] * 20))
+            >>> config = tpuinput.load_config("configs/movielens.toml")
+            >>> plan = tpuinput.profile(config, rows, config.plan(global_batch_size=16)).plan
+            >>> batches = tpuinput.feed(config, rows, plan, epochs=None)
+            >>> batch = next(batches)
+            >>> batches.close()
+            >>> batches.stats.rows
+            16
+        """
         self._closed = True
         self._stop()
 

@@ -25,7 +25,7 @@ def check_sequences_fit_int32(batch: Mapping[str, Any], agree: Agree | None = No
 
 def too_wide_sequence(name: str) -> str:
     return (
-        f'The sequence "{name}" has integers of over 32 bits, as times in milliseconds are, and '
+        f'The sequence "{name}" has integers of over 32 bits, as times in milliseconds do, and '
         "JAX would keep only the lowest 32. Set JAX_ENABLE_X64=1. Or, if 7 digits of them are "
         f'enough, set sequence_types = {{ "{name}" = "float32" }} under [data], before any '
         "`tpuinput prepare`."

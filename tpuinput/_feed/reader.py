@@ -34,42 +34,89 @@ def read(
     history_files: Files | None = None,
     num_threads: int | None = None,
 ) -> "Reader":
-    """Reads one epoch of this host's batches from files, or from a table in memory.
+    r"""Reads one epoch of this host's batches from files, or from a table in memory.
 
-    Each host takes one equal run of the files' rows, so every row is read once and all hosts take
-    the same steps. For that, several hosts first count the rows, which parses no cell.
+    Each host takes an equal share of the rows, so every row is read once and all hosts take the
+    same number of steps. To find its share, a host first counts the rows of every file, once per
+    process. Parquet and Arrow files store their counts; text and TFRecord files are scanned.
+
+    Each batch is a dict with these keys:
+
+    | Key | Value |
+    |---|---|
+    | `"features"` | An `IdBatch` for each feature, with its weights, nested as in the config |
+    | `"dense"` | float32 `[batch, numbers]` |
+    | `"label"` | float32 `[batch]`, or `[batch, labels]` for a list of labels, or None |
+    | `"mask"` | bool `[batch]`: True on real rows, False on padding and on skipped rows |
+    | `"lengths"` | For each sequence feature, by path: int32 `[batch]`, its ids after cleaning |
+    | `"sample_weight"` | float32 `[batch]` |
+    | `"split"` | float32 `[batch]`: a hash of the `split_by` columns, from 0 to under 1 |
+    | `"keep"` | For each kept column: numbers if it stores them with no null, else objects |
+    | `"sequences"` | For each column under `sequences`: `[batch, length]` |
+    | `"skipped"` | bool `[batch]`: True on the bad rows that `on_bad_row = "skip"` masked |
+
+    The last six are present only if the config asks for them. Ids are int64, and have been
+    checked but not cleaned: `pack` or `to_ids` applies `padding_id`, `on_invalid` and `truncate`.
+
+    Threads parse a few blocks ahead, so memory does not grow with the files. The exception is a
+    raw log with histories, which is held in memory whole.
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder, URI or table in memory, or a list. The same on every host.
-        per_host_batch_size: The rows of each batch.
-        host_index: This host, from 0.
-        num_hosts: The hosts that share the rows.
-        remainder: What to do with rows that do not fill a last step: `"pad"` it, `"drop"` them,
-            or raise an `"error"`.
-        shuffle: Whether to mix all the files. The seed assigns runs of rows to the hosts, and each
-            host draws its batches from 32 of them at a time. The rows are counted first. It is
-            False by default, and True with `order_by`.
-        shuffle_buffer_size: The rows that this host shuffles at a time. Without `shuffle`, no row
-            leaves its buffer, and 0 keeps their order. With it, 0 picks a size.
-        seed: Decides the shuffle. Pass another for each epoch.
-        order_by: A column that the files' folders give, such as `"day"` for `day=7/`, or a list of
-            them. Its values are read in order, and each is shuffled by itself and ends a step.
-        state: Where to start, from `get_state`. Files that it has finished are not counted.
-        agree: The function that `pack` takes. With it, each host counts only its share of the
-            files, and all must call `read` together.
-        filesystem: A `pyarrow.fs.FileSystem` that holds the files, in place of a URI.
-        history_files: For a raw log with histories: more files, whose events enter the histories
-            but which give no rows. For example the training files, when `files` are held out.
-        num_threads: The threads that parse. By default one for each CPU, up to 64.
+        files: A path, glob, folder, URI or table in memory (pandas, Polars, Arrow or anything with
+            `__arrow_c_stream__`), or a list of them. Formats may be mixed. Every host must get the
+            same files. They are listed once, during this call.
+        per_host_batch_size: The number of rows in each batch, up to 16,777,216.
+        host_index: This host's number, from 0.
+        num_hosts: The number of hosts that share the rows.
+        remainder: What to do with rows that do not fill the last step: `"pad"` the step, `"drop"`
+            the rows, or raise an `"error"`.
+        shuffle: Whether to mix the rows of all files, even if they are sorted. Each host fills a
+            buffer from 32 positions in the data at once. The default is False, or True with
+            `order_by`. Files that can be read only from their start, such as one large gzip file,
+            mix less well, and a warning then says what size of file or row group to write.
+        shuffle_buffer_size: The number of rows that this host shuffles at a time, rounded up to
+            whole batches. With `shuffle`, 0 means 65,536 rows, or fewer if they would pass 128 MiB.
+            Without `shuffle`, only neighbouring rows are mixed, and 0 keeps the files' order.
+        seed: Decides the shuffle, and which host gets which rows. Pass the same seed on every host,
+            and a new one for each epoch.
+        order_by: Reads in time order. It names a partition column, such as `"day"` for folders like
+            `day=7/`, or a list such as `["month", "day"]`. Each value is shuffled by itself, and
+            all hosts are on the same value at each step. No step mixes two values, so `remainder`
+            applies to each. Digits sort as numbers (2 before 10), so write dates year first.
+        state: A state from `Reader.get_state` to resume from. On a long log this is faster than
+            `Reader.set_state`, because finished files are never counted.
+        agree: A function that returns the element-wise maximum of an array over all hosts, such as
+            `tpuinput.jax.agree` or `tpuinput.tf.agree(strategy)`. With it, each host counts only
+            its share of the files, and the hosts check that they listed the same files. All must
+            then call `read` together. Without it the hosts cannot compare their listings, so add no
+            file while they are starting.
+        filesystem: A `pyarrow.fs.FileSystem` that holds the files, for settings that a URI lacks.
+        history_files: For a raw log with histories: more files whose events enter the histories,
+            but which give no rows. Pass the training files here when `files` are held out.
+        num_threads: The number of threads that parse. The default is one for each CPU, up to 64.
+            The batches do not depend on it.
 
     Returns:
-        An iterator of dicts. `"features"` has an `IdBatch` for each feature, with its weights. The
-        ids are checked but left as the file has them, for `pack` or `to_ids` to clean. `"dense"` is
-        float32 `[batch, columns]`, `"label"` is float32 `[batch]` or None, and `"mask"` is True
-        on real rows. With sequence features, `"lengths"` has int32 `[batch]` for each one's path:
-        the ids of each row after cleaning. `"sample_weight"`, `"split"`, `"keep"`,
-        `"sequences"` and `"skipped"` come if the config asks for them.
+        A `Reader`, which is an iterator of batches.
+
+    Raises:
+        SpecError: An argument is wrong, no file matches, or `state` does not fit the files.
+        BatchError: A row or a file cannot be read, or a file changed after it was listed. A bad
+            row fails the step that holds it, with its file and line, and no earlier step. Calling
+            `next` again retries that step. Counting finds a truncated file or an unclosed quote
+            before the first step. A damaged Parquet page or Arrow record batch fails the first
+            step that needs any of its rows or, in a shuffle, the rows after it.
+        ShapeError: Rows are left over under `remainder="error"`, or `"drop"` leaves no step.
+
+    Example:
+        >>> import pathlib, tpuinput
+        >>> _ = pathlib.Path("r.csv").write_text("userId,movieId,rating\n1,31,4\n2,7,3\n3,31,5\n")
+        >>> first, last = tpuinput.read("configs/movielens.toml", "r.csv", per_host_batch_size=2)
+        >>> first["features"]["user"].tolist(), first["label"].tolist()
+        ([[1], [2]], [4.0, 3.0])
+        >>> last["features"]["user"].tolist(), last["mask"].tolist()
+        ([[3], []], [True, False])
     """
     from tpuinput._order.epoch import Epoch
 
@@ -94,10 +141,19 @@ def read(
 
 
 class Reader(Iterator[dict[str, Any]]):
-    """An iterator over one epoch of one host's batches, as `read` returns it.
+    """An iterator over one epoch of one host's batches. `read` creates it.
 
-    Threads may share it, and each batch goes to one of them. In a forked process it continues
-    from the same position, independently of the parent.
+    Threads may share a reader, and each batch goes to one of them. In a forked process, the reader
+    continues from the same step, independently of the parent.
+
+    Example:
+        >>> import pyarrow, tpuinput
+        >>> rows = pyarrow.table(dict(userId=[1, 2, 3], movieId=[9, 7, 9], rating=[4, 3, 5]))
+        >>> reader = tpuinput.read("configs/movielens.toml", rows, per_host_batch_size=2)
+        >>> reader.num_rows, reader.num_steps, reader.bad_rows
+        (3, 2, 0)
+        >>> [batch["label"].tolist() for batch in reader]
+        [[4.0, 3.0], [5.0, 0.0]]
     """
 
     def __init__(self, epoch: "Epoch") -> None:
@@ -115,22 +171,25 @@ class Reader(Iterator[dict[str, Any]]):
 
     @property
     def num_rows(self) -> int:
-        """The rows in the files, for all hosts together. The first use counts them."""
+        """The number of rows in the files, for all hosts together. The first use counts them."""
         return self._epoch.corpus.count_all()
 
     @property
     def num_steps(self) -> int:
-        """The batches in the epoch, with those before a state. It is the same on every host."""
+        """The number of batches in the epoch on each host, including any before a resume."""
         return self._epoch.num_steps
 
     @property
     def bad_rows(self) -> int:
-        """The rows that `on_bad_row = "skip"` has masked in this host's batches so far."""
+        """The number of rows that `on_bad_row = "skip"` has masked in this reader's batches.
+
+        A state does not record it, so a new reader that resumes counts from 0.
+        """
         return self._skipped.bad.count
 
     @property
     def bad_row_errors(self) -> tuple[BatchError, ...]:
-        """The errors of the first few of those."""
+        """The errors of the first five skipped rows. Each is also shown as a warning."""
         return self._skipped.bad.errors
 
     def __next__(self) -> dict[str, Any]:
@@ -147,26 +206,80 @@ class Reader(Iterator[dict[str, Any]]):
             return read.batch
 
     def get_state(self, step: int | None = None) -> dict[str, Any]:
-        """Returns which rows remain, as a small JSON value that is the same on every host.
+        """Returns which rows of the epoch remain, as a small dict that JSON can store.
 
-        It has `"shuffle": True` if, and only if, the reader has `shuffle=True`.
+        The state is the same on every host, so one checkpoint serves all. It takes about 15 bytes
+        for each file (50 if the name has a random part, as Spark's do), and 15 for each change of
+        hosts within the epoch. It does not grow with the rows. It has `"shuffle": True` only if
+        the reader shuffles all the files.
 
         Args:
-            step: The batches consumed since the epoch began. By default all that were yielded;
-                pass fewer if some wait in a prefetch queue.
+            step: The number of batches consumed since the epoch began, across all resumes. The
+                default is all that were yielded. Pass fewer if some wait in a prefetch queue.
+
+        Returns:
+            The state, for `set_state` or `read(state=...)`.
+
+        Raises:
+            SpecError: `step` is before the step at which this reader resumed.
+
+        Example:
+            >>> import pyarrow, tpuinput
+            >>> rows = pyarrow.table(dict(userId=[1, 2, 3], movieId=[9, 7, 9], rating=[4, 3, 5]))
+            >>> reader = tpuinput.read("configs/movielens.toml", rows, per_host_batch_size=2)
+            >>> batch = next(reader)
+            >>> reader.get_state()["step"], reader.get_state(0)["step"]
+            (1, 0)
         """
         return self._epoch.state_at(self._step if step is None else step)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on with the rows that remain, and with those of any files that have joined.
+        """Resumes from a state, so that each remaining row of the epoch is read exactly once.
 
-        The hosts and the batch size may differ. With `agree`, all hosts must call it together.
+        If nothing has changed, the batches are those of an uninterrupted run. With `agree`, all
+        hosts must call this together.
+
+        | Changed since `get_state` | Result |
+        |---|---|
+        | The hosts, the batch size or `remainder` | Resumes |
+        | New files | They join the epoch, even one that had ended |
+        | The files' folder or order | Resumes, if names and folders such as `day=7` are the same |
+        | A side table, or a vocabulary that was extended | Resumes with the new one |
+        | `on_bad_row` | Resumes |
+        | `shuffle_buffer_size` | Resumes. Files that were begun keep the old size. |
+        | `shuffle_buffer_size` to or from 0, without `shuffle` | An error |
+        | `shuffle`, `seed` or `order_by` | An error |
+        | A file was edited or removed, even a finished one | An error that names it |
+        | A setting that changes which lines are rows, such as `skip_lines` | An error |
+        | The statistics, or a vocabulary in any other way | An error |
+        | A shuffled Arrow stream moved between a disk and a bucket | An error |
+        | New files with earlier events, for raw histories | Resumes with longer histories |
+        | The same, if `min_length` then keeps other rows of a begun file | An error |
+
+        A state recognises a file by its name, its size and a sample of its bytes: 8 MiB shared
+        among the files, and at least 256 KiB of each. If the reader counts rows, it also has a
+        checksum of each unfinished text or TFRecord file. Otherwise it cannot see an edit that
+        keeps the size and misses the sample.
+
+        To resume, the reader refills its shuffle buffer from the nearest seek points. A file with
+        none, such as a gzip file, is read again from its start.
 
         Args:
-            state: From `get_state`, on any host.
+            state: A state from `get_state`, on any host. One from an earlier release works too,
+                but needs the vocabularies and any Arrow files as and where they were.
 
         Raises:
-            SpecError: A file has changed or is gone, or the state is for another shuffle.
+            SpecError: The state is damaged, or one of the changes above is an error.
+
+        Example:
+            >>> import pyarrow, tpuinput
+            >>> rows = pyarrow.table(dict(userId=[1, 2, 3], movieId=[9, 7, 9], rating=[4, 3, 5]))
+            >>> reader = tpuinput.read("configs/movielens.toml", rows, per_host_batch_size=2)
+            >>> batch, state = next(reader), reader.get_state()
+            >>> smaller = tpuinput.read("configs/movielens.toml", rows, per_host_batch_size=1)
+            >>> smaller.set_state(state)
+            >>> [batch["features"]["user"].tolist() for batch in smaller]
+            [[[3]]]
         """
         epoch = self._epoch.resumed(state)
         with self._lock:

@@ -11,7 +11,7 @@ from tpuinput._spec.errors import BatchError
 
 
 class SkippedRows:
-    """Holds each pass to `max_bad_rows`. With `agree`, all hosts must call `add` together."""
+    """Enforces `max_bad_rows` in each pass. With `agree`, all hosts must call `add` together."""
 
     def __init__(self, first: Epoch, agree: Agree | None = None) -> None:
         self.bad = BadRows(first.corpus.given_config.data)

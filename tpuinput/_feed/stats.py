@@ -20,20 +20,35 @@ _needs = attrgetter("max_ids_per_partition", "max_unique_ids_per_partition", "bu
 
 @dataclass(frozen=True)
 class FeedStats:
-    """The value of `Feed.stats`: this host's figures, over the batches that the consumer has taken.
+    """A snapshot from `Feed.stats`: this host's figures for the batches taken so far.
 
-    Input holds the TPU back if `seconds_waited` keeps growing by a large share of `seconds`.
+    Input is slowing the TPU down if `seconds_waited` keeps growing by a large share of `seconds`.
+    The first batch always waits for the rows to be counted and the shuffle buffer to fill, so
+    compare two later snapshots.
 
     Attributes:
         steps: The number of batches.
-        rows: The number of rows in them, without padding or skipped rows.
+        rows: The number of rows in them, without padding or skipped rows. Rows that `where`
+            masked are included.
         seconds: The time from the request for the first batch to the arrival of the last.
-        seconds_waited: The part of `seconds` that the consumer spent waiting for batches.
-        dropped_ids: The ids that `on_invalid`, `truncate` and `on_overflow` removed in packing.
+        seconds_waited: The part of `seconds` that the consumer spent inside `next`.
+        dropped_ids: The number of ids that `on_invalid`, `truncate` and `on_overflow` removed in
+            packing.
         peak_use: For each stack, the largest share of any of its three limits that a batch needed.
             Above 1, that batch was split or lost ids.
-        bad_rows: The rows that `on_bad_row = "skip"` masked.
-        bad_row_errors: The errors of the first few.
+        bad_rows: The number of rows that `on_bad_row = "skip"` masked. A state does not record it,
+            so a new feed that resumes counts from 0.
+        bad_row_errors: The errors of the first five skipped rows.
+
+    Example:
+        >>> import pyarrow, tpuinput
+        >>> rows = pyarrow.table({"userId": range(20), "movieId": range(20), "rating": [4] * 20})
+        >>> config = tpuinput.load_config("configs/movielens.toml")
+        >>> plan = tpuinput.profile(config, rows, config.plan(global_batch_size=16)).plan
+        >>> batches = tpuinput.feed(config, rows, plan, epochs=2)
+        >>> taken = list(batches)
+        >>> batches.stats.steps, batches.stats.rows, batches.stats.dropped_ids
+        (4, 40, 0)
     """
 
     steps: int = 0
@@ -47,7 +62,7 @@ class FeedStats:
 
     @property
     def advice(self) -> str | None:
-        """What to do if a batch came close to a limit, or else None."""
+        """How to refit the limits, if a batch needed over 92% of one. Otherwise None."""
         close = {name: use for name, use in self.peak_use.items() if use > _CLOSE}
         if not close:
             return None
@@ -58,7 +73,7 @@ class FeedStats:
 
 
 class StatsRecorder:
-    """It runs on the consumer's thread, so it leaves all that it can for `stats` to work out."""
+    """Runs on the consumer's thread, so it only keeps totals, and `stats` does the arithmetic."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

@@ -147,7 +147,7 @@ class Corpus:
         return Corpus(as_stored(self.config), Listing(self.files), None, self.num_threads)
 
     def parse(self, block: Block, *, check_ids: bool = True) -> Rows:
-        """Is `parse_block`. Any histories are left for `cutting.cut_histories`."""
+        """Like `parse_block`. Any histories are left for `cutting.cut_histories`."""
         if parser := self._log or self._prepared:
             return parser.parse(block, check_ids=check_ids)
         return parse_block(self.config, block, check_ids=check_ids)

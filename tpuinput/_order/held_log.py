@@ -158,7 +158,7 @@ class HeldLog:
                     raise CapacityError(
                         "Histories from raw files need the whole log in memory, and this one takes "
                         f"over {most / 2**30:.1f} GiB, a quarter of the machine's. Run `tpuinput "
-                        "prepare`, which needs no such room, and read what it writes."
+                        "prepare`, which needs far less memory, and read its output."
                     )
         others.check(others.count, lambda: sum(counts.values()))
         return parts, list(counts.values()), row_bytes

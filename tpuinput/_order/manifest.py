@@ -2,6 +2,10 @@
 
 A file is known by its name, the folders that give it columns, and its content. Its other folders
 and its times are left out, so that a copy on another host is the same file.
+
+The content is a digest of the size and of evenly spaced samples (`_sources/digests.py`), because
+reading a long log whole at each checkpoint would cost too much. If the rows were counted, an entry
+also has their number and, for text and TFRecord, a checksum of all their bytes.
 """
 
 import base64
@@ -106,8 +110,8 @@ def matched(entries: Sequence[FileEntry], corpus: Corpus) -> tuple[list[File], l
         more = f" {len(missing) - 1:,} more have changed or are gone." * bool(missing[1:])
         if others := [number for number in likeliest(missing[0]) if number in unused]:
             raise SpecError(
-                f"{files[others[0]].name} has changed since the state was saved, or is another of "
-                f"the same name.{more} Put the old one back where it was, or start the epoch again."
+                f"{files[others[0]].name} has changed since the state was saved, or is a "
+                f"different file with the same name.{more} Restore it, or start the epoch again."
             )
         raise SpecError(
             f"{missing[0].name or 'The table'} was among the files when the state was saved, and "
@@ -123,8 +127,8 @@ def check_counts(entries: dict[File, FileEntry], parts: Sequence[Corpus]) -> Non
             counted = entries[file].counted if file in entries else ""
             if counted and counted[:8] != _found_in(part.index(number))[:8]:
                 raise SpecError(
-                    f"{file.name} has changed since the state was saved, or the config now finds "
-                    "other rows in it. Undo that, or start the epoch again."
+                    f"{file.name} has changed since the state was saved, or the config now reads "
+                    "different rows from it. Undo that, or start the epoch again."
                 )
 
 
@@ -135,7 +139,7 @@ def check_seek_points(entries: dict[File, FileEntry], parts: Sequence[Corpus]) -
             counted = entries[file].counted if file in entries else ""
             if counted and counted != _found_in(part.index(number)):
                 raise SpecError(
-                    f"{file.name} would be shuffled in another way than when the state was saved, "
-                    "as an Arrow stream is once it has moved between a disk and a bucket. Undo "
-                    "that, or start the epoch again."
+                    f"{file.name} would be shuffled differently than when the state was saved. "
+                    "This happens when an Arrow stream moves between a disk and a bucket. Move it "
+                    "back, or start the epoch again."
                 )

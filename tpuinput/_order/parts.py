@@ -143,10 +143,11 @@ class Part:
         if places < _FEW_PLACES and not is_one_window and not is_tiny:
             _warn_once(
                 f"shuffle=True can draw a batch from only about {places:.0f} of {shuffle.LANES} "
-                f"places in the data, since {self.corpus.files[spans[sizes.argmax(), 0]].name} "
-                f"has {sizes.max()} rows that can only be read from their start. Write files, "
-                f"row groups or record batches of at most {max(rows // shuffle.LANES // hosts, 1)} "
-                "rows; or store text (as UTF-8) and TFRecord uncompressed."
+                "places in the data, so sorted data will be mixed poorly. The cause is that "
+                f"{self.corpus.files[spans[sizes.argmax(), 0]].name} has {sizes.max()} rows with "
+                "no seek point among them. Write files, row groups or record batches of at most "
+                f"{max(rows // shuffle.LANES // hosts, 1)} rows, or store text (as UTF-8) and "
+                "TFRecord uncompressed."
             )
 
 

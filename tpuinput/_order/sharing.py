@@ -80,8 +80,8 @@ def listed_alike(agree: Agree, host_index: int, open_corpus: Callable[[], Corpus
             return corpus
     raise SpecError(
         f"The hosts do not find the same files; host {host_index} finds {len(corpus.files):,}. "
-        "Give all the same files in the same order. While a file is being written, start its name "
-        'with "." or "_".'
+        "Give every host the same files in the same order. While a file is being written, start "
+        'its name with "." or "_".'
     )
 
 

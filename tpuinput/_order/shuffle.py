@@ -1,11 +1,14 @@
 """The layout of `shuffle=True`: which row goes to which host, step and place in the batch.
 
-1. `cut`: each file is cut into spans, at rows where reading can begin. No seed has a say.
+1. `cut`: each file is cut at seek points into spans of up to about 65,536 rows, for any seed.
 2. `assign_lanes`: the seed orders the spans. Each host takes one equal run of that order, and
    appends each span to the least full of its `LANES` lanes. The last has twice the first's room.
 3. `taken`: the host reads its lanes side by side, each at a pace in proportion to its length. A
    window is its next `window_rows`: a slice of each lane, one after the other.
 4. `mixed`: the window's rows are permuted, and cut into batches.
+
+A window is the shuffle buffer: by default 65,536 rows or 128 MiB, rounded up to whole batches. Each
+lane also holds one block of up to 8 MiB, or 16 MiB in Arrow and Parquet.
 
 It is all arithmetic on row counts. Stored states rely on it, so a change needs a new state version.
 """
@@ -45,7 +48,7 @@ def window_rows(row_bytes: int, batch_size: int) -> int:
 def cut(
     counts: Sequence[int], starts: Sequence[Array], num_hosts: int, most: int = SPAN_ROWS
 ) -> Array:
-    """Returns `[spans, 3]`, the fields of `Span`, given where each file can be entered."""
+    """Returns `[spans, 3]`, the fields of `Span`, given each file's seek points."""
     wanted = max(min(sum(counts) // (2 * LANES * num_hosts), most), 1)
     spans = [np.zeros((0, 3), np.int64)]
     for file, (count, rows) in enumerate(zip(counts, starts, strict=True)):

@@ -79,7 +79,7 @@ def _waiting_pool(process: int) -> ThreadPoolExecutor:
 
 
 class Prefetches:
-    """Tasks that mostly wait for a store, by number. One thread uses it at a time."""
+    """Tasks that mostly wait for a bucket, by number. One thread uses it at a time."""
 
     def __init__(self) -> None:
         self._started: dict[int, Future[object]] = {}

@@ -22,7 +22,7 @@ def most_bad_rows(data: Data, rows: int) -> int:
 
 
 def too_many(data: Data, count: Number, rows: int) -> Parts:
-    """Words the refusal, up to where its examples go. TensorFlow gives a tensor for `count`."""
+    """Returns the message, up to where its examples go. TensorFlow gives a tensor for `count`."""
     setting = "the default max_bad_rows"
     if data.max_bad_rows is not None:
         setting = f"max_bad_rows = {data.max_bad_rows}"
@@ -76,7 +76,7 @@ class BadRows:
             raise BatchError(message, value=count)
 
     def check_all(self, rows: int) -> None:
-        """Is `check` for an offline tool that has read all its rows. It needs one good row."""
+        """Runs `check` for an offline tool that has read all its rows. It needs one good row."""
         self.check(self.count, lambda: rows)
         if self.count == rows > 0:
             raise BatchError(f"Every row is bad. The first: {self.errors[0]}")

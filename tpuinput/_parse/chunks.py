@@ -26,7 +26,10 @@ from tpuinput._spec.rules import Fault
 _T = TypeVar("_T")
 _SHOWN_VALUES = 1000
 _WORDED_ERRORS = 32  # Of a block. Wording one parses its cell again, so further rows share these.
-_NO_ROW = " If the line is no row, set skip_lines under [data], and columns if it skips the header."
+_NO_ROW = (
+    " If this line is not data, set skip_lines under [data]. If that also skips the header, list "
+    "the names under columns."
+)
 
 
 class Chunk:
@@ -86,7 +89,7 @@ class Chunk:
     def read_rows(
         self, name: str, parse: Callable[..., IdBatch], *more: Any, path: str | None = None
     ) -> IdBatch:
-        """Is `read`, for a function that gives a row for each cell."""
+        """Like `read`, for a function that gives a row for each cell."""
         known = self.already_parsed(name, parse, *more)
         return self.read(name, parse, *more, path=path) if known is None else known
 
@@ -103,7 +106,7 @@ class Chunk:
                 return fault
             return None
 
-        while True:  # A turn for each kind of fault, since a null passes every check.
+        while True:  # One pass for each kind of fault, since a null passes every check.
             try:
                 return parse(column, data, *more)
             except BadCells as fault:
@@ -216,7 +219,7 @@ class Chunk:
         cells = {k: one for k, one in self.columns.items() if one.type == pa.large_binary()}
         if not cells or self.block.unit != "line":
             return
-        for column in cells.values():  # A name starts as no number does.
+        for column in cells.values():  # A column's name does not start like a number.
             rows = rows[matches(column.take(rows).fill_null(b""), r"^\s*[^\s\d+.-]")]
             if not len(rows):
                 return

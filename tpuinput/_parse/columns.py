@@ -88,7 +88,7 @@ def cells_of(texts: pa.Array, lists: bytes, separator: str, data: Data) -> "_cel
 def checked(
     parsed: "_cells.Parsed", values: Array, null: int | None, why: Callable[[str], str]
 ) -> IdBatch:
-    """Returns the rows that a parser in cells/ gave. `why` words the refusal of an item."""
+    """Returns the rows that a parser in cells/ gave. `why` gives the message for a bad item."""
     _, offsets, width, missing, nulls, num_bad, bad_cells, bad_item = parsed
     size = len(values) // width if width > 0 else len(offsets) - 1
     rows = id_batch.holding((values, None, offsets, width, size))

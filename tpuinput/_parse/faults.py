@@ -9,29 +9,32 @@ from tpuinput._batch.id_batch import Array, IdBatch
 from tpuinput._config.model import Data, FeatureSource
 from tpuinput._spec.rules import MISSING_WORD, Fault, Parts
 
-AS_TEXT = "If the cell is meant as it stands, set lists = false for the feature."
+AS_TEXT = "To read the cell as plain text, set lists = false for the feature."
 RAW_INTEGERS = 'It looks like raw little-endian integers; set parse = "int64_bytes".'
 PAIRS = (
     "That is the id:weight or field:id form, as in libsvm. Write the ids alone, and any weights in "
     "a column of their own."
 )
 FLOATS_QUESTION = (
-    "it could be an integer saved as a float, and those have other ids. Under [data], set "
-    'hash_floats = "as_integers" or "as_written".'
+    "it could be an integer that was saved as a float, and 260.0 and 260 hash to different ids. "
+    'Under [data], set hash_floats = "as_integers" or "as_written".'
 )
 SPACES_QUESTION = (
-    "it has spaces at an end, and the model is from a release that did not always remove them. "
-    "Under [data], set strip_spaces = false; or true if it was trained on text files in which most "
-    "rows have such spaces."
+    "it has leading or trailing spaces, and the model is from a release that did not always "
+    "remove them. Under [data], set strip_spaces = false. Set it to true only if the model was "
+    "trained on text files in which most rows have such spaces."
 )
-EMPTY_STEP = "a step is empty. To give it a zero vector, list this file first."
-NO_INT64 = "it is not whole, or is past int64. Store ids as integers or text."
+EMPTY_STEP = (
+    "a step of this SequenceExample is empty, but the first file has no feature list here. To "
+    "give empty steps a zero vector, list this file first."
+)
+NO_INT64 = "it is not a whole number, or does not fit int64. Store ids as integers or text."
 INFINITE = "the number is not a finite float32."
 NEGATIVE_WEIGHT = "a sample weight cannot be negative."
 NOT_BINARY = (
-    "a binary label lies from 0 to 1. For other labels, start a run with --task=regression."
+    "a binary label must be from 0 to 1. For other labels, start a run with --task=regression."
 )
-NO_INT64_BYTES = 'its length is no multiple of 8 bytes. For digits, set parse = "int".'
+NO_INT64_BYTES = 'its length is not a multiple of 8 bytes. For digits, set parse = "int".'
 NULL_IN_LIST = "the list holds a null. Remove the nulls from it."
 SEVERAL_ROWS = (
     "the list has several items. Under [data], set batched_records = true if each is a row, or "
@@ -50,7 +53,7 @@ class BadCells(Fault):
     """
 
     def __init__(self, rows: ArrayLike, reason: Parts, value: object = None) -> None:
-        self.rows = np.asarray(rows)  # A row may stand twice.
+        self.rows = np.asarray(rows)  # A row may appear twice.
         super().__init__(int(self.rows[0]), reason, value)
 
 
@@ -96,7 +99,7 @@ def if_it_is_no_word(item: str) -> str | None:
 
 
 def why_no_words(separator: str, cell: str) -> str:
-    """Words the refusal of a list in a column of words."""
+    """Returns the message for a list in a column of words."""
     bare = re.sub(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", "''", cell[:10_000])
     if re.search(r"[\s,]\.\.\.[\s,]", bare):
         return _SHORTENED
@@ -116,15 +119,15 @@ def why_no_id(source: FeatureSource, data: Data, item: str) -> str:
     elif re.fullmatch(f"[+-]?{digit}{{17,}}", item):
         way_out = 'It does not fit 64 bits; set parse = "hash".'
     elif data.decimal == "," and "." in item:
-        way_out = 'With decimal = ",", a point may stand between thousands. Write digits alone.'
+        way_out = 'With decimal = ",", a point may be a thousands separator. Write digits alone.'
     elif re.fullmatch(r"[+-]?\d([.,]\d+)?[eE]\+\d+|[+-]?\d*\.\d*[1-9]\d*", item):
         way_out = "It was saved as a float, which loses digits. Write ids as integers."
     elif re.fullmatch(r"[1-9]\d{0,2}([,.' \xa0]0\d\d)([,.' \xa0]\d{3})*", item):
-        way_out = "Write it with nothing between the thousands."
-    elif parted := re.fullmatch(rf"{digit}+([^\w.+-]+)(?:{digit}+\1?)+", item[:40]):
-        way_out = f'For several ids in a cell, set separator = "{parted[1]}".'
+        way_out = "Write it with no thousands separator."
+    elif listed := re.fullmatch(rf"{digit}+([^\w.+-]+)(?:{digit}+\1?)+", item[:40]):
+        way_out = f'For several ids in a cell, set separator = "{listed[1]}".'
         if re.fullmatch(r"\d{1,3}(,\d{3})+", item):
-            way_out += " If it is one id, write it with nothing between the thousands."
+            way_out += " If it is one id, write it with no thousands separator."
     elif re.fullmatch("(0x)?[0-9a-fA-F]+", item):
         way_out = 'For hex, set parse = "hex".'
     elif not source.separator and (mark := re.search(r"[|;]|, ?", item)):
@@ -136,7 +139,7 @@ def why_no_id(source: FeatureSource, data: Data, item: str) -> str:
 
 
 def why_no_number(data: Data, item: str) -> str:
-    way_out = "Write it in digits, with no unit and nothing between the thousands."
+    way_out = "Write it in digits, with no unit and no thousands separator."
     if hint := if_it_means_missing(item := item[:60]):
         way_out = hint
     elif (mark := re.fullmatch(r"[+-]?\d*([.,])\d+", item)) and mark[1] != data.decimal:
@@ -145,7 +148,8 @@ def why_no_number(data: Data, item: str) -> str:
 
 
 def rounded(dtype: object, exact: int) -> str:
-    return f"it is a {dtype}, and so an id only if whole and under {exact}. Store ids as integers."
+    reason = f"a {dtype} can be an id only if it is a whole number under {exact}"
+    return f"{reason}. Store ids as integers."
 
 
 def unknown(vocabulary: str) -> str:
@@ -158,5 +162,5 @@ def wrong_width(found: object, width: int, required: str | None) -> Parts:
         way_out = "If a record holds many rows, set batched_records = true under [data]."
         return [f"{required} holds one number, not ", found, f". {way_out}"]
     holds = "one number" if width == 1 else f"{width} numbers"
-    way_out = "Mend the row, or set dense_widths under [data]."
+    way_out = "Fix the row, or set dense_widths under [data]."
     return [f"this dense column holds {holds}, not ", found, f". {way_out}"]

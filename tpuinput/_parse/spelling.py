@@ -11,7 +11,7 @@ from tpuinput._config.vocabulary import loaded
 from tpuinput._parse import faults
 from tpuinput._spec.rules import Fault
 
-NO_SEPARATOR = "\0\1\2"  # No text has it, so it lets a cell be a list and parts nothing.
+NO_SEPARATOR = "\0\1\2"  # No text has it, so it lets a cell be a list and splits nothing.
 BOOLEANS = {b"true": b"1", b"false": b"0"}
 BOOLEANS |= {case(word): n for word, n in BOOLEANS.items() for case in (bytes.title, bytes.upper)}
 # R saves 100000 as 1e+05, and NumPy 260 as 2.6e+02. It is whole if the exponent passes its digits.
@@ -23,8 +23,8 @@ _ROUNDED += "".join(rf"|(\.\d{{0,{n - 1}}})?[eE]\+{n}" for n in range(11, 16))
 _PAIR = r":(\d+:)?[+-]?\d?\.\d+"
 _NO_WORDS = {
     r"(\C{5}\x00{3}){2,}": f"this is not one word. {faults.RAW_INTEGERS}",
-    r'="\C*"': "this is a spreadsheet's formula for text. Save the values.",
-    r"\C*dtype: \w+": "this is a pandas Series as it prints. Store it as a list.",
+    r'="\C*"': "this is a spreadsheet's formula for text. Export the cells' values.",
+    r"\C*dtype: \w+": "this is a printed pandas Series. Store it as a list.",
 }
 
 
@@ -36,7 +36,7 @@ class Spelling:
         strips_first: Whether they can go before a vocabulary has seen them.
         keeps_floats: Whether a stored 260.0 is spelled so, and not as 260.
         whole_float: The pattern of a whole number that was saved as a float, as 260.0 is.
-        refused: The patterns of what is no word, each with the reason.
+        refused: The patterns of cells that are refused, each with the reason.
         absent: The words that stand for no id.
     """
 

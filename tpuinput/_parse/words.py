@@ -30,7 +30,7 @@ _END_ZEROS = r"(\.\d*[1-9])0+|\.0+"
 
 class Words(NamedTuple):
     rows: IdBatch  # Its values are places among the words.
-    exact: pa.Array  # The bytes that `Spelling.exact` gives. A word may stand twice.
+    exact: pa.Array  # The bytes that `Spelling.exact` gives. A word may appear twice.
     plain: pa.Array  # Those of `Spelling.plain`, for the same words.
     unreadable: faults.Unreadable | None = None  # Its cells gave no word.
 
@@ -71,7 +71,7 @@ def words_in(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
 
 
 def readable_words(column: ArrowColumn, data: Data, source: FeatureSource) -> Words:
-    """Is `words_in`, but refuses the cells that give no word."""
+    """Like `words_in`, but refuses the cells that give no word."""
     if (words := words_in(column, data, source)).unreadable:
         raise words.unreadable
     return words

@@ -185,7 +185,7 @@ class ArrowSource:
         held: dict[Hashable, object],
         small: bool,
     ) -> Iterator[Block]:
-        """The rows may go on into later record batches."""
+        """The rows may continue into later record batches."""
         number, row, start, stop = wanted
         with self._open(download) as stored:
             listed = self._outline.listed_rows

@@ -16,9 +16,9 @@ MAX_ROW_BYTES = 16 * 2**20  # For a line, a record, or a stored cell.
 MAX_LIST_VALUES = MAX_ROW_BYTES // 2  # As many as a line can hold.
 BLOCK_BYTES = 8 * 2**20  # Decoded, for the formats that store columns.
 BLOCK_ROWS = 32768
-SEEK_POINT_ROWS = 64  # The closest that seek points stand. The shuffle's layout depends on it.
+SEEK_POINT_ROWS = 64  # The least distance between seek points. The shuffle's layout depends on it.
 SAMPLE_ROWS = 256
-RESUME_ROWS = 8192  # The most rows that a resumed reader passes over, where it has no index.
+RESUME_ROWS = 8192  # The most rows that a resumed reader skips, where it has no index.
 NO_SEEK_POINTS = np.zeros((0, 3), np.int64)
 
 
@@ -135,7 +135,7 @@ def index_at(rows: int, entries: Array) -> Index:
 
 
 def random_access_index(rows: int, most_seek_points: int) -> Index:
-    """Returns the index of a file that can be entered at any row."""
+    """Returns the index of a file that can be read from any row."""
     return index_at(rows, np.arange(0, rows, max(-(-rows // most_seek_points), SEEK_POINT_ROWS)))
 
 

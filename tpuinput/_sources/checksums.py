@@ -1,6 +1,6 @@
 """The checksums that `prepare` adds to an Arrow or Parquet file, and their verification.
 
-They end the file's footer, where other readers pass over them:
+They end the file's footer, where other readers ignore them:
 
     the file up to here, with the rest of its footer
     a checksum for each 4 KiB of that, as TFRecord computes them    4 bytes each

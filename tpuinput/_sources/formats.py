@@ -21,7 +21,7 @@ from tpuinput._storage.files import File, compression_of, zlib_head
 _HEAD_BYTES = 4096
 _TO_PARQUET = "Save it as Parquet, CSV or TFRecord."
 _DECOMPRESS = "Decompress it, or compress it with gzip or zstd."
-# Formats that tpuinput does not read. Each is named, so that none is taken for delimited text.
+# Formats that tpuinput does not read. Each is named, so that none is mistaken for delimited text.
 _BY_START = {
     rb"\x93NUMPY": ("one array in NumPy's .npy format", "Save each column by name with np.savez."),
     rb"ORC[\0-\x1f]": ("ORC", "Read it with pyarrow.orc.read_table, and save it as Parquet."),
@@ -135,7 +135,7 @@ def _refuse_text(file: File, text: bytes, config: Config) -> None:
             raise BatchError(
                 f"{file.name} is in the {kind} format, with ids and weights as field:id or "
                 "id:weight. Write the label, the ids and any weights as columns of their own. If "
-                "its cells are meant as they stand, set delimiter under [data]."
+                "its cells really are plain text, set delimiter under [data]."
             )
 
 

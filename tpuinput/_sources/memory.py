@@ -21,7 +21,7 @@ from tpuinput._storage.files import File
 
 
 class HeldTable(File):
-    """A table that stands among files. It has no time of change, so nothing about it is cached."""
+    """A table in a list of files. It has no time of change, so nothing about it is cached."""
 
     def __init__(self, config: Config, given: Any) -> None:
         self._config, self.table = config, table_of(config, given)
@@ -44,7 +44,7 @@ def table_of(config: Config, given: Any) -> pa.Table:
         try:
             return pa.RecordBatchReader.from_stream(given).read_all()
         except (pa.ArrowException, TypeError) as error:
-            raise BatchError(f"This is no dict of columns, and no table: {error}") from None
+            raise BatchError(f"This is neither a dict of columns nor a table: {error}") from None
     tops = ((one, position_in(one)[0], one.split(".")[0]) for one in needed_columns(config))
     wanted, pairs = {plain_name(name) for forms in tops for name in forms}, list(given.items())
     for name in given.index.names if hasattr(given, "iloc") else ():

@@ -71,8 +71,8 @@ def find_columns(
     for join, joined in used_joins(config).items():
         for name in (one for one in joined if plain_name(position_in(one)[0]) in alike):
             raise BatchError(
-                f'{file.name} has a column "{name}", and so has [joins.{join.name}]. Give the join '
-                "another name, and name the column that you mean."
+                f'{file.name} has a column "{name}", and [joins.{join.name}] adds one of the '
+                "same name. Rename the join."
             )
     for wanted, user in needed.items():
         name = wanted if plain_name(wanted) in alike else position_in(wanted)[0]
@@ -91,7 +91,7 @@ def find_columns(
                 side = f'If it is a column of a side table, name it as in "{join.name}.{wanted}".'
                 hint = f"{side} {hint or empty}"
             if config.prepared_from:
-                hint = "This config is for prepared data. Read raw files with the first config."
+                hint = "This config is for prepared data. Read raw files with the raw config."
             raise BatchError(
                 f'{file.name} has no column "{wanted}", for {user}'
                 f"{f', and lacks {others} more' if others else ''}. "

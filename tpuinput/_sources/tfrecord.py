@@ -158,7 +158,7 @@ class TfrecordSource:
         return self._other_kind(number, self._odd_keys(kinds)[0], "the file's first records")
 
     def _other_kind(self, number: int, key: str, others: str) -> BatchError:
-        reason = f'"{key}" is another kind of list than in {others}. Write it as one kind.'
+        reason = f'"{key}" is another kind of list than in {others}. Use one kind throughout.'
         return BatchError(f"{self.file.name}, record {number}: {reason}", row=number)
 
     def _load(self, stored: dict[str, str], run: StoredRows, rows: Array | None = None) -> Columns:

@@ -6,8 +6,8 @@ from tpuinput._batch.id_batch import Array
 from tpuinput._spec.errors import BatchError
 
 SKIP_ADVICE = (
-    'To skip such rows, set on_bad_row = "skip" under [data]. A stopped run can then resume, which '
-    "it cannot once a file has been edited."
+    'To skip such rows, set on_bad_row = "skip" under [data]. A stopped run can resume with that '
+    "setting, but not after you edit the file."
 )
 
 

@@ -231,7 +231,7 @@ def test_a_state_notices_that_min_length_leaves_other_rows(tmp_path):
     files = [saved(log_of(at=[5, 6, 7]), tmp_path, "csv")]
     next(reader := tpuinput.read(config, files, per_host_batch_size=1))
     files.append(saved(log_of(at=[1]), tmp_path, "csv", "earlier"))
-    with pytest.raises(SpecError, match=r"rows\.csv .*finds other rows"):
+    with pytest.raises(SpecError, match=r"rows\.csv .*reads different rows"):
         tpuinput.read(config, files, per_host_batch_size=1, state=reader.get_state())
 
 

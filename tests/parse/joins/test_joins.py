@@ -159,7 +159,7 @@ def test_a_column_that_the_rows_have_too_is_refused(tmp_path):
     config = small(tmp_path, "id,x\n7,1\n")
     (tmp_path / "rows.csv").write_text("id,films.x\n7,2\n")
     for rows in (tmp_path / "rows.csv", pa.table({"id": [7], "films": [{"x": 2}]})):
-        with pytest.raises(tpuinput.BatchError, match="Give the join another name"):
+        with pytest.raises(tpuinput.BatchError, match="Rename the join"):
             read_all(config, rows)
 
 

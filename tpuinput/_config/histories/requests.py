@@ -11,8 +11,8 @@ from tpuinput._spec.errors import Error, SpecError
 from tpuinput._spec.rules import Parts
 
 LISTS = "a list for each row, with the oldest event first"
-FALLING_TIME = "the time is before that of the event ahead of it. List the events oldest first."
-NO_LENGTH = "it takes for each row the number of its events, as an integer."
+FALLING_TIME = "this event is earlier than the previous one. List the events oldest first."
+NO_LENGTH = "it must give each row's number of events, as an integer."
 FLOAT32_EXACT = 2**24
 
 
@@ -91,7 +91,7 @@ def guessed_floats(config: Config) -> set[str]:
 
 
 def may_be_rounded(name: str) -> str:
-    """Words the refusal of a number from `FLOAT32_EXACT` on, in one of `guessed_floats`."""
+    """Returns the message for a number of `FLOAT32_EXACT` or more, in an inferred float32."""
     return (
         "float32 would round this number, and the config does not give its type. Under [data], "
         f'set sequence_types = {{ "{name}" = "int64" }}, or "float32".'
@@ -101,7 +101,7 @@ def may_be_rounded(name: str) -> str:
 def refuse_prepared(config: Config, caller: str) -> None:
     if model.is_prepared_log(config):
         raise SpecError(
-            "This config is for prepared data, whose histories lie in its files, and a request "
-            f"brings raw values. Call {caller}(config.prepared_from), with the config from "
+            "This config is for prepared data, which stores its histories, but a request "
+            f"has raw values. Call {caller}(config.prepared_from), with the config from "
             "tpuinput.load_config."
         )

@@ -32,7 +32,7 @@ def _history(name: str, section: TomlValue) -> History:
     with within(f"[histories.{name}]"):
         settings = section_of(section, ("by", "length", "min_length", "where"))
         if not re.fullmatch(r"[\w-]+", name):
-            raise SpecError("A history's name takes only letters, digits, _ and -.")
+            raise SpecError("A history's name may contain only letters, digits, _ and -.")
         for key, example in (("by", '"userId"'), ("length", "50")):
             if key not in settings:
                 raise SpecError(f"{key} is missing, as in {key} = {example}.")
@@ -108,21 +108,21 @@ def _owner(
     if len(owners) > 1:
         raise SpecError(
             f"It reads {quoted(owners.values())}, which do not line up. A feature's columns and "
-            "weights must all be of one history or all of the row, and so must the features of a "
-            "cross that has none of the row's."
+            "weights must all come from one history, or all from the row. A cross can combine two "
+            "histories only if it also has a feature of the row."
         )
     return next(iter(owners), None)
 
 
 def _of_event(name: str, section: dict[str, Any], history: History) -> dict[str, Any]:
-    def own(value: TomlValue) -> TomlValue:
+    def in_log(value: TomlValue) -> TomlValue:
         if isinstance(value, list):
-            return list(map(own, value))
+            return list(map(in_log, value))
         return history.own_name(value) if isinstance(value, str) else value
 
     found = {key: value for key, value in section.items() if key not in _ROW_KEYS}
     found = found if "cross" in section else {"column": name} | found
-    return found | {key: own(found[key]) for key in ("column", "weights") if key in found}
+    return found | {key: in_log(found[key]) for key in ("column", "weights") if key in found}
 
 
 def _spec_of_history(
@@ -155,7 +155,7 @@ def check_uses(config: Config, *, is_prepared: bool) -> None:
         if not history_of(histories, name):
             columns = [f"{one.name}.{name.rpartition('.')[2]}" for one in histories]
             raise SpecError(
-                f'[data]: sequences has "{name}", which is no column of a history.'
+                f'[data]: sequences has "{name}", which is not a column of a history.'
                 f"{suggest(name, columns) if histories else ' Add a [histories.NAME].'}"
             )
     if not histories:
@@ -167,7 +167,7 @@ def check_uses(config: Config, *, is_prepared: bool) -> None:
         if history := history_of(histories, name):
             raise SpecError(
                 f'"{name}" has a value for each event of [histories.{history.name}], so only a '
-                f"feature or sequences under [data] can read it. The row's own is \""
+                f"feature or sequences under [data] can read it. For the row's value, use \""
                 f'{history.own_name(name)}".'
             )
     for name in {one.name for one in histories} & {one.name for one in joins_of(config)}:
@@ -180,8 +180,8 @@ def check_uses(config: Config, *, is_prepared: bool) -> None:
     for one in histories:
         for name in (name for name in (*one.by, *one.where) if separator_of(config, name)):
             raise SpecError(
-                f'[histories.{one.name}]: "{name}" has a separator, and by and where take one '
-                f'value a row. For its first, write "{name}[0]".'
+                f'[histories.{one.name}]: "{name}" has a separator, but by and where need one '
+                f'value a row. To use its first item, write "{name}[0]".'
             )
     for name in set(data.split_by) - set(users := user_columns(config)):
         advice = f"Split by {quoted(users)}, or leave" if users else "Leave"

@@ -34,14 +34,14 @@ def as_stored(config: Config) -> Config:
         FeatureSpec(TableSpec("events", INT32_MAX, 1)),
         map(end_column, histories_of(config)),
     )
-    own = sources_of(of_rows(config))
-    return _with_only(config, [*own, *(FeatureSource(k, spec, k, "int", "", None) for k in ends)])
+    bounds = (FeatureSource(name, spec, name, "int", "", None) for name in ends)
+    return _with_only(config, [*sources_of(of_rows(config)), *bounds])
 
 
 def of_rows(config: Config) -> Config:
     """Returns the config of what a row has of its own."""
-    own = [one for one in sources_of(config) if not (one.history or one.crosses_history)]
-    rows = _with_only(config, own)
+    sources = [one for one in sources_of(config) if not (one.history or one.crosses_history)]
+    rows = _with_only(config, sources)
     return model.with_split_by_keys(rows) if histories_of(config) else rows
 
 

@@ -33,8 +33,8 @@ def schedule_of_old_state(
     if not (files := next((one for one in tries if _fingerprint(one) == state["files"]), None)):
         raise SpecError(
             "The files have changed since the state was saved: in number, order, name, size or "
-            "content. It is from an earlier release, and cannot tell which. Resume once with the "
-            "same files, and new ones can join after that; or start the epoch again."
+            "content. The state is from an earlier release, and cannot tell which file. Resume "
+            "once with the same files, and add new ones after that. Or start the epoch again."
         )
     if state.get("vocabularies", "") != _digest_of_vocabularies(corpus):
         raise SpecError(

@@ -110,7 +110,7 @@ def _check_order(state: Mapping[str, Any], settings: ReadSettings, seed: int) ->
         if then != now:
             raise SpecError(
                 f"The state was saved with {key}={then!r:.40}, and now it is {now!r}. Pass the "
-                "same, or start the epoch again."
+                "same value, or start the epoch again."
             )
 
 
@@ -119,7 +119,7 @@ def _check_row_settings(stored: Mapping[str, Any], corpus: Corpus) -> None:
         if (now := _row_settings(corpus).get(key)) != then:
             raise SpecError(
                 f"The state was saved with {key} = {then!r:.40} under [data], and now it is "
-                f"{now!r}, so other lines are rows. Change it back, or start the epoch again."
+                f"{now!r}, which changes the rows. Change it back, or start the epoch again."
             )
 
 

@@ -133,7 +133,7 @@ class Step(NamedTuple):
 
 
 def _picked(parsed: ParsedBlock, rows: Array, again: bool) -> Rows:
-    """Returns some rows of a block, which may be sound though others in it are not."""
+    """Returns some rows of a block, which may be valid though others in it are not."""
     block, error = parsed.block, parsed.future.exception()
     if block is None or parsed.parse is None or not (again or isinstance(error, Error)):
         return parsed.future.result().reordered(rows)

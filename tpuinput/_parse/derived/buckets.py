@@ -1,4 +1,8 @@
-"""A column of numbers, and the bucket of each."""
+"""A column of numbers, and the bucket of each.
+
+Numbers and boundaries are compared as float32, as in Keras's `Discretization`, so a value gets the
+same bucket in every format. `load_config` refuses an integer boundary that this would blur.
+"""
 
 from functools import lru_cache
 

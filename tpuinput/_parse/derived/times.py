@@ -21,13 +21,13 @@ from tpuinput._parse.faults import BadCells, rows_holding
 from tpuinput._sources.layouts import TEXT_TYPES, ArrowColumn
 
 DAY = 24 * 3600
-# Of the years 1 to 9999. Milliseconds that are taken for seconds lie past them.
+# Of the years 1 to 9999. Milliseconds that are misread as seconds fall after them.
 FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799
 NO_UNIT = (
     'a time that is a number needs its unit. Under [data], set time_unit = "s", "ms", "us" or '
-    '"ns", of the time since 1970. A date such as 20240131 must be written as 2024-01-31.'
+    '"ns", counted from 1970. A date such as 20240131 must be written as 2024-01-31.'
 )
-NO_TIME = "is no time. Write it in ISO 8601, as 2024-01-31 or 2024-01-31T18:30:00+01:00."
+NO_TIME = "is not a time. Write it in ISO 8601, as 2024-01-31 or 2024-01-31T18:30:00+01:00."
 ROUNDED = "a float32 is too coarse for a time. Store it as an integer or a timestamp."
 
 
@@ -47,7 +47,7 @@ def seconds_in(column: ArrowColumn, data: Data, source: FeatureSource) -> IdBatc
 
 
 def nanoseconds_in(column: ArrowColumn, data: Data, source: FeatureSource) -> IdBatch:
-    """Is `seconds_in` in nanoseconds, of which int64 holds fewer years."""
+    """Like `seconds_in`, in nanoseconds. In that unit, int64 covers fewer years."""
     rows = _times_in(column, data, source, exact=True)
     first, last = np.array(["1678", "2262"], "M8[ns]").view(np.int64).tolist()
     return _within(rows, first, last - 1, out_of_range(source.time_unit, "1678 to 2261"))

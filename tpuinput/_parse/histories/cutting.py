@@ -74,13 +74,15 @@ def cut_histories(config: Config, rows: Rows, *, wide: bool) -> Rows:
     _, firsts, which = np.unique(bounds[:, 0], return_index=True, return_inverse=True)
     stores, histories, cuts = of_rows[firsts].tolist(), histories_of(config), bounds.T.copy()
     runs = {one.name: (which, cuts[2 * n + 1], cuts[2 * n + 2]) for n, one in enumerate(histories)}
-    own, sources, ids = iter(rows.ids), config.sources, dict[str, IdBatch]()
+    row_ids, sources, ids = iter(rows.ids), config.sources, dict[str, IdBatch]()
     for one in sorted(sources.values(), key=lambda one: one.crosses_history):
         if one.crosses_history:
             cross = crossed(None, one, [ids_to_cross(sources[k], ids[k]) for k in one.cross])
             ids[one.path] = widened(cross) if wide else cross
+        elif one.history:
+            ids[one.path] = _ids(one, stores, runs[one.history], wide)
         else:
-            ids[one.path] = _ids(one, stores, runs[one.history], wide) if one.history else next(own)
+            ids[one.path] = next(row_ids)
     for name in config.data.sequences:
         history = history_of(histories, name)
         assert history

@@ -108,7 +108,7 @@ def _one_at_most(chunk: Chunk, source: FeatureSource, ids: IdBatch) -> Array | N
 
 def several_ids(config: Config, source: FeatureSource) -> str:
     return (
-        f'feature "{source.path}" is a sequence, which has one id for each event, and this has '
+        f'feature "{source.path}" is a sequence, which needs one id for each event, but this has '
         "several. Leave sequence out to pool them, or take the first, as in column = "
         f'"{source.named(columns_behind(config, source)[0])}[0]".'
     )

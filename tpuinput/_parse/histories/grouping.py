@@ -67,7 +67,7 @@ def rows_in(history: History, events: Events, users: Array, times: Array) -> tup
 
 
 def with_earlier(
-    history: History, own: Events, stores: Iterable[Events], since: int
+    history: History, latest: Events, stores: Iterable[Events], since: int
 ) -> tuple[Events, list[int]]:
     """Merges in what rows from the time `since` on need of earlier stores, for the same users.
 
@@ -76,15 +76,15 @@ def with_earlier(
     """
 
     def needed(events: Events) -> Events:
-        """Keeps the users of `own`, in that order, and leaves out their events that are too old."""
-        places = np.array(compute.index_in(own.keys, events.keys).fill_null(-1), np.int64)
+        """Keeps the users of `latest`, in that order, and drops their events that are too old."""
+        places = np.array(compute.index_in(latest.keys, events.keys).fill_null(-1), np.int64)
         users, sizes = places[places >= 0], np.zeros(len(places), np.int64)
         starts = events.ends(users, np.full(len(users), since)) - history.events_needed
         starts = np.maximum(starts, events.offsets[users])
         sizes[places >= 0] = lengths = events.offsets[users + 1] - starts
         cuts = offsets_of(lengths)
         picks = np.repeat(starts - cuts[:-1], lengths) + np.arange(cuts[-1])
-        return events.taken(picks, offsets_of(sizes), own.keys)
+        return events.taken(picks, offsets_of(sizes), latest.keys)
 
     held: list[Events] = []
     for number, store in enumerate(stores):
@@ -93,10 +93,10 @@ def with_earlier(
         if sum(len(one.times) for one in held[1:]) > len(held[0].times) + _LOOSE_EVENTS:
             held = [needed(_merged(held))]
     if not held:
-        return own, []
+        return latest, []
     earlier = needed(_merged(held))
     origins = np.unique(earlier.columns.pop(_ORIGIN)).tolist()
-    return _merged([earlier, own]), origins
+    return _merged([earlier, latest]), origins
 
 
 def _merged(parts: list[Events]) -> Events:
@@ -109,7 +109,7 @@ def _merged(parts: list[Events]) -> Events:
 
 
 def no_events(history: History) -> BatchError:
-    """Words the refusal of a log in which no row is an event, which is nearly always a slip."""
+    """Returns the error for a log in which no row is an event, which is nearly always a mistake."""
     wanted = [f'a value in "{name}"' for name in history.by]
     wanted += [f'one of {list(values)} in "{name}"' for name, values in history.where.items()]
     return BatchError(
@@ -122,5 +122,5 @@ def no_rows_left(histories: Iterable[History]) -> BatchError:
     wanted = [f"{x.min_length} in [histories.{x.name}]" for x in histories if x.min_length]
     return BatchError(
         f"No row has as many earlier events as min_length asks for: {', '.join(wanted)}. Lower it, "
-        "or check by and time: events with a row's own time are not earlier."
+        "or check the keys by and time. An event at the same time as a row does not count."
     )

@@ -61,7 +61,7 @@ class RequestHistories:
 
 
 class _EventChunk(JoinedChunk):
-    """A row for each event. Its faults are told by the request's rows and names."""
+    """A row for each event. Its errors name the request's rows and columns."""
 
     def __init__(self, config: Config, block: Block, history: History, positions: Array) -> None:
         self._history, self._positions = history, positions
@@ -155,8 +155,8 @@ def _lists(file: File, name: str, column: ArrowColumn) -> pa.Array:
     for row, cell in enumerate(cells):
         if not isinstance(cell, list | None) and cell == cell:  # NaN is pandas' null.
             raise BatchError(
-                f'{file.name}, row {row + 1}, column "{name}", cell {cell!r:.80}: this is no list. '
-                f"A history takes {requests.LISTS}.",
+                f'{file.name}, row {row + 1}, column "{name}", cell {cell!r:.80}: this is not a '
+                f"list. A history takes {requests.LISTS}.",
                 row=row + 1,
                 value=cell,
             )

@@ -61,7 +61,7 @@ def numbers_of(chunk: Chunk, name: str, kind: str) -> Array:
 
 
 def sequence_in(column: ArrowColumn, data: Data, name: str, kind: str) -> IdBatch:
-    """Is `numbers_of` for a column of cells, such as a side table's."""
+    """Like `numbers_of`, for a column of cells, such as a side table's."""
     if name_in_log(name) == data.time:
         units = TIME_UNITS["ns"] // TIME_UNITS[data.time_unit or "s"]
         return uniform(_times(column, data)[0] // units, len(column), 1)
@@ -96,7 +96,7 @@ def _integers(column: ArrowColumn, data: Data, name: str) -> Array:
         fixed_numbers(taken(column, suspects), data, 1, False, "a sequence")
     except BadCells as fault:  # It is no number of any type.
         raise BadCells(suspects[fault.rows], [fault.reason], fault.value) from None
-    # The row is sound, so it must not be skipped.
+    # The row is valid, so it must not be skipped.
     raise Fault(int(suspects[0]), [no_int64(name)])
 
 
@@ -106,7 +106,7 @@ def no_int64(name: str) -> str:
 
 
 def several_in_event(what: str) -> str:
-    return f"an event has one {what}, and this is a list."
+    return f"an event must have one {what}, but this is a list."
 
 
 def _one_a_row(rows: IdBatch, what: str) -> tuple[Array, Array]:

@@ -39,7 +39,7 @@ from tpuinput._storage.files import File
 from tpuinput._storage.listing import list_beside
 
 VERSION = 1
-FOLDER = "_events"  # A listing of the rows' files passes over it, by its name.
+FOLDER = "_events"  # A listing of the rows' files skips it, by its name.
 DRAFT_PREFIX = "_adding-"  # Of a folder in data/, whose rows are not yet part of it.
 _KEPT_BYTES = 2**29  # Of stores that no row in hand needs.
 _KEPT_SHARE = 16  # Of the machine's memory, for periods: each needs the stores of the last again.
@@ -108,9 +108,9 @@ def decoded(file: File, config: Config, *, to_merge: bool = True) -> StoreConten
     batch = pa.ipc.open_file(content, options=options).get_batch(0)
     lists: dict[str, dict[str, pa.Array]] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        history, _, own = name.partition("/")
-        values = column.values.cast(types[own], safe=False) if own in types else column.values
-        lists.setdefault(history, {})[own] = values
+        history, _, key = name.partition("/")
+        values = column.values.cast(types[key], safe=False) if key in types else column.values
+        lists.setdefault(history, {})[key] = values
     histories = {}
     for history, columns in lists.items():
         offsets, keys = offsets_of(columns.pop(_SIZES)), columns.pop(_KEYS, pa.nulls(0))
@@ -138,7 +138,7 @@ class PreparedRows:
         self._loading = weakref.WeakValueDictionary[str, threading.Lock]()
 
     def parse(self, block: Block, *, check_ids: bool = True) -> Rows:
-        """Is `parse_block`, and gives what `EventStore.attached_to` does."""
+        """Like `parse_block`, but gives what `EventStore.attached_to` does."""
         store, histories = self._store_of(block.file), histories_of(self._config)
         rows = parse_block(self._stored, block, check_ids=check_ids)
         count = len(rows.lazy_ids) - len(histories)
@@ -146,8 +146,8 @@ class PreparedRows:
         for history, stops in zip(histories, ends, strict=True):
             if len(stops) != len(rows) or stops.view(np.uint64).max() > store.size(history.name):
                 raise block.file.damaged(f'"{views.end_column(history)}" does not fit its events')
-        own = Rows(rows.ids[:count], rows.numbers, rows.kept, rows.bad)
-        return store.attached_to(own, self._config, ends)
+        parsed = Rows(rows.ids[:count], rows.numbers, rows.kept, rows.bad)
+        return store.attached_to(parsed, self._config, ends)
 
     def _store_of(self, rows: File) -> EventStore:
         found = _ROWS_PATH.fullmatch(rows.path)
@@ -184,10 +184,10 @@ class PreparedRows:
                     f"all of a prepared folder's data, and delete nothing in {FOLDER}."
                 ) from None
 
-        own, merged = contents(name, to_merge=False), {}
+        latest, merged = contents(name, to_merge=False), {}
         for history in histories_of(self._config):
-            earlier = (contents(one).histories[history.name] for one in own.earlier)
+            earlier = (contents(one).histories[history.name] for one in latest.earlier)
             merged[history.name], _ = with_earlier(
-                history, own.histories[history.name], earlier, own.since
+                history, latest.histories[history.name], earlier, latest.since
             )
         return EventStore(merged)

@@ -69,7 +69,7 @@ class JoinedChunk(Chunk):
         table, rows = self.matches(self._joins[name])
         column = table.parsed(name, parse, *more)
         if column.is_bad is not None and column.is_bad[rows[rows >= 0]].any():
-            return None  # Parsing the chunk's cells words the error, or skips their rows.
+            return None  # Parsing the chunk's cells raises the error, or skips their rows.
         return gathered(column, rows)
 
     def place(self, row: int, names: Sequence[str]) -> str:

@@ -21,7 +21,7 @@ from tpuinput._parse.words import readable_words
 from tpuinput._sources import layouts
 from tpuinput._sources.layouts import ArrowColumn, buffers_of, matches
 
-SEVERAL_VALUES = 'a key is one value, and this is a list. For its first, write "{}[0]".'
+SEVERAL_VALUES = 'a key must be one value, but this is a list. For its first item, write "{}[0]".'
 # Writers spell one time in several ways. In order, these give a time in UTC one spelling, which at
 # midnight is its date. The TensorFlow parser shares them.
 TIME_SPELLINGS = {

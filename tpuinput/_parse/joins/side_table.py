@@ -153,8 +153,8 @@ class SideTable:
         if rows > MAX_SIDE_ROWS or size > MAX_SIDE_BYTES:
             raise CapacityError(
                 f"A side table is held in memory, and may have {MAX_SIDE_ROWS:,} rows and "
-                f"{MAX_SIDE_BYTES >> 30} GiB. Write the columns of {self._join.files[0]} into the "
-                "rows beforehand."
+                f"{MAX_SIDE_BYTES >> 30} GiB. Join {self._join.files[0]} to the data before "
+                "tpuinput reads it."
             )
 
     def check_keys(self) -> None:
@@ -170,12 +170,12 @@ class SideTable:
             )
 
     def place(self, row: int) -> str:
-        """Words where a row is in the files."""
+        """Describes where a row is in the files."""
         chunk, at = self._chunk_with(row)
         return f"{chunk.block.file.name}, {chunk.block.unit} {chunk.block.numbers[at]}"
 
     def key_place(self, row: int) -> str:
-        """Words where a row is, and its key."""
+        """Describes where a row is, and its key."""
         chunk, at = self._chunk_with(row)
         return chunk.place(at, self._join.side_keys)
 
@@ -220,7 +220,7 @@ class SideTable:
         parts, is_bad = [], np.zeros(len(self), bool)
         for start, chunk in zip(self._starts, self._chunks, strict=False):
             column = chunk.columns[name]
-            while True:  # A turn for each kind of fault, since a null passes every check.
+            while True:  # One pass for each kind of fault, since a null passes every check.
                 try:
                     parts.append(id_batch.trimmed(parse(column, self._data, *more)))
                     break

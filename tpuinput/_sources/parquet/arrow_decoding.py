@@ -1,4 +1,4 @@
-"""Decodes a row group's columns with Arrow, which knows every type and words every fault."""
+"""Decodes a row group's columns with Arrow, which knows every type and reports every fault."""
 
 from collections.abc import Iterator, Set
 from contextlib import ExitStack

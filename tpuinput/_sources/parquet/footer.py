@@ -104,8 +104,8 @@ class ParquetFooter:
 
         def entry_of(leaf: int) -> tuple[int, pages.Gap]:
             column, index = self.metadata.schema.column(leaf), indexes.get(leaf)
-            with self.file.open(download) as own:
-                found = pages.ChunkPages(own, chunks[leaf], column, index, is_local=at_hand)
+            with self.file.open(download) as file:
+                found = pages.ChunkPages(file, chunks[leaf], column, index, is_local=at_hand)
                 return found.entry(start, rows)
 
         with ThreadPoolExecutor(_COLUMNS_AT_ONCE, "tpuinput-pages") as threads:

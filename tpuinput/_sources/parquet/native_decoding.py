@@ -1,7 +1,7 @@
 """Decodes a row group's numbers, text and lists of either in one native call for all the columns.
 
 It is faster than Arrow's decoder, and can hold to a budget of memory. At anything odd or damaged it
-gives up, and Arrow decodes the rows or words the fault.
+gives up, and Arrow decodes the rows or reports the fault.
 """
 
 from contextlib import suppress

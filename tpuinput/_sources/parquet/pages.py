@@ -1,4 +1,4 @@
-"""Enters a Parquet row group at a late row, without decoding the pages before it.
+"""Seeks to a row inside a Parquet row group, without decoding the pages before it.
 
 pyarrow can only decode a column from its first page. So we find the page that holds the row, and
 show Arrow a file in which that page follows the column's dictionary.

@@ -1,4 +1,4 @@
-"""Works out from a text file's first lines where its header is and what parts its cells."""
+"""Works out from a text file's first lines where its header is and what delimits its cells."""
 
 import csv
 import re
@@ -72,8 +72,8 @@ def detect_dialect(file: File, config: Config, lines: Sequence[str]) -> FileDial
     else:
         sample, at = _likeliest_header(needed_columns(config), samples)
         hint = (
-            "If the file has no header, name its columns with columns = [...] under [data]; if "
-            "its cells are parted some other way, set delimiter there. A column that some files "
+            "If the file has no header, name its columns with columns = [...] under [data]. If "
+            "it has an unusual delimiter, set delimiter there. A column that some files "
             "lack can be listed under optional."
         )
     names: Sequence[str] = sample.lines[at] if header or not data.columns else []
@@ -166,7 +166,7 @@ def _names_all(file: File, config: Config, cells: Sequence[str]) -> bool:
 
 
 def _refuse_rows_above(file: File, sample: _Sample, header: int) -> None:
-    """A title is dropped, so it must look like no row."""
+    """A title is dropped, so it must not look like a row."""
     for cells in sample.lines[:header]:
         filled = list(filter(None, cells))
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
@@ -207,7 +207,7 @@ def _choose_delimiter(
     best = [one for one, rank in zip(samples, ranks, strict=False) if rank == max(ranks)]
     if len(best) > 1 and max(ranks)[0]:
         raise BatchError(
-            f"{file.name}: both {best[0].delimiter!r} and {best[1].delimiter!r} part its lines "
+            f"{file.name}: both {best[0].delimiter!r} and {best[1].delimiter!r} split its lines "
             f"into {len(columns)} cells. Set delimiter under [data] to the right one."
         )
     return max(best, key=lambda sample: sum(map(len, sample.lines)))

@@ -31,7 +31,7 @@ class Text:
             line = encodings.first_bad_line(self._decoded())
             wanted = self.config.data.encoding or "in the encoding of the rest"
             raise BatchError(
-                f"{self.file.name}, line {line}: this is not {wanted}. Mend the line, or set "
+                f"{self.file.name}, line {line}: this is not {wanted}. Fix the line, or set "
                 'encoding under [data] to that of the file, such as "cp1252" for Latin-1. The file '
                 f"may also be truncated. {self.file.if_stray}".strip(),
                 row=line,
@@ -59,7 +59,7 @@ class Text:
         return moved
 
     def seek_points_in(self, lines: blocks.StoredRows, first_row: int) -> Array:
-        """Returns a block's seek points, if the text is known to lie in the file as it is."""
+        """Returns a block's seek points, if the text is known to be stored as it is."""
         if self._compression or codecs.lookup(self._encoding).name != "utf-8":
             return blocks.NO_SEEK_POINTS
         return lines.spaced_seek_points(first_row, blocks.RESUME_ROWS)

@@ -20,15 +20,15 @@ from tpuinput._storage.files import File
 RowFault = _decoders.RowFault
 _TIDY_DELIMITER = 0xFF
 _ESCAPES = (
-    "a backslash stands before a quote or a delimiter. Under [data], set backslash_escapes = true "
+    "a backslash comes before a quote or a delimiter. Under [data], set backslash_escapes = true "
     "if it is an escape, as Spark and MySQL write, or false if it is text."
 )
 _REASONS = {
-    RowFault.CUT_SHORT: "the last line is short and has no line end, so the file seems to be "
-    "truncated. Copy it again; or, if the line is whole, end it.",
-    RowFault.OPEN_QUOTE: "a quote opens a cell and none closes it. The file is truncated; or, if "
+    RowFault.CUT_SHORT: "the last line is short and has no newline, so the file seems to be "
+    "truncated. Copy the file again. If the line is complete, add a newline.",
+    RowFault.OPEN_QUOTE: "a quote opens a cell and none closes it. The file may be truncated. If "
     "quotes are plain text in it, set quoting = false under [data].",
-    RowFault.SWALLOWED_ROWS: "a quote opens a cell that takes in what look like further rows. "
+    RowFault.SWALLOWED_ROWS: "a quoted cell spans several lines that look like rows. "
     "Under [data], set quoting = false if quotes are text, or quoting = true if this is one cell.",
 }
 
@@ -117,7 +117,7 @@ class Splitter:
     def refusal(
         self, fault: RowFault, line: int, text: Array, cells: int = 0, first: bool = False
     ) -> BatchError:
-        """Words the fault in the row that `text` starts with."""
+        """Returns the error for the row that `text` starts with."""
         if fault == RowFault.TOO_LONG:
             return too_long(self._file, line)
         dialect, row = self.dialect, text[: 2**16].tobytes().splitlines()[0].decode(errors="ignore")
@@ -128,7 +128,7 @@ class Splitter:
         if fault in _REASONS:
             return self._at(line, f"{_REASONS[fault]} {shown}")
         if first and not dialect.has_header:
-            way_out = "Under [data], mend columns or set delimiter; for a title, set skip_lines."
+            way_out = "Under [data], fix columns or set delimiter. For a title, set skip_lines."
         elif cells > dialect.num_cells:
             way_out = f"Put quotes around a cell that holds {dialect.delimiter!r}."
         else:
