@@ -116,7 +116,7 @@ class Preparation:
         if raw and (self.seconds or histories_of(config)):
             raise SpecError(
                 "Periods and histories need each row's time, which prepared data does not keep. "
-                "Prepare the raw files, with the first config."
+                "Prepare the raw files, with the raw config."
             )
         if histories_of(config):
             check_histories(config, self.format)

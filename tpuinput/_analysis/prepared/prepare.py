@@ -42,7 +42,7 @@ def prepare(
     | In `out` | Content |
     |---|---|
     | `data/` | Shards of clean ids, transformed dense values and each row's side of a holdout |
-    | `config.toml` | A config that reads the shards. It also keeps the first config, for serving. |
+    | `config.toml` | A config that reads the shards. It also keeps the raw config, for serving. |
     | `limits.json` | Limits as `profile` fits them, if the TPU has SparseCores |
     | `vocabularies/`, `joins/` | Copies of the vocabularies, and of side tables' used columns |
 
