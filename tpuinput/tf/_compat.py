@@ -35,7 +35,7 @@ in_save_context = private("saved_model.save_context", "in_save_context")
 is_recording = private("eager.record", "could_possibly_record")
 # Keeps an op on the host of its input. The public name prints a deprecation warning.
 colocate_with = private("framework.ops", "colocate_with")
-# How TPUEmbeddingV2 is told where its tables lie, and how its checkpoints record that.
+# How TPUEmbeddingV2 is told the layout of its tables, and how its checkpoints record that.
 _LAYOUTS = private("tpu.tpu_embedding_v3", "sparse_core_layout_pb2")
 TableLayout, TableLayouts = _LAYOUTS.SparseCoreTableLayout, _LAYOUTS.SparseCoreTableLayouts
 LAYOUTS_KEY = private("tpu.tpu_embedding_v3_utils", "SPARSECORE_LAYOUTS_CHECKPOINT_KEY")

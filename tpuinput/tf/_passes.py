@@ -1,6 +1,6 @@
 """Numbers the passes over a dataset: each new iterator that is read, and each round of `repeat`.
 
-It takes TensorFlow ops alone, and a restored iterator goes on from the number that it saved.
+It takes TensorFlow ops alone, and a restored iterator resumes from the number that it saved.
 `Dataset.random` could tell passes apart, but it also counts the iterators that Keras makes and
 never reads.
 """

@@ -25,7 +25,7 @@ _TRANSFORMATIONS = (
 )
 
 
-class ReshuffledDataset(_compat.WithSpec):  # type: ignore[misc, valid-type]
+class ReshuffledDataset(_compat.WithSpec):  # type: ignore[misc]
     """The elements of a dataset that has a new order on each pass. It adds no op to the graph."""
 
     def __init__(self, dataset: tf.data.Dataset, *, is_source: bool = True) -> None:

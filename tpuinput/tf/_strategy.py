@@ -36,18 +36,26 @@ class Host(NamedTuple):
 
 @plain_python
 def topology_of(strategy: tf.distribute.Strategy | None = None) -> Topology:
-    """Returns the hosts, cores and SparseCores that a strategy runs on.
+    """Returns the `Topology` of a strategy: its hosts, cores and SparseCores.
 
-    Examples:
-        >>> topology_of(tf.distribute.get_strategy())
-        Topology(num_hosts=1, cores_per_host=1, sparsecores_per_core=0)
+    The result has SparseCores only if the TPU system is initialized and reports the embedding
+    feature `V2`.
 
     Args:
         strategy: The default, one-device, mirrored, multi-worker mirrored or TPU strategy. None
-            means the one in scope.
+            means the current strategy.
+
+    Returns:
+        A `Topology` with one core for each replica, to give to a `Plan`.
 
     Raises:
         SpecError: The strategy is of another kind, or its hosts have unequal numbers of replicas.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> tpuinput.tf.topology_of(tf.distribute.OneDeviceStrategy("CPU:0"))
+        Topology(num_hosts=1, cores_per_host=1, sparsecores_per_core=0)
     """
     strategy = checked_strategy(strategy)
     cores_per_host = len(local_hosts(strategy)[0].replicas)

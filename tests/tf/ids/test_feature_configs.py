@@ -101,4 +101,4 @@ def test_settings_reach_the_layer():
     layer = TPUEmbedding(features, **settings)
     vectors = layer({"a": np.array([3]), "b": np.array([3])})
     assert [vectors[name].numpy().tolist() for name in "ab"] == [[[1] * 4], [[0] * 4]]
-    assert [layer.settings.optimizers[name].learning_rate for name in "ab"] == [1.0, 0.25]
+    assert [layer._settings.optimizers[name].learning_rate for name in "ab"] == [1.0, 0.25]

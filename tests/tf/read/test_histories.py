@@ -56,5 +56,5 @@ def test_each_replica_gets_the_histories_of_its_rows(job):
 
 
 def test_a_dataset_of_ops_alone_is_refused(job):
-    with pytest.raises(tpuinput.SpecError, match=r"\[histories.seen\] is cut in Python.*jax"):
+    with pytest.raises(tpuinput.SpecError, match=r"\[histories.seen\] needs Python.*jax"):
         tpuinput.tf.read_dataset(*job, per_host_batch_size=16, allow_python=False)

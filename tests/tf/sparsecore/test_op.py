@@ -115,7 +115,7 @@ def test_row_splits_that_lie_are_refused():
     # tf.data checks the splits of what a dataset gives, so these are made on the way to the op.
     writer = BlockWriter(planned.format_of(PLAN, 2, False))
     lying = tf.RaggedTensor.from_row_splits([1, 2, 3], [0, 2, 1, 9, 3], validate=False)
-    with pytest.raises(tf.errors.InvalidArgumentError, match='"item", row 1: its row splits fall'):
+    with pytest.raises(tf.errors.InvalidArgumentError, match='"item", row 1: its row splits'):
         writer([lying], [None], None, {})
 
 

@@ -22,23 +22,33 @@ _group_keys = itertools.count(2**30)
 def agree(
     strategy: tf.distribute.Strategy | None = None, *, timeout: float | None = None
 ) -> Callable[[Array], Array]:
-    """Returns a function that gives the element-wise maximum of an array over all hosts.
+    """Returns a function that takes the element-wise maximum of an array over all hosts.
 
-    Pass it as `tpuinput.pack(..., agree=)`. It runs on the strategy's cluster and may be called
-    from any one thread, while another trains. Every host must make its functions in the same
-    order, and call each equally often with 1-D int32 arrays of the same length.
+    With `on_overflow="split"` on several hosts, all hosts must split a batch into the same
+    minibatches. Pass this function as `agree=` to `pack`, so that they do. It uses TensorFlow's
+    collectives, and an input thread may call it while another thread trains.
 
-    Examples:
-        >>> agree(tf.distribute.get_strategy())(np.array([3, 1], np.int32)).tolist()
-        [3, 1]
+    Every host must call `agree` in the same order, and then call the result equally often, with
+    arrays of the same length.
 
     Args:
-        strategy: A strategy that `topology_of` serves. None means the one in scope.
+        strategy: A strategy that `topology_of` supports. None means the current strategy.
         timeout: The seconds to wait for the other hosts before `DeadlineExceededError`, which
-            ends all of the job's collectives. None waits until they come or one of them dies.
+            ends all of the job's collectives. None waits until they arrive or one of them dies.
+
+    Returns:
+        A function from a 1-D int32 array of at most 2**20 values to the maximum over the hosts. It
+        raises `ShapeError` for any other array, or if the hosts' lengths differ.
 
     Raises:
-        SpecError: One process drives several hosts, so there is no process on each to call it.
+        SpecError: One client drives several hosts, as on a pod. `agree` needs a process on each.
+
+    Example:
+        >>> import numpy as np
+        >>> import tpuinput.tf
+        >>> maximum = tpuinput.tf.agree()  # With one host, the maximum is the array itself.
+        >>> maximum(np.array([3, 1], np.int32)).tolist()
+        [3, 1]
     """
     strategy = checked_strategy(strategy)
     hosts, num_hosts = local_hosts(strategy), topology_of(strategy).num_hosts

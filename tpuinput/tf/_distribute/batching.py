@@ -12,24 +12,38 @@ from tpuinput.tf._rows import count_rows, pad_rows, with_rows
 
 
 def batch(dataset: tf.data.Dataset, batch_size: int, *, remainder: str = "keep") -> tf.data.Dataset:
-    """Batches dense, ragged and sparse elements, and says what becomes of a short last batch.
+    """Batches dense, ragged and sparse rows, with a choice of what to do with a short last batch.
 
-    Examples:
-        >>> for ids, mask in batch(tf.data.Dataset.range(1, 6), 3, remainder="pad"):
+    It uses only TensorFlow ops, so the dataset can be checkpointed, and can run on a tf.data
+    service worker that has no tpuinput.
+
+    Args:
+        dataset: A dataset of single rows. Dense rows of unequal shape fail when they are read, with
+            both shapes in the error. Make such rows ragged or sparse.
+        batch_size: The number of rows in a batch.
+        remainder: What to do with a short last batch. All but `"keep"` give every tensor a static
+            first dimension.
+
+            - `"keep"` keeps it short.
+            - `"drop"` leaves it out.
+            - `"error"` raises `tf.errors.InvalidArgumentError` when it is read.
+            - `"pad"` fills it with zeros or empty rows.
+
+    Returns:
+        A dataset of batches. With `"pad"`, each element is `(batch, mask)`, and the mask is True on
+        real rows.
+
+    Raises:
+        ShapeError: `batch_size` is not a positive integer.
+        SpecError: `dataset` is not a `tf.data.Dataset`, or `remainder` is unknown.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> for ids, mask in tpuinput.tf.batch(tf.data.Dataset.range(1, 6), 3, remainder="pad"):
         ...     print(ids.numpy().tolist(), mask.numpy().tolist())
         [1, 2, 3] [True, True, True]
         [4, 5, 0] [True, True, False]
-
-    Args:
-        dataset: A dataset of single rows. Dense rows of unequal shape fail as they are read, with
-            both shapes in the error; make such rows ragged or sparse.
-        batch_size: The rows of a batch.
-        remainder: `"keep"` lets the last batch be short. The others give every tensor a static
-            first dimension: `"drop"` leaves a short batch out, `"error"` raises
-            `InvalidArgumentError` on reaching one, and `"pad"` fills it with zeros or empty rows.
-
-    Returns:
-        A dataset of batches. With `"pad"`, of `(batch, mask)`, where the mask is True on real rows.
     """
     check_dataset(dataset)
     size = whole_number("batch_size", batch_size, error=ShapeError)

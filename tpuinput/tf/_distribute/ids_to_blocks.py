@@ -97,7 +97,7 @@ class IdsToBlocks:
             rows = replicas * self.specs[1].shape[0]
             whole.append(as_one(dense_ids(self.replicated, ids, weights, mask, rows)))
         if self.sequences:
-            with tf.control_dependencies(whole[:1]):  # Packing words a bad id's error best.
+            with tf.control_dependencies(whole[:1]):  # Packing reports a bad id most clearly.
                 lengths = [
                     cleaned_lengths(path, spec, ids[leaf], weights[leaf], mask)
                     for leaf, path, spec in self.sequences

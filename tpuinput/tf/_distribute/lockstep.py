@@ -1,7 +1,7 @@
 """Keeps the input pipelines of several hosts in step.
 
 Each pipeline gives a report with every batch. All hosts see all reports before any uses its batch,
-so they go on, end or fail together.
+so they continue, end or fail together.
 """
 
 from collections.abc import Iterator, Sequence
@@ -125,7 +125,7 @@ def has_step(reports: tf.Tensor, same_data: bool, batch_size: int, remainder: st
         (
             (not same_data) & (prints[0] != 0) & ~_differ(prints),
             lambda: [
-                "Every host read the same first batch, so each row would be used once a host. "
+                "Every host read the same first batch, so every host would use every row. "
                 "Shard in the function: dataset.shard(context.num_input_pipelines, "
                 "context.input_pipeline_id)."
             ],
@@ -142,7 +142,7 @@ def has_step(reports: tf.Tensor, same_data: bool, batch_size: int, remainder: st
             lambda: [
                 *("Host ", first_true(ended), " has no full batch for step ", step, ", but host "),
                 first_true(~ended),
-                ' has. Set remainder="pad" to use every row, or share the data out evenly.',
+                ' has. Set remainder="pad" to use every row, or split the data evenly.',
             ],
         ),
     ]

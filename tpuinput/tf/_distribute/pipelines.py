@@ -64,44 +64,98 @@ def distribute(
     weighted: bool | None = None,
     masked: bool = False,
 ) -> StepDataset:
-    """Gives every replica the same static number of rows at every step.
+    """Distributes a dataset, giving every replica the same static number of rows at each step.
 
-    Examples:
-        >>> batches = tf.data.Dataset.range(1, 7).batch(4)
-        >>> steps = distribute(batches, None, global_batch_size=4, remainder="pad")
-        >>> [(ids.numpy().tolist(), mask.numpy().tolist()) for ids, mask in steps][-1]
-        ([5, 6, 0, 0], [True, True, False, False])
+    A TPU compiles its step once, so a short batch, or a host that runs out of rows early, would
+    end or hang the run. `remainder` says what happens instead:
 
-    All tensors stay in host memory, which is where `TPUEmbedding.enqueue` needs its ids. On several
-    hosts, each row goes to one replica and all hosts take the same steps. Each step runs a
-    collective, so all hosts must build their datasets, and take their steps, in the same order.
+    | `remainder` | A short batch | A host that runs out before the others |
+    |---|---|---|
+    | `"error"` | Raises | Raises on all hosts |
+    | `"drop"` | Is left out | Ends the epoch and prints a notice. Raises if no step is left |
+    | `"pad"` | Is filled with zeros or empty rows | Takes steps of padding until all hosts end |
+
+    With `"pad"`, a step is `(batch, mask)`. Weight the loss and the metrics by the mask. A mask
+    that the batch already has stays correct, because it is padded with False. A model without our
+    layer would read the pair as `(x, y)` in `Model.fit`; for such a model, pad with `batch` and map
+    the mask to the sample weight.
+
+    All tensors stay in host memory, where `TPUEmbedding.enqueue` needs its ids, as with
+    `experimental_fetch_to_device=False`. Dense tensors are copied to the device when the step runs.
+
+    **The number of steps.** If the dataset knows its cardinality, so does the result. `fit`,
+    `evaluate` and `predict` then need no step count, and each epoch is a new pass. In tf-keras,
+    that needs a model with our layer, or tf-keras imported before this call. `clean` and `plan`
+    keep the count. `filter` loses it, and so does `"drop"` on batches with no static size. If the
+    hosts' counts differ, `"pad"` takes the largest, and otherwise the count is unknown.
+
+    **Several hosts.** Each row goes to one replica. The hosts exchange a status before each step,
+    so they continue, end or fail together. All hosts must therefore call `distribute` together,
+    and take their steps in the same order. These mistakes raise before the batch is used:
+
+    - The hosts' global batches differ, because of an unseeded shuffle, different files or random
+      augmentation.
+    - The function shuffles with no seed, or with different seeds, and then calls `shard`. Note that
+      `list_files` shuffles by default.
+    - The function never reads `input_pipeline_id`, and the hosts' first batches are equal.
+    - The hosts gave `read_dataset` different seeds, or are at different passes of it, for example
+      because one host looked at a batch.
+    - The hosts resume at different steps.
+
+    `distribute` cannot detect overlap that your function creates in another way, such as a filter
+    on a random order. When one client drives a pod, a function's datasets run on their hosts, but a
+    dataset of global batches is read once and its shards cross the network.
+
+    **Resuming.** There are two ways:
+
+    - Save the iterator in a `tf.train.Checkpoint`. Each host writes its own file, which holds the
+      shuffle buffers and two prefetched steps. The pipeline must have no Python in it. Restore it
+      with the same pipeline, topology and tpuinput version.
+    - Store the step number, and call `skip(steps)` on the result, which reads the skipped rows
+      again. The pipeline must repeat its order, so seed each epoch's shuffle.
 
     Args:
-        dataset: A dataset of global batches, which must be the same on every host. Or a function
-            from a `tf.distribute.InputContext` to a dataset of that host's batches, each of
+        dataset: A dataset of global batches, which must be the same on every host. Each host reads
+            all of it and keeps its share, which suits small data. Or a function from a
+            `tf.distribute.InputContext` to a dataset of that host's own batches, each with
             `global_batch_size // context.num_input_pipelines` rows.
-        strategy: A strategy that `topology_of` serves. None means the one in scope.
-        global_batch_size: The rows of one step, over all hosts.
-        remainder: What becomes of a short batch, and of a host that runs out before the others.
-            `"error"` raises `InvalidArgumentError`. `"drop"` leaves the batch out, and ends when
-            the first host does. `"pad"` adds zeros or empty rows until all hosts have ended.
-        plan: A plan with limits, to pack the ids for `TPUEmbedding(..., plan=plan)`. They are found
-            as `clean` finds them, and are checked and cleaned on the way. Each feature's place then
-            holds the replica's buffers, and its weights' place None. Off a TPU, each replica stands
+        strategy: A strategy that `topology_of` supports. None means the current strategy.
+        global_batch_size: The number of rows in one step, over all hosts.
+        remainder: `"error"`, `"drop"` or `"pad"`, as in the table above.
+        plan: A plan with limits, to pack the ids for `TPUEmbedding(..., plan=plan)`. The ids are
+            found, checked and cleaned as in `clean`. In each step, the replica's buffers replace
+            each feature's ids, and None replaces its weights. Without a TPU, each replica stands
             for an equal number of the plan's cores.
-        cleaned: With a plan, whether the ids have been through `clean`, as for the layer.
-        weighted: With a plan, whether the ids are the first of `(ids, weights)`, as for `clean`.
-        masked: With a plan, whether elements are `(batch, mask)`, as for `clean`.
+        cleaned: With a plan, whether the ids have already been through `clean`. Give the layer the
+            same value.
+        weighted: With a plan, whether the ids are the first of a pair `(ids, weights)`. None
+            detects that, as `clean` does.
+        masked: With a plan, whether the elements are `(batch, mask)`. Rows marked False give no
+            ids.
 
     Returns:
-        A `tf.distribute.DistributedDataset`. With `"pad"`, a step is `(batch, mask)` and the mask
-        is True on real rows. To resume, put its iterator in a `tf.train.Checkpoint` on each host,
-        or call its `skip(steps)`. Where every host's dataset knows its cardinality, so does this
-        one, and `Model.fit` needs no `steps_per_epoch`.
+        A `tf.distribute.DistributedDataset`. Iterate over it, eagerly or in a `tf.function`, or
+        pass it to `Model.fit`. With a single replica, a step holds plain tensors. It also has
+        `cardinality`, which is the number of steps (negative if unknown or infinite), `len()`, and
+        `skip(steps)`.
 
     Raises:
-        ShapeError: The size does not divide over the replicas, or is not that of the batches.
-        SpecError: The strategy is not served, or the hosts would shard an unseeded shuffle.
+        ShapeError: `global_batch_size` does not divide over the replicas, or does not match the
+            batches or the plan.
+        SpecError: The strategy is not supported, the hosts would shard an unseeded shuffle, or the
+            pipeline zips two branches of one shuffled `read_dataset`.
+        tf.errors.InvalidArgumentError: Later, when a step with one of the faults above is read.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> batches = tf.data.Dataset.range(1, 7).batch(4)
+        >>> steps = tpuinput.tf.distribute(batches, None, global_batch_size=4, remainder="pad")
+        >>> steps.cardinality
+        2
+        >>> for ids, mask in steps.skip(1):
+        ...     print(ids.numpy().tolist(), mask.numpy().tolist())
+        [5, 6, 0, 0] [True, True, False, False]
     """
     strategy = checked_strategy(strategy)
     size = whole_number("global_batch_size", global_batch_size, error=ShapeError)

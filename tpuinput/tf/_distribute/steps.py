@@ -207,7 +207,7 @@ class StepDataset(_Pipelines, _compat.DistributedDatasetBase):  # type: ignore[m
 
     @property
     def cardinality(self) -> int:
-        """The steps, or `tf.data.UNKNOWN_CARDINALITY` or `tf.data.INFINITE_CARDINALITY`."""
+        """The number of steps, or `tf.data.UNKNOWN_CARDINALITY` or `INFINITE_CARDINALITY`."""
         return self._steps
 
     def __len__(self) -> int:
@@ -227,7 +227,14 @@ class StepDataset(_Pipelines, _compat.DistributedDatasetBase):  # type: ignore[m
         return StepIterator(self._layout, iterators)
 
     def skip(self, steps: int) -> "StepDataset":
-        """Returns this dataset without its first `steps` steps, which are read but not split."""
+        """Returns this dataset without its first steps, to resume a run.
+
+        Args:
+            steps: The number of steps to leave out. Their rows are still read.
+
+        Raises:
+            SpecError: The dataset is an argument of a `tf.function`. Call `skip` before that.
+        """
         if self._start_at is None:
             raise SpecError("Call skip before passing the dataset to a tf.function.")
         return self._start_at(whole_number("steps", steps, minimum=0, maximum=2**62))

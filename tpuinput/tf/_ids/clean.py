@@ -22,40 +22,62 @@ def clean(
     masked: bool = False,
     count_dropped: bool = False,
 ) -> Callable[[tf.data.Dataset], tf.data.Dataset]:
-    """Returns a step for `Dataset.apply` that does what `to_ids` does, in TensorFlow ops.
+    """Returns a step for `Dataset.apply` that checks and cleans ids, as `tpuinput.to_ids` does.
 
-    Examples:
+    `TPUEmbedding.enqueue` takes its ids straight from the dataset, and the chip does not check
+    them, so clean them in the input pipeline. The step uses only TensorFlow ops. The dataset can
+    therefore be checkpointed, and can run on a tf.data service worker that has no tpuinput.
+
+    The dataset must be batched. The ids may be the element itself, the first item of a tuple, or
+    the `"features"` or `"sparse_features"` of a dict, at any depth. Everything else passes through,
+    including other keys beside the ids. Lists come out as tuples, so keep features in dicts.
+
+    | Element | Option | Result |
+    |---|---|---|
+    | `ids` or `(ids, label)` | | The same form |
+    | `(ids, weights)` or `((ids, weights), label)` | | The same form |
+    | Any | `dense=True` | `(ids, weights)` replaces the ids |
+    | Any | `count_dropped=True` | `(ids, weights, dropped)` replaces the ids |
+    | `(batch, mask)` | `masked=True` | The same form; rows marked False have no ids |
+
+    Ids come out as int32 and weights as float32. Weights are not divided by the combiner.
+
+    | Feature | Ids | Weights |
+    |---|---|---|
+    | One dense id a row, which no mask or rule can remove, unweighted | `[batch]` | None |
+    | Any other, including sparse ids and sequences | Ragged `[batch, None]` | Ragged, or None |
+    | Any, with `dense=True` | `[batch, width]` | `[batch, width]` |
+
+    A sequence keeps one row for each sample, but `TPUEmbeddingV2.enqueue` expects one for each
+    position. On SparseCores, give sequences to our Keras layer or to `pack`, which convert them.
+
+    Args:
+        features: Any nest of `FeatureSpec`.
+        dense: Whether to give dense ids and weights, for XLA and Keras 3. Padding has id 0 and
+            weight 0. The width is the feature's `max_length`, or else that of its dense input.
+        weighted: Whether the ids are the first of a pair `(ids, weights)`. By default they are if
+            the second item holds floats under the features' names. Pass False for labels that look
+            like that, and True for the dense weights of a single `FeatureSpec`.
+        masked: Whether the elements are `(batch, mask)`, as `remainder="pad"` gives. A `"mask"` key
+            beside `"features"` is applied without this option.
+        count_dropped: Whether to add `dropped`. It has a `[batch]` tensor for each feature, which
+            counts the ids that `on_invalid="drop"` and `truncate` removed from each row.
+
+    Returns:
+        A function from dataset to dataset. It raises `BatchError` or `ShapeError` at once for wrong
+        types and shapes, and `SpecError` if `dense=True` finds no width. An id or a weight that
+        breaks a rule raises `tf.errors.InvalidArgumentError` when its batch is read.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
         >>> from tpuinput import FeatureSpec, TableSpec
         >>> features = {"history": FeatureSpec(TableSpec("movies", 100, 8), padding_id=0)}
         >>> rows = {"history": [[0, 2, 4], [0, 0, 0]]}
         >>> batches = tf.data.Dataset.from_tensors((rows, [1.0, 0.0]))
-        >>> ids, label = batches.apply(clean(features)).get_single_element()
+        >>> ids, label = batches.apply(tpuinput.tf.clean(features)).get_single_element()
         >>> ids["history"].to_list()
         [[2, 4], []]
-
-    The dataset must be batched. The ids are the element itself, or the first item of a tuple, or
-    the `"features"` or `"sparse_features"` of a dict, at any depth. Their place may hold
-    `(ids, weights)` instead.
-    Everything else in the element passes through, other keys beside the ids too.
-
-    Ids come out as int32 and weights as float32, in forms that `TPUEmbedding.enqueue` accepts:
-    `[batch]` for one unweighted id a row that no rule can remove, and ragged otherwise. The
-    weights of an unweighted feature are None.
-
-    Args:
-        features: Any nest of `FeatureSpec`.
-        dense: Whether to give `(ids, weights)` of shape `[batch, width]` instead, for XLA and
-            Keras 3. Gaps hold id 0 with weight 0. The width is `max_length`, or else the input's.
-        weighted: Whether the ids are the first of a pair `(ids, weights)`. By default they are
-            if the second holds floats and follows `features`.
-        masked: Whether elements are `(batch, mask)`, from `remainder="pad"`. Rows marked False
-            then give no ids. A `"mask"` beside `"features"` has that effect without this.
-        count_dropped: Whether to give `(ids, weights, dropped)`. For each feature, `dropped` has
-            the ids of each row that `on_invalid="drop"` and `truncate` removed, as `[batch]`.
-
-    Returns:
-        A function from dataset to dataset. It raises `BatchError` or `ShapeError` for wrong types
-        and shapes. An id or a weight that breaks a rule raises `InvalidArgumentError` when read.
     """
     flatten_features(features)
 

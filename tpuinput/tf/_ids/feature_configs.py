@@ -101,6 +101,8 @@ def from_feature_configs(configs: Any, *, settings: MutableMapping[str, Any] | N
             `to_feature_configs(plan, **settings)`. A value that the dict already has applies to
             the tables that set none, so put the layer's optimizer there first. The Keras 3 layer
             takes only Keras optimizers, so for that layer replace `settings["optimizer"]`.
+            As in TensorFlow's layers, the tf-keras layer uses these optimizers only on embedding
+            hardware. Elsewhere, the model's optimizer updates the tables.
 
     Returns:
         A `FeatureSpec` for each config, in the same structure.

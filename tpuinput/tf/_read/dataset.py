@@ -42,38 +42,93 @@ def read_dataset(
     reshuffle_each_iteration: bool = True,
     **options: Any,
 ) -> tf.data.Dataset:
-    """Returns one epoch of this host's batches, the same as `tpuinput.read` yields.
+    r"""Reads this host's batches from files as a `tf.data.Dataset`, like `tpuinput.read`.
 
-    Each iterator that is read, and each round of `repeat`, is a new pass. Pass `e`, from 0, has the
-    rows of `read` with the seed `seed + e`, so all hosts must make the same passes. The rows are
-    counted first, and `len` gives the steps of a pass.
+    **Passes.** Each iterator that is read, and each round of `repeat`, is a new pass over the data.
+    Pass `e`, counted from 0, has the batches of `read` with the seed `seed + e`. So when the rows
+    are shuffled:
 
-    TFRecord files are read by TensorFlow ops, so that dataset can be checkpointed or sent to a
-    tf.data service, with `shuffle=True` too. Other formats, records that need text parsed,
-    vocabularies, joins, histories, and `shuffle_buffer_size` alone go through `tpuinput.read` in
-    this process. So do all files under `on_bad_row = "skip"`, unless `allow_python` is False.
+    - `skip` raises, because `take` and `skip` would not be a disjoint split. As with
+      `Dataset.shuffle`, two `shard`s that one process reads get different orders too, and so do
+      two branches of a `zip`, which `distribute` refuses. For all these uses, set
+      `reshuffle_each_iteration=False`.
+    - A restarted program begins at pass 0, also under `BackupAndRestore`. To get new orders, add
+      the number of finished epochs to the seed.
+    - Looking at one batch counts as a pass. Keras 3 may do that to build a model that lacks our
+      layer, and its epochs then start at pass 1.
+    - All hosts must make the same passes, since the pass decides which host gets which rows.
+      `distribute` raises if they do not.
+    - Each job of a tf.data service starts at pass 0, so put `repeat` before the service.
+    - An iterator restored from a `tf.train.Checkpoint` continues with the same passes. Put `repeat`
+      before any `filter`, `take` or `batch`, which forget the pass when their input ends. The
+      dataset sets `experimental_external_state_policy` to `IGNORE`, so a stateful step of yours,
+      such as a `py_function`, is saved without its state.
+
+    **The number of steps.** This call counts the rows, so `len(dataset)` is the steps in a pass.
+    Parquet and Arrow files store their counts. Text and TFRecord files are read once to count them,
+    and the process caches the counts. A pass with a different number of steps raises. To skip bad
+    rows, use `on_bad_row = "skip"`: `ignore_errors` would drop whole batches, and then retry that
+    error forever.
+
+    **Which files need Python.** TensorFlow ops read TFRecord files, also with `shuffle=True`. Such
+    a dataset can be checkpointed, and can run on a pod's hosts or a tf.data service. It gives the
+    batches of `read` and refuses the same values. This call reads those files a second time, to
+    verify and fingerprint their records. In these cases `read` runs in this process instead:
+
+    - The files have another format, are compressed with zstd, or hold batched records or sequence
+      examples.
+    - The files are neither local nor on `gs://`, the URI has an `endpoint_override`, or you pass
+      `filesystem`.
+    - A `bytes_list` needs more parsing than hashing or `int64_bytes`.
+    - The config has a vocabulary, a join or a history.
+    - You pass `shuffle_buffer_size` without `shuffle=True`.
+    - The config has `on_bad_row = "skip"`, and `allow_python` is True.
+
+    TensorFlow's client for `gs://` fetches up to 64 MiB each time it seeks in a file, which a
+    shuffle does often. `GCS_READ_CACHE_BLOCK_SIZE_MB` sets that size.
 
     Args:
         config: A config from `load_config`, or its path.
-        files: A path, glob, folder, URI or table in memory, or a list. The same on every host.
-        per_host_batch_size: The rows of each batch.
-        host_index: This host, from 0: `InputContext.input_pipeline_id`.
-        num_hosts: The hosts that share the rows: `InputContext.num_input_pipelines`.
-        remainder: `"pad"`, `"drop"` or `"error"`, for rows that do not fill a last step.
-        state: Where the first pass starts, from a reader's `get_state`. Once that has been read to
-            its end, the passes are whole. So after step 0 the dataset has no `len`.
-        allow_python: False refuses files that TensorFlow ops alone cannot read, for a dataset
-            that will run in another process.
-        reshuffle_each_iteration: False makes every pass the first, as for `Dataset.shuffle`. It is
-            needed to split the dataset with `take` and `skip`, or to zip two maps of it.
-        **options: The other keywords of `tpuinput.read`, such as `shuffle` and `order_by`.
+        files: A path, glob, folder, URI or in-memory table, or a list. The same on every host.
+        per_host_batch_size: The number of rows in each batch.
+        host_index: This host's number, from 0: `InputContext.input_pipeline_id`.
+        num_hosts: The number of hosts that share the rows: `InputContext.num_input_pipelines`.
+        remainder: What to do with rows that do not fill a last step: `"pad"` the step, `"drop"`
+            the rows, or raise an `"error"`.
+        state: Where to resume, from a reader's `get_state`. The dataset starts there until one pass
+            has been read to its end, which prefetching can do early. Later passes are complete. A
+            state after step 0 therefore leaves the dataset with no `len`: give it to `fit` for one
+            epoch, or with `repeat()` and `steps_per_epoch`. If the state has no rows left, the
+            first pass is empty and `repeat()` ends there, so omit the state and add 1 to the seed.
+        allow_python: False refuses files that need Python, for a dataset that will run in another
+            process. Under `on_bad_row = "skip"`, TensorFlow ops then skip the same rows as `read`
+            and print the first errors. But they cannot skip a record that is not an `Example`,
+            fails its checksum or has another kind of list. `tpuinput prepare` removes those.
+        reshuffle_each_iteration: False makes every pass the same as the first.
+        **options: The other keywords of `tpuinput.read`, such as `shuffle`, `seed` and `order_by`.
 
     Returns:
         A dataset of dicts with a static batch size, already sharded. `"features"` holds an int64
-        `RaggedTensor` for each feature, ready for `clean`; if any has weights, it holds the pair
-        `(ids, weights)`. Then come `"dense"`, `"mask"`, and those of `"label"`, `"lengths"`,
-        `"sample_weight"`, `"split"`, `"keep"`, `"sequences"` and `"skipped"` that the config asks
-        for.
+        `RaggedTensor` for each feature, ready for `clean`; if any feature has weights, it holds the
+        pair `(ids, weights)`. `"dense"` and `"mask"` are always there. `"label"`, `"lengths"`,
+        `"sample_weight"`, `"split"`, `"keep"`, `"sequences"` and `"skipped"` are there if the
+        config asks for them.
+
+    Raises:
+        BatchError: A file is truncated or lacks a column, or a feature changes its spelling within
+            a TFRecord file. A bad row raises `tf.errors.InvalidArgumentError` when it is read.
+        SpecError: An argument is invalid, or the files need Python and `allow_python` is False.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import tpuinput.tf
+        >>> _ = Path("ratings.csv").write_text("userId,movieId,rating\n1,7,4\n2,8,3\n3,9,5\n")
+        >>> config = "configs/movielens.toml"
+        >>> dataset = tpuinput.tf.read_dataset(config, "ratings.csv", per_host_batch_size=2)
+        >>> for batch in dataset:
+        ...     print(batch["features"]["user"].to_list(), batch["mask"].numpy().tolist())
+        [[1], [2]] [True, True]
+        [[3], []] [True, False]
     """
     epoch = Epoch(
         config,
@@ -143,7 +198,7 @@ def _dataset(
 def _needs_python(epoch: Epoch) -> SpecError:
     for history in histories_of(epoch.corpus.given_config):
         return SpecError(
-            f"[histories.{history.name}] is cut in Python, from prepared data too, and this "
+            f"[histories.{history.name}] needs Python, even for prepared data, and this "
             "dataset must be TensorFlow ops alone. Read it in a Python process on each host, as "
             "JAX does (--framework=jax), or train on a TPU of one host."
         )

@@ -175,8 +175,8 @@ def features_of(
     """Returns by path the ids of each feature, given those of any histories."""
     sources, found = config.sources, dict(of_histories or {})
     to_cross = cache(lambda path: crosses.ids_to_cross(sources[path], found[path]))
-    own = (one for one in sources.values() if not one.history)
-    for source in sorted(own, key=lambda one: bool(one.cross)):
+    plain = (one for one in sources.values() if not one.history)
+    for source in sorted(plain, key=lambda one: bool(one.cross)):
         behind = together([columns[name] for name in columns_behind(config, source)])
         if source.cross:
             rows = crosses.crossed(behind, source, list(map(to_cross, source.cross)))
@@ -222,7 +222,7 @@ def _feature(source: FeatureSource, columns: Columns, lookups: Lookups) -> Graph
 def _check_clean(column: CheckedColumn, spec: FeatureSpec, rows: GraphIds) -> None:
     if not column.serving:
         _refuse_unclean(column, spec, rows)
-    elif rules.may_refuse_ids(spec):  # Only the refusals count: the ids go on as they are.
+    elif rules.may_refuse_ids(spec):  # Only the refusals count: the ids stay as they are.
         with column.after_checks():
             stored = GraphIds(tf.identity(rows.values), tf.identity(rows.splits))
         column.checks.append(graph_rules.clean(column.place, spec, stored, None)[0].splits)

@@ -39,32 +39,58 @@ from tpuinput.tf._rows import Component, common_rows
 
 
 def parse(config: Config | PathLike) -> "ParseModule":
-    """Returns a function from raw columns to the ids and dense values that `read` gives.
+    """Returns a function that turns a request's raw columns into ids and dense values, in a graph.
 
-    It uses standard TensorFlow ops alone, so a SavedModel that calls it needs no tpuinput. It is a
-    `tf.Module`: keep it as an attribute of what you save, and its vocabularies and side tables
-    become assets. A side table is read and parsed here, and only the columns that a feature or the
-    dense input reads are kept.
+    The function gives the same values as `read` does in training. It uses only standard TensorFlow
+    ops, so a SavedModel that calls it needs no tpuinput. It is a `tf.Module`: keep it as an
+    attribute of the object that you save, and its vocabularies and side tables become assets. Side
+    tables are read by this call, and only the columns that the model uses are kept.
 
-    The function takes a dict with a tensor for each column that a feature or the dense input
-    reads, and for a joined one its key; its attribute `columns` names them. `[batch]` text is
-    cells, as a text file has them. `[batch, n]` text, ragged or padded with `""`, is lists. Numbers
-    are taken as stored ones are, but a float is a word or a key only if it is whole. It returns
-    `"features"`, `"dense"` and any `"lengths"` as `read_dataset` does. A cell that `read` refuses
-    raises `InvalidArgumentError`, as does a row that matches such a cell of a side table.
+    The function takes a dict of tensors, with one for each name in its `columns` attribute. Those
+    are the columns that a feature or the dense input reads; for a joined column, the key. It needs
+    no label.
 
-    A history's column, such as `"seen.movieId"`, has one more dimension, for each row's events,
-    oldest first. There `""` is an event with an empty value, so a dense tensor needs
-    `"seen/length"` too: an integer for each row, after which the rest is padding. The result then
-    has any `"sequences"`. `where` is applied if the dict has its columns.
+    | A column's tensor | Means |
+    |---|---|
+    | `[batch]` strings | One cell a row, as in a text file |
+    | `[batch, n]` strings, ragged or padded with `""` | One list a row |
+    | Numbers | The same as in a file. A float must be whole to be hashed, looked up or joined |
+
+    A history's column, such as `"seen.movieId"`, has one more dimension for each row's events,
+    oldest first. There `""` is an event with an empty value. So a padded tensor also needs
+    `"seen/length"`, the number of events in each row, while a ragged tensor does not. The history's
+    `where` filter is applied if the dict has its columns.
 
     Args:
         config: A config from `load_config`, or its path.
+
+    Returns:
+        A callable `tf.Module`. It returns a dict with `"features"`, `"dense"`, and any `"lengths"`
+        and `"sequences"`, as `read_dataset` has them. The ids are not yet cleaned; the Keras layer
+        does that. It raises `ShapeError` for a missing or misshapen column. It raises
+        `tf.errors.InvalidArgumentError` for a cell that `read` would refuse, including a side
+        table's cell that a row matches.
+
+    Raises:
+        SpecError: The config is invalid, or is a prepared config with histories. For the latter,
+            pass `config.prepared_from`.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> parser = tpuinput.tf.parse("configs/movielens.toml")
+        >>> sorted(parser.columns)
+        ['movieId', 'userId']
+        >>> batch = parser({"userId": tf.constant(["7", ""]), "movieId": tf.constant(["1", "2"])})
+        >>> batch["features"]["user"].to_list()
+        [[7], []]
     """
     return ParseModule(as_config(config))
 
 
 class ParseModule(tf.Module):  # type: ignore[misc]
+    """The function that `parse` returns."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(name="parse")
         requests.refuse_prepared(config, "tpuinput.tf.parse")
@@ -80,10 +106,12 @@ class ParseModule(tf.Module):  # type: ignore[misc]
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The names of the columns that a request must have."""
         return input_columns(self._config)
 
     @plain_python
     def __call__(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the batch for a dict of raw columns, in the forms that `parse` describes."""
         config, optional = self._config, self._data.optional
         given, missing = dict[str, tuple[int, int]](), []  # With the ranks that each may have.
         for name in self.columns:
@@ -102,8 +130,8 @@ class ParseModule(tf.Module):  # type: ignore[misc]
         size = common_rows(list(tensors), list(tensors.values()))
         checks, ids, sequences = list[tf.Tensor](), dict[str, GraphIds](), dict[str, tf.Tensor]()
         with tf.control_dependencies([size]):
-            own = views.of_rows(config)
-            cells = dict(self._columns(checks, "", own, tensors, size, _place))
+            row_config = views.of_rows(config)
+            cells = dict(self._columns(checks, "", row_config, tensors, size, _place))
             for history in model.histories_of(config):
                 columns_of = partial(self._columns, checks, prefix := f"{history.name}.")
                 found = histories.parsed_history(
@@ -176,7 +204,9 @@ def _as_tensor(name: str, column: Any, ranks: tuple[int, int]) -> Component:
             is_float = (tensor := make(column)).dtype == tf.float32 and isinstance(column, list)
         except (TypeError, ValueError):
             way_out = 'Write a missing cell as "", or use tpuinput.parse, which takes any table.'
-            raise ShapeError(f'column "{name}" is no tensor, and makes none. {way_out}') from None
+            raise ShapeError(
+                f'column "{name}" cannot be converted to a tensor. {way_out}'
+            ) from None
         column = make(column, dtype=tf.float64) if is_float else tensor
     if column.shape.rank not in ranks or (ranks == (2, 3) and isinstance(column, tf.SparseTensor)):
         forms = "[batch] or [batch, n]" if 1 in ranks else f"{requests.LISTS}, ragged or dense"

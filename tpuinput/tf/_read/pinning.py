@@ -104,7 +104,7 @@ class PinnedRecords:
             row, is_read = number * size, tf.size(run) > 0
 
             def message() -> list[MessagePart]:
-                how = tf.where(is_read, " are others now.", _UNREAD)
+                how = tf.where(is_read, " are different.", _UNREAD)
                 return [path, _CHANGED, row + 1, " on", how, _ADVICE]
 
             with tf.control_dependencies([require(is_read & (found == listed), message)]):

@@ -42,26 +42,46 @@ def decode(
     time_major: bool = False,
     training: bool | None = None,
 ) -> Decoded:
-    """Runs a cell until every row has finished. All shapes are static, so XLA compiles it.
+    """Runs a recurrent cell step by step, until every row has finished.
+
+    All shapes are static, so XLA can compile the loop. Gradients flow through it.
 
     Args:
-        cell: A Keras 3 or tf-keras cell, such as `GRUCell`, which is built from
-            `helper.input_shape` if it is not yet. Or any function from `(inputs, state)` to
-            `(outputs, state)`.
-        helper: Gives the inputs and the samples.
-        initial_state: The cell's first state. None means the cell's default, which is zeros.
-        maximum_iterations: The length of the results' time axis, and the most steps taken. By
-            default, the steps of a `TrainingHelper`'s inputs; other helpers need it.
-        output_layer: Applied to the cell's outputs before sampling, as a `Dense` is for logits.
-        time_major: Whether the results are `[time, batch, ...]`.
-        training: Passed on to the cell, unless it is None.
+        cell: A Keras 3 or tf-keras cell, such as `GRUCell`. An unbuilt cell is built from
+            `helper.input_shape`. Or any function from `(inputs, state)` to `(outputs, state)`.
+        helper: The `Helper` that gives each step's inputs and samples.
+        initial_state: The cell's first state. None means the cell's default, which is zeros. A
+            plain function has no default.
+        maximum_iterations: The most steps to take, and the length of the results' time axis. The
+            default is the number of steps in a `TrainingHelper`'s inputs. Other helpers need it.
+        output_layer: A function applied to the cell's outputs before sampling, such as a `Dense`
+            layer that gives logits.
+        time_major: Whether the results are `[time, batch, ...]` and not `[batch, time, ...]`.
+        training: The `training` argument for the cell. None passes no such argument.
 
     Returns:
-        A named tuple of `outputs`, `sample_ids`, the final `state`, and each row's `lengths`.
+        A named tuple with these fields:
+
+        - `outputs`: `[batch, maximum_iterations, ...]`, after `output_layer`.
+        - `sample_ids`: `[batch, maximum_iterations, *helper.sample_ids_shape]`.
+        - `state`: each row's state after its last step.
+        - `lengths`: int32 `[batch]`, each row's steps, including the one that finished it.
+
+        Past a row's length, its outputs and sample ids are zeros.
 
     Raises:
         SpecError: `maximum_iterations` or `initial_state` is needed and missing.
         ShapeError: The helper gives something other than the shapes and types it declared.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tpuinput.tf import seq2seq
+        >>> def add_up(inputs, state):
+        ...     return state + inputs, state + inputs
+        >>> helper = seq2seq.TrainingHelper(tf.ones([2, 3, 1]), sequence_length=[3, 2])
+        >>> result = seq2seq.decode(add_up, helper, initial_state=tf.zeros([2, 1]))
+        >>> result.outputs[..., 0].numpy().tolist(), result.lengths.numpy().tolist()
+        ([[1.0, 2.0, 3.0], [1.0, 2.0, 0.0]], [3, 2])
     """
     if not isinstance(helper, Helper):
         raise SpecError(f"helper must be a Helper, not {reprlib.repr(helper)}.")

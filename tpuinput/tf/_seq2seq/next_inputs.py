@@ -23,14 +23,31 @@ where_rows = tf.compat.v1.where  # Unlike `tf.where`, it takes one flag for each
 
 
 class Helper(abc.ABC):
-    """What `decode` asks of a helper. Subclass it, or give `CustomHelper` three functions."""
+    """The base class of helpers, which tell `decode` what the cell gets at each step.
+
+    To write your own, subclass it and define all seven members, or give `CustomHelper` three
+    functions. `decode` calls `initialize` once. After each step of the cell, it calls `sample` and
+    then `next_inputs`.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tpuinput.tf import seq2seq
+        >>> helper = seq2seq.TrainingHelper([[[1.0], [2.0]]], sequence_length=[2])
+        >>> isinstance(helper, seq2seq.Helper)
+        True
+        >>> finished, inputs = helper.initialize()
+        >>> ids = helper.sample(0, outputs=tf.constant([[0.1, 0.9]]), state=())
+        >>> finished, inputs, state = helper.next_inputs(0, None, (), ids)
+        >>> ids.numpy().tolist(), finished.numpy().tolist(), inputs.numpy().tolist()
+        ([1], [False], [[2.0]])
+    """
 
     _static_steps: int | None = None  # The most steps that it can take, if it knows that.
 
     @property
     @abc.abstractmethod
     def batch_size(self) -> int | tf.Tensor:
-        """The rows: an int where that is static, else a scalar tensor."""
+        """The number of rows: an int if it is static, and otherwise a scalar tensor."""
 
     @property
     @abc.abstractmethod
@@ -49,17 +66,42 @@ class Helper(abc.ABC):
 
     @abc.abstractmethod
     def initialize(self) -> tuple[tf.Tensor, TensorNest]:
-        """Returns `(finished, inputs)` for the first step. `finished` is bool `[batch]`."""
+        """Starts a decoding.
+
+        Returns:
+            `(finished, inputs)`: bool `[batch]`, True for rows that need no step, and the first
+            step's inputs.
+        """
 
     @abc.abstractmethod
     def sample(self, time: tf.Tensor, outputs: TensorNest, state: TensorNest) -> tf.Tensor:
-        """Returns the sample ids for the outputs of step `time`, which counts from 0."""
+        """Chooses each row's sample from a step's outputs.
+
+        Args:
+            time: The step that just ran, counted from 0.
+            outputs: That step's outputs, after any output layer.
+            state: The cell's state after that step.
+
+        Returns:
+            The sample ids, of shape `[batch, *sample_ids_shape]` and type `sample_ids_dtype`.
+        """
 
     @abc.abstractmethod
     def next_inputs(
         self, time: tf.Tensor, outputs: TensorNest, state: TensorNest, sample_ids: tf.Tensor
     ) -> NextInputs:
-        """Returns `(finished, inputs, state)` for the step after `time`."""
+        """Chooses the inputs of the next step.
+
+        Args:
+            time: The step that just ran, counted from 0.
+            outputs: That step's outputs, after any output layer.
+            state: The cell's state after that step.
+            sample_ids: What `sample` returned for that step.
+
+        Returns:
+            `(finished, inputs, state)`: bool `[batch]`, True for rows that need no more steps, and
+            the next step's inputs and state.
+        """
 
 
 class _BaseHelper(Helper):
@@ -100,21 +142,32 @@ class _BaseHelper(Helper):
 
 
 class TrainingHelper(_BaseHelper):
-    """Feeds the true sequence, whatever the decoder says. Samples are the outputs' argmax.
+    """Feeds the true sequence to the decoder, whatever it outputs (teacher forcing).
 
-    Examples:
-        >>> helper = TrainingHelper(tf.ones([2, 5, 16]), sequence_length=[5, 3])
-        >>> helper.batch_size, helper.input_shape
-        (2, TensorShape([16]))
+    A row finishes at its `sequence_length`. The samples are the argmax of the outputs.
 
     Args:
-        inputs: A tensor `[batch, time, ...]`, or a nest of them.
-        sequence_length: The steps of each row, from 0 to `time`. Past its end, a row reads zeros.
+        inputs: A dense tensor `[batch, time, ...]`, or a nest of them.
+        sequence_length: The number of steps in each row, from 0 to `time`. Past its end, a row
+            reads zeros.
         time_major: Whether the inputs are `[time, batch, ...]`.
 
     Attributes:
-        inputs: The inputs, as tensors, in the layout that they were given in.
-        sequence_length: The steps of each row, as int32 `[batch]`.
+        inputs: The inputs as tensors, in the layout that they were given in.
+        sequence_length: The number of steps in each row, as int32 `[batch]`.
+
+    Raises:
+        ShapeError: The inputs are not dense, or differ in their rows or steps.
+        BatchError: A length is not an integer from 0 to `time`. In a `tf.function`, a length
+            outside that range raises `tf.errors.InvalidArgumentError`. XLA cannot raise, so under
+            `jit_compile=True` that row's float inputs are NaN at every step.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tpuinput.tf import seq2seq
+        >>> helper = seq2seq.TrainingHelper(tf.ones([2, 5, 16]), sequence_length=[5, 3])
+        >>> helper.batch_size, helper.input_shape
+        (2, TensorShape([16]))
     """
 
     def __init__(self, inputs: Any, sequence_length: TensorLike, time_major: bool = False) -> None:
@@ -159,12 +212,28 @@ class TrainingHelper(_BaseHelper):
 
 
 class GreedyEmbeddingHelper(_BaseHelper):
-    """Feeds back the embedding of the likeliest token. A row finishes when that is `end_token`.
+    """Feeds back the embedding of the token with the largest logit (greedy decoding).
 
     Args:
         embedding: A table `[vocabulary_size, dim]`, or a function from ids `[batch]` to inputs.
         start_tokens: Each row's first token, as integers `[batch]`.
-        end_token: One integer.
+        end_token: The token that finishes a row, as one integer.
+
+    Raises:
+        ShapeError: An argument has the wrong rank. `decode` also raises it if there are more logits
+            than the table has rows.
+        BatchError: A start token is outside the table. In a `tf.function`, that raises
+            `tf.errors.InvalidArgumentError`. XLA cannot raise, so under `jit_compile=True` that row
+            takes one step, with NaN inputs and the sample id -1.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tpuinput.tf import seq2seq
+        >>> table = tf.one_hot([1, 2, 3, 0], 4)  # Token i predicts token i + 1.
+        >>> helper = seq2seq.GreedyEmbeddingHelper(table, start_tokens=[0, 1], end_token=3)
+        >>> result = seq2seq.decode(lambda x, state: (x, state), helper, (), maximum_iterations=4)
+        >>> result.sample_ids.numpy().tolist()
+        [[1, 2, 3, 0], [2, 3, 0, 0]]
     """
 
     def __init__(
@@ -192,7 +261,7 @@ class GreedyEmbeddingHelper(_BaseHelper):
         self.initialize()
 
     def initialize(self) -> tuple[tf.Tensor, TensorNest]:
-        """Returns `(finished, inputs)` for the first step, from the embedding as it is now."""
+        """Returns `(finished, inputs)` for the first step, from the current embedding."""
         inputs = _tensors("embedding(start_tokens)", self._embed(self._start_tokens))
         self._start_inputs = tf.nest.map_structure(partial(_nan_rows, self._invalid), inputs)
         return super().initialize()
@@ -221,12 +290,26 @@ class InferenceHelper(_BaseHelper):
     """Feeds back samples of any shape and type.
 
     Args:
-        sample_fn: From a step's outputs to its samples.
+        sample_fn: A function from a step's outputs to its samples.
         sample_shape: The shape of one row's sample.
         sample_dtype: The type of a sample.
         start_inputs: The first inputs, `[batch, ...]`, or a nest of them.
-        end_fn: From samples to bool `[batch]`, True where a row finishes.
-        next_inputs_fn: From samples to the next inputs. None feeds the samples themselves.
+        end_fn: A function from samples to bool `[batch]`, True where a row finishes.
+        next_inputs_fn: A function from samples to the next inputs. None feeds back the samples.
+
+    Raises:
+        SpecError: One of the functions is not callable.
+        ShapeError: `start_inputs` is not dense, or has no batch axis.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tpuinput.tf import seq2seq
+        >>> helper = seq2seq.InferenceHelper(
+        ...     tf.identity, [], tf.int32, start_inputs=[1, 4], end_fn=lambda sample: sample >= 8
+        ... )
+        >>> result = seq2seq.decode(lambda x, s: (2 * x, s), helper, (), maximum_iterations=4)
+        >>> result.sample_ids.numpy().tolist()
+        [[2, 4, 8, 0], [8, 0, 0, 0]]
     """
 
     def __init__(
@@ -257,14 +340,32 @@ class InferenceHelper(_BaseHelper):
 
 
 class CustomHelper(_BaseHelper):
-    """A helper made of three functions. It learns `batch_size` and `input_shape` in `initialize()`.
+    """A helper made of three functions.
+
+    It learns `batch_size` and `input_shape` in `initialize()`, and raises if you read them earlier.
 
     Args:
-        initialize_fn: Returns `(finished, inputs)`.
-        sample_fn: From `(time, outputs, state)` to sample ids.
-        next_inputs_fn: From `(time, outputs, state, sample_ids)` to `(finished, inputs, state)`.
-        sample_ids_shape: The shape of one row's sample. A scalar by default.
-        sample_ids_dtype: The type of a sample. int32 by default.
+        initialize_fn: A function with no arguments that returns the first `(finished, inputs)`.
+        sample_fn: A function from `(time, outputs, state)` to sample ids.
+        next_inputs_fn: A function from `(time, outputs, state, sample_ids)` to
+            `(finished, inputs, state)`.
+        sample_ids_shape: The shape of one row's sample. None means a scalar.
+        sample_ids_dtype: The type of a sample. None means int32.
+
+    Raises:
+        SpecError: One of the functions is not callable.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tpuinput.tf import seq2seq
+        >>> helper = seq2seq.CustomHelper(
+        ...     lambda: ([False], tf.constant([3])),
+        ...     lambda time, outputs, state: outputs,
+        ...     lambda time, outputs, state, ids: (ids == 1, ids, state),
+        ... )
+        >>> result = seq2seq.decode(lambda x, s: (x - 1, s), helper, (), maximum_iterations=3)
+        >>> result.sample_ids.numpy().tolist()
+        [[2, 1, 0]]
     """
 
     def __init__(
@@ -346,7 +447,7 @@ def _within(
     if tf.executing_eagerly() and tf.reduce_any(outside):
         row = int(first_true(outside))
         raise BatchError(f"{name}, row {row}: {values[row]} is outside 0 to {most}, {meaning}.")
-    # A fixed text, since XLA has no strings to word an error with.
+    # A fixed text, since XLA has no string ops to build a message with.
     inside = check(~tf.reduce_any(outside), f"{name} has a value outside 0 to {meaning}.")
     with tf.control_dependencies([inside]):
         return tf.identity(values), outside

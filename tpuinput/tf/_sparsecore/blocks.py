@@ -23,7 +23,7 @@ DequeueInput = dict[str, tuple[tuple[tf.Tensor, ...], tf.Tensor, tf.Tensor]]
 
 
 class StackPlace(NamedTuple):
-    """Where one stack's arrays lie in a block."""
+    """Where one stack's arrays are in a block."""
 
     stack: Stack
     size: int  # Its entries.
@@ -95,7 +95,7 @@ class BlockFormat:
         for part, used in zip(self.parts, entries, strict=True):
             members = members_of(part.stack)
             rows = members[0].per_host_batch_size // self.topology.cores_per_host
-            # The pointers have TensorFlow's shape. What lies past those used is not sent on.
+            # The pointers have TensorFlow's shape. Only those that are used are transferred.
             sizes = NUM_BUCKETS * self.pointers_per_minibatch, *[part.size] * 3
             views = [tf.slice(block, [at], [n]) for at, n in zip(part.starts, sizes, strict=True)]
             csr = _compat.CsrTensor(

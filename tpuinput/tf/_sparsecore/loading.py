@@ -1,4 +1,8 @@
-"""Loads the op that op/ defines. Every process that runs a packing dataset needs it."""
+"""Loads the op that op/ defines. Every process that runs a packing dataset needs it.
+
+One binary serves TensorFlow 2.19.1 and later. It uses only the stable C API, which it looks up when
+it is loaded, so it builds with no TensorFlow installed.
+"""
 
 from pathlib import Path
 

@@ -41,43 +41,82 @@ def pack(
     dropped: MutableMapping[str, int] | None = None,
     num_threads: int | None = None,
 ) -> "Packing":
-    """Returns a step for `Dataset.apply` that packs host batches for `TPUEmbeddingV2.dequeue`.
+    """Returns a step for `Dataset.apply` that packs batches for `TPUEmbeddingV2.dequeue`.
 
-    Examples:
-        >>> from tpuinput import FeatureSpec, Limits, TableSpec, Topology
+    The step does the work of `TPUEmbeddingV2.enqueue` in the input pipeline. It is for programs
+    that drive `TPUEmbeddingV2` themselves. With our Keras layer, use `distribute(plan=)` instead.
+
+    Each batch of `plan.per_host_batch_size` rows becomes one element for each of the host's
+    replicas, in order. So distribute the result with `strategy.distribute_datasets_from_function`
+    and `experimental_fetch_to_device=False`, not with `tpuinput.tf.distribute`.
+
+    The ids may be dense, ragged or sparse. They are found, checked and cleaned as in `clean`, so do
+    not apply `clean` first. No other key may sit beside the features. Every other tensor in the
+    element is split into the replicas' rows.
+
+    | A host's element | Option | A replica's element |
+    |---|---|---|
+    | `ids` | | `buffers` |
+    | `(ids, labels)` or `((ids, weights), labels)` | | `(buffers, labels)` |
+    | `(element, mask)` | `masked=True` | The same pair; padded rows have no ids |
+    | The dict of `read_dataset` | | The same dict, with `buffers` under `"features"` |
+
+    `buffers` is `{stack name: (PartitionedCsrFormatTensor, row pointers used, entries used)}`, with
+    static shapes. If the plan's `replicate_below` keeps tables off the SparseCores, `buffers` is a
+    pair: that dict, which `dequeue` takes, and the replica's rows of `Packed.replicated`.
+
+    **Stacks.** `TPUEmbeddingV2` sorts a stack's tables by name, and joins their names with `_` to
+    name the stack. The buffers do the same. The layer chooses its stacks from the tables'
+    optimizers, and `dequeue` raises `KeyError` if they differ from the buffers' stacks:
+
+    | The plan's `stacking` | The buffers' stacks | The layer's optimizers must be |
+    |---|---|---|
+    | None | One for each table | Any, since `config` turns stacking off |
+    | `"auto"` | TensorFlow's, which can mix combiners | The same for all tables |
+    | A dict | As written | Equal within a stack, and unequal between stacks of one padded dim |
+
+    Fitted limits are exact for a stack whose tables the plan lists in name order. Another order
+    spreads the ids a little differently, so leave headroom. A stack that TensorFlow merges from
+    several of the plan's stacks gets the sum of their limits.
+
+    **Where it runs.** The step is a stateless native op, so the dataset can be checkpointed, and
+    can run on a tf.data service worker or a pod's hosts. Each such process must import the same
+    release of `tpuinput.tf` before it gets the graph. With `agree` or `dropped`, the step calls
+    Python and must run in this process.
+
+    Args:
+        plan: A plan with limits. The buffers are contiguous, whatever its `layout`.
+        weighted: Whether the ids are the first of a pair `(ids, weights)`. None detects that, as
+            `clean` does.
+        masked: Whether the elements are `(batch, mask)`, as `remainder="pad"` gives.
+        agree: `tpuinput.tf.agree(strategy)`, which `on_overflow="split"` needs on several hosts.
+            All hosts must then have the same number of batches.
+        dropped: A dict in which to count dropped ids by stack. It counts those of
+            `on_overflow="drop"`, `on_invalid="drop"` and `truncate`.
+        num_threads: The most threads that pack one batch. None chooses from the number of CPUs.
+
+    Returns:
+        A function from dataset to dataset. Its `config` attribute has the stacking and the limits;
+        give it to `TPUEmbeddingV2` as `sparse_core_embedding_config`. A bad id, a short batch or an
+        exceeded limit raises `tf.errors.InvalidArgumentError` when the batch is read.
+
+    Raises:
+        SpecError: The plan has no limits or no SparseCores, `agree` is needed and missing, or two
+            stacks would get the same name.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> from tpuinput import FeatureSpec, Limits, Plan, TableSpec, Topology
         >>> features = {"item": FeatureSpec(TableSpec("items", 100, 8))}
         >>> limits = {"items": Limits(8, 8)}
         >>> plan = Plan(features, Topology(1, 2, 2), global_batch_size=4, limits=limits)
+        >>> packing = tpuinput.tf.pack(plan)
+        >>> packing.config.max_ids_per_table
+        {'items': 8}
         >>> batches = tf.data.Dataset.from_tensors(({"item": [4, 7, 9, 1]}, [0.0, 1.0, 1.0, 0.0]))
-        >>> packed = batches.apply(pack(plan))
-        >>> [(list(buffers), label.numpy().tolist()) for buffers, label in packed]
+        >>> [(list(buffers), label.numpy().tolist()) for buffers, label in batches.apply(packing)]
         [(['items'], [0.0, 1.0]), (['items'], [1.0, 0.0])]
-
-    Each batch of `plan.per_host_batch_size` rows becomes one element for each of the host's
-    replicas, in order, as `strategy.distribute_datasets_from_function` expects. The ids are found
-    as `clean` finds them, and are checked and cleaned on the way. In their place comes
-    `{stack name: (PartitionedCsrFormatTensor, row pointers used, entries used)}`, with static
-    shapes. Everything else in the element is cut into the replica's rows. If `replicate_below`
-    keeps tables off the SparseCores, that dict is the first of a pair, and the second is the
-    replica's rows of `Packed.replicated`.
-
-    The step is a native op, so it runs in any process that has imported `tpuinput.tf`. Only with
-    `agree` or `dropped` does it call Python, and must then run in this one.
-
-    Args:
-        plan: A plan with limits. The buffers are contiguous whatever its `layout`, and stacks have
-            the order and the names that `TPUEmbeddingV2` gives them.
-        weighted: Whether the ids are the first of a pair `(ids, weights)`, as for `clean`.
-        masked: Whether elements are `(batch, mask)`, as for `clean`.
-        agree: For `on_overflow="split"` on several hosts, `tpuinput.tf.agree(strategy)`.
-        dropped: A dict that keeps count. The ids that the plan and its features ask to have
-            dropped are added to it, by stack.
-        num_threads: The most threads that pack one batch.
-
-    Returns:
-        A function from dataset to dataset. Its `config` is the `sparse_core_embedding_config` to
-        give `TPUEmbeddingV2`. A bad id, or a batch that passes a limit, raises
-        `InvalidArgumentError` when read, with the message of `tpuinput.pack`.
     """
     check_packable(plan)
     if plan.on_overflow == "split" and plan.topology.num_hosts > 1 and agree is None:
@@ -133,7 +172,7 @@ class Packing:
         def replicas(element: Any) -> tf.data.Dataset:
             others = others_of(element)
             buffers = self._buffers(location, element, others)
-            # Packing checks the rows of every tensor, and words that error best.
+            # Packing checks the rows of every tensor, and gives the clearest error.
             with tf.control_dependencies(tf.nest.flatten(buffers)[:1]):
                 shards = {path: self._cut(path, tensor) for path, tensor in others.items()}
             columns = [shards.get(path, [None] * cores) for path in components.paths]

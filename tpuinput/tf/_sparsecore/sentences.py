@@ -40,7 +40,13 @@ def sentences_of(stacks: Sequence[Stack], split: bool) -> list[str]:
     for leaf, member in enumerate(members):
         spec, place = member.spec, rules.place_in_batch(member.path, _A)
         say("rows", leaf, ShapeError, *wrong_rows(member.path, _A, size))
-        say("offsets", leaf, BatchError, *place, "its row splits fall, or leave the values.")
+        say(
+            "offsets",
+            leaf,
+            BatchError,
+            *place,
+            "its row splits decrease, or point outside the values.",
+        )
         say("weight", leaf, BatchError, *place, *rules.infinite_weight(_B))
         say("outside", leaf, BatchError, *place, *rules.outside_table(spec, _B, [_C], [_D]))
         say("long", leaf, BatchError, *place, *rules.too_long(spec, _B, _C))

@@ -50,7 +50,7 @@ class BlockWriter:
         """Returns `[cores, words]`.
 
         Args:
-            ids: Each feature's dense, ragged or sparse ids. Those of no stack are passed over.
+            ids: Each feature's dense, ragged or sparse ids. Those of no stack are skipped.
             weights: Each feature's weights, or None.
             mask: The rows that count, or None.
             other_rows: The rows of other tensors by path, to be checked with those of the ids.

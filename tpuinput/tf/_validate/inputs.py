@@ -29,24 +29,33 @@ def validate_inputs(
     strategy: tf.distribute.Strategy | None = None,
     global_batch_size: int | None = None,
 ) -> None:
-    """Refuses input that a strategy cannot train on, and names the path and the remedy.
+    """Checks that a strategy can train on this input, without running a step.
 
-    Examples:
-        >>> validate_inputs({"user": np.arange(8)}, np.ones(8))
+    Each error names the part of the input that is wrong, and says how to fix it.
 
     Args:
         x: An array or tensor, a nest of them, or a batched dataset. An iterator or a generator is
-            refused, since each epoch and each host must be able to start from the top.
-        y: Labels with as many rows as `x`, or None. A dataset's labels are in its elements.
-        strategy: A strategy that `topology_of` serves. None means the one in scope. A TPU strategy
-            also refuses strings, and batch sizes that are not static.
-        global_batch_size: The rows of a step. Without it, arrays are taken for one global batch;
-            with it, they may have any number of rows. A dataset's batches must be of this size.
+            refused, because each epoch and each host must be able to start from the beginning.
+        y: Labels with as many rows as `x`, or None. A dataset's labels belong in its elements.
+        strategy: A strategy that `topology_of` supports. None means the current strategy. A TPU
+            strategy also refuses strings, and batch sizes that are not static.
+        global_batch_size: The number of rows in a step. Without it, arrays are treated as one
+            global batch; with it, they may have any number of rows. A dataset's batches must have
+            this size.
 
     Raises:
-        SpecError: The input is of a kind that cannot be used.
-        ShapeError: Lengths differ, or the batch size is missing or does not divide.
-        BatchError: There are strings, for a TPU.
+        SpecError: The input is of a kind that cannot be used, such as an iterator.
+        ShapeError: The lengths differ, there are no rows, the dataset is not batched, or the batch
+            size does not divide over the replicas. On a TPU, also if the batch size is unknown.
+        BatchError: The input has strings, and the strategy is for a TPU.
+
+    Example:
+        >>> import numpy as np
+        >>> import tpuinput.tf
+        >>> tpuinput.tf.validate_inputs({"user": np.arange(8)}, np.ones(8))
+        >>> tpuinput.tf.validate_inputs({"user": np.arange(8)}, np.ones(7))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        tpuinput.ShapeError: "x/user" has 8 rows but "y" has 7. ...
     """
     strategy = checked_strategy(strategy)
     replicas = strategy.num_replicas_in_sync
@@ -93,19 +102,27 @@ def validate_per_replica(
 ) -> tuple[list[Any], list[Any] | None]:
     """Checks that the replicas' tensors agree in kind, dtype and shape, and unwraps them.
 
-    Sparse tensors need agree only in rows and rank, since their width is often the longest row's.
+    Sparse tensors need only agree in rows and rank, since their width is often the longest row's.
 
     Args:
-        strategy: The strategy that the values were distributed with.
-        x: A nest of per-replica values. A plain tensor stands for itself on every replica.
+        strategy: The strategy that distributed the values. None means the current strategy.
+        x: A nest of per-replica values. A plain tensor counts as the same value on every replica.
         y: Labels in the same form, or None.
 
     Returns:
-        A list with `x` for each replica of this process; and the same for `y`, or None.
+        A pair. The first is a list with `x` for each replica of this process. The second is such a
+        list for `y`, or None.
 
     Raises:
-        ShapeError: Two replicas differ in shape, or two tensors in rows.
-        BatchError: Two replicas differ in dtype or kind of tensor.
+        ShapeError: Two replicas differ in shape, or two tensors differ in their number of rows.
+        BatchError: Two replicas differ in dtype, or in being dense, ragged or sparse.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> xs, ys = tpuinput.tf.validate_per_replica(None, {"user": tf.constant([3, 5])})
+        >>> [x["user"].numpy().tolist() for x in xs], ys
+        ([[3, 5]], None)
     """
     count = sum(len(host.replicas) for host in local_hosts(checked_strategy(strategy)))
     structure, leaves = nest.flatten({"x": x, "y": y})
@@ -120,16 +137,24 @@ def validate_per_replica(
 
 @plain_python
 def batch_dimension(dataset_or_iterator: Any) -> int | None:
-    """Returns the static first dimension of the elements, or None if no component knows one.
+    """Returns the static batch size of a dataset's elements.
 
-    For a distributed dataset or iterator, it is that of one replica.
+    Args:
+        dataset_or_iterator: A dataset or its iterator, distributed or not.
 
-    Examples:
-        >>> batch_dimension(tf.data.Dataset.range(10).batch(4, drop_remainder=True))
-        4
+    Returns:
+        The first dimension of the elements' tensors; for a distributed dataset, that of one
+        replica. It is None if no tensor has a static first dimension, or if one is a scalar.
 
     Raises:
-        ShapeError: Two components have different first dimensions.
+        ShapeError: Two tensors have different first dimensions.
+        SpecError: The argument is neither a dataset nor an iterator of one.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> tpuinput.tf.batch_dimension(tf.data.Dataset.range(10).batch(4, drop_remainder=True))
+        4
     """
     if not hasattr(dataset_or_iterator, "element_spec"):
         raise SpecError(
@@ -152,21 +177,28 @@ def steps_per_epoch(
     per_core_batch_size: int,
     remainder: str = "drop",
 ) -> int:
-    """Returns the steps that one pass over the rows takes.
-
-    Examples:
-        >>> steps_per_epoch(500, None, per_core_batch_size=256, remainder="pad")
-        2
+    """Returns the number of steps in one pass over some rows.
 
     Args:
         x: The rows of all hosts: their number, an array, or a nest of arrays.
-        strategy: A strategy that `topology_of` serves. None means the one in scope.
-        per_core_batch_size: The rows that one replica takes in a step.
+        strategy: A strategy that `topology_of` supports. None means the current strategy.
+        per_core_batch_size: The number of rows that one replica takes in a step.
         remainder: Whether rows that do not fill a step are left out (`"drop"`), take one more step
             (`"pad"`), or are refused (`"error"`).
 
+    Returns:
+        The number of steps, which is at least 1.
+
     Raises:
         ShapeError: There would be no step, or `"error"` found rows left over.
+        SpecError: `x` is a dataset, which does not know its number of rows.
+
+    Example:
+        >>> import tpuinput.tf
+        >>> tpuinput.tf.steps_per_epoch(500, None, per_core_batch_size=256)
+        1
+        >>> tpuinput.tf.steps_per_epoch(500, None, per_core_batch_size=256, remainder="pad")
+        2
     """
     replicas = checked_strategy(strategy).num_replicas_in_sync
     per_core = whole_number("per_core_batch_size", per_core_batch_size, error=ShapeError)

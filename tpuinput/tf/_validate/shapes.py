@@ -16,21 +16,26 @@ from tpuinput.tf._rows import Component, ComponentSpec, count_rows, with_shape
 def assert_element_shape(expected_shapes: Any) -> Callable[[tf.data.Dataset], tf.data.Dataset]:
     """Returns a step for `Dataset.apply` that checks shapes and makes them static.
 
-    Examples:
-        >>> rows = tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1], [2, 3]])).batch(2)
-        >>> rows.apply(assert_element_shape([2, None])).element_spec.shape
-        TensorShape([2, None])
+    It uses only TensorFlow ops, so the dataset can be checkpointed, and can run on a tf.data
+    service worker that has no tpuinput.
 
     Args:
         expected_shapes: A shape for each dense, ragged or sparse tensor, in the structure of an
-            element: a `TensorShape`, a list or tuple of ints and None, or a type spec. A part that
-            is None or left out of a dict is not checked. A number for a ragged dimension means
-            that every row has that length.
+            element. A shape is a `TensorShape`, a list or tuple of ints and None, or a type spec. A
+            part that is None or left out of a dict is not checked. A number for a ragged dimension
+            means that every row has that length.
 
     Returns:
         A function from dataset to dataset, whose `element_spec` has the merged shapes. It raises
-        `ShapeError`, a `ValueError`, for a conflict that is known statically. Any other raises
-        `InvalidArgumentError` when the element is read.
+        `ShapeError`, a `ValueError`, for a conflict that is known statically. Any other conflict
+        raises `tf.errors.InvalidArgumentError` when the element is read.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> import tpuinput.tf
+        >>> rows = tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1], [2, 3]])).batch(2)
+        >>> rows.apply(tpuinput.tf.assert_element_shape([2, None])).element_spec.shape
+        TensorShape([2, None])
     """
 
     def apply(dataset: tf.data.Dataset) -> tf.data.Dataset:
