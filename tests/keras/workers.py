@@ -24,7 +24,7 @@ SETUPS = {
 def set_up(name):
     gc.set_threshold(50_000, 20, 100)
     os.environ.update(SETUPS[name], SETUP=name)
-    if name == "tensorflow":
+    if name in ("tensorflow", "tf_keras"):
         importlib.import_module("tests.tf_devices")
     if name.startswith("v"):
         import keras

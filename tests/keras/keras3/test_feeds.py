@@ -1,6 +1,8 @@
 """What Keras 3's `fit`, `evaluate` and `predict` make of our feeds and datasets."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import keras
 import numpy as np
@@ -295,3 +297,39 @@ def test_a_short_first_pass_cannot_shorten_later_epochs(folder):
     model.fit(case.data(tf_data=True), epochs=2, verbose=0)
     expected = job.after_an_epoch(job.after_an_epoch(before))
     models.assert_same_weights(models.weights_of(model), expected, 1e-5)
+
+
+@runs_under("jax")
+def test_ids_of_a_generator_or_a_py_dataset_keep_their_top_bits():
+    layer = tpuinput.keras.TPUEmbedding(tpuinput.FeatureSpec(tpuinput.TableSpec("t", 9, 2)), None)
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), layer])
+    model.compile("sgd", "mse")
+    steps = [(np.array([[value]]), np.ones((1, 2))) for value in (1, 2, 3, 2**32 + 5)]
+
+    class Steps(keras.utils.PyDataset):
+        num_batches = len(steps)
+
+        def __getitem__(self, index):
+            return steps[index]
+
+    def validate(data, **options):
+        model.fit(*steps[0], validation_data=data, **options)
+
+    before = layer.get_embedding_tables()["t"]
+    for run in (model.fit, model.evaluate, model.predict, validate):
+        for data in ((step for step in steps), Steps()):
+            with pytest.raises(tpuinput.BatchError, match="4294967301"):
+                run(data, verbose=0)
+    np.testing.assert_array_equal(layer.get_embedding_tables()["t"][5], before[5])
+
+
+@runs_under("jax", "tensorflow")
+def test_the_state_of_an_endless_feed_has_no_batch_that_was_only_read_ahead(folder):
+    _, case = case_of(folder)
+    trained, read = (case.data(shuffle=True, epochs=None) for _ in range(2))
+    with contextlib.ExitStack() as stack:
+        if keras.config.backend() == "jax":  # Keras reads ahead only on an accelerator.
+            stack.enter_context(mock.patch("jax.default_backend", return_value="gpu"))
+        case.model().fit(trained, steps_per_epoch=2, verbose=0)
+    next(read), next(read)
+    assert trained.get_state() == read.get_state()

@@ -52,6 +52,14 @@ BUILD_ON_FIRST_BATCH = [
 ]
 DEFAULT_SIGNATURE = "_default_save_signature"  # On TensorFlow, a property. It makes ids floats.
 BUILD_UNDER_STRATEGY = "_maybe_symbolic_build"  # On TensorFlow. It averages the replicas' ids.
+# Of `BatchNormalization`. Its public `mask` ignores `synchronized`, and a replica of only padding.
+BATCH_MOMENTS = "_moments"
+ONE_BATCH_AHEAD = "_one_batch_ahead_iterator"  # Of the class below. It is used on accelerators.
+
+
+def jax_epoch_iterator() -> Any:
+    """Returns the class through which `fit`, `evaluate` and `predict` read any input on JAX."""
+    return _private("backend.jax.trainer", "JAXEpochIterator")
 
 
 @contextlib.contextmanager

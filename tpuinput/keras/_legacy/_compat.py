@@ -21,6 +21,10 @@ FuncGraph = private("framework.func_graph", "FuncGraph")
 KerasTensor = tf_keras.__internal__.KerasTensor
 # The JSON in which a SavedModel's metadata holds type specs.
 SpecEncoder, decode_specs = json_utils.Encoder, json_utils.decode
+# Of `BatchNormalization`. Its public `mask` gives NaN on a replica that has only padding.
+BATCH_MOMENTS = "_moments"
+# Behind `Layer.activity_regularizer`. `Layer.__call__` reads this one.
+ACTIVITY_REGULARIZER = "_activity_regularizer"
 # The attribute of Recommenders' layer that holds TensorFlow's class. Checkpoints record it.
 INNER = "_tpu_embedding"
 

@@ -40,6 +40,13 @@ def real_rows() -> Any:
     return None if _running.batch is None else _running.batch["mask"]
 
 
+def has_batch_rows(tensor: Any) -> bool:
+    """Tells whether a step on our batch is running, and the tensor's first axis has its size."""
+    if (rows := real_rows()) is None or not rank_of(tensor) or not rank_of(rows):
+        return False
+    return isinstance(rows.shape[0], int) and tensor.shape[0] == rows.shape[0]
+
+
 def wraps_method(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a class's method with a function of the method, the instance and the arguments."""
 
@@ -189,7 +196,7 @@ def _checked_fit(method: Callable[..., Any], *arguments: Any, **keywords: Any) -
         if has_later_epochs and not given.get("steps_per_epoch") and has_shorter_first_pass(data):
             raise SpecError(
                 "This dataset's state makes its first pass short, and Keras would end every epoch "
-                "after that many steps. Finish that pass with a fit of one epoch, and go on with a "
+                "after that many steps. Finish that pass with a fit of one epoch, then use a "
                 "dataset that has no state; or repeat() the dataset, and pass steps_per_epoch."
             )
     return method(*arguments, **keywords)

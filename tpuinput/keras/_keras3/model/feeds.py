@@ -58,10 +58,10 @@ def _as_arrays(plan: Plan, batch: Mapping[str, Any], agree: Any = None) -> dict[
 
 
 class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc]
-    """Gives all the feed's batches for each of Keras's epochs, or goes on with an endless one.
+    """Gives all the feed's batches for each of Keras's epochs, or continues an endless one.
 
     Attributes:
-        rounds: The feed's.
+        rounds: Repeats the feed, once for each of Keras's epochs.
     """
 
     batch_size = has_partial_batch = partial_batch_size = None
@@ -82,7 +82,7 @@ class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc]
         return self.rounds.count_steps()
 
     def begin_epoch(self, epoch: int) -> None:
-        """Chooses a new order. It is that of the feed's own epoch, where that is still to come."""
+        """Chooses the order of the feed's epoch of this number, or the next unused one."""
         last = _last_rounds.get(self._source, -1)
         self._number = _last_rounds[self._source] = max(last + 1, epoch)
 
@@ -114,7 +114,13 @@ class FeedAdapter(_compat.DataAdapter):  # type: ignore[misc]
                 place |= {
                     key: tf.TensorSpec([x.shape[0], None], x.dtype) for key, x in place.items()
                 }
-        return tf.data.Dataset.from_generator(self.get_numpy_iterator, output_signature=specs)
+        dataset = tf.data.Dataset.from_generator(self.get_numpy_iterator, output_signature=specs)
+        if not self.rounds.is_endless:
+            return dataset
+        # The feed's state would skip the batches that were read ahead and not trained on.
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        return dataset.with_options(options)
 
     def _converted(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         batch = _as_arrays(self.rounds.plan, batch, self.rounds.agree)

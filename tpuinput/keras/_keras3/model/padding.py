@@ -9,8 +9,10 @@ from keras import ops
 
 from tpuinput.keras._keras3 import _compat
 from tpuinput.keras._keras3.model.version import with_rank
+from tpuinput.keras._shared.regularizers import RegularizerOfRealRows
 from tpuinput.keras._shared.steps import (
     check_has_rows,
+    has_batch_rows,
     real_rows,
     refuse_means_of_whole_batches,
     wraps_method,
@@ -23,21 +25,75 @@ class _InLoss(threading.local):
     share: Any = None  # Of the rows of all replicas that are real, while the loss is computed.
 
 
-_in_loss = _InLoss()
+class _InStep(threading.local):
+    shared: Any = None  # That share and the number of replicas, for the whole step.
+
+
+_in_loss, _in_step = _InLoss(), _InStep()
 
 
 def leave_out_padding() -> None:
-    """Wraps the losses and metrics. They change only inside a step on our batch."""
+    """Wraps what averages over a batch. It changes only inside a step on our batch."""
+    wraps_method(keras.Model, "train_step")(_step)
+    wraps_method(keras.Model, "test_step")(_step)
     wraps_method(keras.Model, _compat.COMPUTE_LOSS)(_compute_loss)
     wraps_method(keras.Loss, "__call__")(_call_loss)
     wraps_method(_compat.MetricsList, "update_state")(_update_metrics)
     refuse_means_of_whole_batches(keras.metrics.Mean)
+    wraps_method(keras.layers.BatchNormalization, _compat.BATCH_MOMENTS)(_moments)
+    keras.Layer.activity_regularizer = RegularizerOfRealRows("activity_regularizer", _penalty)
+
+
+def _step(method: _Method, *arguments: Any, **keywords: Any) -> Any:
+    """Counts the real rows before the model is called.
+
+    TensorFlow's replicas take turns at each all-reduce, and share a layer's list of added losses.
+    After an all-reduce inside the step, one replica would find the losses of another.
+    """
+    if (rows := real_rows()) is None:
+        return method(*arguments, **keywords)
+    before, _in_step.shared = _in_step.shared, _over_replicas(_share_of(rows))
+    try:
+        return method(*arguments, **keywords)
+    finally:
+        _in_step.shared = before
+
+
+def _moments(method: _Method, layer: Any, inputs: Any, mask: Any = None) -> Any:
+    """Returns the mean and variance of the real rows. With none, it returns the moving ones."""
+    rank = len(inputs.shape)
+    axes = [axis for axis in range(rank) if axis != layer.axis % rank]
+    if not has_batch_rows(inputs) or 0 not in axes:
+        return method(layer, inputs, mask)
+    real = with_rank(real_rows(), rank)
+    if mask is not None:
+        real = ops.logical_and(real, ops.cast(with_rank(mask, rank), "bool"))
+
+    def total(values: Any) -> Any:
+        summed = ops.sum(ops.where(real, values, 0), axes, keepdims=True)
+        return _over_replicas(summed)[0] if layer.synchronized else summed
+
+    count = total(ops.ones_like(inputs))
+    divisor = ops.where(count > 0, count, 1)
+    mean = total(inputs) / divisor
+    variance = total(ops.square(inputs - mean)) / divisor
+    return tuple(
+        ops.where(ops.ravel(count) > 0, ops.ravel(found), ops.cast(moving, found.dtype))
+        for found, moving in ((mean, layer.moving_mean), (variance, layer.moving_variance))
+    )
+
+
+def _penalty(regularizer: Any, output: Any, rows: Any) -> Any:
+    """Keras divides the result by all rows, so the real ones must weigh that much more."""
+    penalty = regularizer(ops.where(with_rank(rows, len(output.shape)), output, 0))
+    share = _in_step.shared[0] if _in_step.shared else _share_of(rows)
+    return ops.divide_no_nan(penalty, ops.cast(share, penalty.dtype))
 
 
 def _compute_loss(method: _Method, model: Any, x: Any = None, *more: Any, **named: Any) -> Any:
     if (mask := real_rows()) is None:
         return method(model, x, *more, **named)
-    share, replicas = _over_replicas(_share_of(mask))
+    share, replicas = _in_step.shared or _over_replicas(_share_of(mask))
     _in_loss.share = share
     try:
         loss = method(model, x, *more, **named)
@@ -60,14 +116,14 @@ def _call_loss(
     unreduced = object.__new__(type(loss))  # `copy` would go through its config.
     vars(unreduced).update(vars(loss), reduction=None)
     check_has_rows(method(unreduced, y_true, y_pred), loss.name)
-    own = _compat.mask_of(y_pred)
+    of_model = _compat.mask_of(y_pred)
     mask = _for_each_value(rows, y_pred)
-    _compat.set_mask(y_pred, mask if own is None else mask & own)
+    _compat.set_mask(y_pred, mask if of_model is None else mask & of_model)
     try:
         weights = None if sample_weight is None else _for_each_value(sample_weight, y_pred)
         value = method(loss, y_true, y_pred, weights)
     finally:
-        _compat.set_mask(y_pred, own)
+        _compat.set_mask(y_pred, of_model)
     if loss.reduction in (None, "none", "sum"):
         return value
     # Keras divides by this replica's real rows, which would give those of others another weight.

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -12,13 +12,13 @@ from tpuinput._feed.narrowing import check_sequences_fit_int32
 from tpuinput._spec.errors import SpecError
 from tpuinput.keras._keras3 import _compat, faults, inputs
 from tpuinput.keras._keras3.model import building, feeds
+from tpuinput.keras._keras3.model.narrowing import LOOPS, ON_ONE_BATCH
 from tpuinput.keras._keras3.model.version import Keras3
 from tpuinput.keras._keras3.optimizers import check_models_optimizer, follow_model
 from tpuinput.keras._shared import functional, steps
 from tpuinput.keras._shared.batches import is_batch, is_padded_step
 
-_LOOPS = ("fit", "evaluate", "predict")
-METHODS = (*_LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
+METHODS = (*LOOPS, *ON_ONE_BATCH)
 
 
 def run(
@@ -37,18 +37,18 @@ def run(
         raise SpecError(
             "predict returns its rows in the feed's order. Give the feed shuffle=False."
         )
-    if name in _LOOPS:
-        own, others = _Follower(version, model, adapter), given.get("callbacks") or []
+    if name in LOOPS:
+        follower, others = _Follower(version, model, adapter), given.get("callbacks") or []
         if not isinstance(others, keras.callbacks.CallbackList):
-            given["callbacks"] = [*keras.tree.flatten(others), own]
+            given["callbacks"] = [*keras.tree.flatten(others), follower]
         elif name == "fit":  # It hands this list on to `evaluate`.
-            others.callbacks.append(own)
+            others.callbacks.append(follower)
     if name in ("fit", "train_on_batch"):
         share_optimizer(version, model)
         for stacked in _stacks_that_learn(version, model):
             check_models_optimizer(model.optimizer)
             stacked.update_rates()
-    with _keeping_weights(model), faults.watching():
+    with faults.watching():
         result = method(*bound.args, **bound.kwargs)
     if has_loss:
         return result
@@ -145,17 +145,6 @@ def _scope_of(model: Any) -> Any:
 def _stacks_that_learn(version: Keras3, model: Any) -> list[Any]:
     layers = (layer for layer in version.layers_in(model) if layer.trainable)
     return [layer.tables.stacked for layer in layers if layer.tables and layer.tables.stacked]
-
-
-@contextlib.contextmanager
-def _keeping_weights(model: Any) -> Iterator[None]:
-    """On JAX the variables are stale between steps, and only `fit` mends that after an error."""
-    try:
-        yield
-    except BaseException:
-        if _compat.BACKEND == "jax":
-            model.jax_state_sync()
-        raise
 
 
 class _Follower(keras.callbacks.Callback):  # type: ignore[misc]

@@ -52,9 +52,9 @@ def polymorphic_shapes(version: Keras3, model: keras.Model, signature: Any) -> l
     (structure, specs), names = nest.flatten(signature[0]), dict[tuple[str, int], str]()
 
     def shape(path: str, spec: Any) -> str:
-        own = re.sub(r"^features/[01]/", "features/", path)
+        feature = re.sub(r"^features/[01]/", "features/", path)
         dims = [
-            names.setdefault((own, axis), f"width{len(names)}") if size is None else str(size)
+            names.setdefault((feature, axis), f"width{len(names)}") if size is None else str(size)
             for axis, size in enumerate(spec.shape[1:])
         ]
         return f"({', '.join(['batch', *dims])})"

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 
 from tpuinput.keras._keras3 import _compat
-from tpuinput.keras._keras3.model import building, running
+from tpuinput.keras._keras3.model import building, narrowing, running
+from tpuinput.keras._keras3.model.feeds import FeedAdapter
 from tpuinput.keras._keras3.model.padding import leave_out_padding
 from tpuinput.keras._keras3.model.signatures import polymorphic_shapes, signature_for
 from tpuinput.keras._keras3.model.version import Keras3
@@ -21,8 +22,8 @@ _Method = Callable[..., Any]
 def wrap_model_methods(layer_class: Any) -> None:
     """Is called once, when the layer is first named."""
     version = Keras3(keras.Model, layer_class)
+    leave_out_padding()  # First, so that its steps run inside those of `take_batches`.
     take_batches(version, _with_outputs)
-    leave_out_padding()
     for name in running.METHODS:
         wraps_method(keras.Model, name)(partial(running.run, version, name))
 
@@ -71,10 +72,16 @@ def wrap_model_methods(layer_class: Any) -> None:
 
 
 def _wrap_for_jax(version: Keras3) -> None:
-    @wraps_method(keras.Model, _compat.FORGET_VALUES)
-    def forget(method: _Method, model: Any, *arguments: Any, **keywords: Any) -> None:
-        if not version.layers_in(model):
-            method(model, *arguments, **keywords)
+    narrowing.check_input_of(version.layers_in)
+
+    def read_ahead(method: _Method, iterator: Any, batches: Any) -> Any:
+        """The state of an endless feed would skip a batch that was read and not trained on."""
+        adapter = iterator.data_adapter
+        is_endless = isinstance(adapter, FeedAdapter) and adapter.rounds.is_endless
+        return batches if is_endless else method(iterator, batches)
+
+    if hasattr(iterator_class := _compat.jax_epoch_iterator(), _compat.ONE_BATCH_AHEAD):
+        wraps_method(iterator_class, _compat.ONE_BATCH_AHEAD)(read_ahead)
 
 
 def _wrap_for_tensorflow(version: Keras3) -> None:

@@ -13,11 +13,16 @@ import tf_keras
 
 from tpuinput.keras._legacy import _compat
 from tpuinput.keras._shared import steps
+from tpuinput.keras._shared.regularizers import RegularizerOfRealRows
+from tpuinput.tf._assertions import plain_python
 
 
 def install() -> None:
-    """Wraps the compiled losses and metrics. They change only inside a step on our batch."""
+    """Wraps what averages over a batch. It changes only inside a step on our batch."""
     steps.refuse_means_of_whole_batches(tf_keras.metrics.Mean)
+    steps.wraps_method(tf_keras.layers.BatchNormalization, _compat.BATCH_MOMENTS)(_moments)
+    name = _compat.ACTIVITY_REGULARIZER
+    setattr(tf_keras.layers.Layer, name, RegularizerOfRealRows(name, _penalty))
 
     @steps.wraps_method(_compat.LossesContainer, "__call__")
     def _(method: Any, container: Any, y_true: Any, y_pred: Any, *more: Any, **named: Any) -> Any:
@@ -47,6 +52,36 @@ def by_row(mask: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
         return mask
     rank = max(mask.shape.rank, weights.shape.rank)
     return _with_rank(mask, rank) * _with_rank(tf.cast(weights, tf.float32), rank)
+
+
+def _moments(
+    method: Any, layer: Any, inputs: tf.Tensor, axes: list[int], keep_dims: bool, mask: Any = None
+) -> Any:
+    """Returns the mean and variance of the real rows. With none, it returns the moving ones."""
+    if not steps.has_batch_rows(inputs) or keep_dims or 0 not in axes:
+        return method(layer, inputs, axes, keep_dims, mask=mask)
+    real = _with_rank(by_row(steps.real_rows(), mask), inputs.shape.rank) > 0
+
+    def total(values: tf.Tensor) -> tf.Tensor:
+        summed = tf.reduce_sum(tf.where(real, values, tf.zeros_like(values)), axes, keepdims=True)
+        context = tf.distribute.get_replica_context()
+        return context.all_reduce("SUM", summed) if layer.synchronized else summed
+
+    count = total(tf.ones_like(inputs))
+    mean = tf.math.divide_no_nan(total(inputs), count)
+    variance = tf.math.divide_no_nan(total(tf.square(inputs - mean)), count)
+    return tuple(
+        tf.where(tf.squeeze(count, axes) > 0, tf.squeeze(found, axes), tf.cast(moving, found.dtype))
+        for found, moving in ((mean, layer.moving_mean), (variance, layer.moving_variance))
+    )
+
+
+@plain_python
+def _penalty(regularizer: Any, output: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Keras divides the result by all rows, so the real ones must weigh that much more."""
+    real = tf.where(_with_rank(rows, output.shape.rank), output, tf.zeros_like(output))
+    penalty = tf.convert_to_tensor(regularizer(real))
+    return tf.math.divide_no_nan(penalty, tf.cast(_share_of_all_replicas(rows), penalty.dtype))
 
 
 class _LossOfRealRows:

@@ -56,8 +56,9 @@ def _load_if_same_device(method: Any, optimizer: Any, store: Any) -> None:
     ]
     if len(saved) == len(live) and any(one == (1,) and len(other) == 2 for one, other in differing):
         warnings.warn(
-            f'Optimizer "{optimizer.name}" starts afresh: its saved state is from a device that '
-            "holds the embedding tables differently.",
+            f'Optimizer "{optimizer.name}" starts afresh, because the model has moved between '
+            "SparseCores and other devices. All weights are loaded. To carry the optimizer's "
+            "state too, use tf.train.Checkpoint and a legacy optimizer.",
             stacklevel=2,
         )
     else:
