@@ -8,6 +8,7 @@ from keras_rs.src.layers.embedding.tensorflow import config_conversion
 import tpuinput.tf
 from tests import tf_devices
 from tests.keras.cases import FEATURES, assert_looked_up, rows_of
+from tests.keras.tpus import scope_of
 from tpuinput import FeatureSpec, Limits, Plan, SpecError, TableSpec, Topology
 from tpuinput.keras import to_keras_rs_configs
 
@@ -93,7 +94,18 @@ def test_refusals(plan, keywords, message):
         to_keras_rs_configs(plan, **keywords)
 
 
-def test_limits_that_the_tensorflow_backend_ignores_get_a_warning():
-    plan = Plan(FEATURES, Topology(1, 1, 2), global_batch_size=4, limits={"users": Limits(8, 8)})
-    with pytest.warns(UserWarning, match="ignores the plan's limits, and allows 256"):
-        to_keras_rs_configs(plan)
+@pytest.mark.parametrize("stacking", ["auto", [["a", "b"]]])
+def test_tensorflow_gets_the_limits_of_our_configs_alone(stacking):
+    features = {name: FeatureSpec(TableSpec(name, 64, 8)) for name in "ab"}
+    options = {"stacking": {"s": ["a", "b"]}, "limits": {"s": Limits(400, 300)}}
+    configs = to_keras_rs_configs(
+        Plan(features, Topology(1, 4, 4), global_batch_size=64, **options)
+    )
+    plain = {k: keras_rs.layers.FeatureConfig.from_config(configs[k].get_config()) for k in "ab"}
+    with scope_of("V2"):
+        ours = keras_rs.layers.DistributedEmbedding(configs, table_stacking=stacking)._tpu_embedding
+        theirs = keras_rs.layers.DistributedEmbedding(plain)._tpu_embedding
+        ours.build(), theirs.build()
+    assert ours._table_to_max_ids_per_sparse_core == {"a": 400, "b": 400}
+    assert ours._table_to_max_unique_ids_per_sparse_core == {"a": 300, "b": 300}
+    assert set(theirs._table_to_max_ids_per_sparse_core.values()) == {256}

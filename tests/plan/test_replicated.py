@@ -168,7 +168,6 @@ def test_on_sparsecores_the_copies_are_trainable_and_move_with_the_checkpoint(tm
     assert (program.round_trips, program.unbounded) == (0, [])
 
 
-@pytest.mark.filterwarnings("ignore:On the TensorFlow backend")
 def test_the_converters_keep_them_off_the_sparsecores():
     specs = tpuinput.jax.to_feature_specs(PLAN)
     assert [path for path, spec in specs.items() if spec] == ["b", "e"]

@@ -1,6 +1,6 @@
 """A plan as the configs of keras-rs's `DistributedEmbedding`."""
 
-import warnings
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,28 +20,68 @@ def to_keras_rs_configs(
 ) -> Any:
     """Returns the feature configs for `keras_rs.layers.DistributedEmbedding`.
 
-    Shapes are in keras-rs's unit: the global batch size first, and `dim` last in `output_shape`.
-    A sequence feature takes ids and weights of shape `[batch, max_length, 1]`. That layer does not
-    clean ids, so feed it from `tpuinput.tf.clean(features, dense=True)`.
+    Use it for a model that already has that layer. For a new model, use `TPUEmbedding`, which
+    applies the specs' rules itself and takes our feeds. It needs the `keras-rs` extra.
 
-    On the JAX backend, a sequence on SparseCores makes this call `tpuinput.jax.install`, without
-    which jax-tpu-embedding aborts on it.
+    **Input.** keras-rs applies none of a spec's rules, so clean the ids first, with
+    `tpuinput.tf.clean(features, dense=True)` or `tpuinput.to_ids`. A sequence feature takes ids
+    and weights of shape `[batch, max_length, 1]`. Under a TensorFlow strategy, Keras 3's `fit`
+    builds a model on the mean of the replicas' batches, which turns ids into floats. So call the
+    model once before `fit`, or cast the ids as `keras.layers.Embedding` does.
 
-    Each keyword takes one value, or a dict of them by table name. None leaves keras-rs's default.
+    **A layer that is made from these configs** follows the plan. Other keras-rs layers are not
+    changed.
+
+    | Backend | Case | Result |
+    |---|---|---|
+    | JAX | An integer that needs more than 32 bits | `BatchError` |
+    | JAX | An id outside its table, a `padding_id`, or a row over `max_length` | `BatchError` |
+    | JAX | An id with a weight of 0 | It is padding, and counts towards no limit. |
+    | JAX | A batch over a limit | `CapacityError`, unless the plan has `on_overflow="drop"` |
+    | JAX | The default `table_stacking`, and a plan with limits | The plan's stacks |
+    | JAX | A `table_stacking` that is a list, tuple or dict | Those stacks |
+    | TensorFlow | A plan with limits | Each table is unstacked, with its stack's limits. |
+
+    Use `TPUEmbedding` if you need checks in two more cases. Inside a compiled step, such as that
+    of `fit`, keras-rs looks up ids unchecked unless you pass them through its `preprocess` first.
+    And a layer that Keras loads from a file has the limits and stacks, but none of the checks; to
+    keep them, build the model again and call `load_weights`.
+
+    On the JAX backend, a sequence feature on SparseCores makes this function call
+    `tpuinput.jax.install`, because jax-tpu-embedding would abort on it.
 
     Args:
-        plan: The plan. Each table gets its stack's limits, where the plan has them. They hold for
-            the plan's stacking, so give the layer
-            `table_stacking=[[t.name for t in s.tables] for s in plan.stacks.values()]`; it ignores
-            a dict or a tuple. Only its JAX backend uses them; on TensorFlow there is a warning.
-        optimizer: The Keras 3 optimizer, or its name, that updates a table on SparseCores.
-        initializer: A Keras 3 initializer, or its name.
-        placement: `"auto"`, `"default_device"` or `"sparsecore"`. A table under the plan's
-            `replicate_below` always gets `"default_device"`.
+        plan: The features, the global batch size, and the stacks and limits. With no limits,
+            keras-rs allows 256 ids a partition.
+        optimizer: The Keras 3 optimizer that updates the tables on SparseCores, its name, or a
+            dict of them by table name. None leaves keras-rs's default, `"adam"`.
+        initializer: A Keras 3 initializer, its name, or a dict of them by table name. None leaves
+            keras-rs's default.
+        placement: `"auto"`, `"default_device"` or `"sparsecore"`, or a dict of them by table name.
+            None means `"auto"`. A table under the plan's `replicate_below` always gets
+            `"default_device"`.
 
     Returns:
         A `keras_rs.layers.FeatureConfig` for each feature, in the structure of `plan.features`.
-        Features that share a table share its `TableConfig`.
+        Features that share a table share its `TableConfig`. Shapes start with the global batch
+        size, as keras-rs expects, and `output_shape` ends with the table's `dim`.
+
+    Raises:
+        SpecError: `plan` is not a `Plan`, a dict names an unknown table, or a placement is unknown.
+        ImportError: keras-rs is not installed.
+
+    Example:
+        >>> import keras_rs
+        >>> import numpy as np
+        >>> from tpuinput import FeatureSpec, Plan, TableSpec, Topology
+        >>> from tpuinput.keras import to_keras_rs_configs
+        >>> features = {"history": FeatureSpec(TableSpec("movies", 100, 8), max_length=3)}
+        >>> configs = to_keras_rs_configs(Plan(features, Topology(1, 1), global_batch_size=2))
+        >>> configs["history"].input_shape, configs["history"].output_shape
+        ((2, 3), (2, 8))
+        >>> layer = keras_rs.layers.DistributedEmbedding(configs)
+        >>> tuple(layer({"history": np.array([[1, 2, 3], [4, 5, 6]])})["history"].shape)
+        (2, 8)
     """
     view = view_of(plan)
     try:
@@ -52,12 +92,9 @@ def to_keras_rs_configs(
             f'to_keras_rs_configs needs {error.name}. Run pip install "tpuinput[keras-rs]".'
         ) from error
 
-    if plan.limits and keras.backend.backend() == "tensorflow":
-        warnings.warn(
-            "On the TensorFlow backend keras-rs ignores the plan's limits, and allows 256 ids a "
-            "partition. To use them, take the JAX backend, or tpuinput.keras.TPUEmbedding.",
-            stacklevel=2,
-        )
+    from tpuinput.keras._keras3.keras_rs.planned import PlannedFeatureConfig
+
+    _install_checks(keras.backend.backend())
     stacked = (member.spec for stack in plan.stacks.values() for member in members_of(stack))
     packs = plan.topology.sparsecores_per_core and placement != "default_device"
     if packs and keras.backend.backend() == "jax" and any(spec.sequence for spec in stacked):
@@ -84,6 +121,20 @@ def to_keras_rs_configs(
     for path, spec in zip(view.paths, view.specs, strict=True):
         samples = [plan.global_batch_size, *([spec.max_length] if spec.sequence else [])]
         width = 1 if spec.sequence else spec.max_length
-        shapes = {"input_shape": (*samples, width), "output_shape": (*samples, spec.table.dim)}
-        configs.append(keras_rs.layers.FeatureConfig(path, tables[spec.table.name], **shapes))
+        shapes = (*samples, width), (*samples, spec.table.dim)  # Of the input and the output.
+        fields: Any = path, tables[spec.table.name], *shapes, plan, spec
+        configs.append(PlannedFeatureConfig(*fields))
     return view.structure.unflatten(configs)
+
+
+def _install_checks(backend: str) -> None:
+    if backend == "tensorflow":
+        from tpuinput.keras._keras3.keras_rs import on_tensorflow
+
+        on_tensorflow.install()
+    elif backend == "jax":
+        from tpuinput.keras._keras3.keras_rs import on_jax
+
+        on_jax.install()
+        if importlib.util.find_spec("jax_tpu_embedding"):
+            on_jax.install_for_sparsecores()
