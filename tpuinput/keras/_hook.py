@@ -23,29 +23,38 @@ def plan_for_build(
 ) -> Plan:
     """Checks a layer's input shapes and returns the plan that they imply.
 
-    Call it in `build`, under Keras 3 or tf-keras. A layer sees one core's share of the batch, so
-    the global batch size is the size in `input_shape` times the strategy's cores.
+    Call it in the `build` of your own layer, under Keras 3 or tf-keras. That is the last moment to
+    refuse a model that a TPU could not run. Importing it loads no framework.
 
-    Examples:
-        >>> from tpuinput import FeatureSpec, TableSpec, Topology
-        >>> features = {"user": FeatureSpec(TableSpec("users", 1000, 16))}
-        >>> plan = plan_for_build(features, {"user": (32,)}, strategy=Topology.from_name("v5p-8"))
-        >>> plan.per_core_batch_size, plan.global_batch_size
-        (32, 128)
+    It takes each shape to be one core's, so the global batch size is the size in `input_shape`
+    times the strategy's cores. Under 8 replicas, tf-keras turns `Input(batch_size=32)` into 4 rows
+    a core. Keras 3 does not divide, so write `Input(batch_size=4)` there.
 
     Args:
         features: Any nest of `FeatureSpec`.
         input_shape: What Keras passed to `build`: one shape for each feature, in the structure of
             `features`.
-        strategy: A `tf.distribute.Strategy`, or a `Topology` in its place. By default it is the
-            strategy in scope, or one core where there is none.
-        per_core_batch_size: The rows of one core, for when no shape gives them. It is checked
-            against the shapes that do.
+        strategy: A `tf.distribute.Strategy`. By default it is the strategy in scope, or one core
+            where there is none. Pass a `Topology` to check shapes for a TPU from a laptop.
+        per_core_batch_size: The rows of one core, for when no shape gives them: all features are
+            sparse, or the `Input`s have no `batch_size`. It is checked against the shapes that do.
+
+    Returns:
+        A `Plan` of the features, with that topology and batch size, and with no limits.
 
     Raises:
-        ShapeError: The shapes do not follow `features`, differ in rows, give no batch size, break
-            their specs, or do not divide over the SparseCores.
-        SpecError: The features or the strategy cannot be served.
+        ShapeError: A feature is missing or extra; the shapes give two batch sizes, or none; a rank
+            is not 1 or 2; a width is over `max_length` and no rule can shorten it; or the batch
+            does not divide over a core's SparseCores.
+        SpecError: `features` is not a nest of `FeatureSpec`, or the strategy is not supported.
+
+    Example:
+        >>> from tpuinput import FeatureSpec, TableSpec, Topology
+        >>> from tpuinput.keras import plan_for_build
+        >>> features = {"user": FeatureSpec(TableSpec("users", 1000, 16))}
+        >>> plan = plan_for_build(features, {"user": (32,)}, strategy=Topology.from_name("v5p-8"))
+        >>> plan.per_core_batch_size, plan.global_batch_size
+        (32, 128)
     """
     structure, specs = flatten_features(features)
     if per_core_batch_size is not None:

@@ -123,14 +123,14 @@ def _partitions(plan: Plan, stack: Stack, packed: Mapping[str, Any]) -> tuple[An
     return line * askers_a_line + partition // per_asker, partition % segment, is_entry
 
 
-def check_same_stacks(packed_with: Plan, own: Plan) -> None:
+def check_same_stacks(packed_with: Plan, layer_plan: Plan) -> None:
     """Refuses buffers for other tables. The slice, the batch size and the limits may differ."""
 
     def tables_of(plan: Plan) -> Any:
         stacks = {name: stack.tables for name, stack in plan.stacks.items()}
         return view_of(plan).paths, view_of(plan).specs, stacks
 
-    if tables_of(packed_with) != tables_of(own):
+    if tables_of(packed_with) != tables_of(layer_plan):
         raise SpecError(
             "The batch was packed for other features or stacks than the layer's. Give the feed "
             "and the layer the same plan."

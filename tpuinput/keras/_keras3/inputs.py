@@ -197,7 +197,7 @@ def check_fits_backend(data: Any) -> None:
 
 
 def too_wide(value: Any) -> str:
-    """Returns the words for an integer that JAX cannot hold."""
+    """Returns the error message for an integer that JAX cannot hold."""
     return (
         f"The input holds {value}, and JAX would keep only its lowest 32 bits. Clean the ids "
         "first, with tpuinput.to_ids or tpuinput.tf.clean; or set JAX_ENABLE_X64=1."

@@ -64,9 +64,9 @@ def follow_model(settings: Settings, optimizer: keras.Optimizer | None) -> None:
     A table that shared the model's last optimizer also takes one that differs only in its rate.
     """
     last = _followed.get(settings)
-    for name, own in settings.optimizers.items():
-        ignored = ["learning_rate"] if own is last else []
-        if _are_alike(own, optimizer, *ignored):
+    for name, current in settings.optimizers.items():
+        ignored = ["learning_rate"] if current is last else []
+        if _are_alike(current, optimizer, *ignored):
             settings.optimizers[name] = _followed[settings] = optimizer
 
 

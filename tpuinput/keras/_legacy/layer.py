@@ -30,32 +30,117 @@ from tpuinput.tf._sparsecore.stacks import EmbeddingConfig
 
 @tf_keras.utils.register_keras_serializable(package="tpuinput")
 class TPUEmbedding(TableHolder):
-    """Looks up features: in a TPU's embedding hardware where there is some, else with a gather.
+    """An embedding layer for tf-keras, which uses a TPU's embedding hardware where there is some.
 
-    It is a tf-keras layer, so set `TF_USE_LEGACY_KERAS=1` before TensorFlow is imported. Create it
-    in the strategy's scope. On every device it holds training and evaluation to one static batch
-    size, as a TPU does.
+    Set `TF_USE_LEGACY_KERAS=1` before TensorFlow is imported, and `tpuinput.keras.TPUEmbedding` is
+    this class. Create it in the strategy's scope. It wraps the layer of TensorFlow Recommenders,
+    and runs on any TPU under `TPUStrategy`. It refuses to be used inside a Keras 3 model, which
+    could not see its variables.
+
+    | Device | Lookup | Input |
+    |---|---|---|
+    | CPU, GPU | A gather | Any. XLA needs `clean(dense=True)` and `cleaned=True`. |
+    | A TPU with no embedding hardware | A gather from each core's copy | From `clean` |
+    | The older embedding engine | TensorFlow's `TPUEmbedding` | From `clean`, not dense |
+    | SparseCores | TensorFlow's `TPUEmbeddingV2` | From `clean`, not dense; or packed |
+
+    Here `clean` is `tpuinput.tf.clean`. On a TPU with no embedding hardware, ragged and sparse
+    features need a `max_length`, since shapes there are static.
+
+    **Results and masks.** Each feature gives `[batch, dim]`. A sequence feature gives
+    `[batch, max_length, dim]` with a Keras mask, so a recurrent layer stops at each row's end.
+    Three results differ from those of Recommenders' layer on a CPU:
+
+    - Dense ids of `[batch, k]` are combined into `[batch, dim]`. For `[batch, k, dim]`, set
+      `sequence=True`.
+    - A weight of 0 or less counts as it is. That layer drops such ids from sparse input.
+    - An id outside its table, or a row over `max_length`, is an error unless the spec has a rule.
+
+    **Batch sizes.** On every device, training and evaluation must keep to one batch size, so a
+    short last batch fails on a laptop as it would on a TPU. These take any size:
+
+    - `layer(ids, serving=True)`, a SavedModel, and `Model.predict`;
+    - a function traced for `[None]`, unless you gave the layer a `per_core_batch_size`;
+    - off a TPU, an eager call with no tape, if the layer has a plan or was loaded.
+
+    **Feeding a model.** `fit`, `evaluate` and `predict` take the batches of
+    `tpuinput.tf.read_dataset`, with or without `tpuinput.tf.distribute`, under the rules that the
+    Keras 3 layer gives for labels and padded rows. A `BatchNormalization` still counts padded rows
+    if it has several axes, a `virtual_batch_size`, or the fused kernel for images.
+
+    **Packed input.** Give `distribute` and the layer the same `plan`, and the input pipeline packs
+    the ids. Other devices look the same buffers up with TensorFlow ops, so a laptop fails on a
+    batch that would pass a limit on the TPU.
+
+    - Packing cleans the ids, so `clean` can go. If it stays, pass `cleaned=True` to both.
+    - Each feature's place in a step holds the replica's buffers, so a model that needs the ids too
+      must keep a copy under another key. Weights go in the dataset, as `(ids, weights)`.
+    - On a TPU the plan must be for that slice. Elsewhere each replica stands for an equal number
+      of the plan's cores, so one CPU can stand for a pod.
+    - The tables of a stack need one optimizer.
+    - The layer still takes plain ids, except on SparseCores with replicated tables.
+
+    **Saving.** The layer works with `get_config`, `tf.train.Checkpoint`, `.keras` files,
+    `save_weights` and SavedModel, and shared tables stay shared. Import `TPUEmbedding` before
+    `load_model`. A model loads only in the Keras that saved it. A checkpoint or file that lacks
+    one of the layer's tables is refused; to add or grow a table, use `warm_start`.
+
+    - **`.keras` and `.weights.h5` files** hold the tables by id, so they move between CPUs and
+      SparseCores, and between slices. Between SparseCores and other devices, the optimizers start
+      afresh. On another slice a loaded layer warns and keeps its old limits, which every batch is
+      still checked against. The older embedding engine cannot give its tables to such files or to
+      `get_weights`, so use a checkpoint there.
+    - **A TensorFlow checkpoint** moves between CPUs, GPUs and SparseCores, slices and stackings,
+      with the optimizer's state. It may also be one of Recommenders' own layer, with the same table
+      names. Where the layout differs, the layer reads one stack at a time into this host's memory,
+      and TensorFlow counts those values as unused, so call `expect_partial()`. Off SparseCores, the
+      state goes to the `legacy` optimizer that the layer was given. To move from SparseCores to
+      the older embedding engine, restore and save on a CPU first.
+
+    **Export.** A saved or exported model takes plain ids, even if it was trained on buffers. Where
+    those were ragged, `model.export` takes dense ids too. A subclassed model that is loaded from a
+    SavedModel takes only such requests; to train it again, save it as `.keras`. Tables in embedding
+    hardware cannot be exported. Load a `.keras` file outside the TPU strategy, or build the model
+    there and restore a checkpoint. Leave `cleaned` off, and the SavedModel cleans its own input.
 
     Args:
-        features: Any nest of `FeatureSpec`.
+        features: Any nest of `FeatureSpec`. With a plan, pass `plan.features`.
         optimizer: What the embedding hardware updates the tables with: SGD, Adagrad, Adam or Ftrl
             from `tf.keras.optimizers.legacy` or `tf.tpu.experimental.embedding`, AdagradMomentum
             from the latter, a name such as `"adagrad"`, or a dict of them by table name. Without
-            such hardware the tables are trainable variables, which the model's optimizer updates;
-            it may then be None.
-        plan: The plan that `tpuinput.tf.distribute` packs with. The layer then takes its buffers:
-            SparseCores read them, and other devices look them up with TensorFlow ops.
+            such hardware the model's optimizer updates the tables, so pass the same one to both.
+            It may be None for a layer that never runs on such hardware.
+        plan: The plan that `tpuinput.tf.distribute` packs with. The layer then has its stacks and
+            limits, and takes its buffers.
         per_core_batch_size: The rows of one core, for when the input's shapes do not give them.
         cleaned: Whether the input has been through `tpuinput.tf.clean`. Otherwise the layer
-            applies the specs' rules itself, which it cannot do on a TPU or under XLA.
+            applies the specs' rules itself. It cannot under XLA, or on a TPU, where it refuses a
+            spec whose rules change ids.
         initializer: A Keras initializer, its name, or a dict of them by table name. The default is
-            a truncated normal with a standard deviation of `1 / sqrt(dim)`.
+            a truncated normal with a standard deviation of `1 / sqrt(dim)`. On SparseCores, this
+            host computes the values that a CPU would get, one stack at a time. An initializer that
+            takes `shard_info` is left to TensorFlow.
         limits: `{table name: Limits}` for SparseCores with no `plan`, fitted without stacking.
-            They turn TensorFlow's table stacking off.
+            They turn TensorFlow's table stacking off, and size its buffers. With neither `plan` nor
+            `limits`, TensorFlow allows 256 ids a partition, and a step on the TPU fails with more.
         pipeline_execution_with_tensor_core: Whether a TPU overlaps lookups with the dense step,
-            which makes them one step old.
-        sparse_core_embedding_config: TensorFlow's `SparseCoreEmbeddingConfig`.
-        **kwargs: The arguments of any layer, such as `name`.
+            which makes the vectors one step old.
+        sparse_core_embedding_config: TensorFlow's `SparseCoreEmbeddingConfig`, which is passed on.
+        **kwargs: The arguments of any Keras layer, such as `name`.
+
+    Raises:
+        SpecError: A TPU cannot apply the optimizer, the plan is for other features or has no
+            limits, or both `plan` and `limits` are given.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tpuinput import FeatureSpec, TableSpec
+        >>> from tpuinput.keras import TPUEmbedding
+        >>> movies = TableSpec("movies", vocabulary_size=4, dim=2, combiner="sum")
+        >>> layer = TPUEmbedding({"liked": FeatureSpec(movies)}, "adagrad", initializer="ones")
+        >>> vectors = layer({"liked": tf.ragged.constant([[1, 2, 3], []])})
+        >>> vectors["liked"].numpy().tolist()
+        [[3.0, 3.0], [0.0, 0.0]]
     """
 
     __module__ = "tpuinput.keras"  # Saved models record it.
@@ -151,6 +236,17 @@ class TPUEmbedding(TableHolder):
                 out has weights of 1.
             serving: Whether to take any batch size, and some of the features alone. A SavedModel
                 always does.
+
+        Returns:
+            The vectors, in the structure of the features.
+
+        Example:
+            >>> from tpuinput import FeatureSpec, TableSpec
+            >>> from tpuinput.keras import TPUEmbedding
+            >>> spec = FeatureSpec(TableSpec("movies", 9, 4), sequence=True, max_length=3)
+            >>> layer = TPUEmbedding({"seen": spec, "liked": spec}, None)
+            >>> layer({"seen": [[1, 2], [3]]}, serving=True)["seen"].shape.as_list()
+            [2, 3, 4]
         """
         return self._call(inputs, weights, serving)
 
@@ -200,8 +296,26 @@ class TPUEmbedding(TableHolder):
     def use_of_limits(self, inputs: Any) -> dict[str, tf.Tensor]:
         """Returns for each stack the largest share of any limit that a replica's step needed.
 
-        Above 1, the step was split or lost ids. On a TPU, call it outside `strategy.run`. For input
-        that is not packed, the result is empty.
+        Log it to see the data drift towards the limits. On a TPU, call it outside `strategy.run`.
+
+        Args:
+            inputs: One replica's packed features, from `tpuinput.tf.distribute` with a plan.
+
+        Returns:
+            `{stack name: share}`. Above 1, the step was split into minibatches or lost ids, as the
+            plan's `on_overflow` allows. For input that is not packed, the dict is empty.
+
+        Example:
+            >>> import tensorflow as tf
+            >>> import tpuinput.tf
+            >>> from tpuinput import FeatureSpec, Limits, Plan, TableSpec, Topology
+            >>> from tpuinput.keras import TPUEmbedding
+            >>> features, limits = {"user": FeatureSpec(TableSpec("t", 64, 8))}, {"t": Limits(8, 8)}
+            >>> plan = Plan(features, Topology(1, 1, 2), global_batch_size=8, limits=limits)
+            >>> data = tf.data.Dataset.from_tensors({"user": tf.range(8) * 2})
+            >>> (step,) = tpuinput.tf.distribute(data, None, global_batch_size=8, plan=plan)
+            >>> float(TPUEmbedding(features, None, plan=plan).use_of_limits(step)["t"])
+            0.5
         """
         given = self._given(*_inputs.unpaired(inputs, self._settings), False)
         if not are_packed(given):

@@ -56,8 +56,8 @@ def _on_this_slice(arguments: dict[str, Any]) -> dict[str, Any]:
         warnings.warn(f"{saved_for} It now has no plan, and takes plain ids.", stacklevel=2)
         return arguments | {"plan": None, "per_core_batch_size": rows}
     warnings.warn(
-        f"{saved_for} Its plan is now for this slice, with limits that were not fitted here. To "
-        "fit them, build the model with a new plan, and call load_weights.",
+        f"{saved_for} Its plan is now for this slice, with limits that were not fitted here, so a "
+        "batch may pass them. To fit them, build the model with a new plan, and call load_weights.",
         stacklevel=2,
     )
     size = round_up(rows, count) * found.num_cores

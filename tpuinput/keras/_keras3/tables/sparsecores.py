@@ -86,7 +86,7 @@ class StackedTables:
     """The stacks of a plan, laid out for the devices that there are, whatever slice it was for.
 
     Attributes:
-        places: Where each stacked table lies.
+        places: Each stacked table's position in its stack.
         arrays: `{stack: {"table" or a slot's name: variable}}`.
         variables: All of them, for the layer to track.
     """
@@ -178,7 +178,7 @@ class StackedTables:
                 variable.assign(self._filled(value, variable.shape))
 
     def update_rates(self) -> None:
-        """Takes up the learning rates that a callback has set."""
+        """Applies the learning rates that a callback has set."""
         self._rates.assign(self._current_rates())
 
     def _current_rates(self, *_: Any, **__: Any) -> Array:
@@ -244,7 +244,7 @@ class StackedTables:
 
 def _for_slice(plan: Plan, topology: Topology) -> Plan:
     stacking = {name: [table.name for table in stack.tables] for name, stack in plan.stacks.items()}
-    size = num_sparsecores(topology)  # Where a table lies depends on no batch size and no limit.
+    size = num_sparsecores(topology)  # A table's position depends on no batch size and no limit.
     return dataclasses.replace(
         plan, topology=topology, global_batch_size=size, limits={}, stacking=stacking
     )

@@ -103,7 +103,7 @@ class TableUpdates:
         self._gathered_in = count if isinstance(count, jax.core.Tracer) else None
 
     def check_has_updated(self) -> None:
-        """Refuses to go on unless the SparseCores have had the gradient of every lookup."""
+        """Raises unless the SparseCores have had the gradient of every lookup."""
         updated, gathered = self._updated_in, self._gathered_in
         self._updated_in = self._gathered_in = None
         if updated is None or updated is gathered:

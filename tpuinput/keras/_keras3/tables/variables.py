@@ -1,4 +1,4 @@
-"""What a table's variable has, wherever it lies."""
+"""The name and the initializer of a table's variable, on any device."""
 
 from typing import Any
 from urllib.parse import quote

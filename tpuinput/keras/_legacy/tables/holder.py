@@ -63,7 +63,19 @@ class TableHolder(Layer):
 
     @property
     def plan(self) -> Plan:
-        """The plan that the layer was given, or else the one that `build` found."""
+        """The plan that the layer was given, or else the one that `build` found.
+
+        Raises:
+            SpecError: The layer was given no plan, and is not built.
+
+        Example:
+            >>> from tpuinput import FeatureSpec, TableSpec
+            >>> from tpuinput.keras import TPUEmbedding
+            >>> layer = TPUEmbedding(FeatureSpec(TableSpec("user", 3, 2)), None, initializer="ones")
+            >>> layer.build((4,))
+            >>> layer.plan.per_core_batch_size
+            4
+        """
         return self._settings.plan or self._built_plan()
 
     def _built_plan(self) -> Plan:
@@ -73,7 +85,19 @@ class TableHolder(Layer):
 
     @property
     def embedding_tables(self) -> dict[str, tf.Variable]:
-        """The variables by table name. On SparseCores a stack is one, padded and sharded."""
+        """The tables' variables by name. On SparseCores each stack is one, padded and sharded.
+
+        Raises:
+            SpecError: The layer is not built.
+
+        Example:
+            >>> from tpuinput import FeatureSpec, TableSpec
+            >>> from tpuinput.keras import TPUEmbedding
+            >>> layer = TPUEmbedding(FeatureSpec(TableSpec("user", 3, 2)), None, initializer="ones")
+            >>> layer.build((4,))
+            >>> layer.embedding_tables["user"].shape.as_list()
+            [3, 2]
+        """
         self._built_plan()
         tables = self._embedding.embedding_tables
         return {getattr(table, "name", table): variable for table, variable in tables.items()}
@@ -88,7 +112,11 @@ class TableHolder(Layer):
         return self._hardware in (Hardware.V1, Hardware.V2)
 
     def build(self, input_shape: Any) -> None:
-        """Checks the shapes, finds the plan, and creates the tables."""
+        """Checks the shapes, finds the plan, and creates the tables. The first call does it too.
+
+        Args:
+            input_shape: One core's shape of each feature, in the structure of the features.
+        """
         with self._scope():
             rows = self._known_size()
             plan = plan_for_build(self._settings.features, input_shape, per_core_batch_size=rows)
