@@ -144,8 +144,8 @@ def _with_stacks_of_plan(method: _Method, layer: Any, configs: Any, stacking: An
         groups = (tuple(t.name for t in stack.tables if t.name in here) for stack in stacks)
         stacking = list(dict.fromkeys(groups))
     if planned and not isinstance(stacking, str | None):  # keras-rs silently ignores all but lists.
-        groups = stacking.values() if isinstance(stacking, Mapping) else stacking
-        stacking = [group if isinstance(group, str) else list(group) for group in groups]
+        given = stacking.values() if isinstance(stacking, Mapping) else stacking
+        stacking = [group if isinstance(group, str) else list(group) for group in given]
     method(layer, configs, stacking)
 
 

@@ -79,7 +79,8 @@ class StoredTables:
             if table not in tables:
                 return None
             if (layout := self.layouts.get(table)) is None:
-                return self._read(self._node(table, slot))
+                whole: Array | None = self._read(self._node(table, slot))
+                return whole
             if (stack := stack_of(layout.stacked_table_name, slot)) is None:
                 return None
             by_owner: Array = stack.reshape(layout.num_sparse_cores, -1, stack.shape[1])
