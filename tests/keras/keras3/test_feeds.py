@@ -274,6 +274,16 @@ def test_class_weights_for_tf_data_need_the_label_beside_the_batch(folder):
 
 
 @runs_under("tf_keras", "jax")
+def test_fit_refuses_labels_from_another_shuffle(folder):
+    import tensorflow as tf
+
+    _, case = case_of(folder, "functional", "plain")
+    rows = case.data(tf_data=True, shuffle=True)
+    with pytest.raises(SpecError, match="Two branches of a zip"):
+        case.model().fit(tf.data.Dataset.zip(rows, rows.map(lambda batch: batch["label"])))
+
+
+@runs_under("tf_keras", "jax")
 def test_a_mask_of_the_users_own_is_no_padding(folder):
     models, _ = case_of(folder)
     feature = tpuinput.FeatureSpec(tpuinput.TableSpec("t", 9, 2))

@@ -64,3 +64,16 @@ def test_a_model_of_prepared_data_scores_raw_rows(run, train):
     prepared = train("prepared/config.toml", *flags, "--predict=prepared/data")
     raw = train("job.toml", *flags, "--predict=rows.csv")
     assert sorted(raw.splitlines()) == sorted(prepared.splitlines()) and raw.count("\n") == 4
+
+
+def test_a_misspelled_where_value_gets_a_warning(train, tmp_path, capfd):
+    (tmp_path / "log.csv").write_text("user,film,at,kind,y\n1,2,2024-05-06,like,1\n")
+    (tmp_path / "job.toml").write_text("""
+        global_batch_size = 4
+        data = { label = "y", time = "at" }
+        histories.seen = { by = "user", length = 2, where = { kind = ["like", "Buy"] } }
+        tables.films = { vocabulary_size = 8, dim = 2 }
+        features.past = { table = "films", column = "seen.film" }
+    """)
+    train(str(tmp_path / "job.toml"), str(tmp_path / "log.csv"), "--framework=jax", "--epochs=1")
+    assert """lists 'Buy' for column "kind\"""" in capfd.readouterr().err

@@ -12,6 +12,7 @@ from tpuinput._analysis.scale import scale_advice
 from tpuinput._analysis.unknown import unused_first_token
 from tpuinput._config.model import (
     dense_widths,
+    histories_of,
     is_prepared_log,
     joins_of,
     sources_of,
@@ -70,7 +71,8 @@ def with_first_rows(job: Job) -> Job:
 
 
 def warn_of_doubts(config: Config, files: Sequence[str]) -> None:
-    if joins_of(config) or any(source.time_unit for source in sources_of(config)):
+    has_time_unit = any(source.time_unit for source in sources_of(config))
+    if joins_of(config) or histories_of(config) or has_time_unit:
         for doubt in doubts_about(Corpus(config, files)):
             tell(f"warning: {doubt}")
 

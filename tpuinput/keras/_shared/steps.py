@@ -185,8 +185,13 @@ def _checked_fit(method: Callable[..., Any], *arguments: Any, **keywords: Any) -
     given = inspect.signature(method).bind(*arguments, **keywords).arguments
     data: Any = given.get("x")
     if hasattr(data, "element_spec"):
-        from tpuinput.tf._passes import has_shorter_first_pass
+        import tensorflow as tf
 
+        from tpuinput.tf._passes import has_shorter_first_pass
+        from tpuinput.tf._reshuffled import refuse_zipped_passes
+
+        if isinstance(data, tf.data.Dataset):
+            refuse_zipped_passes(data)
         if given.get("class_weight") and is_batch(data.element_spec):
             raise SpecError(
                 "Keras cannot find the classes in these batches. Map the dataset to "
