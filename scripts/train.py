@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Is `tpuinput train`. Example: `scripts/train.py configs/movielens.toml ratings.csv`."""
+"""Runs `tpuinput train`. Example: `scripts/train.py configs/movielens.toml ratings.csv`."""
 
 import sys
 
