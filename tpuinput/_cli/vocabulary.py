@@ -42,7 +42,7 @@ def define_flags(options: flags.FlagValues) -> None:
     )
     what = (
         "Keeps every existing id and adds the new values after them, so that a trained table stays "
-        "valid. It adds to the old counts, so give it only new data files."
+        "valid. It is safe to repeat, since rows that it has already counted are skipped."
     )
     flags.DEFINE_bool("extend", False, what, options)
     what = "Replaces existing vocabulary files. The ids change, so old checkpoints no longer match."
