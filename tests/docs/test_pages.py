@@ -89,6 +89,7 @@ def test_the_keras_guide_learns_movielens_and_scores_alike_with_no_emulator(data
 
     assert float(re.findall(r"val_rmse: ([\d.]+)", run("train.py"))[-1]) < 0.92
     run("score.py")
+    run("export.py")
 
 
 @pytest.mark.large

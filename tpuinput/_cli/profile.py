@@ -180,12 +180,14 @@ def _summary(result: dict[str, Any]) -> list[str]:
         f"Packed {read} for {result['tpu']}, as {count_of(result['packed_batches'], 'batch')} of "
         f"{result['per_host_batch_size']:,} a host. For data like this, the chance of an overflow "
         f"in {count_of(result['steps'], 'step')} is under 1%, in file order or under any shuffle. "
-        f"The limits have {result['headroom']:.0%} headroom beyond that."
+        f"The limits have {result['headroom']:.0%} headroom beyond that. "
+        '"in order" and "shuffled" are the ids/unique ids that a partition needs in each order.'
     ]
     if batches := result["held_out"]["batches"]:
         lines.append(
-            f"In file order only, {result['held_out']['overflowing_batches']:,} of "
-            f"{count_of(batches, 'held-out batch')} needed more than the others with that headroom."
+            f"As a test of how even the files are, {count_of(batches, 'batch')} were compared with "
+            f"the rest: {result['held_out']['overflowing_batches']:,} needed more than the rest "
+            "plus that headroom."
         )
     return lines
 

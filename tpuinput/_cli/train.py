@@ -70,8 +70,8 @@ _FLAG_HELP = {
     "all the files.",
     "order_by": "A column that comes from folder names, such as day for day=7/, or several between "
     "commas. Each epoch takes its values in order, and a finished run continues with new files.",
-    "steps_per_call": "The steps between two reports of progress. A TPU runs them without "
-    "returning to Python, for up to two seconds at a time.",
+    "steps_per_call": "The steps between two updates of the progress bar and of TensorBoard. A "
+    "TPU runs them without returning to Python, for up to two seconds at a time.",
     "task": "binary, regression, or auto, which makes a label binary if its first 4096 values are "
     "all 0 or 1. Default: the checkpoint's, or else auto.",
     "hidden_units": "The widths of the built-in model's dense layers, between commas. Default: the "

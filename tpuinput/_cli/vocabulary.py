@@ -73,7 +73,7 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
         )
         for name, table in tables.items()
     ]
-    headings = ("table", "values", "added", "unknown", "skew", "held out: unknown", "skew")
+    headings = ("table", "values", "added", "unknown", "skew", "new data: unknown", "skew")
     output.show_table(output.Table("Vocabularies", headings, rows))
     balance = "No TPU with SparseCores is named, so the commonest values come first."
     if shards := result["sparsecores"]:
@@ -84,7 +84,8 @@ def run(options: flags.FlagValues, path: str, *files: str) -> int:
     output.show_text()
     output.show_text(
         f"Counted {count_of(result['rows'], 'row')}.{output.skipped_rows(result)} {balance} The "
-        f"held-out figures are for one row in {HOLD_OUT_EVERY}, under a vocabulary of the others."
+        f"figures for new data are estimates: they test one row in {HOLD_OUT_EVERY} against a "
+        "vocabulary of the other rows."
     )
     for name, table in tables.items():
         share = max(table["unknown_share"] or 0, table["held_out"]["unknown_share"] or 0)

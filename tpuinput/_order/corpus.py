@@ -133,7 +133,9 @@ class Corpus:
             self._prepared = PreparedRows(config)
             after_fork(self._prepared, PreparedRows.renew_locks)
         elif histories_of(config):
-            others = [] if history_files is None else list_files(history_files, filesystem, hold)
+            others = []
+            if history_files is not None:  # `HeldLog` takes each one's events once.
+                others = list_files(history_files, filesystem, hold, warns_of_repeats=False)
             self._config = cache(partial(_with_first_shapes, config, [*others, *self.files]))
             threads = self.num_threads
             self._log = HeldLog(

@@ -42,7 +42,11 @@ def _is_table(value: Files) -> TypeGuard[ArrowStream]:
 
 
 def list_files(
-    files: Files, filesystem: fs.FileSystem | None, hold: Callable[[ArrowStream], File]
+    files: Files,
+    filesystem: fs.FileSystem | None,
+    hold: Callable[[ArrowStream], File],
+    *,
+    warns_of_repeats: bool = True,
 ) -> list[File]:
     """Returns the files in the order given, with those of each glob and folder sorted.
 
@@ -74,7 +78,8 @@ def list_files(
     if not found:
         raise SpecError("files is empty. Pass at least one path.")
     first: dict[File, File] = {}
-    if again := [file.name for file in found if first.setdefault(file, file) is not file]:
+    again = [file.name for file in found if first.setdefault(file, file) is not file]
+    if again and warns_of_repeats:
         warnings.warn(
             f"files lists {quoted(dict.fromkeys(again), most=3)} more than once, so its rows are "
             "read as often. If you did not intend that, list each file once.",

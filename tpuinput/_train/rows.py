@@ -119,7 +119,8 @@ class RowSelection:
                 folder = "<this --model_dir>"
             raise SpecError(
                 f"The checkpoint's epoch cannot resume. {error} To start one from the trained "
-                f"weights, pass --warm_start={folder} and a new --model_dir."
+                f"weights, pass --warm_start={folder} and a new --model_dir. That trains on every "
+                "file that you give it, so leave out those that must not be repeated."
             ) from None
 
     def counted(self, batch: Mapping[str, Any]) -> Array:

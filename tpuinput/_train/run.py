@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpuinput import BatchError, Error, SpecError
+from tpuinput._analysis.words import count_of
 from tpuinput._config.model import histories_of
 from tpuinput._console import step_progress, tell
 from tpuinput._order.corpus import Corpus
@@ -93,6 +94,7 @@ class _TrainingRun:
             backend.job = leaks.with_holdout_of(job, found.record, warm=warm, quiet=not self.chief)
         self.record = compatibility.record_of(backend.job)
         self._from_scratch = not found
+        self._rows = 0  # Trained on by all hosts, and not yet reported.
         self._saved: str | None = None  # The checkpoint that has the weights as they are now.
         grows = bool(found and compatibility.has_grown(found.record, backend.job))
         if found and not warm:
@@ -146,6 +148,7 @@ class _TrainingRun:
                 f"over these files, set --epochs={self.record.epoch + 1}."
             )
             return None
+        leaks.check_keeps_order(self.job, self.record)
         if self.options.model_dir:
             drafts.check_writable_in(Place.of(self.options.model_dir))
         self.tell(
@@ -212,10 +215,17 @@ class _TrainingRun:
                     if self.record.epoch > epoch or self.record.step % interval == 0:
                         self._save(scalars)
                 self._between_steps(steps, scalars)
+        self._report_rows()
         if steps.skipped:
             rows_word = "row" if steps.skipped == 1 else "rows"
             span = f"the last {steps.total - first:,} steps of " * bool(first)
             self.tell(f"skipped {steps.skipped:,} bad {rows_word} in {span}epoch {epoch + 1}")
+
+    def _report_rows(self) -> None:
+        if self._rows:
+            last = f", from files up to {period}" if (period := self.record.last_period) else ""
+            self.tell(f"trained on {count_of(self._rows, 'row')}{last}")
+        self._rows = 0
 
     def _train_steps(self, steps: Pass, scalars: Scalars) -> float | None:
         """Trains up to the next report or checkpoint. Returns the loss, if it took any step."""
@@ -239,6 +249,7 @@ class _TrainingRun:
         if self.job.config.data.skips_bad_rows:
             figures["input/bad_rows"] = int(totals["skipped"])
         scalars.add(step + count, figures | {f"limits/{name}": use[name] for name in use})
+        self._rows += int(totals["rows"])
         ended, self._saved = steps.done == steps.total, None
         self.record = dataclasses.replace(
             self.record,
@@ -286,4 +297,5 @@ class _TrainingRun:
             folder = shown(self.options.model_dir or "")
             saved = f'It is saved in "{folder}", and the same command resumes.'
             outcome = saved if step else "There is nothing to save."
+        self._report_rows()
         raise StoppedError(f"stopped by SIGTERM at step {step}. {outcome}")

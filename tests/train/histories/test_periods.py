@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import warnings
 
 import pytest
 
@@ -134,6 +135,22 @@ def test_a_run_that_held_nothing_out_must_wait_for_a_new_period(train, trained_t
     assert train(*job, LAST, *flags)["label_mean"] == 4
 
 
+def test_scoring_a_daily_run_never_trains_it_on_mixed_days(train, taken, tmp_path, capfd):
+    config, log, order = by_period(tmp_path, "raw", DAYS[:3])
+    flags = [*JAX, f"--model_dir={tmp_path}/run"]
+    train(config, log, order, *flags, LAST)
+    assert "trained on 48 rows, from files up to day=9\n" in capfd.readouterr().err
+    assert_taken(taken, (8, 9), (10,))
+
+    flags += ["--epochs=3", f"--predict={log}/day=10", f"--predictions={tmp_path}/scores.csv"]
+    with pytest.raises(tpuinput.SpecError, match="trained with --order_by=day.*add --eval_only"):
+        train(config, log, *flags)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert train(config, log, *flags, "--eval_only")["step"] == 4
+    assert not taken["trained"]
+    assert len((tmp_path / "scores.csv").read_text().splitlines()) == 1 + 24
+
+
 def test_a_checkpoint_that_knows_no_period_needs_the_users_word(train, tmp_path):
     from tests.train.test_checkpoints import RELEASED
 
@@ -153,7 +170,7 @@ def test_periods_of_another_length_do_not_pass_for_later_ones(train, tmp_path):
     train(*by_period(tmp_path, "prepared"), *JAX, f"--model_dir={tmp_path}/run")
     tpuinput.prepare(tmp_path / "job.toml", tmp_path / "log", tmp_path / "h", period="1h", steps=10)
     job = [tmp_path / "h/config.toml", tmp_path / "h/data", "--order_by=period", *JAX, LAST]
-    with pytest.raises(tpuinput.SpecError, match="does not record where its files end"):
+    with pytest.raises(tpuinput.SpecError, match="does not record which of these periods"):
         train(*job, f"--warm_start={tmp_path}/run")
 
 

@@ -52,8 +52,8 @@ class JoinTally:
     def advice(self, rows: str = "the rows") -> list[str]:
         return [
             f"{percent(share)} of {rows} have no match in [joins.{name}], so its columns are empty "
-            f"there. The first: {row}. Keys must be spelled alike, and the side table starts with "
-            f"{key}."
+            f"there. The first: {row}. Keys must be spelled alike; compare the side table's first "
+            f"key, {key}."
             for name, (row, key) in self._examples.items()
             if (share := self._unmatched[name] / self._rows) >= _NOTABLE_SHARE
         ]

@@ -129,6 +129,10 @@ def _spec_of_history(
     event: FeatureSource, section: dict[str, Any], history: History
 ) -> FeatureSpec:
     given = {key: section[key] for key in _ROW_KEYS if key in section}
+    # A served model needs it to pad rows of plain ids. One inside the table would also remove the
+    # id 0 that holds an empty event's place.
+    if not feature_sections.pads_inside_table(event.spec):
+        given["padding_id"] = event.spec.padding_id
     if not given.get("sequence"):
         latest: dict[str, Any] = {"truncate": "keep_last"} if "max_length" in given else {}
         return FeatureSpec(event.spec.table, **(latest | given))

@@ -43,7 +43,7 @@ def last_period_of(job: Job, saved: RunRecord, *, warm: bool) -> PeriodName | No
         return last_period(job.time_split.training, options.order_by)
     if then is None or not is_known:
         problem = (
-            "It does not record where its files end among these periods. If it was trained on none "
+            "It does not record which of these periods it has seen. If it was trained on none "
             f"from {held_out[0]} on, pass --trained_on=other_rows. Otherwise use a new --model_dir."
         )
     elif (unseen := sum(one.key > then.key for one in held_out)) == len(held_out):
@@ -56,6 +56,20 @@ def last_period_of(job: Job, saved: RunRecord, *, warm: bool) -> PeriodName | No
     raise SpecError(
         f"--holdout_periods could score rows that the checkpoint was trained on. {problem}"
     )
+
+
+def check_keeps_order(job: Job, saved: RunRecord) -> None:
+    """Refuses to train on all periods at once in a run that has taken them in order.
+
+    That would train on the held-out period, and repeat the earlier ones.
+    """
+    if saved.step and saved.last_period and not job.options.order_by:
+        raise SpecError(
+            f"The checkpoint was trained with --order_by={','.join(saved.last_period.columns)}, "
+            "and this command would train it on all the files again, mixed. To only evaluate, "
+            "score or export, add --eval_only. To train on new periods, pass that --order_by. To "
+            "mix the files, pass --warm_start and a new --model_dir."
+        )
 
 
 def with_holdout_of(job: Job, saved: RunRecord, *, warm: bool, quiet: bool) -> Job:

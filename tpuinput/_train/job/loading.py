@@ -97,6 +97,8 @@ def _checked_for_tpu(job: Job) -> Job:
         if job.hardware == "UNSUPPORTED":
             job = _with_static_widths(job)
     for finding in findings:
+        if finding.warning and not job.plan.limits:
+            continue  # The trainer fits its own.
         tell(f"{'warning' if finding.warning else 'ok'}: {finding.message}")
     return job
 

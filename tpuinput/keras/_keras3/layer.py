@@ -34,10 +34,9 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
     gives `[batch, dim]`. A sequence feature gives `[batch, max_length, dim]`, with zeros past each
     row's end. Under mixed precision the tables stay float32, and the vectors have the compute type.
 
-    **Masks.** A sequence's vectors carry a Keras mask that follows each row's length. Dense ids
-    with weights show no length, so such a row ends at its last weight that is not 0, unless it
-    comes in one of our batches, which has `"lengths"`. An empty event of a history is a zero
-    vector that is not masked.
+    **Masks.** A sequence's vectors carry a Keras mask that follows each row's length. Our batches
+    give that length under `"lengths"`. In other input, a row of dense ids with weights ends at its
+    last weight that is not 0. An empty event of a history is a zero vector that is not masked.
 
     **Ids that break a rule.** An id outside its table, or a row over `max_length`, raises
     `BatchError` unless the spec has a rule for it. The model keeps its weights. On JAX, `fit`
@@ -123,11 +122,14 @@ class TPUEmbedding(keras.Layer):  # type: ignore[misc]
       host needs the memory for it. For larger tables, use `tpuinput.jax.Save` with a Flax model.
 
     **Export.** `model.export(folder)` writes a SavedModel that takes plain ids, for any number of
-    rows. Each feature's ids are `[rows, width]`: int32 from JAX, int64 from TensorFlow. For a
-    subclassed model that was fed our batches, a request is `{"features": ids}`, with `"dense"` if
-    the config has such columns and `"sequences"` if the model reads them. Where features have
-    weights, `"features"` is the pair `(ids, weights)`. JAX exports for the devices that it runs on,
-    so load a model from a TPU on the kind of machine that will serve, and export there.
+    rows. Each feature's ids are `[rows, width]`, with a width of at least 1. To pad rows of unequal
+    length, give the feature `padding_id=-1` before training, since 0 is a real id. A functional
+    model's ids have the type of its `Input`s, and a subclassed model's are int32 from JAX and int64
+    from TensorFlow. For a subclassed model that was fed our batches, a request is `{"features":
+    ids}`, with `"dense"` if the config has such columns and `"sequences"` if the model reads them.
+    Where features have weights, `"features"` is the pair `(ids, weights)`. JAX exports for the
+    devices that it runs on, so load a model from a TPU on the kind of machine that will serve, and
+    export there.
 
     Args:
         features: Any nest of `FeatureSpec`. With a plan, pass `plan.features`.

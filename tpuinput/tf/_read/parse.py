@@ -65,9 +65,9 @@ def parse(config: Config | PathLike) -> "ParseModule":
         config: A config from `load_config`, or its path.
 
     Returns:
-        A callable `tf.Module`. It returns a dict with `"features"`, `"dense"`, and any `"lengths"`
-        and `"sequences"`, as `read_dataset` has them. The ids are not yet cleaned; the Keras layer
-        does that. It raises `ShapeError` for a missing or misshapen column. It raises
+        A callable `tf.Module`. It returns a dict with `"features"`, `"dense"`, `"mask"`, and any
+        `"lengths"` and `"sequences"`, as `read_dataset` has them, so a Keras model takes it whole.
+        The ids are not yet cleaned; the Keras layer does that. It raises `ShapeError` for a missing or misshapen column. It raises
         `tf.errors.InvalidArgumentError` for a cell that `read` would refuse, including a side
         table's cell that a row matches.
 
@@ -141,7 +141,8 @@ class ParseModule(tf.Module):  # type: ignore[misc]
                 ids, sequences = ids | found.ids, sequences | found.sequences
             widths = (self._width(name, tensors.get(name)) for name in config.data.dense)
             config = model.with_dense_widths(config, config.dense_widths or tuple(widths))
-            others = {"sequences": sequences} if sequences else {}
+            others: dict[str, Any] = {"sequences": sequences} if sequences else {}
+            others["mask"] = tf.ones([size], tf.bool)
             return features.parsed(config, cells, self._lines, known and known[1], ids, **others)
 
     def _columns(
