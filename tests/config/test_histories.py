@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from tpuinput import FeatureSpec, SpecError, TableSpec, load_config
+from tpuinput import FeatureSpec, SpecError, TableSpec, load_config, to_ids
 
 ITEMS = TableSpec("items", 50, 8)
 PARTS = {
@@ -34,18 +34,6 @@ def feature(keys):
         ("max_length = 2", FeatureSpec(ITEMS, max_length=2, truncate="keep_last")),
     ],
 )
-@pytest.mark.parametrize(("given", "kept"), [(-1, [0, 3]), (0, [0, 3, 0])])
-def test_only_a_padding_id_outside_the_table_pads_a_served_history(tmp_path, given, kept):
-    (tmp_path / "job.toml").write_text(f"""
-        data.time = "at"
-        histories.seen = {{ by = "user", length = 3 }}
-        tables.films = {{ vocabulary_size = 8, dim = 8 }}
-        features.past = {{ table="films", column="seen.film", sequence=true, padding_id={given} }}
-    """)
-    spec = tpuinput.load_config(tmp_path / "job.toml").features["past"]
-    assert tpuinput.to_ids(spec, [[0, 3, given]]).tolist() == [kept]
-
-
 def test_the_spec_describes_a_whole_history_of_clean_ids(tmp_path, keys, spec):
     config = loaded(tmp_path, **feature(f'column = "seen.item", {keys}'))
     assert config.features["past"] == spec
@@ -86,3 +74,9 @@ def test_the_spec_describes_a_whole_history_of_clean_ids(tmp_path, keys, spec):
 def test_refusals(tmp_path, changes, message):
     with pytest.raises(SpecError, match=message):
         loaded(tmp_path, **changes)
+
+
+@pytest.mark.parametrize(("given", "kept"), [(-1, [0, 3]), (0, [0, 3, 0])])
+def test_only_a_padding_id_outside_the_table_pads_a_served_history(tmp_path, given, kept):
+    keys = feature(f'column = "seen.item", sequence = true, padding_id = {given}')
+    assert to_ids(loaded(tmp_path, **keys).features["past"], [[0, 3, given]]).tolist() == [kept]

@@ -379,8 +379,8 @@ class Config:
             if self._sources[leaf].is_multivalent and not self._sources[leaf].spec.max_length:
                 raise SpecError(
                     f'feature "{path}" has rows of any length, and a table under replicate_below '
-                    "needs a fixed width. Give it a max_length, with truncate if a row or a request "
-                    "may be longer; or lower replicate_below.",
+                    "needs a fixed width. Give it a max_length, with truncate if a row or a "
+                    "request may be longer; or lower replicate_below.",
                     path=path,
                 )
         return plan

@@ -143,7 +143,7 @@ def test_scoring_a_daily_run_never_trains_it_on_mixed_days(train, taken, tmp_pat
     assert_taken(taken, (8, 9), (10,))
 
     flags += ["--epochs=3", f"--predict={log}/day=10", f"--predictions={tmp_path}/scores.csv"]
-    with pytest.raises(tpuinput.SpecError, match="trained with --order_by=day.*add --eval_only"):
+    with pytest.raises(tpuinput.SpecError, match=r"trained with --order_by=day.*add --eval_only"):
         train(config, log, *flags)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert train(config, log, *flags, "--eval_only")["step"] == 4

@@ -67,9 +67,9 @@ def parse(config: Config | PathLike) -> "ParseModule":
     Returns:
         A callable `tf.Module`. It returns a dict with `"features"`, `"dense"`, `"mask"`, and any
         `"lengths"` and `"sequences"`, as `read_dataset` has them, so a Keras model takes it whole.
-        The ids are not yet cleaned; the Keras layer does that. It raises `ShapeError` for a missing or misshapen column. It raises
-        `tf.errors.InvalidArgumentError` for a cell that `read` would refuse, including a side
-        table's cell that a row matches.
+        The ids are not yet cleaned; the Keras layer does that. It raises `ShapeError` for a missing
+        or misshapen column. It raises `tf.errors.InvalidArgumentError` for a cell that `read` would
+        refuse, including a side table's cell that a row matches.
 
     Raises:
         SpecError: The config is invalid, or is a prepared config with histories. For the latter,
