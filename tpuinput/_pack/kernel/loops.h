@@ -80,8 +80,8 @@ struct Loops {
   // Fills the samples and the scales. Rows of one width need no samples. Returns false if a row is
   // too long, or the offsets are unsound.
   bool (*number_rows)(const Rows& rows, uint32_t* samples);
-  // Likewise with weights, which start at the first row's; null stands for all 1. It also returns
-  // false if one is not finite.
+  // Does what `number_rows` does, with weights that start at the first row's. Null stands for all
+  // 1. It also returns false if a weight is not finite.
   bool (*pair_rows)(const Rows& rows, const float* weights, Weighted* pairs);
   void (*pair_up)(const uint32_t* samples, const float* weights, uint32_t count, Weighted* pairs);
   // Keeps the ids with keys from `first` to `last`, less `first`, and returns their number.

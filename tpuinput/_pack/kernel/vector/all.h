@@ -5,7 +5,7 @@
 //   EqualBits, GreaterBits     A bit for each lane, from a comparison. The latter is signed.
 //   CountBits                  How many of those are set.
 //   PlacesOf(bits)             The numbers of the chosen lanes, and then anything.
-//   Compressed(lanes, bits)    Their values, likewise.
+//   Compressed(lanes, bits)    The values of the chosen lanes, and then anything.
 //   Narrowed(a, b)             The lanes of both, which must be under 2^15, as 16 bits each.
 //   Stream(to, lanes)          Stores 8 lanes, or 4 if that is all, past the cache if it can.
 

@@ -43,7 +43,7 @@ TPUINPUT_INLINE uint32_t* Append(uint32_t* to, Lanes lanes, uint32_t bits) {
   return to + CountBits(bits);
 }
 
-// Likewise for their numbers, which count from `first`.
+// Stores the chosen lanes' numbers, which count from `first`, and returns the place after them.
 TPUINPUT_INLINE uint32_t* AppendPlaces(uint32_t* to, Lanes first, uint32_t bits) {
   Store(to, PlacesOf(bits) + first);
   return to + CountBits(bits);

@@ -44,7 +44,7 @@ class ColumnReader {
         pages_(chunk, kind.is_list, kind.full_level() > 0),
         next_page_(pages_.After(chunk.start)) {}
 
-  // With no `to`, it passes over the rows. Otherwise `to` has its offsets, and room for some
+  // With no `to`, it skips the rows. Otherwise `to` has its offsets, and room for some
   // values.
   void Read(Storage& storage, int64_t rows, GrowingColumn* to);
   // Checks that the chunk has no more rows.

@@ -25,7 +25,7 @@ class IndexReader {
   IndexReader() = default;
   explicit IndexReader(std::string_view page);  // It starts with the indexes' width.
 
-  // Writes the entries that the next `count` indexes name. With no `to`, it passes over them.
+  // Writes the entries that the next `count` indexes name. With no `to`, it skips them.
   template <typename T>
   void Read(const T* dictionary, uint32_t entries, size_t count, T* to);
 
