@@ -147,7 +147,8 @@ def test_profile_points_out_what_may_be_no_word(tmp_path, cells, data, advice, m
     path = written(tmp_path, "y\tx\n" + "".join(f"1\t{cell}\n" for cell in cells))
 
     def advised(config):
-        return [a for a in tpuinput.profile(config, path, config.plan()).advice if "word" in a]
+        found = tpuinput.profile(config, path, config.plan()).advice
+        return [one for one in found if "missing =" in one or "strip_spaces" in one]
 
     assert advice in advised(one_feature(tmp_path, HASH, data))[0]
     assert not advised(one_feature(tmp_path, HASH, mended))

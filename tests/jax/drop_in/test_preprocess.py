@@ -208,7 +208,7 @@ def test_raises_where_the_peer_aborts_or_says_nothing(options, error, message):
         ({"specs": {}}, SpecError, "no features"),
         ({"devices": (0, 1)}, SpecError, "local_device_count must be at least 1"),
         ({"devices": ([1], 1)}, SpecError, "local_device_count must be an integer"),
-        ({"devices": (2, 1)}, SpecError, "no multiple"),
+        ({"devices": (2, 1)}, SpecError, "not a multiple"),
         ({"devices": (3, 3)}, SpecError, "power of two"),
         ({"devices": (2, 2)}, ShapeError, "nearest size that does is 4"),
         ({"per_device": 3}, SpecError, r"one of \[2, 4\]"),

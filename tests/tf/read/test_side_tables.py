@@ -155,7 +155,7 @@ def test_an_empty_step_is_refused(tmp_path):
     parse = tpuinput.tf.parse(config)
     assert parse({"id": [1]})["features"]["x"].to_list() == [[5, 6]]
     for one in (parse, tpuinput.parse(config)):
-        with pytest.raises((tpuinput.BatchError, tf.errors.OpError), match="a step is empty"):
+        with pytest.raises((tpuinput.BatchError, tf.errors.OpError), match=r"a step .*is empty"):
             one({"id": [1, 2]})
 
 

@@ -69,8 +69,8 @@ class CheckpointManifest:
             raise SpecError(
                 f'"{name_of(store)}" is a plain Orbax checkpoint, which does not say which id '
                 "each row belongs to. Restore it as before, with the plan and the slice that wrote "
-                "it, and save it again with tpuinput.jax.Save. The JAX guide shows "
-                "how to do so with no TPU."
+                "it, and save it again with tpuinput.jax.Save. The manual's page on JAX "
+                "checkpoints shows how to do so with no TPU."
             )
         check_version("checkpoint", document["format_version"], FORMAT_VERSION)
 
