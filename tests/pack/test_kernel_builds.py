@@ -99,9 +99,10 @@ def test_fuzzer(tmp_path):
     program = build(
         tmp_path, tool("clang++", "clang"), *flags, main="pack_fuzz.cc", simde=needs_simde()
     )
-    report = run(
-        program, f"-max_total_time={FUZZ_SECONDS}", "-seed=1", "-max_len=512", cwd=tmp_path
-    )
+    # A child starts with its parent's peak memory, which libFuzzer would count towards its limit.
+    # `timeout` is a small parent.
+    command = ["timeout", str(FUZZ_SECONDS + 300), program, f"-max_total_time={FUZZ_SECONDS}"]
+    report = run(*command, "-seed=1", "-max_len=512", cwd=tmp_path)
     print(report[-300:])
     assert "DONE" in report
 

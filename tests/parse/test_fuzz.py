@@ -65,7 +65,10 @@ def test_libfuzzer_finds_nothing(tmp_path):
         written(tmp_path / "seeds", b"\x34\x41" + seed, str(number))
     seconds = int(os.environ.get("TPUINPUT_FUZZ_SECONDS", 30))
     command = [fuzzer, "seeds", "-seed=1", "-max_len=256", f"-max_total_time={seconds}"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=seconds + 300)
+    # `timeout` also keeps this process's peak memory out of libFuzzer's count of its own.
+    run = subprocess.run(
+        ["timeout", str(seconds + 300), *command], cwd=tmp_path, capture_output=True
+    )
     print(run.stderr[-3000:].decode(errors="replace"))
     assert run.returncode == 0
 
