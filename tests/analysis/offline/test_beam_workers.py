@@ -102,8 +102,9 @@ def test_with_a_bucket_the_workers_need_nothing_of_this_disk(job, gcs, temp, tmp
     """The config and the vocabularies stay where only the driver sees them."""
     config, log = job
     tpuinput.prepare(*job, tmp_path / "local", shards=3, tpu=NO_LIMITS)
-    before = contents(config.parent)
     gcs.upload(log, "log/")
+    tpuinput.build_vocabularies(config, gcs.uri("log"), overwrite=True)  # Counts name their files.
+    before = contents(config.parent)
     with_mounts(monkeypatch, hide(temp), hide(config.parent))
     runner = on_beam(*PROCESSES, "--direct_num_workers=2", f"--temp_location={gcs.uri('tmp')}")
     tpuinput.build_vocabularies(config, gcs.uri("log"), overwrite=True, **runner)
